@@ -1,0 +1,1 @@
+//! A Linux cell: namespaces, network, files, and who called connect.

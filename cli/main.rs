@@ -1,0 +1,3 @@
+//! The `cellgate` binary.
+
+fn main() {}

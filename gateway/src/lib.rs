@@ -1,0 +1,1 @@
+//! The life of a cell: joins it to the proxy.

@@ -1,0 +1,1 @@
+//! The one pipeline that a cell's traffic passes through, and the cell's DNS.
