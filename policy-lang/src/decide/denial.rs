@@ -1,0 +1,152 @@
+//! A refusal, and the sentence that explains it.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::Request;
+use crate::{Caller, Origin, Reason, printable};
+
+/// The policy's refusal of a connection, a request or an address.
+#[derive(Clone, Debug)]
+pub struct Denial {
+    cause: Cause,
+    caller: Caller,
+    origin: Origin,
+}
+
+/// Paths are left out, since one may hold a secret and an explanation may be logged.
+#[derive(Clone, Debug)]
+pub(super) enum Cause {
+    HostNotAllowed,
+    PortNotAllowed,
+    ProgramNotAllowed,
+    ProgramUnknown,
+    Unmarked,
+    ProgramTainted,
+    RequestNotAllowed { method: Box<str> },
+    Denied { rule: Arc<str> },
+    DeniedAddress { rule: Arc<str>, ip: IpAddr },
+    PrivateAddress { rule: Arc<str>, ip: IpAddr, purpose: &'static str },
+    AmbiguousPath { rule: Option<Arc<str>> },
+    RivalSecrets { rule: Arc<str>, rival: Arc<str> },
+    SecretInPlaintext { rule: Arc<str> },
+}
+
+impl Cause {
+    pub(super) fn request_not_allowed(request: &Request<'_>) -> Self {
+        Self::RequestNotAllowed { method: request.method.into() }
+    }
+}
+
+impl Denial {
+    pub(super) fn new(cause: Cause, caller: &Caller, origin: &Origin) -> Self {
+        Self { cause, caller: caller.clone(), origin: origin.clone() }
+    }
+
+    /// The reason to log.
+    pub fn reason(&self) -> Reason {
+        match self.cause {
+            Cause::HostNotAllowed => Reason::HostNotAllowed,
+            Cause::PortNotAllowed => Reason::PortNotAllowed,
+            Cause::ProgramNotAllowed => Reason::ProgramNotAllowed,
+            Cause::ProgramUnknown | Cause::Unmarked => Reason::ProgramUnknown,
+            Cause::ProgramTainted => Reason::ProgramTainted,
+            Cause::RequestNotAllowed { .. } => Reason::RequestNotAllowed,
+            Cause::Denied { .. } | Cause::DeniedAddress { .. } => Reason::DeniedByRule,
+            Cause::PrivateAddress { .. } => Reason::PrivateAddress,
+            Cause::AmbiguousPath { .. } | Cause::RivalSecrets { .. } => Reason::AmbiguousRequest,
+            Cause::SecretInPlaintext { .. } => Reason::ProtocolNotAllowed,
+        }
+    }
+
+    /// The rule that caused the refusal. `None` when the cause is that no rule matched.
+    pub fn rule(&self) -> Option<&str> {
+        match &self.cause {
+            Cause::Denied { rule }
+            | Cause::DeniedAddress { rule, .. }
+            | Cause::PrivateAddress { rule, .. }
+            | Cause::AmbiguousPath { rule: Some(rule) }
+            | Cause::RivalSecrets { rule, .. }
+            | Cause::SecretInPlaintext { rule } => Some(rule),
+            _ => None,
+        }
+    }
+
+    /// One sentence, fit to show the agent: why, and what the owner could change.
+    pub fn explanation(&self) -> String {
+        format!("{}; {}.", self.why(), self.remedy())
+    }
+
+    pub(crate) fn why(&self) -> String {
+        let Self { caller, origin, .. } = self;
+        let host = &origin.host;
+        match &self.cause {
+            Cause::HostNotAllowed => format!("No rule allows {host}"),
+            Cause::PortNotAllowed => {
+                format!("No rule allows {caller} to reach {host} on port {}", origin.port)
+            }
+            Cause::ProgramNotAllowed => format!("No rule for {origin} names {caller}"),
+            Cause::ProgramUnknown => {
+                format!("The rules for {origin} name programs, which this cell cannot identify")
+            }
+            Cause::Unmarked => format!("No program was seen opening this connection to {origin}"),
+            Cause::ProgramTainted => {
+                format!("A rule for {origin} names {caller}, but its identity is not trusted")
+            }
+            Cause::RequestNotAllowed { method } => {
+                format!("No rule allows {caller} to send {} to this path on {origin}", printable(method))
+            }
+            Cause::Denied { rule } => format!("Rule `{rule}` denies this"),
+            Cause::DeniedAddress { rule, ip } => {
+                format!("{host} resolves to {ip}, which rule `{rule}` denies")
+            }
+            Cause::PrivateAddress { ip, purpose, .. } => format!("{host} leads to {ip}, a {purpose} address"),
+            Cause::AmbiguousPath { rule: Some(rule) } => {
+                format!("{host} could read this path as one that rule `{rule}` denies")
+            }
+            Cause::AmbiguousPath { rule: None } => {
+                format!("{host} could read this path in several ways, which the policy treats differently")
+            }
+            Cause::RivalSecrets { rule, rival } => {
+                format!("Rules `{rule}` and `{rival}` both match, and put different secrets in one place")
+            }
+            Cause::SecretInPlaintext { rule } => {
+                format!("Rule `{rule}` adds a secret, and this request is not encrypted")
+            }
+        }
+    }
+
+    pub(crate) fn remedy(&self) -> String {
+        match &self.cause {
+            Cause::HostNotAllowed => "the owner could add it to the `hosts` of an [[allow]] rule".into(),
+            Cause::PortNotAllowed => "the owner could add the port to a rule's `ports`".into(),
+            Cause::ProgramNotAllowed => "the owner could add it to a rule's `programs`".into(),
+            Cause::ProgramUnknown => "the owner could write programs = [\"*\"]".into(),
+            Cause::Unmarked => "open it with an ordinary connect call".into(),
+            Cause::ProgramTainted => match &self.caller {
+                Caller::Known(program) => {
+                    printable(program.tainted.as_deref().unwrap_or_default().trim_end_matches('.')).into()
+                }
+                Caller::Unknown | Caller::Unmarked => String::new(),
+            },
+            Cause::RequestNotAllowed { .. } => "the owner could extend a rule's `methods` or `paths`".into(),
+            Cause::Denied { .. } | Cause::DeniedAddress { .. } => "the owner could narrow or remove that rule".into(),
+            Cause::PrivateAddress { rule, ip, .. } => format!("the owner could add addresses = [\"{ip}\"] to rule `{rule}`"),
+            Cause::AmbiguousPath { rule: Some(_) } => "the owner could narrow that rule".into(),
+            Cause::AmbiguousPath { rule: None } => {
+                "send it without dot segments, escapes or doubled slashes, or the owner could allow every reading".into()
+            }
+            Cause::RivalSecrets { .. } => "the owner could narrow one of them".into(),
+            Cause::SecretInPlaintext { .. } => "use https, or the owner could add plaintext = true".into(),
+        }
+    }
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.explanation())
+    }
+}
+
+impl std::error::Error for Denial {}

@@ -1,0 +1,153 @@
+//! The evaluator. Deny beats allow, anything unmatched is denied, and no step looks at the order of rules.
+
+mod denial;
+mod near_miss;
+mod permit;
+pub(crate) mod readings;
+
+use smallvec::SmallVec;
+
+use self::denial::Cause;
+pub use self::denial::Denial;
+pub use self::permit::{Destination, Permit, Scope, UploadLimit};
+use self::readings::{Reading, readings};
+use crate::rule::Rule;
+use crate::rule_set::Candidate;
+use crate::{Caller, Origin, Policy};
+
+/// Sorted by rank, with no rule twice.
+type Candidates<'a> = SmallVec<[Candidate<'a>; 8]>;
+
+/// What to do with an allowed connection.
+#[derive(Debug)]
+pub enum Route {
+    /// Relay TLS and unknown protocols untouched.
+    PassThrough(Permit),
+    /// End TLS, and put each request to [`Policy::authorize_request`].
+    Inspect,
+}
+
+/// What rules can see of an HTTP request.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    /// The method, as sent.
+    pub method: &'a str,
+    /// The path, as sent, without the query. May be `*`.
+    pub path: &'a str,
+    /// Whether it would travel to the origin inside TLS.
+    pub encrypted: bool,
+}
+
+impl Policy {
+    /// Decides a new connection, before anything is resolved or dialled.
+    pub fn authorize_connection(&self, caller: &Caller, origin: &Origin) -> Result<Route, Denial> {
+        let route = self.rules_for(caller, origin).and_then(|rules| {
+            if rules.iter().any(|found| found.rule.needs_inspection()) {
+                return Ok(Route::Inspect);
+            }
+            Permit::new(&self.rules, origin, &rules).map(Route::PassThrough)
+        });
+        route.map_err(|cause| Denial::new(cause, caller, origin))
+    }
+
+    /// Decides one HTTP request. It repeats the connection's checks, so it may be called by itself.
+    pub fn authorize_request(
+        &self,
+        caller: &Caller,
+        origin: &Origin,
+        request: &Request<'_>,
+    ) -> Result<Permit, Denial> {
+        self.rules_for(caller, origin)
+            .and_then(|rules| self.decide_request(rules, origin, request))
+            .map_err(|cause| Denial::new(cause, caller, origin))
+    }
+
+    /// The rules for this program, host and port, provided that they leave some request allowed.
+    fn rules_for(&self, caller: &Caller, origin: &Origin) -> Result<Candidates<'_>, Cause> {
+        if matches!(caller, Caller::Unmarked) {
+            return Err(Cause::Unmarked);
+        }
+        let mut rules = Candidates::new();
+        self.rules.for_host(&origin.host).for_each(|found| {
+            if found.rule.covers.port(origin.port) && found.rule.applies_to(caller) {
+                rules.push(found);
+            }
+        });
+        rules.sort_unstable_by_key(|found| found.rank);
+        rules.dedup_by_key(|found| found.rank);
+
+        if let Some(rule) = denies(&rules).find(|rule| !rule.covers.filters_requests()) {
+            return Err(Cause::Denied { rule: rule.name.clone() });
+        }
+        if rules.iter().all(|found| found.rule.is_deny()) {
+            return Err(near_miss::most_specific(&self.rules, caller, origin));
+        }
+        Ok(rules)
+    }
+
+    fn decide_request(
+        &self,
+        mut rules: Candidates<'_>,
+        origin: &Origin,
+        request: &Request<'_>,
+    ) -> Result<Permit, Cause> {
+        rules.retain(|found| found.rule.covers_method(request.method));
+        if let Some(rule) = denies(&rules).find(|rule| rule.covers.paths.is_empty()) {
+            return Err(Cause::Denied { rule: rule.name.clone() });
+        }
+        if rules.iter().all(|found| found.rule.covers.paths.is_empty()) {
+            return self.permit(rules, origin, request);
+        }
+
+        let readings = readings(request.path).ok_or(Cause::AmbiguousPath { rule: None })?;
+        check_denied_paths(&rules, &readings)?;
+        let mut outcomes = readings.iter().map(|reading| {
+            let allowing =
+                rules.iter().filter(|found| !found.rule.is_deny() && found.rule.covers.path(reading));
+            self.permit(allowing.copied().collect(), origin, request)
+        });
+        let as_sent = outcomes.next().ok_or(Cause::AmbiguousPath { rule: None })?;
+        let agree = outcomes.all(|other| match (&as_sent, &other) {
+            (Ok(first), Ok(other)) => first.has_same_terms(other),
+            (first, other) => first.is_err() && other.is_err(),
+        });
+        if agree { as_sent } else { Err(Cause::AmbiguousPath { rule: None }) }
+    }
+
+    /// `allowing` holds the allow rules that cover the request.
+    fn permit(
+        &self,
+        mut allowing: Candidates<'_>,
+        origin: &Origin,
+        request: &Request<'_>,
+    ) -> Result<Permit, Cause> {
+        let first = allowing.first().ok_or_else(|| Cause::request_not_allowed(request))?.rule;
+        allowing.retain(|found| {
+            request.encrypted || found.rule.terms.grant.is_none() || found.rule.terms.plaintext
+        });
+        if allowing.is_empty() {
+            return Err(Cause::SecretInPlaintext { rule: first.name.clone() });
+        }
+        Permit::new(&self.rules, origin, &allowing)
+    }
+}
+
+fn check_denied_paths(rules: &Candidates<'_>, readings: &[Reading<'_>]) -> Result<(), Cause> {
+    if let Some(rule) = denies(rules).find(|rule| readings.iter().all(|reading| rule.covers.path(reading))) {
+        return Err(Cause::Denied { rule: rule.name.clone() });
+    }
+    let could_cover = |rule: &&Rule| {
+        rule.covers
+            .paths
+            .iter()
+            .any(|pattern| readings.iter().any(|reading| pattern.matches_loosely(reading)))
+    };
+    match denies(rules).find(could_cover) {
+        Some(rule) => Err(Cause::AmbiguousPath { rule: Some(rule.name.clone()) }),
+        None => Ok(()),
+    }
+}
+
+fn denies<'a>(rules: &Candidates<'a>) -> impl Iterator<Item = &'a Rule> {
+    rules.iter().map(|found| found.rule).filter(|rule| rule.is_deny())
+}

@@ -1,0 +1,118 @@
+//! Gathers the top-level tables of every source, before names are resolved.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::document::{Report, Table, Value};
+use super::rules::{self, RuleDraft};
+use super::settings::{CellDraft, UpstreamDraft};
+use super::words;
+use crate::diagnostic::Mistake;
+use crate::rule::Effect;
+use crate::source::Place;
+use crate::{Secret, secret};
+
+const MAX_RULES: usize = 50_000;
+
+#[derive(Default)]
+pub(super) struct Draft {
+    /// The secret is `None` if its table had a mistake.
+    pub(super) secrets: BTreeMap<String, (Option<Arc<Secret>>, Place)>,
+    pub(super) rules: Vec<RuleDraft>,
+    pub(super) cell: CellDraft,
+    pub(super) upstream: UpstreamDraft,
+    /// Some source could not be read, so a name that seems undeclared may be declared there.
+    pub(super) is_incomplete: bool,
+}
+
+impl Draft {
+    /// Adds one source, and returns what it includes.
+    pub(super) fn read(&mut self, mut root: Table<'_>, report: &Report) -> Vec<(String, Place)> {
+        match root.take("version").map(|value| value.parse_number(version)) {
+            Some(Some(())) => {}
+            // The keys of another version would only give misleading errors.
+            Some(None) => {
+                self.is_incomplete = true;
+                return Vec::new();
+            }
+            None => report.push(
+                Mistake::new("no `version`", "start the file with version = 1").warning_at(root.place()),
+            ),
+        }
+        let includes =
+            items(&mut root, "include").filter_map(|item| Some((item.text()?.to_owned(), item.place())));
+        let includes = includes.collect();
+        if let Some(unmatched) = root.take("unmatched") {
+            unmatched.parse(check_unmatched);
+        }
+        for (name, value) in
+            root.take("secret").and_then(Value::table).into_iter().flat_map(Table::into_entries)
+        {
+            self.add_secret(name, value);
+        }
+        for (key, effect) in [("allow", Effect::Allow), ("deny", Effect::Deny)] {
+            self.add_rules(items(&mut root, key).collect(), effect);
+        }
+        if let Some(table) = root.take("cell").and_then(Value::table) {
+            self.cell.read(table);
+        }
+        if let Some(table) = root.take("upstream").and_then(Value::table) {
+            self.upstream.read(table);
+        }
+        root.refuse_unbuilt("ask", "use [[allow]] or [[deny]]");
+        root.refuse_unbuilt("test", "remove it");
+        root.finish();
+        includes
+    }
+
+    fn add_secret(&mut self, name: &str, value: Value<'_>) {
+        let place = value.place();
+        if let Some((_, first)) = self.secrets.get(name) {
+            let cause = format!("secret `{name}` is already declared at {first}");
+            value.reject::<()>(Mistake::new(cause, "rename or remove one of them"));
+            return;
+        }
+        let secret = if value.is_table() {
+            value.check(words::label(name)).and_then(|name| secret::read::secret(&name, value.table()?))
+        } else {
+            let fix = "start each secret with [secret.NAME], and give it from = \"env:NAME\"";
+            value.reject_unquoted(Mistake::new(format!("`secret.{name}` is not a table"), fix))
+        };
+        self.secrets.insert(name.to_owned(), (secret.map(Arc::new), place));
+    }
+
+    fn add_rules(&mut self, tables: Vec<Value<'_>>, effect: Effect) {
+        if let Some(excess) = tables.get(MAX_RULES.saturating_sub(self.rules.len())) {
+            let cause = format!("a policy can have at most {MAX_RULES} rules");
+            excess.reject::<()>(Mistake::new(cause, "list several hosts in one rule"));
+            return;
+        }
+        self.rules.extend(tables.into_iter().filter_map(|value| Some(rules::read(value.table()?, effect))));
+    }
+}
+
+pub(super) fn items<'a>(
+    table: &mut Table<'a>,
+    key: &'static str,
+) -> impl Iterator<Item = Value<'a>> + use<'a> {
+    table.take(key).into_iter().flat_map(Value::items)
+}
+
+fn version(text: &str) -> Result<(), Mistake> {
+    if text != "1" {
+        return Err(Mistake::new(
+            format!("unknown policy version {text}"),
+            "this cellgate reads version = 1",
+        ));
+    }
+    Ok(())
+}
+
+fn check_unmatched(text: &str) -> Result<(), Mistake> {
+    let cause = match text.to_ascii_lowercase().as_str() {
+        "deny" => return Ok(()),
+        "ask" => "unmatched = \"ask\" is not supported by this version of cellgate".to_owned(),
+        _ => format!("`unmatched` cannot be `{text}`"),
+    };
+    Err(Mistake::new(cause, "write \"deny\", or leave it out; a rule with hosts = [\"**\"] allows any name"))
+}

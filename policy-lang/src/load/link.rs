@@ -1,0 +1,161 @@
+//! Resolves names across sources, and checks what no single table can show.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::document::Report;
+use super::draft::Draft;
+use super::rules::{RuleDraft, SecretUse};
+use crate::diagnostic::Mistake;
+use crate::rule::{Rule, Terms};
+use crate::rule_set::RuleSet;
+use crate::source::Place;
+use crate::text::closest;
+use crate::{Diagnostics, Grant, Policy, Secret, Source};
+
+pub(super) fn link(
+    mut draft: Draft,
+    sources: Vec<Arc<Source>>,
+    report: Report,
+) -> Result<Policy, Diagnostics> {
+    let mut drafts = std::mem::take(&mut draft.rules);
+    let mentions: Vec<_> = drafts.iter_mut().flat_map(|rule| std::mem::take(&mut rule.mentions)).collect();
+    let mut linker = Linker { draft: &draft, report: &report, names: HashMap::new() };
+    let rules = RuleSet::new(drafts.into_iter().filter_map(|rule| linker.rule(rule)).collect());
+    let proxy_secret =
+        draft.upstream.proxy_secret.as_ref().and_then(|(name, place)| linker.secret(name, place));
+    linker.check_placeholder_variables();
+    check_rival_secrets(&rules, &report);
+
+    let cell = draft.cell.finish(&report);
+    let upstream = draft.upstream.finish(proxy_secret, &report);
+    let diagnostics = report.into_diagnostics();
+    if diagnostics.errors() > 0 {
+        return Err(diagnostics);
+    }
+    let selectors: BTreeSet<_> = mentions.iter().map(|(selector, _)| selector.clone()).collect();
+    Ok(Policy {
+        sources,
+        rules: Arc::new(rules),
+        selectors: selectors.into_iter().collect(),
+        mentions: mentions.into_iter().filter(|(_, place)| !place.is_in_preset()).collect(),
+        secrets: draft.secrets.into_values().filter_map(|(secret, _)| secret).collect(),
+        cell,
+        upstream,
+        load_warnings: diagnostics,
+    })
+}
+
+struct Linker<'a> {
+    draft: &'a Draft,
+    report: &'a Report,
+    names: HashMap<String, Place>,
+}
+
+impl Linker<'_> {
+    /// `None` only if a mistake was reported.
+    fn rule(&mut self, draft: RuleDraft) -> Option<Rule> {
+        let name = self.unique_name(&draft);
+        let grant = match draft.secret {
+            Some(used) => Some(self.grant(used)?),
+            None => None,
+        };
+        let terms = Terms { grant, ..draft.terms };
+        Some(Rule {
+            name: name.into(),
+            place: draft.place,
+            effect: draft.effect,
+            covers: draft.covers?,
+            terms,
+        })
+    }
+
+    fn unique_name(&mut self, draft: &RuleDraft) -> String {
+        let (mut name, place) =
+            draft.name.clone().unwrap_or_else(|| (draft.place.to_string(), draft.place.clone()));
+        match self.names.get(&name) {
+            None => {}
+            // Inline tables can share a line.
+            Some(_) if draft.name.is_none() => name = format!("{name}:{}", place.excerpt().1.start + 1),
+            Some(first) => {
+                let cause = format!("the rule at {first} is already named `{name}`");
+                self.report.push(Mistake::new(cause, "give each rule its own name").error_at(&place));
+            }
+        }
+        self.names.insert(name.clone(), place);
+        name
+    }
+
+    fn grant(&self, SecretUse { name, place, inject }: SecretUse) -> Option<Grant> {
+        let secret = self.secret(&name, &place)?;
+        let inject = match inject {
+            Some(written) => Some(written?),
+            None => None,
+        };
+        let mistake = if self.draft.upstream.proxy_secret.as_ref().is_some_and(|(used, _)| *used == name) {
+            Mistake::new(
+                format!("secret `{name}` belongs to the parent proxy"),
+                "declare another secret for this rule",
+            )
+        } else if let Some(grant) = Grant::new(&secret, inject) {
+            return Some(grant);
+        } else {
+            Mistake::new(
+                format!("nothing says where in a request secret `{name}` goes"),
+                format!(
+                    "add inject = \"bearer\" or inject = {{ header = \"x-api-key\" }} to [secret.{name}]"
+                ),
+            )
+        };
+        self.report.push(mistake.error_at(&place));
+        None
+    }
+
+    fn secret(&self, name: &str, place: &Place) -> Option<Arc<Secret>> {
+        if let Some((secret, _)) = self.draft.secrets.get(name) {
+            return secret.clone();
+        }
+        if !self.draft.is_incomplete {
+            let fix = match closest(name, self.draft.secrets.keys().map(String::as_str)) {
+                Some(known) => format!("did you mean `{known}`?"),
+                None => format!("declare it in a [secret.{name}] table"),
+            };
+            self.report.push(Mistake::new(format!("unknown secret `{name}`"), fix).error_at(place));
+        }
+        None
+    }
+
+    fn check_placeholder_variables(&self) {
+        let mut owners = HashMap::new();
+        for (name, (secret, place)) in &self.draft.secrets {
+            let Some(variable) = secret.as_ref().and_then(|secret| secret.env()) else { continue };
+            if let Some(first) = owners.insert(variable, name) {
+                let cause =
+                    format!("secrets `{first}` and `{name}` both put their placeholder in {variable}");
+                self.report.push(Mistake::new(cause, "give each its own `env`").error_at(place));
+            }
+        }
+    }
+}
+
+fn check_rival_secrets(rules: &RuleSet, report: &Report) {
+    let mut reported = BTreeSet::new();
+    for rule in rules.iter() {
+        let Some(grant) = &rule.terms.grant else { continue };
+        let neighbours = rule.covers.hosts.iter().flat_map(|pattern| rules.around(pattern));
+        let rival = neighbours.map(|found| found.rule).find(|other| {
+            other.terms.grant.as_ref().is_some_and(|theirs| theirs.clashes_with(grant))
+                && !reported.contains(&other.name)
+                && other.covers.overlaps(&rule.covers)
+        });
+        if let Some(rival) = rival {
+            reported.insert(&rule.name);
+            let cause = format!(
+                "this rule and the one at {} could put different secrets in one slot of one request",
+                rival.place
+            );
+            let fix = "separate them by programs, hosts, ports, methods or paths";
+            report.push(Mistake::new(cause, fix).error_at(&rule.place));
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Text to policy: `files` finds the sources, `draft` gathers their tables, and `link` joins them.
+
+pub(crate) mod document;
+mod draft;
+mod files;
+mod link;
+pub(crate) mod paths;
+mod rules;
+mod settings;
+pub(crate) mod words;
+
+use std::path::Path;
+
+use self::files::Loader;
+use crate::{Diagnostics, Policy};
+
+impl Policy {
+    /// Reads a policy file and what it includes. The error holds every mistake found.
+    pub fn load(path: &Path) -> Result<Self, Diagnostics> {
+        Self::from_sources(Some(path), &[])
+    }
+
+    /// Joins a policy file and built-in presets. With neither, the policy denies everything.
+    pub fn from_sources(file: Option<&Path>, presets: &[String]) -> Result<Self, Diagnostics> {
+        let mut loader = Loader::default();
+        if let Some(path) = file {
+            loader.add_file(path, None);
+        }
+        for preset in presets {
+            loader.add_preset(preset.strip_prefix("preset:").unwrap_or(preset), None);
+        }
+        loader.finish()
+    }
+
+    /// Reads `text` as though it were the file `name`.
+    pub fn parse(name: &Path, text: &str) -> Result<Self, Diagnostics> {
+        let mut loader = Loader::default();
+        loader.add_text(name, text.to_owned(), None);
+        loader.finish()
+    }
+}

@@ -1,0 +1,151 @@
+//! Reads one `[[allow]]` or `[[deny]]` table.
+
+use bytesize::ByteSize;
+
+use super::document::{Table, Value};
+use super::draft::items;
+use super::words;
+use crate::diagnostic::Mistake;
+use crate::pattern::{HostPattern, PathPattern, PortRange, parse_network};
+use crate::rule::{Coverage, Effect, Programs, Terms};
+use crate::source::Place;
+use crate::{Inject, Selector, secret};
+
+const ALLOW_ONLY: [&str; 6] = ["secret", "inject", "plaintext", "addresses", "inspect", "upload_limit"];
+
+/// A rule whose secret is still only a name.
+pub(super) struct RuleDraft {
+    pub(super) name: Option<(String, Place)>,
+    pub(super) place: Place,
+    pub(super) effect: Effect,
+    /// `None` if it had a mistake.
+    pub(super) covers: Option<Coverage>,
+    pub(super) terms: Terms,
+    pub(super) secret: Option<SecretUse>,
+    pub(super) mentions: Vec<(Selector, Place)>,
+}
+
+pub(super) struct SecretUse {
+    pub(super) name: String,
+    pub(super) place: Place,
+    /// The rule's own `inject`: `Some(None)` if it had a mistake.
+    pub(super) inject: Option<Option<Inject>>,
+}
+
+pub(super) fn read(mut table: Table<'_>, effect: Effect) -> RuleDraft {
+    let name = table.take("name").and_then(|value| Some((value.parse(words::label)?, value.place())));
+    let (terms, secret) = match effect {
+        Effect::Allow => terms(&mut table),
+        Effect::Deny => {
+            for key in ALLOW_ONLY {
+                let fix = "remove it; a range of addresses to deny goes in `hosts`";
+                let fix = if key == "addresses" { fix } else { "remove it, or move it to an [[allow]] rule" };
+                table.refuse(key, || Mistake::new(format!("a [[deny]] rule cannot have `{key}`"), fix));
+            }
+            (Terms::default(), None)
+        }
+    };
+    let mut mentions = Vec::new();
+    let programs = programs(&mut table, &mut mentions);
+    let covers = coverage(&mut table, programs, effect, secret.as_ref());
+    let place = table.place().clone();
+    let is_clean = table.finish();
+    RuleDraft { name, place, effect, covers: covers.filter(|_| is_clean), terms, secret, mentions }
+}
+
+fn programs(table: &mut Table<'_>, mentions: &mut Vec<(Selector, Place)>) -> Option<Programs> {
+    let children = table.take("children").and_then(Value::flag).unwrap_or(false);
+    let listed =
+        table.require("programs", r#"add programs = ["curl"], or programs = ["*"] for any program"#)?;
+    let entries = set(listed, |item| {
+        let entry = item.parse(|text| (text != "*").then(|| Selector::parse(text)).transpose())?;
+        mentions.extend(entry.clone().map(|selector| (selector, item.place())));
+        Some(entry)
+    })?;
+    let selectors: Option<Vec<_>> = entries.into_iter().collect();
+    Some(selectors.map_or(Programs::Any, |selectors| Programs::Named { selectors, children }))
+}
+
+fn coverage(
+    table: &mut Table<'_>,
+    programs: Option<Programs>,
+    effect: Effect,
+    secret: Option<&SecretUse>,
+) -> Option<Coverage> {
+    let hosts = table
+        .require("hosts", r#"add hosts = ["api.example.com"], or hosts = ["**"] for any name"#)
+        .and_then(|list| set(list, |item| item.parse(|text| host(text, secret))));
+    let default_ports = if effect == Effect::Deny { PortRange::ALL } else { PortRange::HTTPS };
+    let ports = table
+        .take("ports")
+        .map_or(Some(vec![default_ports]), |list| set(list, |item| item.parse_number(PortRange::parse)));
+    let methods =
+        table.take("methods").map_or(Some(Vec::new()), |list| set(list, |item| item.parse(words::method)));
+    let paths =
+        table.take("paths").map_or(Some(Vec::new()), |list| set(list, |item| item.parse(PathPattern::parse)));
+    Some(Coverage { programs: programs?, hosts: hosts?, ports: ports?, methods: methods?, paths: paths? })
+}
+
+fn host(text: &str, secret: Option<&SecretUse>) -> Result<HostPattern, Mistake> {
+    let pattern = HostPattern::parse(text)?;
+    match secret {
+        Some(SecretUse { name, .. }) if pattern.is_open_to_strangers() => Err(Mistake::new(
+            format!("secret `{name}` cannot be bound to `{text}`: anyone can own a host there"),
+            "list the exact hosts, or put the wildcard under a domain with one owner, not a public suffix",
+        )),
+        _ => Ok(pattern),
+    }
+}
+
+fn terms(table: &mut Table<'_>) -> (Terms, Option<SecretUse>) {
+    let (secret, inject, plaintext) = (table.take("secret"), table.take("inject"), table.take("plaintext"));
+    if let (None, Some(inject)) = (secret, inject) {
+        inject.reject::<()>(Mistake::new(
+            "this rule has no secret to inject",
+            "add secret = \"NAME\", or remove `inject`",
+        ));
+    }
+    let secret = secret.and_then(|value| {
+        Some(SecretUse {
+            name: value.text()?.to_owned(),
+            place: value.place(),
+            inject: inject.map(secret::read::inject),
+        })
+    });
+    let mut addresses: Vec<_> =
+        items(table, "addresses").filter_map(|item| item.parse(parse_network)).collect();
+    addresses.sort();
+    addresses.dedup();
+    let terms = Terms {
+        grant: None,
+        addresses,
+        inspect: table.take("inspect").and_then(Value::flag).unwrap_or(false),
+        plaintext: plaintext.and_then(Value::flag).unwrap_or(false),
+        upload_limit: table.take("upload_limit").and_then(|value| value.parse_number(byte_count)),
+    };
+    (terms, secret)
+}
+
+fn byte_count(text: &str) -> Result<u64, Mistake> {
+    text.parse::<ByteSize>().map(|size| size.as_u64()).map_err(|_| {
+        Mistake::new(
+            format!("`{text}` is not a size"),
+            "write a number of bytes, or one such as \"256 KiB\" or \"10 MB\"",
+        )
+    })
+}
+
+/// A list, sorted and without repeats. An empty one is refused: it could be read as "none" or as "all".
+fn set<'a, T: Ord>(list: Value<'a>, read: impl FnMut(Value<'a>) -> Option<T>) -> Option<Vec<T>> {
+    let entries: Vec<_> = list.items().into_iter().map(read).collect();
+    if entries.is_empty() {
+        return list.reject(Mistake::new(
+            "this list is empty, so the rule matches nothing",
+            "add an entry, or remove the rule",
+        ));
+    }
+    let mut entries: Vec<T> = entries.into_iter().collect::<Option<_>>()?;
+    entries.sort();
+    entries.dedup();
+    Some(entries)
+}

@@ -1,0 +1,89 @@
+//! One entry of `paths`.
+
+use std::fmt;
+
+use percent_encoding::percent_decode_str;
+
+use super::wildcard::{MAX_BYTES, Wildcard};
+use crate::decide::readings::{Reading, spell_canonically};
+use crate::diagnostic::Mistake;
+
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct PathPattern {
+    text: String,
+    written: Wildcard,
+    /// With its own escapes decoded, to compare with a path whose escapes the origin decoded.
+    decoded: Wildcard,
+    /// Both of those, in lower case.
+    folded: [Wildcard; 2],
+}
+
+impl PathPattern {
+    pub(crate) fn parse(text: &str) -> Result<Self, Mistake> {
+        if let Some((why, fix)) = flaw(text) {
+            return Err(Mistake::new(format!("path `{text}` {why}"), fix));
+        }
+        Self::compile(spell_canonically(text)).ok_or_else(|| {
+            Mistake::new(format!("this path is longer than {MAX_BYTES} bytes"), "shorten it with a wildcard")
+        })
+    }
+
+    fn compile(text: String) -> Option<Self> {
+        let decode = |literal: &str| percent_decode_str(literal).collect::<Vec<u8>>();
+        Some(Self {
+            written: Wildcard::new(&text, b'/', |literal| literal.into())?,
+            decoded: Wildcard::new(&text, b'/', decode)?,
+            folded: [
+                Wildcard::new(&text, b'/', |literal| literal.to_ascii_lowercase().into())?,
+                Wildcard::new(&text, b'/', |literal| decode(literal).to_ascii_lowercase())?,
+            ],
+            text,
+        })
+    }
+
+    pub(crate) fn matches(&self, reading: &Reading<'_>) -> bool {
+        let bytes = || reading.bytes.iter().copied();
+        self.written.matches(bytes()) || (reading.is_rewritten && self.decoded.matches(bytes()))
+    }
+
+    /// Whether an origin that ignores letter case and a trailing slash would see a match.
+    pub(crate) fn matches_loosely(&self, reading: &Reading<'_>) -> bool {
+        let bare = reading.bytes.strip_suffix(b"/").unwrap_or(&reading.bytes);
+        let lower = || bare.iter().map(u8::to_ascii_lowercase);
+        self.folded.iter().any(|folded| folded.matches(lower()) || folded.matches(lower().chain([b'/'])))
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.written.overlaps(&other.written)
+    }
+}
+
+/// Why the pattern would not match what its author meant, and the fix.
+fn flaw(text: &str) -> Option<(&'static str, String)> {
+    Some(if text.contains("://") {
+        ("is a URL", "put the host in `hosts`, and only the path here".into())
+    } else if !text.starts_with('/') {
+        ("does not start with `/`", format!("write \"/{text}\""))
+    } else if text.contains(['?', '#']) {
+        ("has a query or a fragment", "rules see only the path: remove everything from `?` or `#` on".into())
+    } else if text.contains(['{', '}', '[', ']']) {
+        ("has brackets, which are not wildcards", "use `*` for one segment, or list each path".into())
+    } else if text.contains("***") {
+        ("has three stars in a row", "`*` stays within a segment, and `**` crosses segments".into())
+    } else if text.contains("//")
+        || text.contains('\\')
+        || text.split('/').any(|part| matches!(part, "." | ".."))
+    {
+        ("has a doubled slash, a backslash or a dot segment", "write the path that it resolves to".into())
+    } else if text.trim() != text {
+        ("ends in a space", "remove the space, or write it as %20".into())
+    } else {
+        return None;
+    })
+}
+
+impl fmt::Display for PathPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.text)
+    }
+}

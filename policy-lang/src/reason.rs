@@ -1,0 +1,94 @@
+//! The vocabulary of refusals, shared by the log and the answer that a refused agent sees.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Why traffic did not pass.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// No rule allows the host.
+    HostNotAllowed,
+    /// The host is allowed, but not on this port.
+    PortNotAllowed,
+    /// The host and port are allowed, but not to this program.
+    ProgramNotAllowed,
+    /// The calling program could not be identified.
+    ProgramUnknown,
+    /// A rule names the program, but the cell could have changed its code.
+    ProgramTainted,
+    /// The connection is allowed, but not this method and path.
+    RequestNotAllowed,
+    /// A `[[deny]]` rule matched.
+    DeniedByRule,
+    /// The name resolved to an address that is not globally reachable.
+    PrivateAddress,
+    /// The dialled name, the SNI and the request name different hosts.
+    HostMismatch,
+    /// The origin could read the request as one that the policy treats differently.
+    AmbiguousRequest,
+    /// The rule cannot be applied to the protocol that the client spoke.
+    ProtocolNotAllowed,
+    /// The request carries a credential that is not the owner's.
+    ForeignCredential,
+    /// A stated limit was passed.
+    LimitExceeded,
+    /// The owner has not answered yet.
+    AwaitingApproval,
+    /// The owner cut the cell off.
+    Revoked,
+    /// The secret could not be fetched.
+    SecretUnavailable,
+    /// The origin could not be reached.
+    UpstreamUnreachable,
+    /// The origin's certificate did not verify.
+    UpstreamUntrusted,
+    /// The client did not trust the cell's certificate.
+    CertificateRejected,
+}
+
+impl Reason {
+    /// The name used in the log and in a refusal's body.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::HostNotAllowed => "host_not_allowed",
+            Self::PortNotAllowed => "port_not_allowed",
+            Self::ProgramNotAllowed => "program_not_allowed",
+            Self::ProgramUnknown => "program_unknown",
+            Self::ProgramTainted => "program_tainted",
+            Self::RequestNotAllowed => "request_not_allowed",
+            Self::DeniedByRule => "denied_by_rule",
+            Self::PrivateAddress => "private_address",
+            Self::HostMismatch => "host_mismatch",
+            Self::AmbiguousRequest => "ambiguous_request",
+            Self::ProtocolNotAllowed => "protocol_not_allowed",
+            Self::ForeignCredential => "foreign_credential",
+            Self::LimitExceeded => "limit_exceeded",
+            Self::AwaitingApproval => "awaiting_approval",
+            Self::Revoked => "revoked",
+            Self::SecretUnavailable => "secret_unavailable",
+            Self::UpstreamUnreachable => "upstream_unreachable",
+            Self::UpstreamUntrusted => "upstream_untrusted",
+            Self::CertificateRejected => "certificate_rejected",
+        }
+    }
+
+    /// Whether the traffic was allowed and then failed, as opposed to being denied.
+    pub fn is_error(self) -> bool {
+        matches!(
+            self,
+            Self::SecretUnavailable
+                | Self::UpstreamUnreachable
+                | Self::UpstreamUntrusted
+                | Self::CertificateRejected
+        )
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}

@@ -1,0 +1,153 @@
+//! One `[[allow]]` or `[[deny]]`, and what it covers.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::decide::readings::Reading;
+use crate::pattern::{HostPattern, PathPattern, PortRange};
+use crate::source::Place;
+use crate::{Caller, Grant, Host, Program, Selector, special_addresses};
+
+#[derive(Debug)]
+pub(crate) struct Rule {
+    /// Unique in its policy.
+    pub(crate) name: Arc<str>,
+    pub(crate) place: Place,
+    pub(crate) effect: Effect,
+    pub(crate) covers: Coverage,
+    pub(crate) terms: Terms,
+}
+
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Effect {
+    Deny,
+    Allow,
+}
+
+/// The traffic that a rule is about. Each list is sorted, so equal coverage compares equal.
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Coverage {
+    pub(crate) programs: Programs,
+    pub(crate) hosts: Vec<HostPattern>,
+    pub(crate) ports: Vec<PortRange>,
+    /// Empty for any method.
+    pub(crate) methods: Vec<String>,
+    /// Empty for any path.
+    pub(crate) paths: Vec<PathPattern>,
+}
+
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Programs {
+    Named { selectors: Vec<Selector>, children: bool },
+    Any,
+}
+
+/// How the traffic that a rule allows is treated.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Terms {
+    pub(crate) grant: Option<Grant>,
+    pub(crate) addresses: Vec<IpNet>,
+    pub(crate) inspect: bool,
+    pub(crate) plaintext: bool,
+    pub(crate) upload_limit: Option<u64>,
+}
+
+impl Rule {
+    pub(crate) fn is_deny(&self) -> bool {
+        self.effect == Effect::Deny
+    }
+
+    /// Whether `pattern`, one of this rule's own, takes it to `host`.
+    pub(crate) fn reaches(&self, pattern: &HostPattern, host: &Host) -> bool {
+        pattern.matches(host)
+            && match (pattern, host) {
+                (HostPattern::Names(names), Host::Name(name)) if !self.is_deny() => {
+                    let strays = self.terms.grant.is_some() && names.leaves_its_owner(name.as_str());
+                    !strays && !host.is_owner_loopback()
+                }
+                _ => true,
+            }
+    }
+
+    pub(crate) fn applies_to(&self, caller: &Caller) -> bool {
+        match (&self.covers.programs, caller) {
+            (_, Caller::Unmarked) | (Programs::Named { .. }, Caller::Unknown) => false,
+            (Programs::Any, _) => true,
+            (programs, Caller::Known(program)) => {
+                programs.include(program) && (self.is_deny() || program.tainted.is_none())
+            }
+        }
+    }
+
+    /// Whether the rule can be enforced only by reading the HTTP inside a connection.
+    pub(crate) fn needs_inspection(&self) -> bool {
+        let Terms { grant, inspect, upload_limit, .. } = &self.terms;
+        self.covers.filters_requests() || grant.is_some() || *inspect || upload_limit.is_some()
+    }
+
+    pub(crate) fn covers_method(&self, method: &str) -> bool {
+        // Some servers take `delete` for `DELETE`, and others for a method of its own.
+        let matches =
+            |listed: &String| listed == method || (self.is_deny() && listed.eq_ignore_ascii_case(method));
+        self.covers.methods.is_empty() || self.covers.methods.iter().any(matches)
+    }
+
+    /// Whether the rule lets `host` lead to `ip`, which is not globally reachable.
+    pub(crate) fn admits(&self, host: &Host, ip: IpAddr) -> bool {
+        self.terms.addresses.iter().any(|network| network.contains(&ip))
+            || (host.is_owner_loopback() && ip.is_loopback())
+            || (*host == Host::from(ip)
+                && self.covers.deliberate_networks().any(|listed| listed.contains(&ip)))
+    }
+}
+
+impl Coverage {
+    pub(crate) fn filters_requests(&self) -> bool {
+        !self.methods.is_empty() || !self.paths.is_empty()
+    }
+
+    pub(crate) fn port(&self, port: u16) -> bool {
+        self.ports.iter().any(|range| range.contains(port))
+    }
+
+    pub(crate) fn path(&self, reading: &Reading<'_>) -> bool {
+        self.paths.is_empty() || self.paths.iter().any(|pattern| pattern.matches(reading))
+    }
+
+    /// The networks in `hosts` that the owner can only have listed in order to reach private addresses.
+    pub(crate) fn deliberate_networks(&self) -> impl Iterator<Item = IpNet> {
+        self.hosts.iter().filter_map(|pattern| match pattern {
+            HostPattern::Network(network) if special_addresses::is_deliberate(network) => Some(*network),
+            _ => None,
+        })
+    }
+
+    /// Whether one request could fall under both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        fn any_pair<T>(a: &[T], b: &[T], overlap: impl Fn(&T, &T) -> bool) -> bool {
+            a.is_empty() || b.is_empty() || a.iter().any(|a| b.iter().any(|b| overlap(a, b)))
+        }
+        let programs_overlap = match (&self.programs, &other.programs) {
+            (
+                Programs::Named { selectors: a, children: false },
+                Programs::Named { selectors: b, children: false },
+            ) => any_pair(a, b, Selector::visibly_overlaps),
+            _ => true,
+        };
+        programs_overlap
+            && any_pair(&self.ports, &other.ports, |a, b| a.overlaps(*b))
+            && any_pair(&self.methods, &other.methods, String::eq)
+            && any_pair(&self.paths, &other.paths, PathPattern::overlaps)
+            && any_pair(&self.hosts, &other.hosts, HostPattern::overlaps)
+    }
+}
+
+impl Programs {
+    pub(crate) fn include(&self, program: &Program) -> bool {
+        let Self::Named { selectors, children } = self else { return true };
+        let any_named = |known: &[Selector]| known.iter().any(|one| selectors.binary_search(one).is_ok());
+        any_named(&program.matched) || (*children && any_named(&program.descends))
+    }
+}

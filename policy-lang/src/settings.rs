@@ -1,0 +1,108 @@
+//! The `[cell]` and `[upstream]` tables. Paths are absolute, with symbolic links left as they are.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ipnet::Ipv4Net;
+
+use crate::pattern::HostPattern;
+use crate::{Host, Origin, Secret};
+
+/// What a cell may see and do, apart from its network rules.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct CellSettings {
+    pub(crate) read: Vec<PathBuf>,
+    pub(crate) write: Vec<PathBuf>,
+    pub(crate) write_is_default: bool,
+    pub(crate) env: Vec<String>,
+    pub(crate) home: Option<PathBuf>,
+    pub(crate) nested_sandbox: bool,
+    pub(crate) publish: Vec<u16>,
+    pub(crate) address_pool: Ipv4Net,
+}
+
+/// How origins are reached and verified.
+#[derive(Clone, Debug)]
+pub struct UpstreamSettings {
+    pub(crate) ca_files: Vec<PathBuf>,
+    pub(crate) proxy: Option<ParentProxy>,
+}
+
+/// An HTTP proxy that origins are reached through.
+#[derive(Clone, Debug)]
+pub struct ParentProxy {
+    pub(crate) origin: Origin,
+    pub(crate) secret: Option<Arc<Secret>>,
+    pub(crate) direct: Vec<HostPattern>,
+}
+
+impl CellSettings {
+    /// Paths that the cell may read, beyond the system directories and installed tools.
+    pub fn read(&self) -> &[PathBuf] {
+        &self.read
+    }
+
+    /// Paths that the cell may change. By default, the working directory.
+    pub fn write(&self) -> &[PathBuf] {
+        &self.write
+    }
+
+    /// Whether the policy left `write` out.
+    pub fn write_is_default(&self) -> bool {
+        self.write_is_default
+    }
+
+    /// The owner's variables that are passed in, beyond the usual few.
+    pub fn env(&self) -> &[String] {
+        &self.env
+    }
+
+    /// A directory that keeps the cell's home between runs.
+    pub fn home(&self) -> Option<&Path> {
+        self.home.as_deref()
+    }
+
+    /// Whether programs in the cell may build sandboxes of their own.
+    pub fn nested_sandbox(&self) -> bool {
+        self.nested_sandbox
+    }
+
+    /// Ports of the cell that appear on the owner's loopback.
+    pub fn publish(&self) -> &[u16] {
+        &self.publish
+    }
+
+    /// The range that the cell's DNS answers from.
+    pub fn address_pool(&self) -> Ipv4Net {
+        self.address_pool
+    }
+}
+
+impl UpstreamSettings {
+    /// PEM files of roots to trust beyond the system's.
+    pub fn ca_files(&self) -> &[PathBuf] {
+        &self.ca_files
+    }
+
+    /// The parent proxy, if there is one.
+    pub fn proxy(&self) -> Option<&ParentProxy> {
+        self.proxy.as_ref()
+    }
+}
+
+impl ParentProxy {
+    /// Where it listens.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    /// The secret that holds `USER:PASSWORD` for it. No rule can send this secret to an origin.
+    pub fn secret(&self) -> Option<&Arc<Secret>> {
+        self.secret.as_ref()
+    }
+
+    /// Whether `host` is dialled directly. The owner's loopback always is.
+    pub fn is_bypassed_by(&self, host: &Host) -> bool {
+        host.is_owner_loopback() || self.direct.iter().any(|pattern| pattern.matches(host))
+    }
+}
