@@ -1,0 +1,182 @@
+//! One line of the log.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use cellgate_policy_lang::{Caller, Host, Origin, Reason, Selector};
+use serde::{Deserialize, Serialize};
+
+/// The version of the format that this build writes, and the newest that it reads.
+pub(crate) const VERSION: u32 = 1;
+
+/// What a record is about.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// A cell began.
+    #[default]
+    Start,
+    /// A policy file came into force.
+    Policy,
+    /// A decision on a TCP connection.
+    Connection,
+    /// A decision on an HTTP request.
+    Request,
+    /// How an allowed connection or request ended.
+    Outcome,
+    /// A packet other than TCP or DNS, which is always refused.
+    Datagram,
+    /// A cell ended.
+    Stop,
+}
+
+/// What cellgate did.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Decision {
+    /// The policy allowed it.
+    Allow,
+    /// The policy, or a check that no policy can lift, refused it.
+    Deny,
+    /// It was allowed, and failed.
+    Error,
+}
+
+/// One line of the log. Fields that do not apply are left out; the log fills in the first four and `prev`.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Record<'a> {
+    /// The format's version.
+    pub v: u32,
+    /// The record's number in its file, from 1, without gaps.
+    pub seq: u64,
+    /// RFC 3339, in UTC, to the millisecond.
+    pub time: Cow<'a, str>,
+    /// The cell's name.
+    pub cell: Cow<'a, str>,
+    /// What the record is about.
+    pub event: Event,
+    /// The `seq` of the decision that this outcome or failure follows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answers: Option<u64>,
+    /// What cellgate did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decision: Option<Decision>,
+    /// Why it was denied, or how it failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    /// The executable that called `connect`, or `unknown`. In `start`, the command without its arguments.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub program: Option<Cow<'a, str>>,
+    /// The script that the program was started on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub script: Option<Cow<'a, str>>,
+    /// The programs that launched it, nearest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub launchers: Vec<Cow<'a, str>>,
+    /// The entries of `programs` that it is.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub matched: Cow<'a, [Selector]>,
+    /// The entries of `programs` that one of its launchers is.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub descends: Cow<'a, [Selector]>,
+    /// Why its identity could not be trusted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tainted: Option<Cow<'a, str>>,
+    /// The name or address that it dialled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<Cow<'a, str>>,
+    /// The port that it dialled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    /// The request's method.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<Cow<'a, str>>,
+    /// The request's path, without its query.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<Cow<'a, str>>,
+    /// The request was not under TLS.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub plaintext: bool,
+    /// The rule that decided.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<Cow<'a, str>>,
+    /// The name of the secret that the rule adds; several are joined by commas.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Cow<'a, str>>,
+    /// The resolved address that was dialled or refused, unless a parent proxy chose it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
+    /// The origin's HTTP status.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    /// Bytes of body, or of a relayed stream, that left the cell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_out: Option<u64>,
+    /// Bytes of body, or of a relayed stream, that entered the cell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes_in: Option<u64>,
+    /// From the decision to the end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub duration_ms: Option<u64>,
+    /// How many echoes of a secret were masked in the response.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scrubbed: Option<u64>,
+    /// The stream did not reach its proper end.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub broken: bool,
+    /// A sentence for the owner: the cause, and what would change it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<Cow<'a, str>>,
+    /// In `start`, cellgate's version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<Cow<'a, str>>,
+    /// In `policy`, the file or preset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<Cow<'a, str>>,
+    /// In `policy`, the SHA-256 of its text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<Cow<'a, str>>,
+    /// In `stop`, the status that `run` exited with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit: Option<u8>,
+    /// The SHA-256 of the line before, without its newline; zeros in a file's first line.
+    pub prev: Cow<'a, str>,
+}
+
+impl<'a> Record<'a> {
+    /// A record with nothing but its event.
+    pub fn new(event: Event) -> Self {
+        Self { event, ..Self::default() }
+    }
+
+    /// The `policy` record for one file of a policy.
+    pub fn of_policy(file: &'a str, text: &str) -> Self {
+        let sha256 = crate::chain::Link::after(text.as_bytes()).as_str().to_owned();
+        Self { file: Some(file.into()), sha256: Some(sha256.into()), ..Self::new(Event::Policy) }
+    }
+
+    /// A record of who tried to reach what, with all that is needed to decide it again.
+    pub fn of_attempt(event: Event, caller: &'a Caller, origin: &'a Origin) -> Self {
+        let host = match &origin.host {
+            Host::Name(name) => name.as_str().into(),
+            address => address.to_string().into(),
+        };
+        let record = Self { host: Some(host), port: Some(origin.port), ..Self::new(event) };
+        let Caller::Known(program) = caller else {
+            return Self { program: Some("unknown".into()), ..record };
+        };
+        Self {
+            program: Some(program.path.to_string_lossy()),
+            script: program.script.as_deref().map(Path::to_string_lossy),
+            launchers: program.launchers.iter().map(PathBuf::as_path).map(Path::to_string_lossy).collect(),
+            matched: program.matched.as_slice().into(),
+            descends: program.descends.as_slice().into(),
+            tainted: program.tainted.as_deref().map(Cow::from),
+            ..record
+        }
+    }
+}
