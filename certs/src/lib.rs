@@ -1,1 +1,45 @@
 //! A certificate authority for each cell, and the files that make its programs trust it.
+
+#![forbid(unsafe_code)]
+
+mod authority;
+mod java;
+mod roots;
+mod trust;
+
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+
+pub use authority::Authority;
+pub use roots::Roots;
+use rustls::crypto::CryptoProvider;
+pub use trust::Trust;
+
+static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+
+/// Why a certificate could not be read or made.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct CertError(Problem);
+
+impl<P: Into<Problem>> From<P> for CertError {
+    fn from(problem: P) -> Self {
+        Self(problem.into())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error("cannot read the certificates in {}: {cause}. Correct `ca_files`, or SSL_CERT_FILE", path.display())]
+    Unreadable { path: PathBuf, cause: std::io::Error },
+    #[error(
+        "{} holds no usable PEM certificate. If it is DER, convert it: openssl x509 -inform der -in FILE -out FILE.pem",
+        path.display()
+    )]
+    NotPem { path: PathBuf },
+    #[error("cannot make a certificate: {0}")]
+    Minting(#[from] rcgen::Error),
+    #[error("cannot set up TLS: {0}")]
+    Tls(#[from] rustls::Error),
+}

@@ -1,0 +1,119 @@
+//! A cell's own certificate authority. Its key is made in memory and has no way out of this module.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
+    IsCa, KeyPair, KeyUsagePurpose, SerialNumber,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
+use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
+
+use crate::{CertError, PROVIDER};
+
+const DAY: Duration = Duration::from_hours(24);
+const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3650);
+const LEAF_LIFE: Duration = DAY.saturating_mul(30);
+const LEAF_RENEWAL: Duration = DAY.saturating_mul(15);
+const MOST_LEAVES: usize = 1024;
+const MOST_SESSIONS: usize = 256;
+/// RFC 5280's bound on a common name.
+const LONGEST_COMMON_NAME: usize = 64;
+
+/// Signs a certificate for each host whose TLS the proxy ends.
+pub struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    /// One key serves every leaf: only the proxy ever holds it.
+    leaf_key: KeyPair,
+    leaf_signer: Arc<dyn SigningKey>,
+    sessions: Arc<dyn StoresServerSessions>,
+    leaves: Mutex<HashMap<String, Leaf>>,
+}
+
+struct Leaf {
+    config: Arc<ServerConfig>,
+    renew_at: SystemTime,
+}
+
+impl Authority {
+    /// Makes a new authority, named after its cell.
+    pub fn new(cell: &str) -> Result<Self, CertError> {
+        let mut params = params(Vec::new(), cell, AUTHORITY_LIFE)?;
+        params.distinguished_name.push(DnType::OrganizationalUnitName, "cell authority");
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+
+        let leaf_key = KeyPair::generate()?;
+        let leaf_der = PrivatePkcs8KeyDer::from(leaf_key.serialize_der());
+        Ok(Self {
+            issuer: CertifiedIssuer::self_signed(params, KeyPair::generate()?)?,
+            leaf_signer: PROVIDER.key_provider.load_private_key(leaf_der.into())?,
+            leaf_key,
+            sessions: ServerSessionMemoryCache::new(MOST_SESSIONS),
+            leaves: Mutex::default(),
+        })
+    }
+
+    /// The authority's own certificate, which is public.
+    pub fn certificate(&self) -> &CertificateDer<'static> {
+        self.issuer.der()
+    }
+
+    /// A TLS server for one name or address, offering HTTP/2 and HTTP/1.
+    pub fn server_for(&self, host: &str) -> Result<Arc<ServerConfig>, CertError> {
+        let now = SystemTime::now();
+        if let Some(leaf) = self.leaves.lock().get(host).filter(|leaf| now < leaf.renew_at) {
+            return Ok(Arc::clone(&leaf.config));
+        }
+        let config = Arc::new(self.mint(host)?);
+        let mut leaves = self.leaves.lock();
+        // A leaf takes a fraction of a millisecond to make again, so the bound needs no finer eviction.
+        if leaves.len() >= MOST_LEAVES {
+            leaves.clear();
+        }
+        leaves.insert(host.to_owned(), Leaf { config: Arc::clone(&config), renew_at: now + LEAF_RENEWAL });
+        Ok(config)
+    }
+
+    fn mint(&self, host: &str) -> Result<ServerConfig, CertError> {
+        let mut params = params(vec![host.to_owned()], host, LEAF_LIFE)?;
+        // Strict verifiers, such as Python's, ask for each of these.
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        let leaf = params.signed_by(&self.leaf_key, &self.issuer)?;
+
+        let certified = CertifiedKey::new(vec![leaf.into()], Arc::clone(&self.leaf_signer));
+        let mut config = ServerConfig::builder_with_provider(Arc::clone(&PROVIDER))
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(SingleCertAndKey::from(certified)));
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec(), b"http/1.0".to_vec()];
+        config.session_storage = Arc::clone(&self.sessions);
+        config.send_tls13_tickets = 1;
+        Ok(config)
+    }
+}
+
+fn params(hosts: Vec<String>, common_name: &str, life: Duration) -> Result<CertificateParams, CertError> {
+    let mut params = CertificateParams::new(hosts)?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::OrganizationName, "cellgate");
+    if common_name.len() <= LONGEST_COMMON_NAME {
+        params.distinguished_name.push(DnType::CommonName, common_name);
+    }
+    // rcgen derives the default serial from the key, which all leaves share, and NSS refuses a repeat.
+    let mut serial = [0x40; 16];
+    PROVIDER.secure_random.fill(serial.split_at_mut(1).1).map_err(rustls::Error::from)?;
+    params.serial_number = Some(SerialNumber::from_slice(&serial));
+    let now = SystemTime::now();
+    params.not_before = (now - DAY).into();
+    params.not_after = (now + life).into();
+    Ok(params)
+}

@@ -1,0 +1,87 @@
+//! The roots that the owner trusts: the system's, and those that they named.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use rustls::client::WantsClientCert;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
+
+use crate::{CertError, PROVIDER, Problem};
+
+/// Where distributions keep their bundle of roots. The first that exists is the system's.
+pub(crate) const SYSTEM_BUNDLES: [&str; 6] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/pki/tls/cacert.pem",
+    "/etc/ssl/cert.pem",
+];
+
+/// What origins are verified against.
+pub struct Roots {
+    /// The system's bundle as text. Most runs start before they need it parsed.
+    pub(crate) system: Vec<u8>,
+    pub(crate) private: Vec<CertificateDer<'static>>,
+    files: Vec<PathBuf>,
+    builder: ConfigBuilder<ClientConfig, WantsVerifier>,
+    client: OnceLock<Arc<ClientConfig>>,
+}
+
+impl Roots {
+    /// Reads the system's bundle, the owner's `SSL_CERT_FILE` and the given PEM files.
+    pub fn load(ca_files: &[PathBuf]) -> Result<Self, CertError> {
+        let bundle = SYSTEM_BUNDLES.iter().map(Path::new).find(|path| path.exists());
+        let owners_bundle = std::env::var_os("SSL_CERT_FILE")
+            .map(PathBuf::from)
+            .filter(|path| path.is_file() && Some(path.as_path()) != bundle);
+        let files: Vec<PathBuf> = ca_files.iter().cloned().chain(owners_bundle).collect();
+        let mut private = Vec::new();
+        for path in &files {
+            private.extend(certificates_in(path)?);
+        }
+        let builder = ClientConfig::builder_with_provider(Arc::clone(&PROVIDER))
+            .with_safe_default_protocol_versions()?;
+        let system = bundle.map(read).transpose()?.unwrap_or_default();
+        Ok(Self { system, private, files, builder, client: OnceLock::new() })
+    }
+
+    /// The owner's files that were read. A cell that could change one could impersonate any origin.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// A TLS client that verifies against these roots, and offers no ALPN.
+    pub fn client(&self) -> Arc<ClientConfig> {
+        Arc::clone(self.client.get_or_init(|| Arc::new(self.verifier().with_no_client_auth())))
+    }
+
+    fn verifier(&self) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(self.all());
+        self.builder.clone().with_root_certificates(store)
+    }
+
+    pub(crate) fn all(&self) -> impl Iterator<Item = CertificateDer<'static>> {
+        CertificateDer::pem_slice_iter(&self.system).flatten().chain(self.private.iter().cloned())
+    }
+}
+
+fn certificates_in(path: &Path) -> Result<Vec<CertificateDer<'static>>, CertError> {
+    let text = read(path)?;
+    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+    let certificates: Vec<_> =
+        CertificateDer::pem_slice_iter(text).collect::<Result<_, _>>().unwrap_or_default();
+    let (usable, _) = RootCertStore::empty().add_parsable_certificates(certificates.iter().cloned());
+    if usable == 0 {
+        return Err(Problem::NotPem { path: path.to_owned() }.into());
+    }
+    Ok(certificates)
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, CertError> {
+    Ok(fs::read(path).map_err(|cause| Problem::Unreadable { path: path.to_owned(), cause })?)
+}

@@ -1,0 +1,83 @@
+//! The files and variables that make a cell's programs trust its authority, beside the owner's roots.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use pem::{EncodeConfig, LineEnding, Pem};
+use rustls::pki_types::CertificateDer;
+
+use crate::roots::SYSTEM_BUNDLES;
+use crate::{Authority, CertError, Roots, java};
+
+/// Every root, for clients that replace their own list with it.
+const BUNDLE: &str = "/run/cellgate/ca-bundle.pem";
+/// Only what the system lacks, for clients that add it to their own list.
+const ADDITIONS: &str = "/run/cellgate/ca.pem";
+/// OpenSSL's default on Debian and its kin. Older releases have the folder but not the file.
+const OPENSSL_DEFAULT: &str = "/usr/lib/ssl/cert.pem";
+
+const VARIABLES: [(&str, &str); 16] = [
+    ("SSL_CERT_FILE", BUNDLE), // OpenSSL, Go, Ruby, httpx, uv, rustls-native-certs
+    ("AWS_CA_BUNDLE", BUNDLE),
+    ("CARGO_HTTP_CAINFO", BUNDLE),
+    ("CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE", BUNDLE),
+    ("CONDA_SSL_VERIFY", BUNDLE),
+    ("CURL_CA_BUNDLE", BUNDLE),
+    ("GIT_SSL_CAINFO", BUNDLE),
+    ("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", BUNDLE),
+    ("HEX_CACERTS_PATH", BUNDLE),
+    ("HTTPLIB2_CA_CERTS", BUNDLE),
+    ("NIX_SSL_CERT_FILE", BUNDLE),
+    ("PERL_LWP_SSL_CA_FILE", BUNDLE),
+    ("PIP_CERT", BUNDLE),
+    ("REQUESTS_CA_BUNDLE", BUNDLE),
+    ("DENO_CERT", ADDITIONS),
+    ("NODE_EXTRA_CA_CERTS", ADDITIONS), // Node and Bun
+];
+
+/// What to put in a cell. It holds certificates only, never a key.
+#[non_exhaustive]
+pub struct Trust {
+    /// Files to show in the cell, most of them in place of the system's.
+    pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// Files for the cell's home, by relative path.
+    pub home_files: Vec<(PathBuf, Vec<u8>)>,
+    /// Variables for the cell's environment.
+    pub variables: Vec<(String, String)>,
+}
+
+impl Trust {
+    /// Extends each trust store on this machine with the owner's roots and the cell's authority.
+    pub fn new(authority: &Authority, roots: &Roots) -> Result<Self, CertError> {
+        let additions = to_pem([authority.certificate()].into_iter().chain(&roots.private));
+        let bundle = [&roots.system, b"\n".as_slice(), &additions].concat();
+
+        let mut files: Vec<(PathBuf, Vec<u8>)> = vec![(ADDITIONS.into(), additions)];
+        files.extend(bundle_paths().into_iter().map(|path| (path, bundle.clone())));
+
+        let keystores = java::keystore_paths();
+        if !keystores.is_empty() {
+            let keystore = java::keystore(roots.all().chain([authority.certificate().clone()]));
+            files.extend(keystores.into_iter().map(|path| (path, keystore.clone())));
+        }
+
+        let variables = VARIABLES.map(|(name, path)| (name.to_owned(), path.to_owned())).into();
+        Ok(Self { files, home_files: Vec::new(), variables })
+    }
+}
+
+fn bundle_paths() -> BTreeSet<PathBuf> {
+    let mut paths: BTreeSet<PathBuf> =
+        SYSTEM_BUNDLES.iter().filter_map(|path| Path::new(path).canonicalize().ok()).collect();
+    let openssl = Path::new(OPENSSL_DEFAULT);
+    if openssl.parent().is_some_and(Path::is_dir) {
+        paths.insert(openssl.canonicalize().unwrap_or_else(|_| openssl.to_owned()));
+    }
+    paths.insert(BUNDLE.into());
+    paths
+}
+
+fn to_pem<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'a>>) -> Vec<u8> {
+    let blocks: Vec<Pem> = certificates.map(|der| Pem::new("CERTIFICATE", der.as_ref())).collect();
+    pem::encode_many_config(&blocks, EncodeConfig::new().set_line_ending(LineEnding::LF)).into_bytes()
+}
