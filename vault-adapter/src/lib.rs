@@ -1,1 +1,33 @@
 //! A secret's source to a live value, into a request and out of a response.
+//!
+//! No function here returns a secret, other than inside a request that a policy has permitted.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `store` | Reads a value from where the policy says it is kept. |
+//! | `lease` | Caches it, and renews it when it expires or is rejected. |
+//! | `slot` | Decides where it goes in a request, and finds other people's credentials. |
+//! | `scrub` | Masks it in responses. |
+//! | `vault` | Joins these for one cell. |
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod issuer;
+mod lease;
+mod outgoing;
+mod placeholder;
+mod scrub;
+mod slot;
+mod store;
+mod surroundings;
+mod vault;
+
+pub use error::{ForeignCredential, VaultError};
+pub use outgoing::Outgoing;
+pub use scrub::{ScrubStream, Scrubber};
+pub use surroundings::Surroundings;
+pub use vault::Vault;
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;

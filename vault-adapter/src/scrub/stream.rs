@@ -1,0 +1,79 @@
+//! Masking across the boundaries of chunks.
+
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use bytes::Bytes;
+
+use super::{Scrubber, overwrite};
+
+/// Masks content that arrives in pieces. However it is cut, the result is that of [`Scrubber::mask`].
+pub struct ScrubStream {
+    scrubber: Arc<Scrubber>,
+    /// The tail that could begin a secret, as it arrived.
+    held: Vec<u8>,
+    /// The mask for the start of `held`, where a match that began earlier reaches into it.
+    overhang: Vec<u8>,
+    masked: u64,
+}
+
+impl ScrubStream {
+    pub(super) fn new(scrubber: Arc<Scrubber>) -> Self {
+        Self { scrubber, held: Vec::new(), overhang: Vec::new(), masked: 0 }
+    }
+
+    /// Returns all that is safe to release. Only a tail that could begin a secret is held back,
+    /// and a clean chunk is not copied.
+    pub fn push(&mut self, chunk: Bytes) -> Bytes {
+        if self.held.is_empty() {
+            return self.release(chunk, false);
+        }
+        let mut joined = mem::take(&mut self.held);
+        joined.extend_from_slice(&chunk);
+        self.release(joined.into(), false)
+    }
+
+    /// Returns the held tail. Call it only at a clean end, since a tail cut off by an error may be
+    /// most of a secret. The stream may then be used again.
+    pub fn finish(&mut self) -> Bytes {
+        if self.held.is_empty() {
+            return Bytes::new();
+        }
+        let held = mem::take(&mut self.held);
+        self.release(held.into(), true)
+    }
+
+    /// How many occurrences have been masked so far.
+    pub fn masked(&self) -> u64 {
+        self.masked
+    }
+
+    fn release(&mut self, mut text: Bytes, is_last: bool) -> Bytes {
+        let mut scan = self.scrubber.scan(&text);
+        let safe = scan.unfinished.filter(|_| !is_last).unwrap_or(text.len());
+        // Later matches are found again, with the next chunk.
+        scan.matches.retain(|(range, _)| range.start < safe);
+        self.held.extend(text.iter().skip(safe));
+
+        if !scan.matches.is_empty() || !self.overhang.is_empty() {
+            let mut copy = text.to_vec();
+            let mut covered = self.overhang.len();
+            overwrite(&mut copy, 0..covered, self.overhang.drain(..));
+            for (range, form) in scan.matches {
+                self.masked += u64::from(range.start >= covered);
+                covered = covered.max(range.end);
+                overwrite(&mut copy, range, form.mask());
+            }
+            self.overhang.extend(copy.iter().take(covered).skip(safe));
+            text = copy.into();
+        }
+        text.truncate(safe);
+        text
+    }
+}
+
+impl fmt::Debug for ScrubStream {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("ScrubStream").field("masked", &self.masked).finish_non_exhaustive()
+    }
+}

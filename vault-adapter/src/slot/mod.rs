@@ -1,0 +1,152 @@
+//! The places in a request that carry credentials, and what is done with each.
+
+pub(crate) mod header;
+mod query;
+
+use std::fmt;
+
+use cellgate_policy_lang::{Foreign, Inject, Secret};
+use http::HeaderName;
+use http::request::Parts;
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::error::{ForeignCredential, Problem};
+
+/// A secret that the policy grants to a request, and where it goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim<'a> {
+    pub(crate) secret: &'a Secret,
+    pub(crate) inject: &'a Inject,
+    pub(crate) placeholder: &'a str,
+}
+
+/// What to do with the credentials that a request arrived with.
+#[derive(Default)]
+pub(crate) struct Plan {
+    /// Slots that no claim fills, holding a placeholder or a foreign credential that is to be replaced.
+    cleared: Vec<Slot>,
+    /// Slots holding a foreign credential that the policy lets pass.
+    passed: Vec<Slot>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Slot {
+    Header(HeaderName),
+    /// By its decoded name.
+    Parameter(String),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Content {
+    Nothing,
+    Placeholder,
+    Foreign,
+}
+
+impl Plan {
+    pub(crate) fn new(claims: &[Claim<'_>], head: &Parts) -> Result<Self, ForeignCredential> {
+        let mut plan = Self::default();
+        for (name, value) in &head.headers {
+            if header::is_usual(name) || claims.iter().any(|claim| header::resembles(claim.inject, name)) {
+                plan.settle(claims, Slot::Header(name.clone()), |claim| header::content(claim, value))?;
+            }
+        }
+        for (name, value) in query::parameters(&head.uri) {
+            if query::is_usual(&name) || claims.iter().any(|claim| query::is_filled_by(claim.inject, &name)) {
+                plan.settle(claims, Slot::Parameter(name.into_owned()), |claim| {
+                    query::content(claim, value)
+                })?;
+            }
+        }
+        Ok(plan)
+    }
+
+    /// A slot that a claim fills answers to that claim. Any other answers to them all, and the strictest wins.
+    fn settle(
+        &mut self,
+        claims: &[Claim<'_>],
+        slot: Slot,
+        content: impl Fn(&Claim<'_>) -> Content,
+    ) -> Result<(), ForeignCredential> {
+        let owner = claims.iter().find(|claim| slot.is_filled_by(claim.inject));
+        let judges = owner.map_or(claims, std::slice::from_ref);
+        let with_mode = |mode| judges.iter().find(|claim| claim.secret.foreign() == mode);
+
+        match judges.iter().map(content).find(|&content| content != Content::Foreign) {
+            Some(Content::Nothing) => return Ok(()),
+            Some(_) => {}
+            None => {
+                if let Some(claim) = with_mode(Foreign::Deny) {
+                    return Err(ForeignCredential {
+                        place: slot.to_string(),
+                        secret: claim.secret.name().into(),
+                    });
+                }
+                if with_mode(Foreign::Replace).is_none() {
+                    add(&mut self.passed, slot);
+                    return Ok(());
+                }
+            }
+        }
+        if owner.is_none() {
+            add(&mut self.cleared, slot);
+        }
+        Ok(())
+    }
+
+    /// Whether the claim's slot is to be filled, rather than left to the client's own credential.
+    pub(crate) fn fills(&self, claim: &Claim<'_>) -> bool {
+        !self.passed.iter().any(|slot| slot.is_filled_by(claim.inject))
+    }
+
+    pub(crate) fn clear(&self, head: &mut Parts) -> Result<(), Problem> {
+        for slot in self.cleared.iter().filter(|slot| !self.passed.contains(slot)) {
+            match slot {
+                Slot::Header(name) => drop(head.headers.remove(name)),
+                Slot::Parameter(name) => query::set(&mut head.uri, name, None)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Overwrites the slot whole, so nothing of the client's is ever next to the secret.
+pub(crate) fn fill(head: &mut Parts, inject: &Inject, value: &SecretString) -> Result<(), Problem> {
+    #[expect(clippy::disallowed_methods, reason = "this is the injection")]
+    let value = value.expose_secret();
+    let (name, rendered) = match inject {
+        Inject::Bearer => (http::header::AUTHORIZATION, header::prefixed("Bearer ", value)?),
+        Inject::Basic { user } => (http::header::AUTHORIZATION, header::basic(&[user, ":", value])?),
+        Inject::Header { name, prefix } => {
+            let name = HeaderName::try_from(name).map_err(|_| Problem::BadHeader(name.clone()))?;
+            (name, header::prefixed(prefix, value)?)
+        }
+        Inject::Query { name } => return query::set(&mut head.uri, name, Some(value)),
+    };
+    head.headers.insert(name, rendered);
+    Ok(())
+}
+
+fn add(slots: &mut Vec<Slot>, slot: Slot) {
+    if !slots.contains(&slot) {
+        slots.push(slot);
+    }
+}
+
+impl Slot {
+    fn is_filled_by(&self, inject: &Inject) -> bool {
+        match self {
+            Self::Header(name) => header::is_filled_by(inject, name),
+            Self::Parameter(name) => query::is_filled_by(inject, name),
+        }
+    }
+}
+
+impl fmt::Display for Slot {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Header(name) => write!(formatter, "the `{name}` header"),
+            Self::Parameter(name) => write!(formatter, "the `{name}` query parameter"),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Credentials in the query string.
+
+use std::borrow::Cow;
+
+use cellgate_policy_lang::Inject;
+use http::Uri;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use super::{Claim, Content};
+use crate::error::Problem;
+
+/// Everything but the unreserved characters of RFC 3986.
+pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+const USUAL: [&str; 12] = [
+    "access_token",
+    "api-key",
+    "api_key",
+    "apikey",
+    "auth_token",
+    "awsaccesskeyid",
+    "key",
+    "private_token",
+    "subscription-key",
+    "token",
+    "x-amz-credential",
+    "x-goog-credential",
+];
+
+pub(super) fn is_usual(name: &str) -> bool {
+    USUAL.iter().any(|usual| name.eq_ignore_ascii_case(usual))
+}
+
+pub(super) fn is_filled_by(inject: &Inject, name: &str) -> bool {
+    matches!(inject, Inject::Query { name: ours } if ours.eq_ignore_ascii_case(name))
+}
+
+/// Each decoded name with its undecoded value.
+pub(super) fn parameters(uri: &Uri) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
+    uri.query().into_iter().flat_map(|query| query.split('&')).flat_map(readings)
+}
+
+/// Some servers also split at `;`, so one pair can be several parameters.
+fn readings(pair: &str) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
+    pair.split(';').map(|parameter| {
+        let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
+        (percent_decode_str(name).decode_utf8_lossy(), value)
+    })
+}
+
+pub(super) fn content(claim: &Claim<'_>, value: &str) -> Content {
+    if value.is_empty() {
+        Content::Nothing
+    } else if percent_decode_str(value).eq(claim.placeholder.bytes()) {
+        Content::Placeholder
+    } else {
+        Content::Foreign
+    }
+}
+
+/// Leaves one parameter called `name`, where the first was or else last, or none if there is no `value`.
+/// The other pairs keep their bytes and their order.
+pub(super) fn set(uri: &mut Uri, name: &str, value: Option<&str>) -> Result<(), Problem> {
+    let encode = |text| utf8_percent_encode(text, RESERVED);
+    let filled = value.map(|value| format!("{}={}", encode(name), encode(value)));
+    let mut filled = filled.as_deref();
+
+    let query = uri.query().filter(|query| !query.is_empty());
+    let mut pairs = Vec::new();
+    for pair in query.into_iter().flat_map(|query| query.split('&')) {
+        let is_named = readings(pair).any(|(other, _)| other.eq_ignore_ascii_case(name));
+        pairs.extend(if is_named { filled.take() } else { Some(pair) });
+    }
+    pairs.extend(filled);
+
+    let separator = if pairs.is_empty() { "" } else { "?" };
+    let target = [uri.path(), separator, &pairs.join("&")].concat();
+    *uri = Uri::try_from(target).map_err(|_| Problem::UrlTooLong)?;
+    Ok(())
+}

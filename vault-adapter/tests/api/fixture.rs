@@ -1,0 +1,110 @@
+//! A policy in a temporary directory, and requests through its vault.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use cellgate_policy_lang::{self as policy, Caller, Origin, Permit, Policy};
+use cellgate_vault_adapter::{Outgoing, Surroundings, Vault, VaultError};
+use http::Request;
+use http_body_util::Full;
+use tempfile::TempDir;
+
+pub(crate) const KEY: &str = "sk-real/0123+abcdef";
+pub(crate) const PLACEHOLDER: &str = "cellgate-placeholder-api";
+
+pub(crate) type Sent = Request<Outgoing<Full<Bytes>>>;
+
+/// The owner's machine, where the file `key` holds [`KEY`].
+pub(crate) struct Owner(TempDir);
+
+impl Owner {
+    pub(crate) fn new() -> Self {
+        let owner = Self(TempDir::new().unwrap());
+        owner.write("key", format!("{KEY}\n"));
+        owner
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// Opens a policy that grants secret `api`, which `keys` describe, to `api.test`.
+    pub(crate) async fn open(&self, keys: &str) -> Result<Cell, VaultError> {
+        let rule = "[[allow]]\nprograms = ['*']\nhosts = ['api.test']\nsecret = 'api'";
+        let text = format!("version = 1\n{rule}\n[secret.api]\n{keys}");
+        let policy = Arc::new(Policy::parse(&self.path("policy.toml"), &text).unwrap());
+        let surroundings = Surroundings {
+            state_dir: self.path("state"),
+            cell_writable: vec![self.path("work")],
+            tls: Arc::new(|| panic!("no test here uses TLS")),
+        };
+        Ok(Cell { vault: Vault::open(Arc::clone(&policy), surroundings).await?, policy })
+    }
+
+    /// Why the vault does not open.
+    pub(crate) async fn failure(&self, keys: &str) -> String {
+        self.open(keys).await.err().expect("an error").to_string()
+    }
+}
+
+pub(crate) struct Cell {
+    pub(crate) vault: Vault,
+    policy: Arc<Policy>,
+}
+
+impl Cell {
+    /// A cell whose secret is [`KEY`].
+    pub(crate) async fn with(keys: &str) -> Self {
+        Owner::new().open(&format!("from = 'file:key'\n{keys}")).await.unwrap()
+    }
+
+    pub(crate) fn permit(&self) -> Permit {
+        let origin = Origin { host: "api.test".parse().unwrap(), port: 443 };
+        let request = policy::Request { method: "GET", path: "/", encrypted: true };
+        self.policy.authorize_request(&Caller::Unknown, &origin, &request).unwrap()
+    }
+
+    /// Screens and injects as the proxy does. An error is its message.
+    pub(crate) async fn forward(&self, request: Request<Full<Bytes>>) -> Result<Sent, String> {
+        let permit = self.permit();
+        let (head, body) = request.into_parts();
+        self.vault.screen(&permit, &head).map_err(|foreign| foreign.to_string())?;
+        let injected = self.vault.inject(&permit, true, Request::from_parts(head, body)).await;
+        injected.map_err(|error| error.to_string())
+    }
+
+    pub(crate) async fn get(&self, target: &str, headers: &[(&str, &str)]) -> Result<Sent, String> {
+        self.forward(request("GET", target, headers, "")).await
+    }
+
+    /// The token in the `Authorization` header of a plain request.
+    pub(crate) async fn bearer(&self) -> Result<String, String> {
+        let sent = self.get("/", &[]).await?;
+        Ok(values(&sent, "authorization").concat().strip_prefix("Bearer ").unwrap().to_owned())
+    }
+
+    pub(crate) fn masks(&self, text: &str) -> bool {
+        self.vault.scrubber(&"api.test".parse().unwrap()).unwrap().mask(text.as_bytes()).is_some()
+    }
+}
+
+pub(crate) fn request(
+    method: &str,
+    target: &str,
+    headers: &[(&str, &str)],
+    body: &str,
+) -> Request<Full<Bytes>> {
+    let builder = Request::builder().method(method).uri(target).header("host", "api.test");
+    let builder = headers.iter().fold(builder, |builder, (name, value)| builder.header(*name, *value));
+    builder.body(Full::from(body.to_owned())).unwrap()
+}
+
+pub(crate) fn values<'a>(sent: &'a Sent, name: &str) -> Vec<&'a str> {
+    sent.headers().get_all(name).iter().map(|value| value.to_str().unwrap()).collect()
+}
