@@ -27,7 +27,10 @@ pub use host::{Address, DnsName, Host, InvalidHost, Origin};
 pub use policy::Policy;
 pub use program::{Caller, InvalidSelector, Program, Selector, SelectorKind};
 pub use reason::Reason;
-pub use secret::{Foreign, Grant, Inject, Secret, SecretSource};
+pub use secret::{
+    AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
+    PlaceholderFile, Secret, SecretKind, SecretSource,
+};
 pub use settings::{CellSettings, ParentProxy, UpstreamSettings};
 pub use source::Source;
 pub use text::printable;

@@ -1,9 +1,14 @@
-//! What can go wrong. No message holds a secret's value.
+//! What can go wrong. No message holds a secret's value, or text that a store or an issuer sent.
 
 use std::io;
+use std::path::PathBuf;
+use std::process::ExitStatus;
 use std::sync::Arc;
 
-use cellgate_policy_lang::{Secret, SecretSource};
+use cellgate_policy_lang::Secret;
+use http::StatusCode;
+
+use crate::{BoxError, StoreError};
 
 /// A secret could not be obtained or used. The message is for the owner, not for the cell.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -12,50 +17,6 @@ pub struct VaultError {
     secret: Arc<str>,
     origin: Arc<str>,
     problem: Arc<Problem>,
-}
-
-impl VaultError {
-    pub(crate) fn new(secret: &Secret, problem: Problem) -> Self {
-        Self {
-            secret: secret.name().into(),
-            origin: match secret.source() {
-                SecretSource::Env(name) => format!("env:{name}").into(),
-                SecretSource::File(path) => format!("file:{}", path.display()).into(),
-            },
-            problem: Arc::new(problem),
-        }
-    }
-
-    /// The name of the secret in the policy.
-    pub fn secret(&self) -> &str {
-        &self.secret
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Problem {
-    #[error("${0} is not set; export it where cellgate starts")]
-    Unset(String),
-    #[error("the file cannot be read: {0}; correct the path, or let cellgate's user read it")]
-    Unreadable(io::Error),
-    #[error("the value is empty; put the credential there")]
-    Empty,
-    #[error("the value is not UTF-8; store the credential as text")]
-    NotText,
-    #[error("the value is larger than 64 KiB; check that the source holds only the credential")]
-    TooLarge,
-    #[error("the value has a line break or another control character, so no request can carry it; remove it")]
-    ControlCharacter,
-    #[error("the request's URL would be too long with the value in it")]
-    UrlTooLong,
-    #[error("`{0}` cannot be a header's name or prefix; correct `inject`")]
-    BadHeader(String),
-    #[error("this vault was opened for another policy")]
-    OtherPolicy,
-    #[error("the fetch was interrupted")]
-    Interrupted,
-    #[error(transparent)]
-    Foreign(ForeignCredential),
 }
 
 /// A request brought a credential of its own to a host where the policy supplies one.
@@ -67,4 +28,135 @@ pub(crate) enum Problem {
 pub struct ForeignCredential {
     pub(crate) place: String,
     pub(crate) secret: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Problem {
+    // The source holds nothing.
+    #[error("${0} is not set; export it where cellgate starts")]
+    Unset(String),
+    #[error("it is not in the store; run `cellgate secret set {0}`")]
+    NotStored(String),
+    #[error("the store has no such secret; check its name")]
+    NoSuchSecret,
+    #[error("the secret has no such field; check what follows `#`")]
+    NoSuchField,
+    #[error("the value is empty; put the credential there")]
+    Empty,
+
+    // The source cannot be read.
+    #[error("{} cannot be read: {cause}; correct the path, or let cellgate's user read it", path.display())]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Embedded(#[from] StoreError),
+    #[error(
+        "the program is not on PATH outside the cell's writable directories; install it, or give its path"
+    )]
+    CommandNotFound,
+    #[error("the cell could change {}, and so run code outside; move it out of the cell's reach", .0.display())]
+    CommandWritable(PathBuf),
+    #[error("the program cannot be run: {0}; check its path and that it is executable")]
+    CommandUnstartable(io::Error),
+    #[error("the command failed ({0}); run it from / yourself to see why")]
+    CommandFailed(ExitStatus),
+    #[error("the command did not finish within 30 seconds; sign in to its tool first")]
+    CommandTimedOut,
+    #[error("the store needs ${0}; export it where cellgate starts")]
+    Unconfigured(&'static str),
+    #[error(
+        "no way to log in; set VAULT_TOKEN, VAULT_ROLE_ID or VAULT_KUBERNETES_ROLE, or run `vault login`"
+    )]
+    NoVaultLogin,
+    #[error("the token to log in with is unusable: {0}")]
+    VaultLoginFile(Box<Problem>),
+    #[error("VAULT_CACERT names {path}, which is unusable: {cause}; name a PEM file of certificates")]
+    BadVaultRoots { path: String, cause: BoxError },
+    #[error("{origin}: {problem}")]
+    Companion { origin: String, problem: Box<Problem> },
+    #[error("the fetch was interrupted; try again")]
+    Interrupted,
+
+    // A store or an issuer on the network fails.
+    #[error("the server's address is unusable; write an http or https URL with no user or password")]
+    BadUrl,
+    #[error(
+        "{server} cannot be reached: {cause}; check the address, and `[upstream]` for a proxy or private CA"
+    )]
+    Unreachable { server: String, cause: String },
+    #[error("{server} answered {status}: {advice}")]
+    Refused { server: String, status: StatusCode, advice: &'static str },
+    #[error("{server} sent something other than the expected JSON; check the address")]
+    UnexpectedReply { server: String },
+    #[error("the token endpoint sent no access token; check its URL")]
+    NoAccessToken,
+
+    // The value is unusable.
+    #[error("the value is not UTF-8; store the credential as text")]
+    NotText,
+    #[error("the value is larger than 64 KiB; check that the source holds only the credential")]
+    TooLarge,
+    #[error(
+        "the value has a line break or another control character, so no request can carry it; remove that"
+    )]
+    ControlCharacter,
+    #[error("the value is the same as the placeholder, which the cell sees; make the two differ")]
+    IsPlaceholder,
+    #[error("the value is not an RSA private key in PEM; supply the key file as it was downloaded")]
+    NotRsaKey,
+    #[error("the value is not a service account key with an https `token_uri`; supply the JSON key file")]
+    NotServiceAccount,
+    #[error(
+        "the value is not JSON with AccessKeyId and SecretAccessKey; supply that, or set `sigv4.access_key_id`"
+    )]
+    NotAwsKeys,
+    #[error("AWS keys can only sign, and nothing else can; use another secret here")]
+    WrongKind,
+
+    // The request cannot take it.
+    #[error("the request's URL cannot hold the value; shorten it")]
+    UrlTooLong,
+    #[error("the request names no region and service to sign for; set `sigv4.region` and `sigv4.service`")]
+    NoScope,
+    #[error(
+        "the request's x-amz-content-sha256 is of a kind that cannot be signed again; use a plain upload"
+    )]
+    UnknownPayload,
+    #[error("the request's body cannot be signed: {0}; outside S3 it must arrive whole, in at most 32 MiB")]
+    UnsignableBody(BoxError),
+    #[error("the permit comes from another policy than this vault's")]
+    OtherPolicy,
+    #[error(transparent)]
+    Foreign(ForeignCredential),
+}
+
+impl VaultError {
+    pub(crate) fn new(secret: &Secret, problem: Problem) -> Self {
+        Self {
+            secret: secret.name().into(),
+            origin: secret.source().to_string().into(),
+            problem: Arc::new(problem),
+        }
+    }
+
+    /// The name of the secret in the policy.
+    pub fn secret(&self) -> &str {
+        &self.secret
+    }
+
+    pub(crate) fn is_absence(&self) -> bool {
+        self.problem.is_absence()
+    }
+}
+
+impl Problem {
+    /// The source was consulted and holds nothing, as opposed to failing.
+    pub(crate) fn is_absence(&self) -> bool {
+        match self {
+            Self::Unset(_) | Self::NotStored(_) | Self::NoSuchSecret | Self::NoSuchField | Self::Empty => {
+                true
+            }
+            Self::Unreadable { cause, .. } => cause.kind() == io::ErrorKind::NotFound,
+            _ => false,
+        }
+    }
 }

@@ -5,24 +5,33 @@
 //! | Module | Job |
 //! |---|---|
 //! | `store` | Reads a value from where the policy says it is kept. |
+//! | `embedded` | The store that cellgate brings itself. |
+//! | `mint` | Exchanges a long-lived value for a short-lived token. |
+//! | `client` | The HTTP requests of `store` and `mint`. |
+//! | `issuer` | Goes through those to a credential. |
 //! | `lease` | Caches it, and renews it when it expires or is rejected. |
 //! | `slot` | Decides where it goes in a request, and finds other people's credentials. |
+//! | `sigv4` | Signs a request with it, for AWS. |
 //! | `scrub` | Masks it in responses. |
 //! | `vault` | Joins these for one cell. |
 
 #![forbid(unsafe_code)]
 
+mod client;
+mod embedded;
 mod error;
 mod issuer;
 mod lease;
+mod mint;
 mod outgoing;
-mod placeholder;
 mod scrub;
+mod sigv4;
 mod slot;
 mod store;
 mod surroundings;
 mod vault;
 
+pub use embedded::{EmbeddedStore, StoreError};
 pub use error::{ForeignCredential, VaultError};
 pub use outgoing::Outgoing;
 pub use scrub::{ScrubStream, Scrubber};

@@ -1,16 +1,39 @@
 //! The body of a request on its way to the origin.
 
+use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::Full;
 
 use crate::BoxError;
+use crate::sigv4::ChunkSigner;
 
-/// The client's body, as it is sent on.
-#[derive(Debug)]
-pub struct Outgoing<B>(pub(crate) B);
+/// The client's body as it is sent on: the same bytes, but for the signatures of an `aws-chunked` upload.
+pub struct Outgoing<B>(Kind<B>);
+
+enum Kind<B> {
+    Unchanged(B),
+    /// Read to its end, in order to be hashed.
+    Held(Full<Bytes>),
+    Resigned(B, Box<ChunkSigner>),
+}
+
+impl<B> Outgoing<B> {
+    pub(crate) fn unchanged(body: B) -> Self {
+        Self(Kind::Unchanged(body))
+    }
+
+    pub(crate) fn held(body: Bytes) -> Self {
+        Self(Kind::Held(Full::new(body)))
+    }
+
+    pub(crate) fn resigned(body: B, signer: ChunkSigner) -> Self {
+        Self(Kind::Resigned(body, Box::new(signer)))
+    }
+}
 
 impl<B> Body for Outgoing<B>
 where
@@ -24,14 +47,43 @@ where
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        Pin::new(&mut self.0).poll_frame(context).map_err(Into::into)
+        match &mut self.0 {
+            Kind::Unchanged(body) => Pin::new(body).poll_frame(context).map_err(Into::into),
+            Kind::Held(body) => Pin::new(body).poll_frame(context).map_err(Into::into),
+            Kind::Resigned(body, signer) => loop {
+                let Some(frame) = ready!(Pin::new(&mut *body).poll_frame(context)) else {
+                    return Poll::Ready(signer.finish().err().map(|error| Err(error.into())));
+                };
+                let signed = match frame.map_err(Into::into)?.into_data() {
+                    Ok(data) => signer.push(&data)?,
+                    Err(trailers) => return Poll::Ready(Some(Ok(trailers))),
+                };
+                if !signed.is_empty() {
+                    return Poll::Ready(Some(Ok(Frame::data(signed))));
+                }
+            },
+        }
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.is_end_stream()
+        match &self.0 {
+            Kind::Unchanged(body) => body.is_end_stream(),
+            Kind::Held(body) => body.is_end_stream(),
+            Kind::Resigned(..) => false,
+        }
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.size_hint()
+        match &self.0 {
+            Kind::Unchanged(body) => body.size_hint(),
+            Kind::Held(body) => body.size_hint(),
+            Kind::Resigned(..) => SizeHint::new(),
+        }
+    }
+}
+
+impl<B> fmt::Debug for Outgoing<B> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Outgoing").finish_non_exhaustive()
     }
 }

@@ -1,77 +1,95 @@
 //! The secrets of one cell.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cellgate_policy_lang::{Host, Permit, Policy, Secret, SecretSource};
+use cellgate_policy_lang::{Host, Permit, Policy, Secret, SecretKind};
 use http::request::Parts;
 use http::{HeaderValue, Request};
 use http_body::Body;
-use secrecy::ExposeSecret;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
 
+use crate::client::Client;
 use crate::error::{ForeignCredential, Problem, VaultError};
 use crate::issuer::Issuer;
 use crate::lease::Lease;
 use crate::scrub::{Ledger, Scrubber};
+use crate::sigv4::Resigning;
 use crate::slot::{self, Claim, Plan};
-use crate::{BoxError, Outgoing, Surroundings, placeholder};
+use crate::store::{Store, Stores};
+use crate::{BoxError, EmbeddedStore, Outgoing, Surroundings};
+
+/// How many of a cell's request bodies may be read into memory at once, to be signed.
+const HELD_BODIES: usize = 8;
 
 /// Holds the secrets of one policy, and adds them to the requests that it permits.
 pub struct Vault {
     policy: Arc<Policy>,
-    entries: BTreeMap<String, Entry>,
+    /// By name. An optional secret that was absent at the start has none.
+    leases: BTreeMap<String, Arc<Lease>>,
+    stores: Arc<Stores>,
     ledger: Arc<Ledger>,
-}
-
-struct Entry {
-    placeholder: String,
-    lease: Arc<Lease>,
+    held_bodies: Semaphore,
 }
 
 impl Vault {
-    /// Reads every secret once, so that one that is missing stops the cell from starting.
-    pub async fn open(policy: Arc<Policy>, _surroundings: Surroundings) -> Result<Self, VaultError> {
+    /// Fetches every secret once, so that one that is missing stops the cell from starting.
+    pub async fn open(policy: Arc<Policy>, surroundings: Surroundings) -> Result<Self, VaultError> {
+        let Surroundings { state_dir, cell_writable, tls } = surroundings;
+        let embedded = Arc::new(EmbeddedStore::new(&state_dir));
         let ledger = Arc::new(Ledger::new(Arc::clone(&policy)));
-        let mut entries = BTreeMap::new();
-        for secret in policy.secrets() {
-            let lease = Lease::new(Arc::clone(secret), Issuer::new(Arc::clone(secret), Arc::clone(&ledger)));
-            lease.credential().await?;
-            entries.insert(secret.name().to_owned(), Entry { placeholder: placeholder::text(secret), lease });
+        let stores_through = |parent_login| {
+            let client = Client { policy: Arc::clone(&policy), tls: Arc::clone(&tls), parent_login };
+            Arc::new(Stores::new(client, Arc::clone(&embedded), cell_writable.clone()))
+        };
+
+        // The way to the other stores may lead through the parent proxy, so its secret comes first.
+        let mut leases = BTreeMap::new();
+        let mut parent_login = None;
+        if let Some(secret) = parent_secret(&policy) {
+            parent_login = lease(secret, stores_through(None), &ledger).await?;
+            leases.extend(parent_login.clone().map(|lease| (secret.name().to_owned(), lease)));
         }
-        Ok(Self { policy, entries, ledger })
+        let stores = stores_through(parent_login);
+        for secret in policy.secrets().iter().filter(|secret| parent_secret(&policy) != Some(secret)) {
+            let lease = lease(secret, Arc::clone(&stores), &ledger).await?;
+            leases.extend(lease.map(|lease| (secret.name().to_owned(), lease)));
+        }
+        Ok(Self { policy, leases, stores, ledger, held_bodies: Semaphore::new(HELD_BODIES) })
+    }
+
+    /// False for an optional secret that was absent at the start. Its rules add nothing.
+    pub fn holds(&self, secret: &Secret) -> bool {
+        self.leases.contains_key(secret.name())
     }
 
     /// The variables to set in the cell, with their placeholders.
     pub fn placeholder_variables(&self) -> Vec<(String, String)> {
-        let variable = |secret: &Arc<Secret>| Some((secret.env()?.to_owned(), placeholder::text(secret)));
-        self.policy.secrets().iter().filter_map(variable).collect()
+        let secrets = self.leases.values().map(|lease| lease.secret());
+        secrets
+            .flat_map(|secret| secret.env().iter().map(|name| (name.clone(), secret.placeholder().into())))
+            .collect()
     }
 
     /// The files to create in the cell, relative to its home, with their contents.
     pub fn placeholder_files(&self) -> Vec<(PathBuf, Vec<u8>)> {
-        Vec::new()
+        let files = self.leases.values().filter_map(|lease| lease.secret().file());
+        files.map(|file| (file.path().into(), file.contents().into())).collect()
     }
 
-    /// The files that the cell must not read.
+    /// The files and folders that the cell must not read.
     pub fn private_paths(&self) -> Vec<PathBuf> {
-        let path = |secret: &Arc<Secret>| match secret.source() {
-            SecretSource::File(path) => Some(path.clone()),
-            SecretSource::Env(_) => None,
-        };
-        self.policy.secrets().iter().filter_map(path).collect()
+        self.across_stores(|store| store.private_paths()).filter(|path| path.exists()).collect()
     }
 
     /// The owner's variables that must not be passed into the cell.
     pub fn private_variables(&self) -> Vec<String> {
-        let variable = |secret: &Arc<Secret>| match secret.source() {
-            SecretSource::Env(name) => Some(name.clone()),
-            SecretSource::File(_) => None,
-        };
-        self.policy.secrets().iter().filter_map(variable).collect()
+        self.across_stores(|store| store.private_variables()).collect()
     }
 
     /// Refuses a request that brings someone else's credential. Fetches nothing.
@@ -82,7 +100,8 @@ impl Vault {
         Plan::new(&self.claims(permit), head).map(drop)
     }
 
-    /// Adds the secrets that `permit` grants. The request must be in origin form, with a `Host` header.
+    /// Adds the secrets that `permit` grants. The request must be in origin form, with a `Host` header,
+    /// and must not be changed afterwards, since it may be signed.
     pub async fn inject<B>(
         &self,
         permit: &Permit,
@@ -93,38 +112,52 @@ impl Vault {
         B: Body<Data = Bytes> + Send + Unpin + 'static,
         B::Error: Into<BoxError>,
     {
-        let Some(first) = permit.grants().first() else { return Ok(request.map(Outgoing)) };
-        let blame_first = |problem| VaultError::new(first.secret(), problem);
+        let Some(first) = permit.grants().first() else { return Ok(request.map(Outgoing::unchanged)) };
+        let blame = |secret| move |problem| VaultError::new(secret, problem);
         let (mut head, body) = request.into_parts();
         let claims = self.claims(permit);
-        let plan = Plan::new(&claims, &head).map_err(Problem::Foreign).map_err(blame_first)?;
-        plan.clear(&mut head).map_err(blame_first)?;
+        let plan = Plan::new(&claims, &head).map_err(Problem::Foreign).map_err(blame(first.secret()))?;
+
+        let mut signing = None;
         for claim in claims.iter().filter(|claim| plan.fills(claim)) {
-            let credential = self.lease(claim.secret)?.credential().await?;
-            slot::fill(&mut head, claim.inject, &credential.value)
-                .map_err(|problem| VaultError::new(claim.secret, problem))?;
+            let credential = self.lease_of(claim.secret)?.credential().await?;
+            if let SecretKind::Aws(settings) = claim.secret.kind() {
+                let resigning = Resigning::begin(&mut head, settings).map_err(blame(claim.secret))?;
+                signing = Some((resigning, credential, claim.secret));
+            } else {
+                let filled = credential.token().and_then(|token| slot::fill(&mut head, claim.inject, token));
+                filled.map_err(blame(claim.secret))?;
+            }
         }
-        Ok(Request::from_parts(head, Outgoing(body)))
+        plan.clear(&mut head).map_err(blame(first.secret()))?;
+
+        // A signature covers all of the above, so it comes last. Boxed, to keep every other request's future small.
+        let body = match signing {
+            None => Outgoing::unchanged(body),
+            Some((resigning, credential, secret)) => {
+                let keys = credential.aws_keys().map_err(blame(secret))?;
+                let signed = resigning.finish(&mut head, body, keys, &self.held_bodies, Timestamp::now);
+                Box::pin(signed).await.map_err(blame(secret))?
+            }
+        };
+        Ok(Request::from_parts(head, body))
     }
 
     /// The origin answered 401, so the next request should fetch its secrets afresh.
     pub fn rejected(&self, permit: &Permit) {
-        for grant in permit.grants() {
-            if let Ok(lease) = self.lease(grant.secret()) {
-                lease.reject();
-            }
-        }
+        permit
+            .grants()
+            .iter()
+            .flat_map(|grant| self.lease_of(grant.secret()))
+            .for_each(|lease| lease.reject());
     }
 
     /// The `Proxy-Authorization` header for the parent proxy, if it takes one.
     pub async fn parent_authorization(&self) -> Result<Option<HeaderValue>, VaultError> {
-        let Some(secret) = self.policy.upstream().proxy().and_then(|proxy| proxy.secret()) else {
-            return Ok(None);
-        };
-        let credential = self.lease(secret)?.credential().await?;
-        #[expect(clippy::disallowed_methods, reason = "this is the injection")]
-        let header = slot::header::basic(&[credential.value.expose_secret()]);
-        header.map(Some).map_err(|problem| VaultError::new(secret, problem))
+        match &self.stores.client.parent_login {
+            Some(login) => login.proxy_authorization().await.map(Some),
+            None => Ok(None),
+        }
     }
 
     /// Masks every present or recent value of the secrets bound to `host`; `None` if it has none.
@@ -146,26 +179,46 @@ impl Vault {
         }
     }
 
-    fn claims<'a>(&'a self, permit: &'a Permit) -> Vec<Claim<'a>> {
-        let claims = permit.grants().iter().map(|grant| {
-            let entry = self.entries.get(grant.secret().name());
-            let placeholder = entry.map_or("", |entry| &entry.placeholder);
-            Claim { secret: grant.secret(), inject: grant.inject(), placeholder }
+    fn claims<'a>(&self, permit: &'a Permit) -> Vec<Claim<'a>> {
+        let claims = permit.grants().iter().map(|grant| Claim {
+            secret: grant.secret(),
+            inject: grant.inject(),
+            is_absent: grant.secret().is_optional() && !self.holds(grant.secret()),
         });
         claims.collect()
     }
 
-    /// A secret of the same name in another policy may be bound to other hosts, so names are not enough.
-    fn lease(&self, secret: &Secret) -> Result<&Arc<Lease>, VaultError> {
-        let lease = self.entries.get(secret.name()).map(|entry| &entry.lease);
-        lease
-            .filter(|lease| lease.is_for(secret))
-            .ok_or_else(|| VaultError::new(secret, Problem::OtherPolicy))
+    /// A secret of the same name in another policy may be bound to other hosts, so a name is not enough.
+    fn lease_of(&self, secret: &Secret) -> Result<&Arc<Lease>, VaultError> {
+        let lease = self.leases.get(secret.name()).filter(|lease| std::ptr::eq(lease.secret(), secret));
+        lease.ok_or_else(|| VaultError::new(secret, Problem::OtherPolicy))
+    }
+
+    fn across_stores<T: Ord>(&self, list: impl Fn(&dyn Store) -> Vec<T>) -> impl Iterator<Item = T> {
+        let sources = self.policy.secrets().iter().flat_map(|secret| secret.all_sources());
+        sources.flat_map(|source| list(&*self.stores.open(source))).collect::<BTreeSet<_>>().into_iter()
     }
 }
 
 impl fmt::Debug for Vault {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Vault").field("secrets", &self.entries.keys()).finish_non_exhaustive()
+        formatter.debug_struct("Vault").field("secrets", &self.leases.keys()).finish_non_exhaustive()
+    }
+}
+
+fn parent_secret(policy: &Policy) -> Option<&Arc<Secret>> {
+    policy.upstream().proxy()?.secret()
+}
+
+/// `None` if the secret is optional and its source holds nothing. A store that fails is an error even then.
+async fn lease(
+    secret: &Arc<Secret>,
+    stores: Arc<Stores>,
+    ledger: &Arc<Ledger>,
+) -> Result<Option<Arc<Lease>>, VaultError> {
+    let lease = Lease::new(Issuer::new(Arc::clone(secret), stores, Arc::clone(ledger)));
+    match lease.credential().await {
+        Err(error) if secret.is_optional() && error.is_absence() => Ok(None),
+        outcome => outcome.map(|_| Some(lease)),
     }
 }

@@ -24,7 +24,7 @@ pub(super) fn link(
     let rules = RuleSet::new(drafts.into_iter().filter_map(|rule| linker.rule(rule)).collect());
     let proxy_secret =
         draft.upstream.proxy_secret.as_ref().and_then(|(name, place)| linker.secret(name, place));
-    linker.check_placeholder_variables();
+    linker.check_placeholder_holders();
     check_rival_secrets(&rules, &report);
 
     let cell = draft.cell.finish(&report);
@@ -92,23 +92,15 @@ impl Linker<'_> {
             Some(written) => Some(written?),
             None => None,
         };
-        let mistake = if self.draft.upstream.proxy_secret.as_ref().is_some_and(|(used, _)| *used == name) {
-            Mistake::new(
+        let grant = if self.draft.upstream.proxy_secret.as_ref().is_some_and(|(used, _)| *used == name) {
+            Err(Mistake::new(
                 format!("secret `{name}` belongs to the parent proxy"),
                 "declare another secret for this rule",
-            )
-        } else if let Some(grant) = Grant::new(&secret, inject) {
-            return Some(grant);
+            ))
         } else {
-            Mistake::new(
-                format!("nothing says where in a request secret `{name}` goes"),
-                format!(
-                    "add inject = \"bearer\" or inject = {{ header = \"x-api-key\" }} to [secret.{name}]"
-                ),
-            )
+            Grant::new(&secret, inject)
         };
-        self.report.push(mistake.error_at(&place));
-        None
+        grant.map_err(|mistake| self.report.push(mistake.error_at(&place))).ok()
     }
 
     fn secret(&self, name: &str, place: &Place) -> Option<Arc<Secret>> {
@@ -125,14 +117,19 @@ impl Linker<'_> {
         None
     }
 
-    fn check_placeholder_variables(&self) {
+    fn check_placeholder_holders(&self) {
         let mut owners = HashMap::new();
         for (name, (secret, place)) in &self.draft.secrets {
-            let Some(variable) = secret.as_ref().and_then(|secret| secret.env()) else { continue };
-            if let Some(first) = owners.insert(variable, name) {
-                let cause =
-                    format!("secrets `{first}` and `{name}` both put their placeholder in {variable}");
-                self.report.push(Mistake::new(cause, "give each its own `env`").error_at(place));
+            let Some(secret) = secret else { continue };
+            let variables = secret.env().iter().map(|variable| ("env", variable.clone()));
+            let file = secret.file().map(|file| ("file", format!("~/{}", file.path().display())));
+            for (key, holder) in variables.chain(file) {
+                if let Some(first) = owners.insert(holder.clone(), name) {
+                    let cause =
+                        format!("secrets `{first}` and `{name}` both put their placeholder in {holder}");
+                    self.report
+                        .push(Mistake::new(cause, format!("give each its own `{key}`")).error_at(place));
+                }
             }
         }
     }

@@ -1,52 +1,37 @@
 //! What a policy says about a secret: where it comes from and where it goes. Never its value.
 
+mod inject;
+mod kind;
+mod placeholder;
 pub(crate) mod read;
+mod source;
+#[cfg(test)]
+mod tests;
 
 use std::hash::{Hash, Hasher};
-use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
+
+pub use self::inject::Inject;
+pub use self::kind::{AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, SecretKind};
+pub use self::placeholder::PlaceholderFile;
+pub use self::source::SecretSource;
+use crate::diagnostic::Mistake;
+use crate::text::listed;
 
 /// One `[secret.NAME]` table.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Secret {
     name: String,
     source: SecretSource,
+    kind: SecretKind,
+    ttl: Option<Duration>,
+    is_optional: bool,
     inject: Option<Inject>,
-    env: Option<String>,
     foreign: Foreign,
-}
-
-/// Where a secret's value is read from.
-#[derive(Clone, Debug, Eq, PartialEq)]
-pub enum SecretSource {
-    /// A variable of the owner's environment.
-    Env(String),
-    /// A file, by absolute path.
-    File(PathBuf),
-}
-
-/// Where in a request a secret goes.
-#[derive(Clone, Debug, Eq, PartialEq)]
-pub enum Inject {
-    /// `Authorization: Bearer SECRET`.
-    Bearer,
-    /// A header of its own.
-    Header {
-        /// The header's name, in lower case.
-        name: String,
-        /// Text put before the secret.
-        prefix: String,
-    },
-    /// HTTP Basic authentication, with the secret as the password.
-    Basic {
-        /// The user name.
-        user: String,
-    },
-    /// A parameter of the query string.
-    Query {
-        /// The parameter's name.
-        name: String,
-    },
+    placeholder: String,
+    env: Vec<String>,
+    file: Option<PlaceholderFile>,
 }
 
 /// What happens when a request brings a credential that is not the placeholder.
@@ -68,13 +53,6 @@ pub struct Grant {
     inject: Arc<Inject>,
 }
 
-/// A part of a request that can hold only one secret.
-#[derive(Eq, PartialEq)]
-enum Slot<'a> {
-    Header(&'a str),
-    Query(&'a str),
-}
-
 impl Secret {
     /// The `NAME` of `[secret.NAME]`.
     pub fn name(&self) -> &str {
@@ -86,37 +64,80 @@ impl Secret {
         &self.source
     }
 
+    /// [`Secret::source`], then those of the values that go with it.
+    pub fn all_sources(&self) -> impl Iterator<Item = &SecretSource> {
+        std::iter::once(&self.source).chain(self.kind.sources().into_iter().flatten())
+    }
+
+    /// What the value is.
+    pub fn kind(&self) -> &SecretKind {
+        &self.kind
+    }
+
+    /// How long a value may be cached, if the policy says.
+    pub fn ttl(&self) -> Option<Duration> {
+        self.ttl
+    }
+
+    /// Whether a cell may start without it.
+    pub fn is_optional(&self) -> bool {
+        self.is_optional
+    }
+
     /// Where it goes, unless a rule says otherwise.
     pub fn inject(&self) -> Option<&Inject> {
         self.inject.as_ref()
-    }
-
-    /// The variable in which the cell finds the placeholder.
-    pub fn env(&self) -> Option<&str> {
-        self.env.as_deref()
     }
 
     /// What happens to someone else's credential.
     pub fn foreign(&self) -> Foreign {
         self.foreign
     }
-}
 
-impl Inject {
-    fn slot(&self) -> Slot<'_> {
-        match self {
-            Self::Bearer | Self::Basic { .. } => Slot::Header("authorization"),
-            Self::Header { name, .. } => Slot::Header(name),
-            Self::Query { name } => Slot::Query(name),
-        }
+    /// What the cell holds instead. It comes from the policy alone, so it reveals nothing and never changes.
+    pub fn placeholder(&self) -> &str {
+        &self.placeholder
+    }
+
+    /// The variables in which the cell finds the placeholder.
+    pub fn env(&self) -> &[String] {
+        &self.env
+    }
+
+    /// The file in which the cell finds the placeholder.
+    pub fn file(&self) -> Option<&PlaceholderFile> {
+        self.file.as_ref()
+    }
+
+    /// Each key that has a value, with that value as a person would read it.
+    pub fn settings(&self) -> Vec<(&'static str, String)> {
+        let common = [
+            ("from", Some(self.source.in_full())),
+            ("ttl", self.ttl.map(|ttl| format!("{}s", ttl.as_secs()))),
+            ("optional", Some(self.is_optional.to_string())),
+            ("inject", self.inject.as_ref().map(Inject::to_string)),
+            ("foreign", Some(format!("{:?}", self.foreign).to_lowercase())),
+            ("placeholder", Some(self.placeholder.clone())),
+            ("env", (!self.env.is_empty()).then(|| listed(&self.env))),
+            ("file.path", self.file.as_ref().map(|file| file.path().display().to_string())),
+            ("file.template", self.file.as_ref().map(|file| file.contents().to_owned())),
+        ];
+        let all = common.into_iter().chain(self.kind.settings());
+        all.filter_map(|(key, value)| Some((key, value?))).collect()
     }
 }
 
 impl Grant {
-    /// `None` if neither the rule nor the secret says where it goes.
-    pub(crate) fn new(secret: &Arc<Secret>, rule_override: Option<Inject>) -> Option<Self> {
-        let inject = rule_override.or_else(|| secret.inject.clone())?;
-        Some(Self { secret: secret.clone(), inject: Arc::new(inject) })
+    pub(crate) fn new(secret: &Arc<Secret>, rule_override: Option<Inject>) -> Result<Self, Mistake> {
+        let name = &secret.name;
+        let inject = rule_override.or_else(|| secret.inject.clone()).ok_or_else(|| {
+            Mistake::new(
+                format!("nothing says where in a request secret `{name}` goes"),
+                format!(r#"add inject = "bearer" or inject = {{ header = "x-api-key" }} to [secret.{name}]"#),
+            )
+        })?;
+        secret.kind.admits(&inject)?;
+        Ok(Self { secret: secret.clone(), inject: Arc::new(inject) })
     }
 
     /// The secret.
@@ -131,7 +152,7 @@ impl Grant {
 
     /// Whether the two would write different things in one slot.
     pub(crate) fn clashes_with(&self, other: &Self) -> bool {
-        self != other && self.inject.slot() == other.inject.slot()
+        self != other && self.inject.shares_slot_with(&other.inject)
     }
 }
 

@@ -150,7 +150,7 @@ proptest! {
         let (released, count) = streamed(&scrubber(&[&secret]), spelled(&encoded, &styles).as_bytes(), &sizes);
 
         // The edges of the secret share a character with their neighbours; all between must be mask.
-        let offset = |bytes: usize| spelled(&encoded[..bytes * 4 / 3], &styles).len();
+        let offset = |bytes: usize| spelled(encoded.split_at(bytes * 4 / 3).0, &styles).len();
         let inside = &released[offset(before.len() + 1)..offset(before.len() + secret.len())];
         prop_assert!(inside.iter().all(|byte| b"Kioq".contains(byte)));
         prop_assert_eq!(count, 1);
@@ -164,7 +164,7 @@ proptest! {
         let mut text = Vec::new();
         for (length, styles, noise) in near_misses {
             text.extend(noise);
-            text.extend(spelled(&KEY[..length], &styles).bytes().chain([b'#']));
+            text.extend(spelled(KEY.split_at(length).0, &styles).bytes().chain([b'#']));
         }
 
         prop_assert_eq!(streamed(&scrubber(&[KEY]), &text, &sizes), (text, 0));

@@ -8,6 +8,7 @@ use secrecy::zeroize::Zeroizing;
 
 use super::{Claim, Content};
 use crate::error::Problem;
+use crate::sigv4;
 
 /// Cookies are left out: CDNs set them on API hosts, and SDKs send them back.
 const USUAL: [&str; 16] = [
@@ -35,25 +36,17 @@ pub(super) fn is_usual(name: &HeaderName) -> bool {
 
 /// True of the very header that `inject` writes.
 pub(super) fn is_filled_by(inject: &Inject, name: &HeaderName) -> bool {
-    written_by(inject).is_some_and(|written| name.as_str().eq_ignore_ascii_case(written))
+    inject.header() == Some(name.as_str())
 }
 
 /// True of any header that an origin could take for the one that `inject` writes.
 pub(super) fn resembles(inject: &Inject, name: &HeaderName) -> bool {
-    written_by(inject).is_some_and(|written| is_alias(name, written))
-}
-
-fn written_by(inject: &Inject) -> Option<&str> {
-    match inject {
-        Inject::Bearer | Inject::Basic { .. } => Some("authorization"),
-        Inject::Header { name, .. } => Some(name),
-        Inject::Query { .. } => None,
-    }
+    inject.header().is_some_and(|written| is_alias(name, written))
 }
 
 /// Servers in the CGI tradition read `_` and `-` alike.
 fn is_alias(name: &HeaderName, other: &str) -> bool {
-    let fold = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+    let fold = |byte: u8| if byte == b'_' { b'-' } else { byte };
     name.as_str().len() == other.len() && name.as_str().bytes().map(fold).eq(other.bytes().map(fold))
 }
 
@@ -67,10 +60,14 @@ pub(super) fn content(claim: &Claim<'_>, value: &HeaderValue) -> Content {
     let rest = rest.trim_start();
     let after_prefix = text.strip_prefix(prefix).map(str::trim_start);
 
-    if [Some(text), Some(rest), after_prefix].contains(&Some(claim.placeholder)) {
+    if [Some(text), Some(rest), after_prefix].contains(&Some(claim.secret.placeholder())) {
         Content::Placeholder
     } else if after_prefix == Some("") || text.is_empty() || (rest.is_empty() && is_common_scheme(scheme)) {
         Content::Nothing
+    } else if scheme == sigv4::ALGORITHM
+        && rest.strip_prefix("Credential=").is_some_and(|credential| claim.is_aws_credential(credential))
+    {
+        Content::Placeholder
     } else if scheme.eq_ignore_ascii_case("basic") {
         basic_content(claim, rest)
     } else {
@@ -90,7 +87,7 @@ fn basic_content(claim: &Claim<'_>, encoded: &str) -> Content {
         return Content::Foreign;
     };
     let is_our_user = matches!(claim.inject, Inject::Basic { user: ours } if ours == user);
-    if user == claim.placeholder || password == claim.placeholder {
+    if user == claim.secret.placeholder() || password == claim.secret.placeholder() {
         Content::Placeholder
     } else if password.is_empty() && (user.is_empty() || is_our_user) {
         Content::Nothing
@@ -102,7 +99,7 @@ fn basic_content(claim: &Claim<'_>, encoded: &str) -> Content {
 /// Marked sensitive, which keeps it out of Debug output and out of HTTP/2's compression table.
 pub(crate) fn prefixed(prefix: &str, value: &str) -> Result<HeaderValue, Problem> {
     let mut header =
-        HeaderValue::try_from([prefix, value].concat()).map_err(|_| Problem::BadHeader(prefix.into()))?;
+        HeaderValue::try_from([prefix, value].concat()).map_err(|_| Problem::ControlCharacter)?;
     header.set_sensitive(true);
     Ok(header)
 }

@@ -1,23 +1,29 @@
 //! The places in a request that carry credentials, and what is done with each.
 
 pub(crate) mod header;
-mod query;
+mod path;
+pub(crate) mod query;
 
 use std::fmt;
 
 use cellgate_policy_lang::{Foreign, Inject, Secret};
-use http::HeaderName;
 use http::request::Parts;
+use http::{HeaderName, Uri};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::error::{ForeignCredential, Problem};
+
+/// Everything but the unreserved characters of RFC 3986.
+pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// A secret that the policy grants to a request, and where it goes.
 #[derive(Clone, Copy)]
 pub(crate) struct Claim<'a> {
     pub(crate) secret: &'a Secret,
     pub(crate) inject: &'a Inject,
-    pub(crate) placeholder: &'a str,
+    /// An absent secret fills nothing, but still keeps other credentials out.
+    pub(crate) is_absent: bool,
 }
 
 /// What to do with the credentials that a request arrived with.
@@ -34,6 +40,7 @@ enum Slot {
     Header(HeaderName),
     /// By its decoded name.
     Parameter(String),
+    Path,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -58,6 +65,9 @@ impl Plan {
                 })?;
             }
         }
+        for claim in claims {
+            plan.settle_path(claim, head.uri.path())?;
+        }
         Ok(plan)
     }
 
@@ -77,10 +87,7 @@ impl Plan {
             Some(_) => {}
             None => {
                 if let Some(claim) = with_mode(Foreign::Deny) {
-                    return Err(ForeignCredential {
-                        place: slot.to_string(),
-                        secret: claim.secret.name().into(),
-                    });
+                    return Err(claim.refusal(&slot));
                 }
                 if with_mode(Foreign::Replace).is_none() {
                     add(&mut self.passed, slot);
@@ -88,15 +95,29 @@ impl Plan {
                 }
             }
         }
-        if owner.is_none() {
+        if owner.is_none_or(|claim| claim.is_absent) {
             add(&mut self.cleared, slot);
+        }
+        Ok(())
+    }
+
+    /// A path cannot be cleared, so what cannot be replaced there is refused.
+    fn settle_path(&mut self, claim: &Claim<'_>, path: &str) -> Result<(), ForeignCredential> {
+        let Inject::Path { prefix } = claim.inject else { return Ok(()) };
+        if path::content(prefix, claim.secret.placeholder(), path) != Content::Foreign {
+            return Ok(());
+        }
+        match claim.secret.foreign() {
+            Foreign::Pass => add(&mut self.passed, Slot::Path),
+            Foreign::Replace if path::has_place(prefix, path) && !claim.is_absent => {}
+            Foreign::Replace | Foreign::Deny => return Err(claim.refusal(&Slot::Path)),
         }
         Ok(())
     }
 
     /// Whether the claim's slot is to be filled, rather than left to the client's own credential.
     pub(crate) fn fills(&self, claim: &Claim<'_>) -> bool {
-        !self.passed.iter().any(|slot| slot.is_filled_by(claim.inject))
+        !claim.is_absent && !self.passed.iter().any(|slot| slot.is_filled_by(claim.inject))
     }
 
     pub(crate) fn clear(&self, head: &mut Parts) -> Result<(), Problem> {
@@ -104,6 +125,7 @@ impl Plan {
             match slot {
                 Slot::Header(name) => drop(head.headers.remove(name)),
                 Slot::Parameter(name) => query::set(&mut head.uri, name, None)?,
+                Slot::Path => {}
             }
         }
         Ok(())
@@ -118,12 +140,19 @@ pub(crate) fn fill(head: &mut Parts, inject: &Inject, value: &SecretString) -> R
         Inject::Bearer => (http::header::AUTHORIZATION, header::prefixed("Bearer ", value)?),
         Inject::Basic { user } => (http::header::AUTHORIZATION, header::basic(&[user, ":", value])?),
         Inject::Header { name, prefix } => {
-            let name = HeaderName::try_from(name).map_err(|_| Problem::BadHeader(name.clone()))?;
+            let name = HeaderName::try_from(name).map_err(|_| Problem::ControlCharacter)?;
             (name, header::prefixed(prefix, value)?)
         }
         Inject::Query { name } => return query::set(&mut head.uri, name, Some(value)),
+        Inject::Path { prefix } => return path::set(&mut head.uri, prefix, value),
+        Inject::SigV4 => return Err(Problem::WrongKind),
     };
     head.headers.insert(name, rendered);
+    Ok(())
+}
+
+fn retarget(uri: &mut Uri, target: String) -> Result<(), Problem> {
+    *uri = Uri::try_from(target).map_err(|_| Problem::UrlTooLong)?;
     Ok(())
 }
 
@@ -133,11 +162,24 @@ fn add(slots: &mut Vec<Slot>, slot: Slot) {
     }
 }
 
+impl Claim<'_> {
+    /// Whether `text` starts like `KEY_ID/DATE/REGION/SERVICE/aws4_request`, with the placeholder as the ID.
+    fn is_aws_credential(&self, text: &str) -> bool {
+        let scope = text.strip_prefix(self.secret.placeholder());
+        *self.inject == Inject::SigV4 && scope.is_some_and(|scope| scope.starts_with('/'))
+    }
+
+    fn refusal(&self, slot: &Slot) -> ForeignCredential {
+        ForeignCredential { place: slot.to_string(), secret: self.secret.name().into() }
+    }
+}
+
 impl Slot {
     fn is_filled_by(&self, inject: &Inject) -> bool {
         match self {
             Self::Header(name) => header::is_filled_by(inject, name),
             Self::Parameter(name) => query::is_filled_by(inject, name),
+            Self::Path => matches!(inject, Inject::Path { .. }),
         }
     }
 }
@@ -147,6 +189,7 @@ impl fmt::Display for Slot {
         match self {
             Self::Header(name) => write!(formatter, "the `{name}` header"),
             Self::Parameter(name) => write!(formatter, "the `{name}` query parameter"),
+            Self::Path => formatter.write_str("its path, or lacks the place for one there"),
         }
     }
 }

@@ -4,13 +4,10 @@ use std::borrow::Cow;
 
 use cellgate_policy_lang::Inject;
 use http::Uri;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{percent_decode_str, utf8_percent_encode};
 
-use super::{Claim, Content};
+use super::{Claim, Content, RESERVED};
 use crate::error::Problem;
-
-/// Everything but the unreserved characters of RFC 3986.
-pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 const USUAL: [&str; 12] = [
     "access_token",
@@ -49,9 +46,10 @@ fn readings(pair: &str) -> impl Iterator<Item = (Cow<'_, str>, &str)> {
 }
 
 pub(super) fn content(claim: &Claim<'_>, value: &str) -> Content {
+    let value = percent_decode_str(value).decode_utf8_lossy();
     if value.is_empty() {
         Content::Nothing
-    } else if percent_decode_str(value).eq(claim.placeholder.bytes()) {
+    } else if value == claim.secret.placeholder() || claim.is_aws_credential(&value) {
         Content::Placeholder
     } else {
         Content::Foreign
@@ -60,7 +58,7 @@ pub(super) fn content(claim: &Claim<'_>, value: &str) -> Content {
 
 /// Leaves one parameter called `name`, where the first was or else last, or none if there is no `value`.
 /// The other pairs keep their bytes and their order.
-pub(super) fn set(uri: &mut Uri, name: &str, value: Option<&str>) -> Result<(), Problem> {
+pub(crate) fn set(uri: &mut Uri, name: &str, value: Option<&str>) -> Result<(), Problem> {
     let encode = |text| utf8_percent_encode(text, RESERVED);
     let filled = value.map(|value| format!("{}={}", encode(name), encode(value)));
     let mut filled = filled.as_deref();
@@ -75,6 +73,5 @@ pub(super) fn set(uri: &mut Uri, name: &str, value: Option<&str>) -> Result<(), 
 
     let separator = if pairs.is_empty() { "" } else { "?" };
     let target = [uri.path(), separator, &pairs.join("&")].concat();
-    *uri = Uri::try_from(target).map_err(|_| Problem::UrlTooLong)?;
-    Ok(())
+    super::retarget(uri, target)
 }

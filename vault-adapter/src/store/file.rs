@@ -1,24 +1,25 @@
 //! `file:PATH`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use secrecy::SecretString;
-use secrecy::zeroize::Zeroizing;
-use tokio::io::AsyncReadExt;
 
-use super::{LARGEST_VALUE, Store};
+use super::Store;
 use crate::BoxFuture;
 use crate::error::Problem;
 
-pub(super) struct File(pub(super) PathBuf);
+pub(super) struct File<'a>(pub(super) &'a Path);
 
-impl Store for File {
+impl Store for File<'_> {
     fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>> {
         Box::pin(async {
-            let file = tokio::fs::File::open(&self.0).await.map_err(Problem::Unreadable)?;
-            let mut bytes = Zeroizing::new(Vec::new());
-            file.take(LARGEST_VALUE + 1).read_to_end(&mut bytes).await.map_err(Problem::Unreadable)?;
-            super::line(&bytes)
+            let unreadable = |cause| Problem::Unreadable { path: self.0.into(), cause };
+            let file = tokio::fs::File::open(self.0).await.map_err(unreadable)?;
+            super::line(&super::read_bounded(file).await.map_err(unreadable)?)
         })
+    }
+
+    fn private_paths(&self) -> Vec<PathBuf> {
+        vec![self.0.into()]
     }
 }

@@ -1,14 +1,24 @@
 //! The places a secret can be kept.
 
+mod command;
 mod file;
+mod hashicorp;
+mod secrets_manager;
+mod stored;
 mod variable;
+
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use cellgate_policy_lang::SecretSource;
 use secrecy::SecretString;
 use secrecy::zeroize::Zeroizing;
+use serde_json::{Map, Value};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::BoxFuture;
+use crate::client::Client;
 use crate::error::Problem;
+use crate::{BoxFuture, EmbeddedStore};
 
 /// Far more than any credential needs.
 const LARGEST_VALUE: u64 = 64 * 1024;
@@ -17,17 +27,59 @@ const LARGEST_VALUE: u64 = 64 * 1024;
 pub(crate) trait Store: Send + Sync {
     /// Reads the value as it is now. Caching is the caller's business.
     fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>>;
-}
 
-pub(crate) fn open(source: &SecretSource) -> Box<dyn Store> {
-    match source {
-        SecretSource::Env(name) => Box::new(variable::Variable(name.clone())),
-        SecretSource::File(path) => Box::new(file::File(path.clone())),
+    /// The files that would let a cell read the value for itself.
+    fn private_paths(&self) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
+    /// The variables that would.
+    fn private_variables(&self) -> Vec<String> {
+        Vec::new()
     }
 }
 
+/// What the stores of one cell share.
+pub(crate) struct Stores {
+    pub(crate) client: Client,
+    pub(crate) embedded: Arc<EmbeddedStore>,
+    cell_writable: Vec<PathBuf>,
+    hashicorp: hashicorp::SharedSession,
+}
+
+impl Stores {
+    pub(crate) fn new(client: Client, embedded: Arc<EmbeddedStore>, cell_writable: Vec<PathBuf>) -> Self {
+        Self { client, embedded, cell_writable, hashicorp: Default::default() }
+    }
+
+    pub(crate) fn open<'a>(&'a self, source: &'a SecretSource) -> Box<dyn Store + 'a> {
+        let Self { client, embedded, cell_writable, hashicorp } = self;
+        match source {
+            SecretSource::Env(name) => Box::new(variable::Variable(name)),
+            SecretSource::File(path) => Box::new(file::File(path)),
+            SecretSource::Command { program, arguments } => {
+                Box::new(command::Command { program, arguments, cell_writable })
+            }
+            SecretSource::Store(name) => Box::new(stored::Stored { embedded, name }),
+            SecretSource::Vault { path, field } => {
+                Box::new(hashicorp::KeyValue { client, session: hashicorp, path, field })
+            }
+            SecretSource::Aws { id, field } => {
+                Box::new(secrets_manager::SecretsManager { client, id, field: field.as_deref() })
+            }
+        }
+    }
+}
+
+/// Stops just past the largest value, so that [`line`] can tell.
+async fn read_bounded(reader: impl AsyncRead + Unpin) -> std::io::Result<Zeroizing<Vec<u8>>> {
+    let mut bytes = Zeroizing::new(Vec::new());
+    reader.take(LARGEST_VALUE + 1).read_to_end(&mut bytes).await?;
+    Ok(bytes)
+}
+
 /// The value in a file or a command's output, less one trailing newline.
-fn line(bytes: &Zeroizing<Vec<u8>>) -> Result<SecretString, Problem> {
+fn line(bytes: &[u8]) -> Result<SecretString, Problem> {
     if bytes.len() as u64 > LARGEST_VALUE {
         return Err(Problem::TooLarge);
     }
@@ -35,6 +87,20 @@ fn line(bytes: &Zeroizing<Vec<u8>>) -> Result<SecretString, Problem> {
     value(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text))
 }
 
+/// A field that is not a string, such as a key file kept as an object, is given as JSON.
+fn field(object: &Map<String, Value>, name: &str) -> Result<SecretString, Problem> {
+    match object.get(name) {
+        None | Some(Value::Null) => Err(Problem::NoSuchField),
+        Some(Value::String(text)) => value(text),
+        Some(other) => value(&other.to_string()),
+    }
+}
+
 fn value(text: &str) -> Result<SecretString, Problem> {
     if text.trim().is_empty() { Err(Problem::Empty) } else { Ok(text.into()) }
+}
+
+/// A variable that configures a store. An empty one counts as unset.
+fn setting(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

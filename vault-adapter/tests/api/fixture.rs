@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -34,6 +35,22 @@ impl Owner {
         fs::write(self.path(name), contents).unwrap();
     }
 
+    /// Writes a shell script.
+    pub(crate) fn script(&self, name: &str, body: &str) {
+        // Through a child, since a file that this process holds open for writing cannot be executed.
+        let install = r#"mkdir -p "${1%/*}" && printf '%s\n' "$2" > "$1" && chmod +x "$1""#;
+        let text = if body.starts_with("#!") { body.to_owned() } else { format!("#!/bin/sh\n{body}") };
+        assert!(
+            Command::new("sh")
+                .args(["-c", install, "sh"])
+                .arg(self.path(name))
+                .arg(text)
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
     /// Opens a policy that grants secret `api`, which `keys` describe, to `api.test`.
     pub(crate) async fn open(&self, keys: &str) -> Result<Cell, VaultError> {
         let rule = "[[allow]]\nprograms = ['*']\nhosts = ['api.test']\nsecret = 'api'";
@@ -42,7 +59,7 @@ impl Owner {
         let surroundings = Surroundings {
             state_dir: self.path("state"),
             cell_writable: vec![self.path("work")],
-            tls: Arc::new(|| panic!("no test here uses TLS")),
+            tls: Arc::new(crate::server::trusting_config),
         };
         Ok(Cell { vault: Vault::open(Arc::clone(&policy), surroundings).await?, policy })
     }
@@ -65,7 +82,11 @@ impl Cell {
     }
 
     pub(crate) fn permit(&self) -> Permit {
-        let origin = Origin { host: "api.test".parse().unwrap(), port: 443 };
+        self.permit_for("api.test")
+    }
+
+    pub(crate) fn permit_for(&self, host: &str) -> Permit {
+        let origin = Origin { host: host.parse().unwrap(), port: 443 };
         let request = policy::Request { method: "GET", path: "/", encrypted: true };
         self.policy.authorize_request(&Caller::Unknown, &origin, &request).unwrap()
     }

@@ -51,3 +51,14 @@ async fn an_expired_value_is_not_used_while_its_store_is_down() {
     advance(Duration::from_secs(1)).await;
     assert_eq!(cell.bearer().await.unwrap(), "back-again");
 }
+
+#[tokio::test(start_paused = true)]
+async fn ttl_says_how_long_a_value_is_cached() {
+    let owner = Owner::new();
+    let cell = owner.open(&format!("{FROM_FILE}\nttl = '2s'")).await.unwrap();
+    owner.write("key", "the-second-key");
+
+    assert_eq!(cell.bearer().await.unwrap(), KEY);
+    advance(Duration::from_secs(2)).await;
+    assert_eq!(cell.bearer().await.unwrap(), "the-second-key");
+}

@@ -145,3 +145,38 @@ async fn pass_lets_a_token_that_the_service_issued_through_unchanged() {
     assert_eq!(issued.uri(), "/?token=short");
     assert_eq!(cell.bearer().await.unwrap(), KEY);
 }
+
+#[tokio::test]
+async fn a_secret_goes_only_in_its_own_place_in_the_path() {
+    let cell = Cell::with("inject = { path = '/bot{secret}' }").await;
+
+    for (target, expected) in [
+        ("/botPLACEHOLDER/send?text=%2f", "/botKEY/send?text=%2f"),
+        ("/bot/send", "/botKEY/send"),
+        ("/botPLACEHOLDER", "/botKEY"),
+        ("/botPLACEHOLDER/files/PLACEHOLDER", "/botKEY/files/PLACEHOLDER"),
+    ] {
+        let sent = cell.get(&target.replace("PLACEHOLDER", PLACEHOLDER), &[]).await.unwrap();
+        let expected = expected.replace("KEY", "sk-real/0123%2Babcdef").replace("PLACEHOLDER", PLACEHOLDER);
+
+        assert_eq!(sent.uri().to_string(), expected);
+    }
+}
+
+#[tokio::test]
+async fn a_path_that_could_hold_another_token_is_foreign() {
+    let path = "inject = { path = '/bot{secret}' }";
+    let (cell, replacing) =
+        (Cell::with(path).await, Cell::with(&format!("{path}\nforeign = 'replace'")).await);
+
+    for target in
+        ["/%62ottheirs/send", "//bottheirs/send", "/bot/../bottheirs/send", "/bot/%2e%2e%2fbottheirs"]
+    {
+        assert!(
+            cell.get(target, &[]).await.is_err() && replacing.get(target, &[]).await.is_err(),
+            "{target}"
+        );
+    }
+    assert!(cell.get("/bottheirs/send", &[]).await.is_err());
+    assert_eq!(replacing.get("/bottheirs/send", &[]).await.unwrap().uri(), "/botsk-real/0123%2Babcdef/send");
+}

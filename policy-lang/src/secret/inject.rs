@@ -1,0 +1,161 @@
+//! Where in a request a secret goes: the `inject` key of a secret or a rule.
+
+use std::fmt;
+
+use crate::diagnostic::Mistake;
+use crate::load::document::Value;
+use crate::load::words;
+
+const FORMS: &str = concat!(
+    r#"write "bearer", "sigv4", { header = "x-api-key" }, { basic = "USER" }, "#,
+    r#"{ query = "key" } or { path = "/bot{secret}" }"#
+);
+
+/// Headers that frame or route a request, which a secret must not overwrite.
+const RESERVED_HEADERS: [&str; 9] = [
+    "connection",
+    "content-length",
+    "expect",
+    "host",
+    "keep-alive",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+/// Where in a request a secret goes. Displays as the policy spells it.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Inject {
+    /// `Authorization: Bearer SECRET`.
+    Bearer,
+    /// A header of its own.
+    Header {
+        /// The header's name, in lower case.
+        name: String,
+        /// Text put before the secret.
+        prefix: String,
+    },
+    /// HTTP Basic authentication, with the secret as the password.
+    Basic {
+        /// The user name.
+        user: String,
+    },
+    /// A parameter of the query string.
+    Query {
+        /// The parameter's name.
+        name: String,
+    },
+    /// A fixed place in the path, which runs to the end of its segment.
+    Path {
+        /// All of the path that comes before the secret.
+        prefix: String,
+    },
+    /// An AWS Signature Version 4 over the request.
+    SigV4,
+}
+
+impl Inject {
+    /// The header that it fills, if it fills one, in lower case.
+    pub fn header(&self) -> Option<&str> {
+        match self {
+            Self::Bearer | Self::Basic { .. } | Self::SigV4 => Some("authorization"),
+            Self::Header { name, .. } => Some(name),
+            Self::Query { .. } | Self::Path { .. } => None,
+        }
+    }
+
+    pub(super) fn shares_slot_with(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Query { name }, Self::Query { name: other }) => name.eq_ignore_ascii_case(other),
+            (Self::Path { .. }, Self::Path { .. }) => true,
+            _ => self.header().is_some() && self.header() == other.header(),
+        }
+    }
+}
+
+impl fmt::Display for Inject {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bearer => formatter.write_str("bearer"),
+            Self::Header { name, prefix } if prefix.is_empty() => {
+                write!(formatter, "{{ header = {name:?} }}")
+            }
+            Self::Header { name, prefix } => {
+                write!(formatter, "{{ header = {name:?}, prefix = {prefix:?} }}")
+            }
+            Self::Basic { user } => write!(formatter, "{{ basic = {user:?} }}"),
+            Self::Query { name } => write!(formatter, "{{ query = {name:?} }}"),
+            Self::Path { prefix } => write!(formatter, r#"{{ path = "{prefix}{{secret}}" }}"#),
+            Self::SigV4 => formatter.write_str("sigv4"),
+        }
+    }
+}
+
+pub(crate) fn read(value: Value<'_>) -> Option<Inject> {
+    if !value.is_table() {
+        return match value.text()? {
+            kind if kind.eq_ignore_ascii_case("bearer") => Some(Inject::Bearer),
+            kind if kind.eq_ignore_ascii_case("sigv4") => Some(Inject::SigV4),
+            kind => value.reject(Mistake::new(format!("`{kind}` is not a way to inject"), FORMS)),
+        };
+    }
+    let mut table = value.table()?;
+    let keys = ["header", "prefix", "basic", "query", "path"].map(|key| table.take(key));
+    if !table.finish() {
+        return None;
+    }
+    match keys {
+        [Some(name), prefix, None, None, None] => {
+            let prefix = prefix.map_or(Some(String::new()), |prefix| prefix.parse(header_prefix));
+            Some(Inject::Header { name: name.parse(header_name)?, prefix: prefix? })
+        }
+        [None, None, Some(user), None, None] => user.parse(basic_user).map(|user| Inject::Basic { user }),
+        [None, None, None, Some(name), None] => name.parse(query_name).map(|name| Inject::Query { name }),
+        [None, None, None, None, Some(path)] => path.parse(path_prefix).map(|prefix| Inject::Path { prefix }),
+        _ => value.reject(Mistake::new("`inject` must name exactly one place", FORMS)),
+    }
+}
+
+fn path_prefix(text: &str) -> Result<String, Mistake> {
+    let is_literal = |byte: u8| byte.is_ascii_alphanumeric() || b"/-._~:@=,+".contains(&byte);
+    let prefix = text.strip_suffix("{secret}");
+    let prefix = prefix.filter(|prefix| prefix.starts_with('/') && prefix.bytes().all(is_literal));
+    prefix.map(str::to_owned).ok_or_else(|| {
+        let fix =
+            r#"write the path up to the secret, with no wildcard, as in "/bot{secret}" or "/v2/{secret}""#;
+        Mistake::new(format!("`{text}` is not a place in a path"), fix)
+    })
+}
+
+fn header_name(text: &str) -> Result<String, Mistake> {
+    let name = text.to_ascii_lowercase();
+    if !words::is_http_token(&name) || RESERVED_HEADERS.contains(&name.as_str()) {
+        let fix = "name the header that the API reads its key from, such as x-api-key";
+        return Err(Mistake::new(format!("`{text}` is not a header that can carry a secret"), fix));
+    }
+    Ok(name)
+}
+
+fn header_prefix(text: &str) -> Result<String, Mistake> {
+    if !text.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
+        return Err(Mistake::new("this prefix cannot stand in a header", "use printable ASCII only"));
+    }
+    Ok(text.to_owned())
+}
+
+fn basic_user(text: &str) -> Result<String, Mistake> {
+    if text.contains(|character: char| character == ':' || character.is_control()) {
+        let fix = "give only the user name: the secret is the password";
+        return Err(Mistake::new("a Basic user name cannot hold a colon or a control character", fix));
+    }
+    Ok(text.to_owned())
+}
+
+fn query_name(text: &str) -> Result<String, Mistake> {
+    if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte)) {
+        let fix = "use letters, digits, `-`, `.`, `_` and `~`";
+        return Err(Mistake::new(format!("`{text}` is not the name of a query parameter"), fix));
+    }
+    Ok(text.to_owned())
+}

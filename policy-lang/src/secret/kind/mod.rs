@@ -1,0 +1,178 @@
+//! What a secret's value is: something to send, or something to sign or mint with.
+
+mod read;
+
+use std::collections::BTreeMap;
+
+pub(super) use self::read::read;
+use super::{Inject, SecretSource};
+use crate::diagnostic::Mistake;
+use crate::text::listed;
+
+/// What the value that `from` names is.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum SecretKind {
+    /// A credential that is sent as it is.
+    Token,
+    /// AWS keys, which sign requests.
+    Aws(Box<AwsSigning>),
+    /// A client secret or a refresh token, which is exchanged for an access token.
+    OAuth2(Box<OAuth2>),
+    /// A GitHub App's private key, which is exchanged for an installation token.
+    GitHubApp(Box<GitHubApp>),
+    /// A Google service account's key file, which is exchanged for an access token.
+    Google(GoogleAccount),
+}
+
+/// The `sigv4` table.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct AwsSigning {
+    /// With this, `from` is the secret access key. Without, it is the JSON of a credential process.
+    pub access_key_id: Option<SecretSource>,
+    /// For temporary keys. It may turn out to hold nothing.
+    pub session_token: Option<SecretSource>,
+    /// The region to sign for, in place of the client's.
+    pub region: Option<String>,
+    /// The service to sign for, in place of the client's.
+    pub service: Option<String>,
+}
+
+/// The `oauth2` table.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct OAuth2 {
+    /// The token endpoint.
+    pub token_url: String,
+    /// The client's identifier.
+    pub client_id: String,
+    /// What `from` is exchanged as.
+    pub grant: OAuth2Grant,
+    /// With a refresh token, the secret of a client that has one.
+    pub client_secret: Option<SecretSource>,
+    /// How the client's secret is sent.
+    pub client_auth: ClientAuth,
+    /// The scopes to ask for.
+    pub scopes: Vec<String>,
+    /// Further form fields, such as `audience`.
+    pub parameters: BTreeMap<String, String>,
+}
+
+/// An OAuth 2.0 grant type.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum OAuth2Grant {
+    /// `from` is the client's secret.
+    ClientCredentials,
+    /// `from` is a refresh token.
+    RefreshToken,
+}
+
+/// How an OAuth 2.0 client proves who it is.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum ClientAuth {
+    /// With HTTP Basic authentication.
+    Basic,
+    /// In the form.
+    Body,
+}
+
+/// The `github_app` table.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct GitHubApp {
+    /// The app's ID or client ID.
+    pub app_id: String,
+    /// The installation to act as.
+    pub installation_id: String,
+    /// The root of the REST API.
+    pub api_url: String,
+    /// Narrows the token to these repositories, unless empty.
+    pub repositories: Vec<String>,
+    /// Narrows the token to these permissions, unless empty.
+    pub permissions: BTreeMap<String, String>,
+}
+
+/// The `google` table.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct GoogleAccount {
+    /// The scopes to ask for.
+    pub scopes: Vec<String>,
+    /// The user to act as, under domain-wide delegation.
+    pub subject: Option<String>,
+}
+
+impl OAuth2Grant {
+    /// Its name in a policy and on the wire.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::ClientCredentials => "client_credentials",
+            Self::RefreshToken => "refresh_token",
+        }
+    }
+}
+
+impl SecretKind {
+    pub(super) fn usual_inject(&self) -> Option<Inject> {
+        match self {
+            Self::Token => None,
+            Self::Aws(_) => Some(Inject::SigV4),
+            Self::OAuth2(_) | Self::GitHubApp(_) | Self::Google(_) => Some(Inject::Bearer),
+        }
+    }
+
+    pub(super) fn admits(&self, inject: &Inject) -> Result<(), Mistake> {
+        match (matches!(self, Self::Aws(_)), *inject == Inject::SigV4) {
+            (true, false) => {
+                Err(Mistake::new("AWS keys sign a request and are never sent", "remove `inject`"))
+            }
+            (false, true) => Err(Mistake::new(
+                "only AWS keys can make a SigV4 signature",
+                r#"declare a secret of its own for them, with inject = "sigv4""#,
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn sources(&self) -> [Option<&SecretSource>; 2] {
+        match self {
+            Self::Aws(aws) => [aws.access_key_id.as_ref(), aws.session_token.as_ref()],
+            Self::OAuth2(oauth) => [oauth.client_secret.as_ref(), None],
+            Self::Token | Self::GitHubApp(_) | Self::Google(_) => [None, None],
+        }
+    }
+
+    pub(super) fn settings(&self) -> Vec<(&'static str, Option<String>)> {
+        let source = |source: &Option<SecretSource>| source.as_ref().map(SecretSource::in_full);
+        let list = |items: &[String]| (!items.is_empty()).then(|| listed(items));
+        let map = |map: &BTreeMap<String, String>| (!map.is_empty()).then(|| format!("{map:?}"));
+        match self {
+            Self::Token => Vec::new(),
+            Self::Aws(aws) => vec![
+                ("sigv4.access_key_id", source(&aws.access_key_id)),
+                ("sigv4.session_token", source(&aws.session_token)),
+                ("sigv4.region", aws.region.clone()),
+                ("sigv4.service", aws.service.clone()),
+            ],
+            Self::OAuth2(oauth) => vec![
+                ("oauth2.token_url", Some(oauth.token_url.clone())),
+                ("oauth2.client_id", Some(oauth.client_id.clone())),
+                ("oauth2.grant", Some(oauth.grant.as_str().into())),
+                ("oauth2.client_secret", source(&oauth.client_secret)),
+                ("oauth2.client_auth", Some(format!("{:?}", oauth.client_auth).to_lowercase())),
+                ("oauth2.scopes", list(&oauth.scopes)),
+                ("oauth2.parameters", map(&oauth.parameters)),
+            ],
+            Self::GitHubApp(app) => vec![
+                ("github_app.app_id", Some(app.app_id.clone())),
+                ("github_app.installation_id", Some(app.installation_id.clone())),
+                ("github_app.api_url", Some(app.api_url.clone())),
+                ("github_app.repositories", list(&app.repositories)),
+                ("github_app.permissions", map(&app.permissions)),
+            ],
+            Self::Google(account) => {
+                vec![("google.scopes", list(&account.scopes)), ("google.subject", account.subject.clone())]
+            }
+        }
+    }
+}

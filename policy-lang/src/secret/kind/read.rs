@@ -1,0 +1,151 @@
+//! Reads the `sigv4`, `oauth2`, `github_app` and `google` tables of a secret.
+
+use std::collections::BTreeMap;
+
+use url::{Host, Url};
+
+use super::{AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, SecretKind};
+use crate::diagnostic::Mistake;
+use crate::load::document::{Table, Value};
+use crate::secret::source;
+
+type Reader = fn(&mut Table<'_>) -> Option<SecretKind>;
+
+const KINDS: [(&str, Reader); 4] =
+    [("sigv4", sigv4), ("oauth2", oauth2), ("github_app", github_app), ("google", google)];
+
+/// Form fields that have keys of their own, or that would put a secret in the policy.
+const RESERVED_PARAMETERS: [&str; 5] = ["grant_type", "client_id", "client_secret", "refresh_token", "scope"];
+
+pub(in crate::secret) fn read(secret: &mut Table<'_>) -> Option<SecretKind> {
+    let mut written = KINDS.map(|(key, reader)| Some((secret.take(key)?, reader))).into_iter().flatten();
+    let Some((value, reader)) = written.next() else { return Some(SecretKind::Token) };
+    if let Some((second, _)) = written.next() {
+        let cause = "a secret can have only one of `sigv4`, `oauth2`, `github_app` and `google`";
+        return second.reject(Mistake::new(cause, "declare a secret for each"));
+    }
+    let mut table = value.table()?;
+    let kind = reader(&mut table);
+    table.finish();
+    kind
+}
+
+fn sigv4(table: &mut Table<'_>) -> Option<SecretKind> {
+    let (access_key_id, session_token) = (table.take("access_key_id"), table.take("session_token"));
+    let [region, service] = ["region", "service"].map(|key| table.take(key)?.parse(identifier));
+    if let (None, Some(token)) = (access_key_id, session_token) {
+        let fix = r#"add access_key_id = "env:AWS_ACCESS_KEY_ID""#;
+        return token.reject(Mistake::new("a session token goes with an access key ID", fix));
+    }
+    let [access_key_id, session_token] = [access_key_id, session_token].map(|value| source::read(value?));
+    Some(SecretKind::Aws(Box::new(AwsSigning { access_key_id, session_token, region, service })))
+}
+
+fn oauth2(table: &mut Table<'_>) -> Option<SecretKind> {
+    let token_url = table.require("token_url", "add the provider's token endpoint").and_then(endpoint);
+    let client_id = table.require("client_id", "add the client's identifier").and_then(text);
+    let grants =
+        [OAuth2Grant::ClientCredentials, OAuth2Grant::RefreshToken].map(|grant| (grant.as_str(), grant));
+    let grant =
+        table.take("grant").map_or(Some(OAuth2Grant::ClientCredentials), |value| value.choice(&grants));
+    let client_secret = table.take("client_secret").and_then(|value| match grant {
+        Some(OAuth2Grant::ClientCredentials) => value.reject_unquoted(Mistake::new(
+            "with client credentials, `from` is the client's secret",
+            r#"remove `client_secret`, or add grant = "refresh_token""#,
+        )),
+        _ => source::read(value),
+    });
+    let methods = [("basic", ClientAuth::Basic), ("body", ClientAuth::Body)];
+    let client_auth = table.take("client_auth").and_then(|value| value.choice(&methods));
+    let scopes = list(table.take("scopes"));
+    let parameters = map(table.take("parameters"), &RESERVED_PARAMETERS);
+    Some(SecretKind::OAuth2(Box::new(OAuth2 {
+        token_url: token_url?,
+        client_id: client_id?,
+        grant: grant?,
+        client_secret,
+        client_auth: client_auth.unwrap_or(ClientAuth::Basic),
+        scopes,
+        parameters,
+    })))
+}
+
+fn github_app(table: &mut Table<'_>) -> Option<SecretKind> {
+    let [app_id, installation_id] = ["app_id", "installation_id"]
+        .map(|key| table.require(key, "copy it from the app's settings on GitHub")?.parse_number(identifier));
+    let api_url = table.take("api_url").map_or(Some("https://api.github.com".into()), endpoint);
+    let repositories = list(table.take("repositories"));
+    let permissions = map(table.take("permissions"), &[]);
+    Some(SecretKind::GitHubApp(Box::new(GitHubApp {
+        app_id: app_id?,
+        installation_id: installation_id?,
+        api_url: api_url?,
+        repositories,
+        permissions,
+    })))
+}
+
+fn google(table: &mut Table<'_>) -> Option<SecretKind> {
+    let fix = r#"add scopes = ["https://www.googleapis.com/auth/cloud-platform"], or narrower ones"#;
+    let scopes = list(table.require("scopes", fix));
+    Some(SecretKind::Google(GoogleAccount { scopes, subject: table.take("subject").and_then(text) }))
+}
+
+/// A credential is sent there, so it must be encrypted or stay on this machine.
+fn endpoint(value: Value<'_>) -> Option<String> {
+    let is_safe = |url: &Url| {
+        let is_local = match url.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            name => name == Some(Host::Domain("localhost")),
+        };
+        !url.authority().contains('@') && (url.scheme() == "https" || (url.scheme() == "http" && is_local))
+    };
+    let url = Url::parse(value.text()?).ok().filter(is_safe);
+    url.map(String::from).or_else(|| {
+        let fix = "write an https URL with no user or password; http is accepted only for localhost";
+        value.reject_unquoted(Mistake::new("a credential cannot be sent to this URL", fix))
+    })
+}
+
+fn identifier(text: &str) -> Result<String, Mistake> {
+    if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte)) {
+        return Err(Mistake::new(
+            format!("`{text}` is not an identifier"),
+            "use letters, digits, `-`, `.` and `_`",
+        ));
+    }
+    Ok(text.to_owned())
+}
+
+fn text(value: Value<'_>) -> Option<String> {
+    value.text().map(str::to_owned)
+}
+
+fn list(value: Option<Value<'_>>) -> Vec<String> {
+    let items = value.map(|value| non_empty(value, value.items()));
+    items.into_iter().flatten().filter_map(text).collect()
+}
+
+fn map(value: Option<Value<'_>>, reserved: &[&str]) -> BTreeMap<String, String> {
+    let entries = value.and_then(|value| Some(non_empty(value, value.table()?.into_entries().collect())));
+    let entry = |(key, value): (&str, Value<'_>)| {
+        if reserved.contains(&key) {
+            let mistake = Mistake::new(format!("`{key}` is sent by cellgate itself"), "remove it from here");
+            return value.reject_unquoted(mistake);
+        }
+        Some((key.to_owned(), text(value)?))
+    };
+    entries.into_iter().flatten().filter_map(entry).collect()
+}
+
+/// A provider reads an empty list of scopes or repositories as all of them.
+fn non_empty<T>(value: Value<'_>, items: Vec<T>) -> Vec<T> {
+    if items.is_empty() {
+        value.reject::<()>(Mistake::new(
+            "this is empty, which would not narrow the token",
+            "name at least one",
+        ));
+    }
+    items
+}

@@ -1,0 +1,122 @@
+//! Where a secret is kept: the `from` key.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use crate::diagnostic::Mistake;
+use crate::load::document::Value;
+use crate::load::{paths, words};
+
+/// Where a secret's value is read from. Displays as the policy spells it, less a command's arguments.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum SecretSource {
+    /// A variable of the owner's environment.
+    Env(String),
+    /// A file, by absolute path.
+    File(PathBuf),
+    /// The output of a program.
+    Command {
+        /// A bare name or an absolute path.
+        program: PathBuf,
+        /// Its arguments.
+        arguments: Vec<String>,
+    },
+    /// An entry of the embedded store.
+    Store(String),
+    /// A field of a key/value secret in HashiCorp Vault or OpenBao.
+    Vault {
+        /// The mount, then the path within it.
+        path: String,
+        /// The field.
+        field: String,
+    },
+    /// A secret in AWS Secrets Manager.
+    Aws {
+        /// Its name or ARN.
+        id: String,
+        /// A field of it, if it is a JSON object.
+        field: Option<String>,
+    },
+}
+
+impl SecretSource {
+    pub(super) fn in_full(&self) -> String {
+        match self {
+            Self::Command { arguments, .. } => format!("{self} {arguments:?}"),
+            _ => self.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for SecretSource {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Env(name) => write!(formatter, "env:{name}"),
+            Self::File(path) => write!(formatter, "file:{}", path.display()),
+            Self::Command { program, .. } => write!(formatter, "command:{}", program.display()),
+            Self::Store(name) => write!(formatter, "store:{name}"),
+            Self::Vault { path, field } => write!(formatter, "vault:{path}#{field}"),
+            Self::Aws { id, field: Some(field) } => write!(formatter, "aws:{id}#{field}"),
+            Self::Aws { id, field: None } => write!(formatter, "aws:{id}"),
+        }
+    }
+}
+
+pub(super) fn read(value: Value<'_>) -> Option<SecretSource> {
+    value.check(match value.text()?.split_once(':') {
+        Some(("env", name)) => words::variable_name(name).map(SecretSource::Env),
+        Some(("file", path)) => paths::absolute(path, value.directory()).map(SecretSource::File),
+        Some(("command", line)) => command(line, value.directory()),
+        Some(("store", name)) => words::label(name).map(SecretSource::Store),
+        Some(("vault", reference)) => vault(reference),
+        Some(("aws", reference)) => aws(reference),
+        _ => {
+            return value.reject_unquoted(Mistake::new(
+                "this must say where the value is kept, and never holds the value itself",
+                "start it with env:, file:, command:, store:, vault: or aws:",
+            ));
+        }
+    })
+}
+
+fn command(line: &str, directory: &Path) -> Result<SecretSource, Mistake> {
+    let mut words = shlex::split(line).unwrap_or_default().into_iter();
+    let program = words.next().filter(|program| !program.is_empty()).ok_or_else(|| {
+        Mistake::new(
+            "this command is empty or has an open quote",
+            r#"write it as in "command:gh auth token""#,
+        )
+    })?;
+    let arguments: Vec<_> = words.collect();
+    if let Some(operator) =
+        arguments.iter().find(|word| ["|", "||", "&&", ";", "<", ">"].contains(&word.as_str()))
+    {
+        let fix = "put the steps in a script, and name that";
+        return Err(Mistake::new(format!("no shell runs this command, so `{operator}` means nothing"), fix));
+    }
+    let program = if program.contains('/') { paths::absolute(&program, directory)? } else { program.into() };
+    Ok(SecretSource::Command { program, arguments })
+}
+
+fn vault(reference: &str) -> Result<SecretSource, Mistake> {
+    let is_path =
+        |path: &str| path.contains('/') && path.split('/').all(|part| !["", ".", ".."].contains(&part));
+    match reference.split_once('#') {
+        Some((path, field)) if is_path(path) && !field.is_empty() => {
+            Ok(SecretSource::Vault { path: path.into(), field: field.into() })
+        }
+        _ => Err(Mistake::new(
+            "a Vault secret needs a mount, a path and a field",
+            r#"write it as in "vault:secret/agents/openai#key""#,
+        )),
+    }
+}
+
+fn aws(reference: &str) -> Result<SecretSource, Mistake> {
+    let (id, field) = reference.split_once('#').map_or((reference, None), |(id, field)| (id, Some(field)));
+    if id.is_empty() || field == Some("") {
+        let fix = r#"write "aws:NAME_OR_ARN", or "aws:NAME_OR_ARN#FIELD" for a JSON secret"#;
+        return Err(Mistake::new("this names no secret in AWS Secrets Manager", fix));
+    }
+    Ok(SecretSource::Aws { id: id.into(), field: field.map(Into::into) })
+}

@@ -1,0 +1,25 @@
+//! Exchanges a long-lived credential for a short-lived token.
+
+#![expect(clippy::disallowed_methods, reason = "a root credential is proved to its issuer here")]
+
+pub(crate) mod github;
+pub(crate) mod google;
+mod jwt;
+pub(crate) mod oauth2;
+pub(crate) mod refresh;
+
+use std::time::Duration;
+
+use secrecy::SecretString;
+
+pub(crate) struct Minted {
+    pub(crate) token: SecretString,
+    /// If the issuer says.
+    pub(crate) valid_for: Option<Duration>,
+}
+
+/// From now until an RFC 3339 time; zero if it has passed.
+pub(crate) fn time_until(expiry: &str) -> Option<Duration> {
+    let left = expiry.parse::<jiff::Timestamp>().ok()?.duration_since(jiff::Timestamp::now());
+    Some(left.try_into().unwrap_or_default())
+}

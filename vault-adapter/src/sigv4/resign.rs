@@ -1,0 +1,123 @@
+//! Signs a client's request again, with the real keys in place of the placeholder.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use cellgate_policy_lang::AwsSigning;
+use http::HeaderValue;
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+use http_body::Body;
+use http_body_util::{BodyExt, Limited};
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+
+use super::{ALGORITHM, AwsKeys, ChunkSigner, Scope, sha256_hex, sign};
+use crate::error::Problem;
+use crate::slot::query;
+use crate::{BoxError, Outgoing};
+
+const PAYLOAD_HASH: &str = "x-amz-content-sha256";
+
+/// Outside S3 the signature covers the body and is sent before it, so the body is held in memory.
+const LARGEST_HELD_BODY: usize = 32 << 20;
+
+/// What a presigned URL has in place of the `Authorization` and date headers.
+const PRESIGNING: [&str; 6] = [
+    "x-amz-algorithm",
+    "x-amz-credential",
+    "x-amz-date",
+    "x-amz-expires",
+    "x-amz-signature",
+    "x-amz-signedheaders",
+];
+
+/// What is kept of the client's own signature.
+pub(crate) struct Resigning {
+    scope: Scope,
+    signed_headers: Vec<String>,
+}
+
+impl Resigning {
+    /// Reads the client's signature, and removes it if it is in the URL. The policy's scope wins over the client's.
+    pub(crate) fn begin(head: &mut Parts, settings: &AwsSigning) -> Result<Self, Problem> {
+        let mut fields = header_fields(head);
+        if fields.is_empty() {
+            fields = take_query_fields(head)?;
+        }
+        let field = |name| fields.get(name).map_or("", String::as_str);
+        // KEY/DATE/REGION/SERVICE/aws4_request
+        let from_end = |index| field("credential").rsplit('/').nth(index).filter(|part| is_label(part));
+        let region = settings.region.as_deref().or(from_end(2));
+        let service = settings.service.as_deref().or(from_end(1));
+        let (region, service) = region.zip(service).ok_or(Problem::NoScope)?;
+        Ok(Self {
+            scope: Scope { region: region.into(), service: service.into() },
+            signed_headers: field("signedheaders").split(';').map(str::to_owned).collect(),
+        })
+    }
+
+    /// `held_bodies` limits how many bodies are being read into memory at once.
+    pub(crate) async fn finish<B>(
+        self,
+        head: &mut Parts,
+        body: B,
+        keys: &AwsKeys,
+        held_bodies: &Semaphore,
+        now: impl Fn() -> Timestamp,
+    ) -> Result<Outgoing<B>, Problem>
+    where
+        B: Body<Data = Bytes>,
+        B::Error: Into<BoxError>,
+    {
+        if self.scope.is_s3() {
+            head.headers.entry(PAYLOAD_HASH).or_insert(HeaderValue::from_static("UNSIGNED-PAYLOAD"));
+        }
+        let Some(declared) = head.headers.get(PAYLOAD_HASH).cloned() else {
+            let _turn = held_bodies.acquire().await;
+            let body = Limited::new(body, LARGEST_HELD_BODY).collect().await;
+            let body = body.map_err(Problem::UnsignableBody)?.to_bytes();
+            sign(head, keys, &self.scope, &sha256_hex(&body), &self.signed_headers, now())?;
+            return Ok(Outgoing::held(body));
+        };
+
+        let declared = declared.to_str().map_err(|_| Problem::UnknownPayload)?;
+        let signer = sign(head, keys, &self.scope, declared, &self.signed_headers, now())?;
+        match declared {
+            "STREAMING-AWS4-HMAC-SHA256-PAYLOAD" | "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER" => {
+                Ok(Outgoing::resigned(body, ChunkSigner::new(signer)))
+            }
+            "UNSIGNED-PAYLOAD" | "STREAMING-UNSIGNED-PAYLOAD-TRAILER" => Ok(Outgoing::unchanged(body)),
+            // The service checks it against the body.
+            hash if hex::decode(hash).is_ok_and(|hash| hash.len() == 32) => Ok(Outgoing::unchanged(body)),
+            _ => Err(Problem::UnknownPayload),
+        }
+    }
+}
+
+/// By lowercase name.
+fn header_fields(head: &Parts) -> BTreeMap<String, String> {
+    let header =
+        head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix(ALGORITHM));
+    let fields =
+        header.into_iter().flat_map(|fields| fields.split(',')).filter_map(|field| field.split_once('='));
+    fields.map(|(name, value)| (name.trim().to_ascii_lowercase(), value.trim().to_owned())).collect()
+}
+
+/// By lowercase name, without `x-amz-`.
+fn take_query_fields(head: &mut Parts) -> Result<BTreeMap<String, String>, Problem> {
+    let pairs = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    let fields: BTreeMap<_, _> = pairs
+        .filter_map(|(name, value)| {
+            Some((name.to_ascii_lowercase().strip_prefix("x-amz-")?.into(), value.into()))
+        })
+        .collect();
+    if fields.contains_key("credential") {
+        PRESIGNING.iter().try_for_each(|name| query::set(&mut head.uri, name, None))?;
+    }
+    Ok(fields)
+}
+
+fn is_label(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
