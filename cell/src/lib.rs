@@ -1,1 +1,39 @@
-//! A Linux cell: namespaces, network, files, and who called connect.
+//! A Linux cell: a sandbox whose only network route is a set of sockets held outside it.
+//!
+//! Two processes share the work. The *supervisor* calls [`Cell::create`]: it plans the files that
+//! the cell sees (`view`), starts *pid 1* in new namespaces, and learns which program opens each
+//! connection (`identity`, `programs`). Pid 1 (`init`) wires the network, builds the planned view,
+//! gives up every privilege and starts the command. `cell.rs` and `init/mod.rs` list the steps of
+//! each in order.
+
+mod account;
+mod cell;
+mod channel;
+mod environment;
+mod error;
+mod identity;
+mod init;
+mod network;
+mod programs;
+mod remedy;
+mod session;
+#[expect(unsafe_code, reason = "the one home of system calls that have no safe wrapper")]
+mod sys;
+mod view;
+
+pub use cell::{Cell, Declaration, Inbound};
+pub use error::{CellError, Step};
+pub use identity::Identity;
+pub use network::{DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo};
+pub use programs::Programs;
+pub use session::Exit;
+pub use view::writable_directories;
+
+/// If this process was started as a cell's pid 1, does that job and never returns.
+///
+/// A binary that creates cells must call this first in `main`.
+pub fn run_helper_if_asked() {
+    if std::env::args_os().next().is_some_and(|name| name.as_encoded_bytes() == init::NAME.to_bytes()) {
+        init::main();
+    }
+}

@@ -1,0 +1,232 @@
+//! The supervisor's side of a cell: the steps that make one, and the handle to it.
+
+use std::ffi::OsString;
+use std::io;
+use std::mem::take;
+use std::net::{IpAddr, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cellgate_policy_lang::Policy;
+use parking_lot::Mutex;
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitIdStatus};
+use rustix::thread::UnshareFlags;
+
+use crate::account::Account;
+use crate::channel::{Channel, Descriptors};
+use crate::error::During;
+use crate::init::{self, Blueprint};
+use crate::session::{self, Streams};
+use crate::view::{self, Layout};
+use crate::{CellError, Exit, Identity, Network, Programs, Step, environment, remedy, sys};
+
+const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
+    .union(UnshareFlags::NEWNET)
+    .union(UnshareFlags::NEWNS)
+    .union(UnshareFlags::NEWPID)
+    .union(UnshareFlags::NEWIPC)
+    .union(UnshareFlags::NEWUTS)
+    .union(UnshareFlags::NEWCGROUP);
+
+/// Everything that a cell is made from.
+pub struct Declaration {
+    /// The cell's name, from which its host name is made.
+    pub name: String,
+    /// The program to run, and its arguments.
+    pub command: Vec<OsString>,
+    /// Gives the `[cell]` settings and the programs that rules name.
+    pub policy: Arc<Policy>,
+    /// Set in the cell, over all else.
+    pub variables: Vec<(String, String)>,
+    /// Never passed in from the owner, even if `[cell] env` names them.
+    pub withheld_variables: Vec<String>,
+    /// Files or folders that the cell can neither read, rename nor replace.
+    pub hidden: Vec<PathBuf>,
+    /// Files or folders that the cell cannot change, rename or replace.
+    pub frozen: Vec<PathBuf>,
+    /// Read-only files in the cell's view: over an existing file or link, or new under `/run/cellgate`.
+    pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// Writable files, relative to the cell's home.
+    pub home_files: Vec<(PathBuf, Vec<u8>)>,
+}
+
+/// A confined sandbox. Dropping it kills everything inside.
+pub struct Cell {
+    init: Init,
+    identity: Identity,
+    inbound: Inbound,
+    streams: Streams,
+    warnings: Vec<String>,
+}
+
+impl Cell {
+    /// Makes the cell, without starting its command.
+    ///
+    /// The cell dies with the calling thread, so call this from one that lasts.
+    pub fn create(declaration: Declaration) -> Result<(Self, Network), CellError> {
+        // Pid 1 wires the network while the view is planned here.
+        let init = Init::start()?;
+        let mut layout = Layout::declared(&declaration.policy)?;
+        let programs = Programs::within(&declaration.policy, &layout);
+        view::share_tools(&mut layout, declaration.command.first(), programs.files());
+        let account = Account::choose(&layout).during(Step::MapIds)?;
+        let streams = Streams::of_this_process();
+        let blueprint = draw_blueprint(declaration, layout, &account, streams)?;
+        let mut warnings =
+            view::warnings(&blueprint.layout, &blueprint.guards, &account, blueprint.nested_sandbox);
+
+        let sockets = init.expect_report()?;
+        account.map_into(init.pid).during(Step::MapIds)?;
+        init.send(&blueprint, &account).during(Step::StartInit)?;
+        let mut handles = init.expect_report()?;
+
+        let proc = handles.required().during(Step::Identity)?;
+        let inbound = Inbound(Arc::new(Mutex::new(handles.required().during(Step::Sockets)?.into())));
+        let identity = match handles.next() {
+            Some(listener) => Identity::watch(listener, init.pid, proc, programs, blueprint.layout)
+                .during(Step::Identity)?,
+            None => {
+                warnings.push(remedy::LISTENER_TAKEN.to_owned());
+                Identity::unavailable()
+            }
+        };
+        let network = Network::adopt(sockets, identity.clone()).during(Step::Sockets)?;
+        Ok((Self { init, identity, inbound, streams, warnings }, network))
+    }
+
+    /// What the owner should know before the command starts.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Tells which program made a connection.
+    pub fn identity(&self) -> Identity {
+        self.identity.clone()
+    }
+
+    /// The way to the cell's own loopback.
+    pub fn inbound(&self) -> Inbound {
+        self.inbound.clone()
+    }
+
+    /// Whether the command draws on the owner's terminal. If so, print nothing until [`Self::run`] returns.
+    pub fn has_terminal(&self) -> bool {
+        self.streams.has_terminal()
+    }
+
+    /// Starts the command, and blocks until it and all else in the cell are gone.
+    ///
+    /// Meanwhile this process's signals, standard streams and terminal belong to the command.
+    pub fn run(&self) -> Result<Exit, CellError> {
+        session::run(&self.init.channel, self.streams, || self.init.end())
+    }
+
+    /// Kills everything in the cell.
+    pub fn kill(&self) {
+        self.init.kill();
+    }
+}
+
+fn draw_blueprint(
+    mut declaration: Declaration,
+    mut layout: Layout,
+    account: &Account,
+    streams: Streams,
+) -> Result<Blueprint, CellError> {
+    let nested_sandbox = declaration.policy.cell().nested_sandbox();
+    if nested_sandbox && account.shares_root_id() {
+        return Err(CellError::NestedSandboxAsRoot);
+    }
+    let host_name = host_name(&declaration.name);
+    let (files, home_files) = (take(&mut declaration.files), take(&mut declaration.home_files));
+    Ok(Blueprint {
+        files: view::own_files(&mut layout, account, &host_name, files, home_files)?,
+        ids: account.inside,
+        prepared: account.prepared.iter().map(|(path, _)| path.clone()).collect(),
+        guards: view::guards(&layout, &declaration, account)?,
+        environment: environment::build(&declaration, &layout, &account.name),
+        command: declaration.command,
+        started_by_root: account.started_by_root,
+        host_name,
+        layout,
+        nested_sandbox,
+        streams,
+    })
+}
+
+/// The prefix keeps a cell named after a host from capturing that name in its hosts file.
+fn host_name(cell: &str) -> String {
+    let label = cell.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' });
+    "cell-".chars().chain(label).take(63).collect::<String>().trim_end_matches('-').to_owned()
+}
+
+/// Makes sockets that belong to the cell's network, for connecting to a server in it.
+#[derive(Clone)]
+pub struct Inbound(Arc<Mutex<Channel>>);
+
+impl Inbound {
+    /// A non-blocking TCP socket of `address`'s family, not yet connected. Blocks until the command runs.
+    pub fn socket_for(&self, address: IpAddr) -> io::Result<TcpStream> {
+        let channel = self.0.lock();
+        channel.send(&address.is_ipv6(), &[])?;
+        Ok(channel.receive::<()>()?.1.required()?.into())
+    }
+}
+
+/// The cell's pid 1. When it dies, the kernel kills all else in the cell.
+struct Init {
+    pid: Pid,
+    handle: OwnedFd,
+    channel: Channel,
+}
+
+impl Init {
+    fn start() -> Result<Self, CellError> {
+        let (channel, theirs) = Channel::pair().during(Step::StartInit)?;
+        let pid = sys::process::start_self_in(NAMESPACES, init::CAPABILITIES, init::NAME, theirs.as_fd())
+            .during(Step::Namespaces)?;
+        let handle = rustix::process::pidfd_open(pid, PidfdFlags::empty()).during(Step::StartInit)?;
+        Ok(Self { pid, handle, channel })
+    }
+
+    fn expect_report(&self) -> Result<Descriptors, CellError> {
+        match self.channel.report(Step::StartInit) {
+            Ok((_, descriptors)) => Ok(descriptors),
+            Err(CellError::Failed { step, cause }) if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                // Before it can report, pid 1 gives the error number as its exit status.
+                let errno = self.wait().and_then(|status| status.exit_status());
+                Err(CellError::Failed { step, cause: errno.map_or(cause, io::Error::from_raw_os_error) })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn send(&self, blueprint: &Blueprint, account: &Account) -> io::Result<()> {
+        self.channel.send(blueprint, &[])?;
+        account.prepared.iter().try_for_each(|(_, tree)| self.channel.send_frame(&[], &[tree.as_fd()]))?;
+        blueprint.files.iter().try_for_each(|file| self.channel.send_frame(&file.content, &[]))
+    }
+
+    fn kill(&self) {
+        // This fails only if it is dead already.
+        let _ = rustix::process::pidfd_send_signal(&self.handle, Signal::KILL);
+    }
+
+    /// Pid 1 can be reaped only once the cell is empty.
+    fn wait(&self) -> Option<WaitIdStatus> {
+        let wait = || rustix::process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED);
+        rustix::io::retry_on_intr(wait).ok().flatten()
+    }
+
+    fn end(&self) {
+        self.kill();
+        self.wait();
+    }
+}
+
+impl Drop for Init {
+    fn drop(&mut self) {
+        self.end();
+    }
+}

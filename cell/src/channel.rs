@@ -1,0 +1,154 @@
+//! Messages and descriptors between the supervisor and pid 1.
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{CellError, Step};
+
+const MAX_DESCRIPTORS: usize = 8;
+
+/// What pid 1 tells the supervisor.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) enum Report {
+    /// With the DNS socket, the log of refused datagrams, and the TCP listeners.
+    Wired,
+    /// With the cell's `/proc`, the channel for inbound sockets, and the seccomp listener if any.
+    Confined,
+    /// With the supervisor's end of each stream.
+    StreamsOpen,
+    Stopped,
+    Exited {
+        code: u8,
+        failure: Option<String>,
+    },
+    Failed {
+        step: Step,
+        errno: Option<i32>,
+        message: String,
+    },
+}
+
+impl Report {
+    pub(crate) fn failure(error: CellError) -> Self {
+        match error {
+            CellError::Failed { step, cause } => {
+                Self::Failed { step, errno: cause.raw_os_error(), message: cause.to_string() }
+            }
+            other => Self::Failed { step: Step::StartInit, errno: None, message: other.to_string() },
+        }
+    }
+}
+
+/// What the supervisor tells pid 1 while the command runs.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) enum Order {
+    SignalCommand(i32),
+    /// As a terminal would: to the whole foreground job.
+    SignalJob(i32),
+}
+
+/// One end of a socket pair that carries length-prefixed frames.
+#[derive(Debug)]
+pub(crate) struct Channel(UnixStream);
+
+impl Channel {
+    pub(crate) fn pair() -> io::Result<(Self, OwnedFd)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        Ok((Self(ours), theirs.into()))
+    }
+
+    pub(crate) fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.send_frame(&serde_json::to_vec(message)?, descriptors)
+    }
+
+    pub(crate) fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Descriptors)> {
+        let (frame, descriptors) = self.receive_frame()?;
+        Ok((serde_json::from_slice(&frame)?, descriptors))
+    }
+
+    /// The next report, or the error that pid 1 met while `step` was awaited.
+    pub(crate) fn report(&self, step: Step) -> Result<(Report, Descriptors), CellError> {
+        match self.receive() {
+            Ok((Report::Failed { step, errno, message }, _)) => {
+                let cause = errno.map_or_else(|| io::Error::other(message), io::Error::from_raw_os_error);
+                Err(CellError::Failed { step, cause })
+            }
+            Ok(report) => Ok(report),
+            Err(cause) => Err(CellError::Failed { step, cause }),
+        }
+    }
+
+    pub(crate) fn send_frame(&self, frame: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+            return Err(io::Error::other("too many descriptors for one message"));
+        }
+        let length = frame.len().to_ne_bytes();
+        retry_on_intr(|| {
+            rustix::net::sendmsg(&self.0, &[IoSlice::new(&length)], &mut control, SendFlags::NOSIGNAL)
+        })?;
+        (&self.0).write_all(frame)
+    }
+
+    pub(crate) fn receive_frame(&self) -> io::Result<(Vec<u8>, Descriptors)> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut length = [0; size_of::<usize>()];
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
+        let received = retry_on_intr(|| {
+            rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut length)], &mut control, flags)
+        })?;
+        if received.bytes != length.len() {
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the cell's first process is gone"));
+        }
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                descriptors.extend(rights);
+            }
+        }
+        let mut frame = vec![0; usize::from_ne_bytes(length)];
+        (&self.0).read_exact(&mut frame)?;
+        Ok((frame, Descriptors(descriptors.into_iter())))
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket.into())
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The descriptors that came with a message, in the order they were sent.
+pub(crate) struct Descriptors(std::vec::IntoIter<OwnedFd>);
+
+impl Descriptors {
+    pub(crate) fn required(&mut self) -> io::Result<OwnedFd> {
+        self.next().ok_or_else(|| io::Error::other("a descriptor was lost; raise `ulimit -n`"))
+    }
+}
+
+impl Iterator for Descriptors {
+    type Item = OwnedFd;
+
+    fn next(&mut self) -> Option<OwnedFd> {
+        self.0.next()
+    }
+}

@@ -1,0 +1,130 @@
+//! Why a cell could not be made or run.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+use crate::remedy;
+
+/// Why a cell could not be made or run. The message names the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CellError {
+    /// The working directory is the owner's home or `/`, and the policy does not name it.
+    #[error(
+        "the working directory is {0}, and the cell could read and change all of it; \
+         start in a project directory, or say so in the policy: [cell] write = [{0:?}]"
+    )]
+    WorkingDirectoryTooWide(PathBuf),
+    /// A path in the policy's `[cell]` table cannot be opened.
+    #[error("`[cell] {key}` names {path}: {cause}; create it or remove the entry")]
+    Unavailable {
+        /// `read`, `write` or `home`.
+        key: &'static str,
+        /// The entry.
+        path: PathBuf,
+        /// What the kernel said.
+        cause: io::Error,
+    },
+    /// A path cannot be given to a cell.
+    #[error("{path} cannot be shared with the cell, because {why}; name another directory")]
+    Unshareable {
+        /// The shared path.
+        path: PathBuf,
+        /// What stands in the way.
+        why: String,
+    },
+    /// A secret, the log or a policy file cannot be kept from the cell.
+    #[error("{path} cannot be protected from the cell, because {why}; move it out of the cell's directories")]
+    Unprotectable {
+        /// The path to protect.
+        path: PathBuf,
+        /// What stands in the way.
+        why: &'static str,
+    },
+    /// `nested_sandbox` makes `/proc` writable, which root's user id must never have.
+    #[error(
+        "`[cell] nested_sandbox` would let this cell change the host's kernel settings, because it has \
+         to share root's user id; run cellgate as another user, or as the host's root in a directory \
+         on ext4, xfs, btrfs or tmpfs"
+    )]
+    NestedSandboxAsRoot,
+    /// The kernel refused a step.
+    #[error("could not {step}: {cause}{}", remedy::for_failure(*step, cause).map(|fix| format!("\n{fix}")).unwrap_or_default())]
+    Failed {
+        /// What was being done.
+        step: Step,
+        /// What the kernel said.
+        cause: io::Error,
+    },
+}
+
+/// A step in the life of a cell, in the order they are taken.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the Display implementation describes each step")]
+pub enum Step {
+    Plan,
+    Namespaces,
+    StartInit,
+    Addresses,
+    Capture,
+    Sockets,
+    MapIds,
+    Proc,
+    Mounts,
+    Files,
+    DropPrivileges,
+    Filter,
+    Identity,
+    Streams,
+    Supervise,
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Plan => "work out which files the cell sees",
+            Self::Namespaces => "create the cell's namespaces",
+            Self::StartInit => "start the cell's first process",
+            Self::Addresses => "give the cell its addresses and routes",
+            Self::Capture => "install the nftables rules that capture the cell's traffic",
+            Self::Sockets => "open the sockets that receive the cell's traffic",
+            Self::MapIds => "give the cell its user id",
+            Self::Proc => "mount the cell's /proc",
+            Self::Mounts => "build the cell's view of the files",
+            Self::Files => "write the cell's own files",
+            Self::DropPrivileges => "drop the cell's privileges",
+            Self::Filter => "install the cell's system-call filter",
+            Self::Identity => "watch the cell's programs",
+            Self::Streams => "connect the cell's input and output",
+            Self::Supervise => "follow the cell's command",
+        })
+    }
+}
+
+/// Names the step that a system call belongs to.
+pub(crate) trait During<T> {
+    fn during(self, step: Step) -> Result<T, CellError>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, step: Step) -> Result<T, CellError> {
+        self.map_err(|cause| CellError::Failed { step, cause: cause.into() })
+    }
+}
+
+/// Names the path that a system call was about.
+pub(crate) trait At<T> {
+    fn at(self, path: impl AsRef<Path>) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
+    fn at(self, path: impl AsRef<Path>) -> io::Result<T> {
+        self.map_err(|cause| {
+            let cause = cause.into();
+            io::Error::new(cause.kind(), format!("{}: {cause}", path.as_ref().display()))
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! Remembers each running program as it started, and who launched it.
+//!
+//! A process can rewrite its arguments and environment, and its parent can become another program.
+//! So the first two are read before its own code runs, and its launcher is the program that called
+//! `execve`.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::fs::{Dir, Mode, OFlags};
+use rustix::process::Pid;
+
+use super::thread::{Addresses, ImageKey, ProcessKey, Stat, Thread};
+use crate::Programs;
+use crate::programs::{Identified, Start};
+use crate::view::Layout;
+
+/// Entries that are kept before those of ended programs are swept away.
+const FIRST_SWEEP: usize = 2048;
+
+const UNSEEN: &str = "cellgate did not see it start, so it may have loaded other code; start it again";
+const AMBIGUOUS: &str = "it cannot be told from another run of the same program; \
+    turn address randomisation back on (kernel.randomize_va_space, setarch -R)";
+
+/// Confirms that what was read belongs to the waiting thread, and not to an heir of its id.
+type StillWaiting<'a> = &'a dyn Fn() -> io::Result<()>;
+
+pub(super) struct Images {
+    programs: Programs,
+    layout: Layout,
+    /// The cell's own `/proc`, which lists only its processes.
+    proc: OwnedFd,
+    running: HashMap<ImageKey, Arc<Identified>>,
+    /// The program that each process was when it last called `execve`.
+    launching: HashMap<ProcessKey, Arc<Identified>>,
+    /// Missed by the last sweep. A process that forks during one can be missed while alive.
+    missed: HashSet<Addresses>,
+    next_sweep: usize,
+    init: ImageKey,
+}
+
+impl Images {
+    pub(super) fn new(init: Pid, proc: OwnedFd, programs: Programs, layout: Layout) -> io::Result<Self> {
+        let (running, launching, missed) = Default::default();
+        let init = Thread(init).image_key()?;
+        Ok(Self { programs, layout, proc, running, launching, missed, next_sweep: FIRST_SWEEP, init })
+    }
+
+    pub(super) fn before_exec(&mut self, thread: Thread, still_waiting: StillWaiting<'_>) -> io::Result<()> {
+        let process = thread.process_key()?;
+        let launcher = self.running_in(thread, still_waiting);
+        // If the launcher is unknown now, an earlier one must not stand in for it.
+        self.launching.remove(&process);
+        still_waiting()?;
+        self.launching.insert(process, launcher?);
+        self.sweep_if_due();
+        Ok(())
+    }
+
+    pub(super) fn at_start(&mut self, thread: Thread, still_waiting: StillWaiting<'_>) -> io::Result<()> {
+        // A program can make this call again later, but then no `execve` came just before it.
+        let process = thread.process_key()?;
+        let Some(launcher) = self.launching.get(&process) else { return Ok(()) };
+        let key = thread.image_key()?;
+        let mut started = self.judge(thread, launcher, true, None)?;
+        still_waiting()?;
+        self.launching.remove(&process);
+        if let Some(earlier) = self.running.get(&key).filter(|earlier| ***earlier != started) {
+            started = earlier.doubted(AMBIGUOUS);
+        }
+        self.running.insert(key, Arc::new(started));
+        Ok(())
+    }
+
+    pub(super) fn running_in(
+        &mut self,
+        thread: Thread,
+        still_waiting: StillWaiting<'_>,
+    ) -> io::Result<Arc<Identified>> {
+        let key = thread.image_key()?;
+        if let Some(known) = self.running.get(&key) {
+            return Ok(Arc::clone(known));
+        }
+        if key == self.init {
+            return Ok(Arc::default());
+        }
+        // Static programs without a C library, such as Go's, are first seen here, perhaps in a fork.
+        let parent = thread.parent().ok().filter(|parent| parent.image_key().is_ok_and(|its| its == key));
+        let mut processes = [thread].into_iter().chain(parent).filter_map(|it| it.process_key().ok());
+        let launcher = processes.find_map(|process| self.launching.remove(&process));
+        let doubt = (launcher.is_none() || thread.has_loader()?).then_some(UNSEEN);
+        let identified = Arc::new(self.judge(thread, &launcher.unwrap_or_default(), false, doubt)?);
+        still_waiting()?;
+        self.running.insert(key, Arc::clone(&identified));
+        Ok(identified)
+    }
+
+    /// Arguments and environment are believed only `at_start`.
+    fn judge(
+        &self,
+        thread: Thread,
+        launcher: &Identified,
+        at_start: bool,
+        doubt: Option<&'static str>,
+    ) -> io::Result<Identified> {
+        let strings = |name| if at_start { thread.strings(name) } else { Ok(Vec::new()) };
+        let start = Start {
+            executable: thread.executable()?,
+            arguments: strings("cmdline")?.into_iter().skip(1).collect(),
+            environment: strings("environ")?,
+            directory: thread.directory()?,
+            open: &|path| thread.open(path).ok(),
+            doubt,
+        };
+        Ok(self.programs.judge(&start, launcher, &self.layout))
+    }
+
+    fn sweep_if_due(&mut self) {
+        if self.running.len() + self.launching.len() < self.next_sweep {
+            return;
+        }
+        if let Ok(alive) = self.addresses_in_use() {
+            self.running
+                .retain(|key, _| alive.contains(&key.addresses) || !self.missed.contains(&key.addresses));
+            self.missed =
+                self.running.keys().map(|key| key.addresses).filter(|it| !alive.contains(it)).collect();
+        }
+        self.launching.retain(|process, _| process.is_alive());
+        self.next_sweep = self.running.len() + self.launching.len() + FIRST_SWEEP;
+    }
+
+    fn addresses_in_use(&self) -> io::Result<HashSet<Addresses>> {
+        let open = |path: &str| rustix::fs::openat(&self.proc, path, OFlags::CLOEXEC, Mode::empty());
+        let mut in_use = HashSet::new();
+        for entry in Dir::new(open(".")?)? {
+            let stat = open(&format!("{}/stat", entry?.file_name().to_string_lossy()));
+            in_use.extend(stat.ok().and_then(|stat| Stat::read(stat.into()).ok()).map(|stat| stat.addresses));
+        }
+        Ok(in_use)
+    }
+}

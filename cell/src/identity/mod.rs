@@ -1,0 +1,125 @@
+//! Who called `connect`.
+//!
+//! The seccomp filter holds each caller until a thread here has identified it and marked its
+//! socket with the number of a record. The accepted socket inherits the mark, so the answer stays
+//! right even if the caller has since exited or become another program.
+
+mod images;
+mod marks;
+mod thread;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use cellgate_policy_lang::Caller;
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::Pid;
+
+use self::images::Images;
+use self::marks::Marks;
+use self::thread::Thread;
+use crate::init::Watched;
+use crate::sys::confine::Listener;
+use crate::view::Layout;
+use crate::{Programs, network, sys};
+
+/// Tells which program in a cell made a connection.
+#[derive(Clone)]
+pub struct Identity {
+    /// Missing if the cell's programs cannot be watched.
+    marks: Option<Arc<Mutex<Marks>>>,
+}
+
+impl Identity {
+    /// Answers the cell's held system calls on a thread that ends with the cell.
+    pub(crate) fn watch(
+        listener: OwnedFd,
+        init: Pid,
+        proc: OwnedFd,
+        programs: Programs,
+        layout: Layout,
+    ) -> io::Result<Self> {
+        let marks = Arc::default();
+        let images = Images::new(init, proc, programs, layout)?;
+        let watcher = Watcher { listener: Listener::new(listener), images, marks: Arc::clone(&marks) };
+        std::thread::Builder::new().name("identity".into()).spawn(move || watcher.run())?;
+        Ok(Self { marks: Some(marks) })
+    }
+
+    pub(crate) fn unavailable() -> Self {
+        Self { marks: None }
+    }
+
+    /// The program behind a socket accepted from one of the cell's listeners. It answers once
+    /// for each connection, and never waits for the cell.
+    pub fn caller(&self, accepted: BorrowedFd<'_>) -> Caller {
+        let Some(marks) = &self.marks else { return Caller::Unknown };
+        let dialled =
+            rustix::net::getsockname(accepted).ok().and_then(|address| SocketAddr::try_from(address).ok());
+        let program = sys::socket::mark(accepted)
+            .ok()
+            .zip(dialled)
+            .and_then(|(mark, to)| marks.lock().redeem(mark, to));
+        program.map_or(Caller::Unmarked, Caller::Known)
+    }
+
+    /// The program behind a refused datagram. It grants nothing, so the mark is not used up.
+    pub(crate) fn sender(&self, mark: u32) -> Caller {
+        let Some(marks) = &self.marks else { return Caller::Unknown };
+        marks.lock().peek(mark).map_or(Caller::Unmarked, Caller::Known)
+    }
+}
+
+struct Watcher {
+    listener: Listener,
+    images: Images,
+    marks: Arc<Mutex<Marks>>,
+}
+
+impl Watcher {
+    /// If this returns early the listener closes, and every watched call in the cell then fails.
+    fn run(mut self) {
+        while self.await_call() {
+            // The caller may have been interrupted or killed in the meantime.
+            let Ok(call) = self.listener.receive() else { continue };
+            if let Err(error) = self.inspect(&call) {
+                // The call goes ahead, and what it makes is unmarked or tainted.
+                tracing::debug!(%error, thread = call.pid, "could not identify a program");
+            }
+            let _ = self.listener.resume(&call);
+        }
+    }
+
+    /// False once the cell is empty.
+    fn await_call(&self) -> bool {
+        let mut listener = [PollFd::new(&self.listener, PollFlags::IN)];
+        let polled = rustix::io::retry_on_intr(|| rustix::event::poll(&mut listener, None));
+        polled.is_ok() && !listener.iter().any(|it| it.revents().contains(PollFlags::HUP))
+    }
+
+    fn inspect(&mut self, call: &libc::seccomp_notif) -> io::Result<()> {
+        let thread = Thread::new(call.pid)?;
+        let still_waiting = || self.listener.confirm(call);
+        match Watched::from_number(call.data.nr) {
+            Some(Watched::Exec) => self.images.before_exec(thread, &still_waiting),
+            Some(Watched::Start) => self.images.at_start(thread, &still_waiting),
+            Some(Watched::Connect) => {
+                let [socket, address, ..] = call.data.args;
+                let Some(destination) = thread.socket_address(address)? else { return Ok(()) };
+                // A server in the cell would inherit the mark, so none is made for one.
+                if network::stays_in_cell(destination.ip()) {
+                    return Ok(());
+                }
+                let program = Arc::clone(&self.images.running_in(thread, &still_waiting)?.program);
+                let socket = thread.descriptor(socket)?;
+                still_waiting()?;
+                let mark = self.marks.lock().issue(program, destination);
+                sys::socket::set_option(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Reads what the kernel knows about a thread in the cell.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
+
+use crate::programs::{FileId, OpenFile};
+use crate::sys;
+
+const BY_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+/// Where a program's code, stack, heap, arguments and environment begin. The kernel picks these
+/// at random for each `execve`, and `fork` keeps them.
+pub(super) type Addresses = [u64; 5];
+
+/// One execution of a program, shared by its threads and forks.
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub(super) struct ImageKey {
+    pub(super) executable: FileId,
+    pub(super) addresses: Addresses,
+}
+
+/// A process, told apart from later ones with its id.
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub(super) struct ProcessKey {
+    id: Pid,
+    started: u64,
+}
+
+impl ProcessKey {
+    pub(super) fn is_alive(self) -> bool {
+        Thread(self.id).stat().is_ok_and(|stat| stat.started == self.started)
+    }
+}
+
+/// By its id on the host.
+#[derive(Clone, Copy)]
+pub(super) struct Thread(pub(super) Pid);
+
+impl Thread {
+    pub(super) fn new(id: u32) -> io::Result<Self> {
+        i32::try_from(id).ok().and_then(Pid::from_raw).map(Self).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn entry(self, name: &str) -> PathBuf {
+        format!("/proc/{0}/task/{0}/{name}", self.0).into()
+    }
+
+    fn stat(self) -> io::Result<Stat> {
+        Stat::read(File::open(self.entry("stat"))?)
+    }
+
+    pub(super) fn image_key(self) -> io::Result<ImageKey> {
+        Ok(ImageKey {
+            executable: FileId::from(&fs::metadata(self.entry("exe"))?),
+            addresses: self.stat()?.addresses,
+        })
+    }
+
+    pub(super) fn process_key(self) -> io::Result<ProcessKey> {
+        let leader = self.leader()?;
+        Ok(ProcessKey { id: leader.0, started: leader.stat()?.started })
+    }
+
+    pub(super) fn parent(self) -> io::Result<Self> {
+        Self::new(self.stat()?.parent)
+    }
+
+    fn leader(self) -> io::Result<Self> {
+        // Only a process's first thread can be opened this way.
+        if rustix::process::pidfd_open(self.0, PidfdFlags::empty()).is_ok() {
+            return Ok(self);
+        }
+        let status = fs::read(self.entry("status"))?;
+        let group = String::from_utf8_lossy(&status)
+            .lines()
+            .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
+        Self::new(group.ok_or(io::ErrorKind::InvalidData)?)
+    }
+
+    pub(super) fn executable(self) -> io::Result<OpenFile> {
+        OpenFile::new(rustix::fs::open(self.entry("exe"), BY_PATH, Mode::empty())?)
+    }
+
+    pub(super) fn directory(self) -> io::Result<PathBuf> {
+        fs::read_link(self.entry("cwd"))
+    }
+
+    pub(super) fn open(self, path: &Path) -> io::Result<OpenFile> {
+        let root = rustix::fs::open(self.entry("root"), BY_PATH, Mode::empty())?;
+        let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        OpenFile::new(rustix::fs::openat2(root, path, BY_PATH, Mode::empty(), within)?)
+    }
+
+    /// The strings of `cmdline` or `environ`.
+    pub(super) fn strings(self, name: &str) -> io::Result<Vec<OsString>> {
+        let mut all = Vec::with_capacity(4096);
+        File::open(self.entry(name))?.read_to_end(&mut all)?;
+        let strings = all.strip_suffix(&[0]).unwrap_or(&all).split(|&byte| byte == 0);
+        Ok(strings.map(|string| OsStr::from_bytes(string).to_owned()).collect())
+    }
+
+    /// Whether the kernel started the program through a dynamic loader.
+    pub(super) fn has_loader(self) -> io::Result<bool> {
+        let vector = fs::read(self.entry("auxv"))?;
+        let words: Vec<u64> = vector.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
+        Ok(words.as_chunks().0.iter().any(|&[kind, value]| kind == libc::AT_BASE && value != 0))
+    }
+
+    /// A copy of one of the thread's descriptors, given as a system call's argument.
+    pub(super) fn descriptor(self, argument: u64) -> io::Result<OwnedFd> {
+        let of_thread = PidfdFlags::from_bits_retain(libc::PIDFD_THREAD);
+        // Kernels before 6.9 can open only whole processes.
+        let handle = match rustix::process::pidfd_open(self.0, of_thread) {
+            Ok(handle) => handle,
+            Err(_) => rustix::process::pidfd_open(self.leader()?.0, PidfdFlags::empty())?,
+        };
+        let number = i32::try_from(argument & u64::from(u32::MAX)).map_err(io::Error::other)?;
+        Ok(rustix::process::pidfd_getfd(handle.as_fd(), number, PidfdGetfdFlags::empty())?)
+    }
+
+    /// The `sockaddr` at `pointer`, if it is an internet address.
+    pub(super) fn socket_address(self, pointer: u64) -> io::Result<Option<SocketAddr>> {
+        let mut bytes = [0; 24];
+        sys::process::read_memory(self.0, usize::try_from(pointer).map_err(io::Error::other)?, &mut bytes)?;
+        let [family_0, family_1, port_0, port_1, a, b, c, d, ipv6 @ ..] = bytes;
+        let address = match u16::from_ne_bytes([family_0, family_1]).into() {
+            libc::AF_INET => IpAddr::from([a, b, c, d]),
+            libc::AF_INET6 => IpAddr::from(ipv6).to_canonical(),
+            _ => return Ok(None),
+        };
+        Ok(Some(SocketAddr::new(address, u16::from_be_bytes([port_0, port_1]))))
+    }
+}
+
+/// The fields of `/proc/PID/stat` that are used, numbered as in proc(5).
+pub(super) struct Stat {
+    parent: u32,
+    started: u64,
+    pub(super) addresses: Addresses,
+}
+
+impl Stat {
+    pub(super) fn read(mut file: File) -> io::Result<Self> {
+        let mut line = [0; 1536];
+        let length = file.read(&mut line)?;
+        line.get(..length).and_then(Self::parse).ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        // The second field is a name that the process chooses, and may hold anything.
+        let after_name = str::from_utf8(line.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let fields: Vec<&str> = after_name.split_ascii_whitespace().collect();
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let addresses = [field(26)?, field(28)?, field(47)?, field(48)?, field(51)?];
+        Some(Self { parent: field(4)?.try_into().ok()?, started: field(22)?, addresses })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_name_cannot_pose_as_other_fields() {
+        let numbers: Vec<String> = (4..=52).map(|number| number.to_string()).collect();
+        let stat = Stat::parse(format!("7 (x) S 9 9 9) S {}\n", numbers.join(" ")).as_bytes()).unwrap();
+        assert_eq!((stat.parent, stat.started, stat.addresses), (4, 22, [26, 28, 47, 48, 51]));
+    }
+}

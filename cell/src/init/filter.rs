@@ -1,0 +1,147 @@
+//! The seccomp filter: which system calls are watched, and which are refused.
+
+mod bpf;
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use libc::{EAFNOSUPPORT, ENOSYS, EOPNOTSUPP, EPERM, EPROTONOSUPPORT, c_int, c_long};
+
+use self::bpf::Test::{HasAny, Is, IsNoneOf};
+use self::bpf::{Rule, compile};
+use crate::sys::confine;
+
+// Newer than the libc crate's tables, and the same on every architecture.
+const SYS_FCHMODAT2: c_long = 452;
+const SYS_SETXATTRAT: c_long = 463;
+
+/// The calls that wait for the supervisor, which learns from them who connects.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Watched {
+    Connect,
+    Exec,
+    /// The C library's first act in a new program, before any of the program's own code.
+    Start,
+}
+
+impl Watched {
+    const ALL: [(c_long, Self); 4] = [
+        (libc::SYS_connect, Self::Connect),
+        (libc::SYS_execve, Self::Exec),
+        (libc::SYS_execveat, Self::Exec),
+        (libc::SYS_set_tid_address, Self::Start),
+    ];
+
+    pub(crate) fn from_number(number: c_int) -> Option<Self> {
+        Self::ALL.iter().find(|(call, _)| *call == c_long::from(number)).map(|&(_, watched)| watched)
+    }
+}
+
+/// Returns the listener, unless something around cellgate holds the only one a process can have.
+pub(super) fn install(nested_sandbox: bool, started_by_root: bool) -> io::Result<Option<OwnedFd>> {
+    let mut refusals = [other_networks(), other_processes(), host_facilities()].concat();
+    if !nested_sandbox {
+        refusals.extend(user_namespaces());
+    }
+    if started_by_root {
+        refusals.extend(set_id_files());
+    }
+    if started_by_root && nested_sandbox {
+        refusals.extend(file_capabilities());
+    }
+    let watched = Watched::ALL.map(|(call, _)| Rule::notify(call));
+    match confine::install_filter_with_listener(&compile(&[&watched[..], &refusals].concat())?) {
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+            confine::install_filter(&compile(&refusals)?).map(|()| None)
+        }
+        listener => listener.map(Some),
+    }
+}
+
+/// Families that namespaces do not contain, such as vsock, and ways to connect without `connect`.
+fn other_networks() -> Vec<Rule> {
+    const FAMILIES: &[c_int] = &[libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+    const IP: &[c_int] = &[0, libc::IPPROTO_TCP, libc::IPPROTO_UDP, libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6];
+    const NETLINK: &[c_int] = &[libc::NETLINK_ROUTE, libc::NETLINK_SOCK_DIAG, libc::NETLINK_KOBJECT_UEVENT];
+    let protocols = |family, allowed| {
+        Rule::refuse(libc::SYS_socket, EPROTONOSUPPORT).when(0, Is(family)).when(2, IsNoneOf(allowed))
+    };
+    let fast_open = |call, flags| Rule::refuse(call, EOPNOTSUPP).when(flags, HasAny(libc::MSG_FASTOPEN));
+    vec![
+        Rule::refuse(libc::SYS_socket, EAFNOSUPPORT).when(0, IsNoneOf(FAMILIES)),
+        Rule::refuse(libc::SYS_socketpair, EAFNOSUPPORT).when(0, IsNoneOf(&[libc::AF_UNIX])),
+        protocols(libc::AF_INET, IP),
+        protocols(libc::AF_INET6, IP),
+        protocols(libc::AF_NETLINK, NETLINK),
+        fast_open(libc::SYS_sendto, 3),
+        fast_open(libc::SYS_sendmsg, 2),
+        fast_open(libc::SYS_sendmmsg, 3),
+        Rule::refuse(libc::SYS_io_uring_setup, ENOSYS),
+    ]
+}
+
+/// Ways to drive an allowed program, or to pass for one.
+fn other_processes() -> Vec<Rule> {
+    vec![
+        Rule::refuse(libc::SYS_ptrace, EPERM),
+        Rule::refuse(libc::SYS_process_vm_writev, EPERM),
+        Rule::refuse(libc::SYS_pidfd_getfd, EPERM),
+        Rule::refuse(libc::SYS_prctl, EPERM).when(0, Is(libc::PR_SET_MM)),
+    ]
+}
+
+/// The owner's keyrings, typing into a terminal, and parts of the kernel that no agent needs.
+fn host_facilities() -> Vec<Rule> {
+    const TIOCSTI: c_int = 0x5412;
+    const TIOCLINUX: c_int = 0x541c;
+    vec![
+        Rule::refuse(libc::SYS_add_key, ENOSYS),
+        Rule::refuse(libc::SYS_keyctl, ENOSYS),
+        Rule::refuse(libc::SYS_request_key, ENOSYS),
+        Rule::refuse(libc::SYS_ioctl, EPERM).when(1, Is(TIOCSTI)),
+        Rule::refuse(libc::SYS_ioctl, EPERM).when(1, Is(TIOCLINUX)),
+        Rule::refuse(libc::SYS_bpf, EPERM),
+        Rule::refuse(libc::SYS_perf_event_open, EPERM),
+        Rule::refuse(libc::SYS_syslog, EPERM),
+        Rule::refuse(libc::SYS_userfaultfd, EPERM),
+    ]
+}
+
+fn user_namespaces() -> Vec<Rule> {
+    vec![
+        Rule::refuse(libc::SYS_unshare, EPERM).when(0, HasAny(libc::CLONE_NEWUSER)),
+        Rule::refuse(libc::SYS_clone, EPERM).when(0, HasAny(libc::CLONE_NEWUSER)),
+        // Its flags lie in memory, which a filter cannot read. Callers fall back to `clone`.
+        Rule::refuse(libc::SYS_clone3, ENOSYS),
+    ]
+}
+
+/// What the cell writes belongs to root on the host, where a set-id bit would be a way to root.
+fn set_id_files() -> Vec<Rule> {
+    const SET_ID: c_int = 0o6000;
+    const CREATES: c_int = libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY);
+    let with_mode = |call, mode| Rule::refuse(call, EPERM).when(mode, HasAny(SET_ID));
+    vec![
+        with_mode(libc::SYS_fchmod, 1),
+        with_mode(libc::SYS_fchmodat, 2),
+        with_mode(SYS_FCHMODAT2, 2),
+        with_mode(libc::SYS_mknodat, 2),
+        with_mode(libc::SYS_openat, 3).when(2, HasAny(CREATES)),
+        // Its mode lies in memory. Callers fall back to `openat`.
+        Rule::refuse(libc::SYS_openat2, ENOSYS),
+        #[cfg(target_arch = "x86_64")]
+        with_mode(libc::SYS_chmod, 1),
+        #[cfg(target_arch = "x86_64")]
+        with_mode(libc::SYS_creat, 1),
+        #[cfg(target_arch = "x86_64")]
+        with_mode(libc::SYS_mknod, 1),
+        #[cfg(target_arch = "x86_64")]
+        with_mode(libc::SYS_open, 2).when(1, HasAny(CREATES)),
+    ]
+}
+
+/// The root of a nested user namespace could give a file capabilities that hold on the host.
+fn file_capabilities() -> [Rule; 4] {
+    [libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, SYS_SETXATTRAT]
+        .map(|call| Rule::refuse(call, EOPNOTSUPP))
+}

@@ -1,0 +1,117 @@
+//! The cell's pid 1: confines itself step by step, then runs the command.
+//!
+//! It is a fresh execution of the binary, with no environment, so it never held a secret.
+
+mod command;
+mod filter;
+mod mounts;
+mod privileges;
+
+use std::ffi::{CStr, OsString};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use rustix::process::Signal;
+use rustix::thread::CapabilitySet;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::filter::Watched;
+pub(crate) use self::privileges::can_refuse_host_sockets;
+use crate::account::Ids;
+use crate::channel::{Channel, Report};
+use crate::error::During;
+use crate::session::Streams;
+use crate::view::{Guards, Layout, OwnFile};
+use crate::{CellError, Step, network};
+
+/// The name under which the binary becomes pid 1.
+pub(crate) const NAME: &CStr = c"cellgate-init";
+
+/// What pid 1 holds until it has confined itself. They count only in the cell's namespaces.
+pub(crate) const CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN
+    .union(CapabilitySet::NET_ADMIN)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP);
+
+/// All that pid 1 is told. A frame follows for each of `prepared`, then for each of `files`.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Blueprint {
+    pub(crate) host_name: String,
+    pub(crate) ids: Ids,
+    pub(crate) layout: Layout,
+    /// Mounts that the supervisor has made, because only the host's root could.
+    pub(crate) prepared: Vec<PathBuf>,
+    pub(crate) guards: Guards,
+    pub(crate) files: Vec<OwnFile>,
+    pub(crate) nested_sandbox: bool,
+    pub(crate) started_by_root: bool,
+    pub(crate) command: Vec<OsString>,
+    pub(crate) environment: Vec<(OsString, OsString)>,
+    pub(crate) streams: Streams,
+}
+
+pub(crate) fn main() -> ! {
+    let Ok(channel) = io::stdin().as_fd().try_clone_to_owned().map(Channel::from) else {
+        std::process::exit(libc::EBADF)
+    };
+    let report = confine_and_run(&channel).unwrap_or_else(Report::failure);
+    // If this fails the supervisor is gone. Either way, leaving kills all else in the cell.
+    let _ = channel.send(&report, &[]);
+    std::process::exit(0)
+}
+
+fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
+    // Leave the owner's terminal behind.
+    rustix::process::setsid().during(Step::StartInit)?;
+
+    let sockets = network::wire()?;
+    channel.send(&Report::Wired, &borrowed(&sockets)).during(Step::Sockets)?;
+    drop(sockets);
+
+    let (mut blueprint, prepared) = receive_blueprint(channel).during(Step::StartInit)?;
+    rustix::system::sethostname(blueprint.host_name.as_bytes()).during(Step::Addresses)?;
+    // Opened as the owner, who can reach them; mounted as the cell's user, who will own the rest.
+    let trees = mounts::open_host_trees(&blueprint.layout, prepared).during(Step::Mounts)?;
+    privileges::become_user(blueprint.ids).during(Step::MapIds)?;
+    // After the change of user, which clears it. An earlier death shows as a closed channel.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).during(Step::StartInit)?;
+    let proc = mounts::build_view(&blueprint, trees)?;
+
+    privileges::drop_all().during(Step::DropPrivileges)?;
+    if !blueprint.nested_sandbox && can_refuse_host_sockets() {
+        privileges::refuse_host_sockets().during(Step::DropPrivileges)?;
+    }
+    let listener =
+        filter::install(blueprint.nested_sandbox, blueprint.started_by_root).during(Step::Filter)?;
+    // With the cell's own rights, because a kept home may hold links that an earlier cell planted.
+    for file in std::mem::take(&mut blueprint.files) {
+        file.write_if_in_home().during(Step::Files)?;
+    }
+
+    let (inbound, inbound_peer) = Channel::pair().during(Step::StartInit)?;
+    let handles: Vec<OwnedFd> = [proc, inbound_peer].into_iter().chain(listener).collect();
+    channel.send(&Report::Confined, &borrowed(&handles)).during(Step::StartInit)?;
+    drop(handles);
+
+    let ((), _) = channel.receive().during(Step::Supervise)?;
+    command::run(&blueprint, channel, &inbound)
+}
+
+fn receive_blueprint(channel: &Channel) -> io::Result<(Blueprint, mounts::Trees)> {
+    let (mut blueprint, _) = channel.receive::<Blueprint>()?;
+    let mut prepared = mounts::Trees::new();
+    for path in &blueprint.prepared {
+        prepared.insert(path.clone(), channel.receive_frame()?.1.required()?);
+    }
+    for file in &mut blueprint.files {
+        file.content = channel.receive_frame()?.0;
+    }
+    Ok((blueprint, prepared))
+}
+
+fn borrowed(descriptors: &[OwnedFd]) -> Vec<BorrowedFd<'_>> {
+    descriptors.iter().map(AsFd::as_fd).collect()
+}

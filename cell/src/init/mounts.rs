@@ -1,0 +1,193 @@
+//! Builds the planned view of the files, and leaves the host's behind.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags,
+};
+
+use super::Blueprint;
+use crate::error::{At, During};
+use crate::sys::confine::{restrict_mount, restrict_tree};
+use crate::view::{Guard, Layout, Mount, OwnFile, Placement, READ_ONLY, WRITABLE, copy_tree};
+use crate::{CellError, Step};
+
+/// Mounts that are not attached yet, by where they will go.
+pub(super) type Trees = BTreeMap<PathBuf, OwnedFd>;
+
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+const UNREADABLE_FILE: &str = "/run/cellgate/.mounts/file";
+const UNREADABLE_DIRECTORY: &str = "/run/cellgate/.mounts/directory";
+const STAGING: &str = "/run/cellgate/.mounts";
+
+/// Adds to `trees` every part of the host that the layout shares.
+pub(super) fn open_host_trees(layout: &Layout, mut trees: Trees) -> io::Result<Trees> {
+    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    for (path, mount) in layout.mounts() {
+        if let Some(source) = mount.source(path)
+            && !trees.contains_key(path)
+        {
+            let tree = copy_tree(source).at(source)?;
+            restrict_tree(&tree, mount.attributes(), None).at(source)?;
+            trees.insert(path.to_owned(), tree);
+        }
+    }
+    Ok(trees)
+}
+
+/// Returns the cell's `/proc`.
+pub(super) fn build_view(blueprint: &Blueprint, mut trees: Trees) -> Result<OwnedFd, CellError> {
+    let layout = &blueprint.layout;
+    // The kernel grants these two only while the host's are in view.
+    let proc = new_proc(blueprint.nested_sandbox).during(Step::Proc)?;
+    trees.insert("/proc".into(), proc.try_clone().during(Step::Proc)?);
+    // A container that covers parts of /sys gets none. Few programs miss it.
+    trees.extend(new_file_system("sysfs", &[], READ_ONLY).map(|sys| ("/sys".into(), sys)));
+
+    let umask = rustix::process::umask(Mode::from_raw_mode(0o022));
+    attach_all(layout, trees).during(Step::Mounts)?;
+    for (link, target) in layout.links() {
+        make_link(link, target).at(link).during(Step::Mounts)?;
+    }
+    place_files(&blueprint.files).during(Step::Files)?;
+    for (path, guard) in &blueprint.guards {
+        apply(*guard, path).at(path).during(Step::Mounts)?;
+    }
+    for (path, _) in layout.mounts().filter(|(_, mount)| **mount == Mount::Skeleton) {
+        File::open(path).and_then(|top| restrict_mount(top, READ_ONLY)).at(path).during(Step::Mounts)?;
+    }
+    rustix::process::umask(umask);
+    std::env::set_current_dir(layout.start()).at(layout.start()).during(Step::Mounts)?;
+    Ok(proc)
+}
+
+/// Read-only, so that no program can write to another's memory through it.
+fn new_proc(nested_sandbox: bool) -> io::Result<OwnedFd> {
+    let access = if nested_sandbox { WRITABLE } else { READ_ONLY };
+    new_file_system("proc", &[], access | MountAttrFlags::MOUNT_ATTR_NOEXEC)
+}
+
+fn attach_all(layout: &Layout, mut trees: Trees) -> io::Result<()> {
+    for (path, mount) in layout.mounts() {
+        let tree = match mount {
+            Mount::Skeleton => new_file_system("tmpfs", &[("mode", "0755")], WRITABLE),
+            Mount::Scratch if path == layout.home() => {
+                new_file_system("tmpfs", &[("mode", "0700")], WRITABLE)
+            }
+            Mount::Scratch => new_file_system("tmpfs", &[("mode", "1777")], WRITABLE),
+            Mount::Terminals => {
+                new_file_system("devpts", &[("ptmxmode", "0666")], MountAttrFlags::MOUNT_ATTR_NOSUID)
+            }
+            _ => match trees.remove(path) {
+                Some(tree) => Ok(tree),
+                None => continue,
+            },
+        };
+        let attached = if path == Path::new("/") { become_root(&tree?) } else { attach(&tree?, path) };
+        attached.at(path)?;
+    }
+    DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link))
+}
+
+fn new_file_system(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlags) -> io::Result<OwnedFd> {
+    let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in [("source", kind)].iter().chain(options) {
+        mount::fsconfig_set_string(&context, *key, *value)?;
+    }
+    mount::fsconfig_create(&context)?;
+    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}
+
+fn become_root(tree: &OwnedFd) -> io::Result<()> {
+    cover(Path::new("/"), tree)?;
+    rustix::process::fchdir(tree)?;
+    // This stacks the old root on the new one, from where it can be detached.
+    rustix::process::pivot_root(".", ".")?;
+    Ok(mount::unmount(".", UnmountFlags::DETACH)?)
+}
+
+fn attach(tree: &OwnedFd, path: &Path) -> io::Result<()> {
+    let place = make_path(path, FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode).is_dir())?;
+    let by_descriptor = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(mount::move_mount(tree, "", place, "", by_descriptor)?)
+}
+
+/// Opens `path`, creating what is missing. It follows no link: a cell may have planted one.
+fn make_path(path: &Path, is_directory: bool) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut place = rustix::fs::open("/", flags, Mode::empty())?;
+    let mut names = path.components().filter(|part| matches!(part, Component::Normal(_))).peekable();
+    while let Some(name) = names.next() {
+        let (made, flags) = if is_directory || names.peek().is_some() {
+            (rustix::fs::mkdirat(&place, name, Mode::from_raw_mode(0o755)), flags | OFlags::DIRECTORY)
+        } else {
+            (rustix::fs::mknodat(&place, name, FileType::RegularFile, Mode::RUSR, 0), flags)
+        };
+        if made != Err(Errno::EXIST) {
+            made?;
+        }
+        place = rustix::fs::openat(&place, name, flags, Mode::empty())?;
+    }
+    Ok(place)
+}
+
+fn make_link(link: &Path, target: &Path) -> io::Result<()> {
+    let directory = make_path(link.parent().unwrap_or(link), true)?;
+    let name = link.file_name().unwrap_or_default();
+    // A kept home has the link from the last run, or what a cell put in its place.
+    let _ = rustix::fs::unlinkat(&directory, name, rustix::fs::AtFlags::empty());
+    Ok(rustix::fs::symlinkat(target, directory, name)?)
+}
+
+fn place_files(files: &[OwnFile]) -> io::Result<()> {
+    fs::create_dir(STAGING)?;
+    File::options().write(true).create_new(true).mode(0o000).open(UNREADABLE_FILE)?;
+    DirBuilder::new().mode(0o000).create(UNREADABLE_DIRECTORY)?;
+    for (number, file) in files.iter().enumerate() {
+        if file.placement == Placement::New {
+            make_path(file.path.parent().unwrap_or(&file.path), true)?;
+            fs::write(&file.path, &file.content).at(&file.path)?;
+        } else if file.placement == Placement::Over {
+            let staged = Path::new(STAGING).join(number.to_string());
+            fs::write(&staged, &file.content)?;
+            cover_read_only(&file.path, &staged).at(&file.path)?;
+        }
+    }
+    Ok(())
+}
+
+/// The kernel refuses to rename or remove a name that something is mounted on.
+fn apply(guard: Guard, path: &Path) -> io::Result<()> {
+    match guard {
+        Guard::Anchor => cover(path, copy_tree(path)?),
+        Guard::Freeze => cover_read_only(path, path),
+        Guard::Hide if fs::symlink_metadata(path)?.is_dir() => {
+            cover_read_only(path, UNREADABLE_DIRECTORY.as_ref())
+        }
+        Guard::Hide => cover_read_only(path, UNREADABLE_FILE.as_ref()),
+    }
+}
+
+fn cover_read_only(path: &Path, with: &Path) -> io::Result<()> {
+    let tree = copy_tree(with)?;
+    restrict_tree(&tree, READ_ONLY, None)?;
+    cover(path, tree)
+}
+
+/// A link at `path` is itself covered, so it does not matter where it leads.
+fn cover(path: &Path, tree: impl AsFd) -> io::Result<()> {
+    Ok(mount::move_mount(tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}

@@ -1,0 +1,54 @@
+//! What pid 1 gives up, for itself and for all that it starts.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+use rustix::process::{DumpableBehavior, Gid, Uid};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use crate::account::Ids;
+use crate::sys::confine;
+
+pub(super) fn become_user(ids: Ids) -> io::Result<()> {
+    if ids.drop_groups {
+        thread::set_thread_groups(&[])?;
+    }
+    let (user, group) = (Uid::from_raw(ids.user), Gid::from_raw(ids.group));
+    thread::set_thread_res_gid(group, group, group)?;
+    thread::set_thread_res_uid(user, user, user)?;
+    Ok(())
+}
+
+pub(super) fn drop_all() -> io::Result<()> {
+    for bit in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(Errno::INVAL) => break, // Past the last capability that this kernel has.
+            result => result?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    thread::set_no_new_privs(true)?;
+    // The cell runs as the same user, and must not reach pid 1's memory or descriptors.
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+pub(crate) fn can_refuse_host_sockets() -> bool {
+    confine::landlock_version() >= 9
+}
+
+/// Refuses every Unix socket file whose server is outside the cell. It also forbids mounting, so
+/// a cell with a nested sandbox cannot have it.
+pub(super) fn refuse_host_sockets() -> io::Result<()> {
+    // Every Landlock domain forbids moves between directories unless it grants them.
+    const MOVE_BETWEEN_DIRECTORIES: u64 = 1 << 13;
+    const REACH_OUTSIDE_SOCKETS: u64 = 1 << 16;
+    let root = File::open("/")?;
+    confine::landlock(
+        MOVE_BETWEEN_DIRECTORIES | REACH_OUTSIDE_SOCKETS,
+        MOVE_BETWEEN_DIRECTORIES,
+        root.as_fd(),
+    )
+}

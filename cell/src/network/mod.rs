@@ -1,0 +1,148 @@
+//! The cell's network: no link to anything, and sockets that receive whatever it tries to send.
+
+mod capture;
+mod netlink;
+mod refused;
+mod routes;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::{fs, io};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+
+pub use self::refused::{RefusedDatagram, RefusedDatagrams};
+use crate::channel::Descriptors;
+use crate::error::During;
+use crate::sys::socket::{self, Envelope};
+use crate::{CellError, Identity, Step};
+
+/// The cell's own address, and its resolver's. It is never given to a name.
+pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+const OWN_ADDRESS_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xce11, 0, 0, 0, 0, 0, 1);
+/// Where captured connections are delivered, on the cell's loopback.
+const CAPTURE_PORT: u16 = 1;
+const DNS_PORT: u16 = 53;
+
+/// Everything that a cell sends arrives on one of these. All are non-blocking.
+pub struct Network {
+    /// An accepted socket's local address is the one the program dialled. Port 53 is DNS over TCP.
+    pub listeners: Vec<TcpListener>,
+    /// DNS over UDP, to whichever address.
+    pub dns: DnsSocket,
+    /// Every other datagram. The sender has already been given an error.
+    pub refused: RefusedDatagrams,
+}
+
+impl Network {
+    /// Takes over the sockets that [`wire`] returned.
+    pub(crate) fn adopt(mut sockets: Descriptors, identity: Identity) -> io::Result<Self> {
+        Ok(Self {
+            dns: DnsSocket(sockets.required()?),
+            refused: RefusedDatagrams::new(sockets.required()?, identity),
+            listeners: sockets.map(TcpListener::from).collect(),
+        })
+    }
+}
+
+/// Receives the cell's DNS queries over UDP.
+#[derive(Debug)]
+pub struct DnsSocket(OwnedFd);
+
+/// Who sent a query, and which resolver they expect the answer from.
+#[derive(Clone, Debug)]
+pub struct ReplyTo(Envelope);
+
+impl DnsSocket {
+    /// Reads one query into `buffer` and returns its length.
+    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<(usize, ReplyTo)> {
+        socket::receive_datagram(self, buffer).map(|(length, envelope)| (length, ReplyTo(envelope)))
+    }
+
+    /// Sends `answer` from the address that the query went to.
+    pub fn reply(&self, to: &ReplyTo, answer: &[u8]) -> io::Result<()> {
+        socket::answer_datagram(self, to.0.clone(), answer)
+    }
+}
+
+impl AsFd for DnsSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsRawFd for DnsSocket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// Whether traffic to `address` stays within the cell.
+pub(crate) fn stays_in_cell(address: IpAddr) -> bool {
+    address.is_loopback() || address.is_unspecified() || address == OWN_ADDRESS || address == OWN_ADDRESS_V6
+}
+
+/// Wires the calling process's network namespace, and returns the sockets of a [`Network`].
+pub(crate) fn wire() -> Result<Vec<OwnedFd>, CellError> {
+    let ipv6 = fs::exists("/proc/sys/net/ipv6").during(Step::Addresses)?;
+    routes::send_everything_to_loopback(ipv6).during(Step::Addresses)?;
+    capture::install(ipv6).during(Step::Capture)?;
+    // An accepted socket then inherits the mark that names the connecting program.
+    fs::write("/proc/sys/net/ipv4/tcp_fwmark_accept", "1").during(Step::Addresses)?;
+
+    let mut sockets = vec![
+        dns_socket(ipv6).during(Step::Sockets)?,
+        refused::subscribe().during(Step::Capture)?,
+        listener((Ipv4Addr::LOCALHOST, CAPTURE_PORT).into()).during(Step::Sockets)?,
+        listener((OWN_ADDRESS, DNS_PORT).into()).during(Step::Sockets)?,
+    ];
+    if ipv6 {
+        sockets.push(listener((Ipv6Addr::LOCALHOST, CAPTURE_PORT).into()).during(Step::Sockets)?);
+    }
+    Ok(sockets)
+}
+
+fn listener(address: SocketAddr) -> io::Result<OwnedFd> {
+    let listener = transparent_socket(address.is_ipv6(), SocketType::STREAM)?;
+    // Accepted sockets inherit this, so they do not keep the cell from binding their ports.
+    sockopt::set_socket_reuseaddr(&listener, true)?;
+    rustix::net::bind(&listener, &address)?;
+    rustix::net::listen(&listener, i32::MAX)?;
+    Ok(listener)
+}
+
+fn dns_socket(ipv6: bool) -> io::Result<OwnedFd> {
+    let dns = transparent_socket(ipv6, SocketType::DGRAM)?;
+    let any: IpAddr = if ipv6 {
+        sockopt::set_ipv6_v6only(&dns, false)?;
+        socket::set_option(&dns, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
+        Ipv6Addr::UNSPECIFIED.into()
+    } else {
+        socket::set_option(&dns, libc::SOL_IP, libc::IP_PKTINFO, 1)?;
+        Ipv4Addr::UNSPECIFIED.into()
+    };
+    rustix::net::bind(&dns, &SocketAddr::new(any, DNS_PORT))?;
+    Ok(dns)
+}
+
+/// A socket that may speak for addresses that are not its own.
+fn transparent_socket(ipv6: bool, kind: SocketType) -> io::Result<OwnedFd> {
+    let transparent = new_socket(ipv6, kind)?;
+    let (level, name) =
+        if ipv6 { (libc::SOL_IPV6, libc::IPV6_TRANSPARENT) } else { (libc::SOL_IP, libc::IP_TRANSPARENT) };
+    socket::set_option(&transparent, level, name, 1)?;
+    Ok(transparent)
+}
+
+pub(crate) fn new_socket(ipv6: bool, kind: SocketType) -> io::Result<OwnedFd> {
+    let family = if ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?)
+}
+
+/// An address as the kernel takes it.
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}

@@ -1,0 +1,123 @@
+//! The programs that a tool starts to do its own work. They count as the tool when it started them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use walkdir::WalkDir;
+
+use super::file::{Found, is_executable};
+use super::lookup::{Lookup, version_manager};
+use crate::view::{Layout, rustup_home};
+
+/// The real paths of a tool's helpers, or of directories that hold only them.
+pub(super) struct Helpers(Vec<PathBuf>);
+
+impl Helpers {
+    pub(super) fn of(tool: &Found, lookup: &Lookup) -> Self {
+        let name = tool.path.file_name().unwrap_or_default().to_string_lossy();
+        let mut places = private_directories(&tool.real);
+        places.extend(npm_package(&tool.real));
+        if tool.real.ends_with("git") {
+            places.extend(
+                ["ssh", "git-lfs"].iter().filter_map(|name| lookup.every(name).next()).map(|it| it.real),
+            );
+        }
+        if let Some(manager) = version_manager(&tool.path) {
+            places.extend(["bin", "libexec"].map(|part| manager.join(part)));
+            // What a shim runs when the chosen version is "system".
+            places.extend(
+                lookup.every(&name).find(|other| version_manager(&other.path).is_none()).map(|it| it.real),
+            );
+        }
+        if Found::at(&tool.path.with_file_name("rustup")).is_some_and(|rustup| rustup.id == tool.id) {
+            places.extend(behind_rustup(&name));
+        }
+        Self(places.iter().filter_map(|place| place.canonicalize().ok()).collect())
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn include(&self, real_path: &Path) -> bool {
+        self.0.iter().any(|place| real_path.starts_with(place))
+    }
+
+    /// The helpers that the cell could overwrite.
+    pub(super) fn writable_files(&self, layout: &Layout) -> Vec<Found> {
+        let entries =
+            self.0.iter().filter(|place| layout.is_writable(place)).flat_map(WalkDir::new).flatten();
+        entries
+            .filter(|entry| is_executable(entry.path()))
+            .filter_map(|entry| Found::at(entry.path()))
+            .collect()
+    }
+}
+
+/// `PREFIX/lib/NAME` and its like, or the whole of an application's folder in /opt.
+fn private_directories(tool: &Path) -> Vec<PathBuf> {
+    let (Some(directory), Some(name)) = (tool.parent(), tool.file_name().and_then(|name| name.to_str()))
+    else {
+        return Vec::new();
+    };
+    if !directory.ends_with("bin") && !directory.ends_with("sbin") {
+        let is_named_after =
+            directory.file_name().is_some_and(|folder| name.contains(&*folder.to_string_lossy()));
+        let is_application =
+            directory.parent().is_some_and(|above| above.starts_with("/opt")) && is_named_after;
+        return is_application.then(|| directory.to_owned()).into_iter().collect();
+    }
+    let name = match name {
+        "git" => "git-core",
+        "apt" | "apt-get" => "apt/methods",
+        other => other,
+    };
+    ["lib", "lib64", "libexec"].map(|part| directory.with_file_name(part).join(name)).into()
+}
+
+/// The package that a command comes from, and the packages that hold its binary for each platform.
+fn npm_package(tool: &Path) -> Vec<PathBuf> {
+    let is_package = |directory: &&Path| {
+        let mut above = directory.iter().rev().skip(1).map(|name| name.as_encoded_bytes());
+        let parent = above.next().unwrap_or_default();
+        parent == b"node_modules" || (parent.starts_with(b"@") && above.next() == Some(b"node_modules"))
+    };
+    let Some(package) = tool.ancestors().skip(1).find(is_package) else { return Vec::new() };
+    let platform = format!("{}-linux", package.file_name().unwrap_or_default().display());
+    let mut packages = entries_starting_with(package.parent().unwrap_or(package), &platform);
+    packages.push(package.to_owned());
+    packages
+}
+
+/// `cargo`, `cargo-clippy` and so on, in every toolchain.
+fn behind_rustup(name: &str) -> Vec<PathBuf> {
+    let toolchains =
+        rustup_home().map(|home| entries_starting_with(&home.join("toolchains"), "")).unwrap_or_default();
+    toolchains.iter().flat_map(|toolchain| entries_starting_with(&toolchain.join("bin"), name)).collect()
+}
+
+fn entries_starting_with(directory: &Path, prefix: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
+        .map(|entry| entry.path())
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn helpers_are_sought_only_in_the_tools_own_places() {
+        let places = |tool: &str| [private_directories(tool.as_ref()), npm_package(tool.as_ref())].concat();
+        assert!(places("/usr/bin/git").contains(&"/usr/lib/git-core".into()));
+        assert!(places("/usr/bin/apt-get").contains(&"/usr/lib/apt/methods".into()));
+        assert!(
+            places("/x/node_modules/@maker/agent/bin/cli.js")
+                .contains(&"/x/node_modules/@maker/agent".into())
+        );
+        assert_eq!(places("/opt/google/chrome/google-chrome"), [Path::new("/opt/google/chrome")]);
+        assert!(places("/opt/scripts/deploy").is_empty());
+    }
+}

@@ -1,0 +1,127 @@
+//! Which files a policy's `programs` stand for, and which of them a running process is.
+//!
+//! Everything is resolved once, before the cell starts, and remembered by device and inode.
+
+mod file;
+mod helpers;
+mod judge;
+mod lookup;
+mod script;
+mod taint;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use cellgate_policy_lang::{Policy, Program, Selector, SelectorKind};
+
+pub(crate) use self::file::{FileId, OpenFile, is_executable};
+use self::file::{Found, Pin};
+use self::helpers::Helpers;
+pub(crate) use self::judge::{Identified, Start};
+use self::lookup::Lookup;
+use self::script::Interpreter;
+pub(crate) use self::script::interpreter_path;
+use crate::view::Layout;
+
+/// The programs that a policy names, as installed on this host.
+#[derive(Default)]
+pub struct Programs {
+    named: HashMap<FileId, Named>,
+    /// Named files that the cell could replace, and so give another inode.
+    replaceable: HashMap<PathBuf, FileId>,
+    /// How each named file, interpreter and writable helper was when the cell started.
+    pins: HashMap<FileId, Pin>,
+    helpers: Vec<(Selector, Helpers)>,
+    globs: Vec<Selector>,
+    /// The paths by which the named files and their interpreters were found.
+    files: Vec<PathBuf>,
+    missing: Vec<Selector>,
+    lookup: Lookup,
+}
+
+struct Named {
+    selectors: Vec<Selector>,
+    /// Present if the file is a script.
+    interpreter: Option<Interpreter>,
+}
+
+impl Programs {
+    /// Resolves the policy's programs as a cell started here would.
+    pub fn resolve(policy: &Policy) -> Self {
+        Self::within(policy, &Layout::declared(policy).unwrap_or_else(|_| Layout::system()))
+    }
+
+    pub(crate) fn within(policy: &Policy, layout: &Layout) -> Self {
+        let mut programs = Self { lookup: Lookup::outside_writable(layout), ..Self::default() };
+        for selector in policy.selectors() {
+            let found = programs.lookup.selector(selector);
+            if matches!(selector.kind(), SelectorKind::Glob) {
+                programs.globs.push(selector.clone());
+            }
+            if found.is_empty() {
+                programs.missing.push(selector.clone());
+            }
+            for file in found {
+                programs.add(selector, &file, layout);
+            }
+        }
+        programs
+    }
+
+    fn add(&mut self, selector: &Selector, file: &Found, layout: &Layout) {
+        let interpreter = Interpreter::of(&file.real, &self.lookup);
+        let helpers = Helpers::of(file, &self.lookup);
+        let interpreters = interpreter.iter().flat_map(|interpreter| &interpreter.files);
+        for needed in interpreters.chain([file]) {
+            self.files.push(needed.path.clone());
+            self.pin(needed, layout);
+        }
+        helpers.writable_files(layout).iter().for_each(|helper| self.pin(helper, layout));
+        if !helpers.is_empty() {
+            self.helpers.push((selector.clone(), helpers));
+        }
+        if layout.is_writable(&file.real) {
+            self.replaceable.insert(file.real.clone(), file.id);
+        }
+        let named = self.named.entry(file.id).or_insert(Named { selectors: Vec::new(), interpreter });
+        if !named.selectors.contains(selector) {
+            named.selectors.push(selector.clone());
+        }
+    }
+
+    fn pin(&mut self, file: &Found, layout: &Layout) {
+        self.pins.entry(file.id).or_insert_with(|| Pin::of(file, layout.is_writable(&file.real)));
+    }
+
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
+        let distinct: std::collections::BTreeSet<&Path> = self.files.iter().map(PathBuf::as_path).collect();
+        distinct.into_iter()
+    }
+
+    /// The selectors that name nothing installed.
+    pub fn missing(&self) -> &[Selector] {
+        &self.missing
+    }
+
+    /// How a cell would see this program if it were started directly. `None` if it is not installed.
+    pub fn identify(&self, name_or_path: &str) -> Option<Program> {
+        let file = if name_or_path.contains('/') {
+            Found::at(name_or_path.as_ref())?
+        } else {
+            self.lookup.every(name_or_path).next()?
+        };
+        let matched = self.named.get(&file.id).map(|named| named.selectors.clone()).unwrap_or_default();
+        let interpreter =
+            Interpreter::of(&file.real, &self.lookup).and_then(|it| it.files.into_iter().next());
+        Some(match interpreter {
+            Some(interpreter) => {
+                // A rule that names the interpreter covers every script.
+                let general =
+                    self.named.get(&interpreter.id).into_iter().flat_map(|named| named.selectors.clone());
+                let matched = matched.into_iter().chain(general).collect();
+                Program { path: interpreter.real, script: Some(file.real), matched, ..Program::default() }
+            }
+            None => Program { path: file.real, matched, ..Program::default() },
+        })
+    }
+}

@@ -1,0 +1,149 @@
+//! Scripts: which interpreter runs one, and which script an interpreter was started on.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::file::{FileId, Found};
+use super::lookup::{Lookup, with_versions};
+
+/// The kernel reads no more of a `#!` line than this.
+const FIRST_LINE_LIMIT: u64 = 256;
+
+/// What is known about one language's interpreters.
+pub(super) struct Language {
+    /// Without any version number.
+    names: &'static [&'static str],
+    extensions: &'static [&'static str],
+    /// Options that may precede the script: they take no value and run no other code.
+    plain_options: &'static [&'static str],
+    /// Variables that list files or directories to load code from.
+    pub(super) code_paths: &'static [&'static str],
+    /// Variables that hold command-line options.
+    pub(super) options: &'static [&'static str],
+}
+
+const LANGUAGES: &[Language] = &[
+    Language {
+        names: &["python3", "python", "pypy"],
+        extensions: &["py"],
+        plain_options: &["-u", "-B", "-E", "-I", "-O", "-OO", "-P", "-s", "-S"],
+        code_paths: &["PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONPYCACHEPREFIX"],
+        options: &[],
+    },
+    Language {
+        names: &["node", "nodejs", "bun"],
+        extensions: &["js", "mjs", "cjs"],
+        plain_options: &["--no-warnings", "--no-deprecation", "--enable-source-maps"],
+        code_paths: &["NODE_PATH"],
+        options: &["NODE_OPTIONS", "BUN_OPTIONS"],
+    },
+    Language {
+        names: &["sh", "bash", "dash", "zsh"],
+        extensions: &["sh"],
+        plain_options: &["-e", "-u", "-x", "-eu", "-ex"],
+        code_paths: &["BASH_ENV", "ZDOTDIR"],
+        options: &[],
+    },
+    Language {
+        names: &["perl"],
+        extensions: &["pl"],
+        plain_options: &["-w", "-T"],
+        code_paths: &["PERL5LIB", "PERLLIB"],
+        options: &["PERL5OPT"],
+    },
+    Language {
+        names: &["ruby"],
+        extensions: &["rb"],
+        plain_options: &["-w"],
+        code_paths: &["RUBYLIB"],
+        options: &["RUBYOPT"],
+    },
+];
+
+impl Language {
+    pub(super) fn of_interpreter(path: &Path) -> Option<&'static Self> {
+        let name = path.file_name()?.to_str()?.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        LANGUAGES.iter().find(|language| language.names.contains(&name))
+    }
+
+    /// Where the script is among an interpreter's arguments, if only plain options precede it.
+    pub(super) fn script_position(&self, arguments: &[OsString]) -> Option<usize> {
+        let is_plain = |argument: &OsString| self.plain_options.iter().any(|option| argument == option);
+        arguments.iter().position(|argument| !is_plain(argument))
+    }
+}
+
+/// What may run a named script.
+pub(super) struct Interpreter {
+    pub(super) files: Vec<Found>,
+    /// What the `#!` line puts before the script.
+    pub(super) options: Vec<OsString>,
+}
+
+impl Interpreter {
+    /// `None` if the file is not a script.
+    pub(super) fn of(script: &Path, lookup: &Lookup) -> Option<Self> {
+        let by_name = |name: &str| lookup.every(name).flat_map(with_versions).collect::<Vec<_>>();
+        let Some((program, argument)) = first_line(script) else {
+            let extension = script.extension().and_then(OsStr::to_str)?;
+            let language = LANGUAGES.iter().find(|language| language.extensions.contains(&extension))?;
+            return Some(Self {
+                files: language.names.iter().flat_map(|name| by_name(name)).collect(),
+                options: Vec::new(),
+            });
+        };
+        if program.ends_with("env") {
+            let mut words =
+                argument.split_whitespace().skip_while(|word| word.starts_with('-') || word.contains('='));
+            let files = words.next().map(by_name).unwrap_or_default();
+            return Some(Self { files, options: words.map(OsString::from).collect() });
+        }
+        let options = (!argument.is_empty()).then(|| argument.into()).into_iter().collect();
+        Some(Self { files: Found::at(&program).into_iter().flat_map(with_versions).collect(), options })
+    }
+
+    pub(super) fn is(&self, executable: FileId) -> bool {
+        self.files.iter().any(|file| file.id == executable)
+    }
+}
+
+/// The program that a script's `#!` line names.
+pub(crate) fn interpreter_path(script: &Path) -> Option<PathBuf> {
+    first_line(script).map(|(program, _)| program)
+}
+
+/// The program on a `#!` line, and the rest of the line.
+fn first_line(script: &Path) -> Option<(PathBuf, String)> {
+    let mut start = Vec::new();
+    script
+        .is_file()
+        .then(|| File::open(script))?
+        .ok()?
+        .take(FIRST_LINE_LIMIT)
+        .read_to_end(&mut start)
+        .ok()?;
+    let text = String::from_utf8_lossy(start.strip_prefix(b"#!")?);
+    let line = text.lines().next()?.trim();
+    let (program, argument) = line.split_once([' ', '\t']).unwrap_or((line, ""));
+    Some((program.into(), argument.trim().to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_option_that_could_run_other_code_is_never_skipped() {
+        let position = |interpreter: &str, arguments: &[&str]| {
+            let arguments: Vec<OsString> = arguments.iter().map(Into::into).collect();
+            Language::of_interpreter(interpreter.as_ref()).unwrap().script_position(&arguments)
+        };
+        assert_eq!(position("/usr/bin/python3.11", &["-u", "-I", "a.py"]), Some(2));
+        assert_eq!(position("/usr/bin/python3.11", &["-c", "a.py"]), Some(0));
+        assert_eq!(position("/usr/bin/perl", &["-I", "a.pl", "b.pl"]), Some(0));
+        assert_eq!(position("/usr/bin/bash", &["-s", "a.sh"]), Some(0));
+        assert!(Language::of_interpreter("/usr/bin/curl".as_ref()).is_none());
+    }
+}

@@ -1,0 +1,170 @@
+//! Follows the running command from outside: its streams, its terminal and the owner's signals.
+
+mod relay;
+mod streams;
+mod terminal;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
+use rustix::event::{PollFd, PollFlags};
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::SignalOnly;
+
+use self::relay::Relays;
+pub(crate) use self::streams::Streams;
+use self::terminal::Terminal;
+use crate::channel::{Channel, Order, Report};
+use crate::error::During;
+use crate::{CellError, Step, sys};
+
+const HANDLED: [i32; 9] = [SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH];
+
+/// How a cell's command ended.
+#[derive(Clone, Debug)]
+pub struct Exit {
+    code: u8,
+    failure: Option<String>,
+}
+
+impl Exit {
+    /// As a shell gives it: 128 plus the signal that killed it; 126 or 127 if it could not start.
+    pub fn code(&self) -> u8 {
+        self.code
+    }
+
+    /// Why the command could not start.
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
+    }
+
+    fn killed() -> Self {
+        Self { code: 128 + 9, failure: None }
+    }
+}
+
+/// Starts the command and follows it. `end_cell` returns once the cell is empty.
+pub(crate) fn run(channel: &Channel, streams: Streams, end_cell: impl FnOnce()) -> Result<Exit, CellError> {
+    let mut session = match Session::start(channel, streams) {
+        Ok(session) => session,
+        Err(error) => {
+            end_cell();
+            return killed_or(error);
+        }
+    };
+    let exit = session.follow().or_else(killed_or);
+    end_cell();
+    session.finish();
+    exit
+}
+
+/// The channel closes without a report only if pid 1 was killed.
+fn killed_or(error: CellError) -> Result<Exit, CellError> {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    match error {
+        CellError::Failed { step: Step::Supervise, cause }
+            if matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) =>
+        {
+            Ok(Exit::killed())
+        }
+        error => Err(error),
+    }
+}
+
+struct Session<'a> {
+    channel: &'a Channel,
+    signals: SignalDelivery<UnixStream, SignalOnly>,
+    terminal: Option<Terminal>,
+    relays: Relays,
+    /// The owner asked for the stop that the command is about to report.
+    stop_requested: bool,
+}
+
+impl<'a> Session<'a> {
+    fn start(channel: &'a Channel, streams: Streams) -> Result<Self, CellError> {
+        let (receiver, sender) = UnixStream::pair().during(Step::Streams)?;
+        let signals =
+            SignalDelivery::with_pipe(receiver, sender, SignalOnly, HANDLED).during(Step::Streams)?;
+        channel.send(&(), &[]).during(Step::Supervise)?;
+        let (_, mut ends) = channel.report(Step::Supervise)?;
+        let terminal = streams.has_terminal().then(|| Terminal::attach(ends.required()?, streams));
+        let terminal = terminal.transpose().during(Step::Streams)?;
+        let relays = Relays::start(streams, ends).during(Step::Streams)?;
+        // The command starts only now, so that it finds its terminal's size and modes in place.
+        channel.send(&(), &[]).during(Step::Supervise)?;
+        Ok(Self { channel, signals, terminal, relays, stop_requested: false })
+    }
+
+    fn follow(&mut self) -> Result<Exit, CellError> {
+        loop {
+            let ready = self.wait().during(Step::Streams)?;
+            for signal in self.signals.pending() {
+                self.on_signal(signal);
+            }
+            if let Some(terminal) = &mut self.terminal {
+                terminal.exchange(ready.keys);
+            }
+            if !ready.report {
+                continue;
+            }
+            match self.channel.report(Step::Supervise)?.0 {
+                Report::Exited { code, failure } => return Ok(Exit { code, failure }),
+                _stopped => self.on_stop().during(Step::Streams)?,
+            }
+        }
+    }
+
+    fn wait(&self) -> io::Result<Ready> {
+        let own = [self.channel.as_fd(), self.signals.get_read().as_fd()];
+        let mut sources: Vec<_> = own.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).into();
+        sources.extend(self.terminal.as_ref().map(Terminal::screen));
+        sources.extend(self.terminal.as_ref().and_then(Terminal::keys));
+        let timeout = self.terminal.as_ref().and_then(Terminal::next_look);
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut sources, timeout.as_ref()))?;
+        let is_ready =
+            |index| sources.get(index).is_some_and(|source: &PollFd<'_>| !source.revents().is_empty());
+        Ok(Ready { report: is_ready(0), keys: is_ready(3) })
+    }
+
+    fn on_signal(&mut self, signal: i32) {
+        self.stop_requested |= signal == SIGTSTP;
+        match signal {
+            SIGWINCH | SIGCONT => self.terminal.iter().for_each(Terminal::resize),
+            SIGINT | SIGQUIT | SIGTSTP => self.order(&Order::SignalJob(signal)),
+            _ => self.order(&Order::SignalCommand(signal)),
+        }
+    }
+
+    /// The owner's shell must see its job stop when the command does.
+    fn on_stop(&mut self) -> io::Result<()> {
+        if !std::mem::take(&mut self.stop_requested) && self.terminal.is_none() {
+            return Ok(());
+        }
+        if let Some(terminal) = &mut self.terminal {
+            terminal.release();
+        }
+        sys::process::suspend_job()?;
+        if let Some(terminal) = &mut self.terminal {
+            terminal.exchange(false);
+        }
+        self.order(&Order::SignalJob(SIGCONT));
+        Ok(())
+    }
+
+    /// If pid 1 has just ended, its last report is read next.
+    fn order(&self, order: &Order) {
+        let _ = self.channel.send(order, &[]);
+    }
+
+    fn finish(self) {
+        drop(self.terminal);
+        self.relays.finish();
+    }
+}
+
+struct Ready {
+    report: bool,
+    keys: bool,
+}

@@ -1,0 +1,177 @@
+//! Joins the owner's terminal to the cell's own.
+//!
+//! For an interactive command the owner's terminal is raw, and the cell's does the echoing, line
+//! editing and Ctrl-C. In a pipeline the owner's is shared with other programs, so it is left as it
+//! is, unless the command changes the modes of its own, as a password prompt or a pager does.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::{self, LocalModes, OptionalActions::Now, QueueSelector, SpecialCodeIndex, Termios};
+
+use super::Streams;
+use super::relay::write_all;
+
+const LINE_MODES: LocalModes = LocalModes::ECHO.union(LocalModes::ICANON);
+/// No signal tells a running job that it has been brought to the foreground.
+const LOOK_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+
+pub(super) struct Terminal {
+    cells: OwnedFd,
+    keyboard: Option<BorrowedFd<'static>>,
+    screen: BorrowedFd<'static>,
+    streams: Streams,
+    /// Keys that the cell's terminal has had no room for yet.
+    typed: Vec<u8>,
+    initial_modes: LocalModes,
+    interactive: bool,
+    /// The owner's settings, while their terminal is raw.
+    saved: Option<Termios>,
+}
+
+impl Terminal {
+    pub(super) fn attach(cells: OwnedFd, streams: Streams) -> io::Result<Self> {
+        let screen = match streams {
+            Streams { output_is_terminal: true, .. } => stdout(),
+            Streams { errors_is_terminal: true, .. } => stderr(),
+            _ => stdin(),
+        };
+        let interactive = streams.input_is_terminal && streams.output_is_terminal;
+        // In the background, the owner's terminal has the modes of whichever program is in front.
+        let mut modes = termios::tcgetattr(&cells)?;
+        if is_in_foreground(screen) {
+            modes = termios::tcgetattr(screen)?;
+        }
+        // With this, the cell's terminal leaves echoing and editing to the owner's.
+        modes.local_modes.set(LocalModes::EXTPROC, !interactive);
+        termios::tcsetattr(&cells, Now, &modes)?;
+        rustix::io::ioctl_fionbio(&cells, true)?;
+        let keyboard = Some(if streams.input_is_terminal { stdin() } else { screen });
+        let initial_modes = modes.local_modes & LINE_MODES;
+        let mut terminal = Self {
+            cells,
+            keyboard,
+            screen,
+            streams,
+            typed: Vec::new(),
+            initial_modes,
+            interactive,
+            saved: None,
+        };
+        terminal.resize();
+        terminal.take_over();
+        Ok(terminal)
+    }
+
+    /// Ready when the cell has drawn something, or has room for waiting keys.
+    pub(super) fn screen(&self) -> PollFd<'_> {
+        PollFd::new(
+            &self.cells,
+            if self.typed.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT },
+        )
+    }
+
+    /// Ready when the owner has typed something that is the command's to read.
+    pub(super) fn keys(&self) -> Option<PollFd<'_>> {
+        let keyboard = self.keyboard.filter(|_| self.typed.is_empty() && self.may_read_keys())?;
+        Some(PollFd::from_borrowed_fd(keyboard, PollFlags::IN))
+    }
+
+    pub(super) fn next_look(&self) -> Option<Timespec> {
+        self.saved.is_none().then_some(LOOK_AGAIN)
+    }
+
+    /// Moves what is waiting, in both directions.
+    pub(super) fn exchange(&mut self, keys_ready: bool) {
+        self.take_over();
+        self.draw();
+        if keys_ready && self.may_read_keys() {
+            self.read_keys();
+        }
+        if !self.typed.is_empty() {
+            let accepted = rustix::io::write(&self.cells, &self.typed).unwrap_or(0);
+            self.typed.drain(..accepted);
+        }
+    }
+
+    /// The kernel then sends SIGWINCH in the cell.
+    pub(super) fn resize(&self) {
+        let _ = termios::tcgetwinsize(self.screen).and_then(|size| termios::tcsetwinsize(&self.cells, size));
+    }
+
+    /// Gives the owner's terminal back as it was.
+    pub(super) fn release(&mut self) {
+        // Bounded, because a stopped command's other processes may go on drawing.
+        let _ = (0..64).all(|_| self.draw());
+        if let Some(saved) = self.saved.take() {
+            let _ = termios::tcsetattr(self.screen, Now, &saved);
+            // The terminal's answers to the cell's queries must not reach the owner's shell.
+            let _ = termios::tcflush(self.screen, QueueSelector::IFlush);
+        }
+    }
+
+    /// Makes the owner's terminal raw, if the command needs that and this job is in front.
+    fn take_over(&mut self) {
+        if self.saved.is_some() || !is_in_foreground(self.screen) {
+            return;
+        }
+        if !self.interactive {
+            let changed = termios::tcgetattr(&self.cells)
+                .ok()
+                .filter(|it| it.local_modes & LINE_MODES != self.initial_modes);
+            let Some(mut modes) = changed else { return };
+            modes.local_modes.remove(LocalModes::EXTPROC);
+            self.interactive = termios::tcsetattr(&self.cells, Now, &modes).is_ok();
+        }
+        let Ok(saved) = termios::tcgetattr(self.screen) else { return };
+        let mut raw = saved.clone();
+        raw.make_raw();
+        if !self.streams.output_is_terminal {
+            // The rest of the pipeline still prints plain newlines.
+            raw.output_modes = saved.output_modes;
+        }
+        self.saved = termios::tcsetattr(self.screen, Now, &raw).is_ok().then_some(saved);
+        self.resize();
+    }
+
+    /// A terminal that is neither raw by our doing nor in line mode is being read by a pager.
+    fn may_read_keys(&self) -> bool {
+        let in_line_mode =
+            || termios::tcgetattr(self.screen).is_ok_and(|it| it.local_modes.contains(LocalModes::ICANON));
+        is_in_foreground(self.screen)
+            && (self.saved.is_some() || (self.streams.input_is_terminal && in_line_mode()))
+    }
+
+    fn read_keys(&mut self) {
+        let Some(keyboard) = self.keyboard else { return };
+        let mut keys = [0; 4096];
+        match (rustix::io::read(keyboard, &mut keys), termios::tcgetattr(keyboard)) {
+            (Ok(0), Ok(modes)) => self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]),
+            (Ok(length), Ok(_)) => self.typed.extend(keys.iter().take(length)),
+            (Err(rustix::io::Errno::INTR | rustix::io::Errno::AGAIN), _) => {}
+            // The terminal has hung up.
+            _ => self.keyboard = None,
+        }
+    }
+
+    /// Whether there was anything to draw. A screen that has gone away loses it.
+    fn draw(&self) -> bool {
+        let mut drawn = [0; 16384];
+        let length = rustix::io::read(&self.cells, &mut drawn).unwrap_or(0);
+        let _ = write_all(self.screen, drawn.get(..length).unwrap_or_default());
+        length > 0
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+/// A terminal that does not control this process has no foreground, and can be used freely.
+fn is_in_foreground(terminal: BorrowedFd<'_>) -> bool {
+    termios::tcgetpgrp(terminal).map_or(true, |group| group == rustix::process::getpgrp())
+}

@@ -1,0 +1,67 @@
+//! Socket options, and datagrams answered from the address they were sent to.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::{io, mem, ptr};
+
+use libc::{c_int, socklen_t};
+
+use super::checked;
+
+const OPTION_LENGTH: socklen_t = 4;
+
+pub(crate) fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: u32) -> io::Result<()> {
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel reads the four bytes of `value`.
+    checked(unsafe { libc::setsockopt(socket, level, name, ptr::from_ref(&value).cast(), OPTION_LENGTH) })
+        .map(drop)
+}
+
+pub(crate) fn mark(socket: impl AsFd) -> io::Result<u32> {
+    let (socket, mut mark, mut length) = (socket.as_fd().as_raw_fd(), 0_u32, OPTION_LENGTH);
+    let value = ptr::from_mut(&mut mark).cast();
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `mark`.
+    checked(unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_MARK, value, &mut length) })?;
+    Ok(mark)
+}
+
+/// A datagram's sender, and the packet information that says where it was sent.
+#[derive(Clone, Debug)]
+pub(crate) struct Envelope {
+    // Words rather than bytes, for the alignment of `sockaddr` and `cmsghdr`.
+    sender: [u64; 4],
+    sender_length: socklen_t,
+    control: [u64; 8],
+    control_length: usize,
+}
+
+impl Envelope {
+    fn header(&mut self, payload: &mut libc::iovec) -> libc::msghdr {
+        // SAFETY: all zeroes is a valid `msghdr`: null pointers with no length.
+        let mut header: libc::msghdr = unsafe { mem::zeroed() };
+        header.msg_name = self.sender.as_mut_ptr().cast();
+        header.msg_namelen = self.sender_length;
+        header.msg_control = self.control.as_mut_ptr().cast();
+        header.msg_controllen = self.control_length as _;
+        header.msg_iov = payload;
+        header.msg_iovlen = 1;
+        header
+    }
+}
+
+pub(crate) fn receive_datagram(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Envelope)> {
+    let mut envelope = Envelope { sender: [0; 4], sender_length: 32, control: [0; 8], control_length: 64 };
+    let mut payload = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let mut header = envelope.header(&mut payload);
+    // SAFETY: each pointer in `header` leads to a live buffer of the length beside it.
+    let length = checked(unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut header, 0) })?;
+    envelope.sender_length = header.msg_namelen.min(envelope.sender_length);
+    envelope.control_length = header.msg_controllen as _;
+    Ok((length.unsigned_abs(), envelope))
+}
+
+pub(crate) fn answer_datagram(socket: impl AsFd, mut envelope: Envelope, answer: &[u8]) -> io::Result<()> {
+    let mut payload = libc::iovec { iov_base: answer.as_ptr().cast_mut().cast(), iov_len: answer.len() };
+    let header = envelope.header(&mut payload);
+    // SAFETY: each pointer in `header` leads to a live buffer of the length beside it, and is only read.
+    checked(unsafe { libc::sendmsg(socket.as_fd().as_raw_fd(), &header, 0) }).map(drop)
+}

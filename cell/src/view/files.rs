@@ -1,0 +1,168 @@
+//! The files that a cell has in place of the host's.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Layout, Mount};
+use crate::OWN_ADDRESS;
+use crate::account::Account;
+use crate::error::{At, During};
+use crate::{CellError, Step};
+
+/// No daemon of the host is asked, so every name goes to the cell's own resolver.
+const NAME_SERVICES: &str =
+    "passwd: files\ngroup: files\nhosts: files dns\nnetworks: files\nprotocols: files\nservices: files\n";
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct OwnFile {
+    pub(crate) path: PathBuf,
+    pub(crate) placement: Placement,
+    /// Travels in a frame of its own, since a trust bundle is slow to encode.
+    #[serde(skip)]
+    pub(crate) content: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Deserialize, Eq, PartialEq, Serialize)]
+pub(crate) enum Placement {
+    /// Read-only, over the host's file or link.
+    Over,
+    /// Read-only, in a skeleton.
+    New,
+    Home,
+    /// In the home, unless a kept one has such a file already.
+    HomeDefault,
+}
+
+impl OwnFile {
+    pub(crate) fn write_if_in_home(&self) -> io::Result<()> {
+        match self.placement {
+            Placement::Over | Placement::New => return Ok(()),
+            Placement::HomeDefault if self.path.symlink_metadata().is_ok() => return Ok(()),
+            Placement::Home | Placement::HomeDefault => {}
+        }
+        fs::create_dir_all(self.path.parent().unwrap_or(&self.path)).at(&self.path)?;
+        // What an earlier cell left here may be a link or a pipe.
+        let _ = fs::remove_file(&self.path);
+        let mut file =
+            fs::File::options().write(true).create_new(true).mode(0o600).open(&self.path).at(&self.path)?;
+        io::Write::write_all(&mut file, &self.content).at(&self.path)
+    }
+}
+
+pub(crate) fn own_files(
+    layout: &mut Layout,
+    account: &Account,
+    host_name: &str,
+    declared: Vec<(PathBuf, Vec<u8>)>,
+    in_home: Vec<(PathBuf, Vec<u8>)>,
+) -> Result<Vec<OwnFile>, CellError> {
+    let mut files = BTreeMap::new();
+    let standard = system_files(layout, account, host_name).into_iter().chain(ssh_settings());
+    for (path, content) in standard.filter(|(path, _)| path.symlink_metadata().is_ok()).chain(declared) {
+        if let Some((path, placement)) = place(layout, &path).at(&path).during(Step::Plan)? {
+            files.insert(path, (placement, content));
+        }
+    }
+    let home = layout.home();
+    files.extend(
+        git_identity().map(|content| (home.join(".gitconfig"), (Placement::HomeDefault, content.into()))),
+    );
+    files.extend(in_home.into_iter().map(|(path, content)| (home.join(path), (Placement::Home, content))));
+    Ok(files.into_iter().map(|(path, (placement, content))| OwnFile { path, placement, content }).collect())
+}
+
+/// Where and how a file goes. One whose directory the cell does not see is left out.
+fn place(layout: &mut Layout, path: &Path) -> io::Result<Option<(PathBuf, Placement)>> {
+    if path.starts_with("/run/cellgate") {
+        return Ok(Some((path.to_owned(), Placement::New)));
+    }
+    let (Some(Ok(directory)), Some(name)) = (path.parent().map(Path::canonicalize), path.file_name()) else {
+        return Ok(None);
+    };
+    let path = directory.join(name);
+    if path.symlink_metadata().is_ok() {
+        let is_seen = layout.shows(&path) || layout.links().any(|(link, _)| link == path);
+        return Ok(is_seen.then_some((path, Placement::Over)));
+    }
+    if *layout.covering(&directory).1 == Mount::System {
+        layout.make_room_in(&directory)?;
+    }
+    Ok((layout.covering(&path) == (&directory, &Mount::Skeleton)).then_some((path, Placement::New)))
+}
+
+fn system_files(layout: &Layout, account: &Account, host_name: &str) -> [(PathBuf, Vec<u8>); 6] {
+    let (name, user, group, home) =
+        (&account.name, account.inside.user, account.inside.group, layout.home().display());
+    let shell = env::var("SHELL").unwrap_or("/bin/sh".into());
+    [
+        ("/etc/resolv.conf", format!("nameserver {OWN_ADDRESS}\n")),
+        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {host_name}\n")),
+        ("/etc/hostname", format!("{host_name}\n")),
+        ("/etc/nsswitch.conf", NAME_SERVICES.to_owned()),
+        (
+            "/etc/passwd",
+            format!(
+                "root:x:0:0::/root:/bin/sh\n{name}:x:{user}:{group}::{home}:{shell}\n\
+                 nobody:x:65534:65534::/nonexistent:/bin/false\n"
+            ),
+        ),
+        ("/etc/group", format!("root:x:0:\n{name}:x:{group}:\nnogroup:x:65534:\n")),
+    ]
+    .map(|(path, text)| (path.into(), text.into()))
+}
+
+/// ssh refuses included settings unless root or its user owns them, and in a cell root's files
+/// seem to be nobody's. These copies belong to the cell's user.
+fn ssh_settings() -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
+    use std::os::unix::fs::MetadataExt;
+    let included =
+        fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
+    // Fedora's settings include this one in turn.
+    let crypto_policy = Path::new("/etc/crypto-policies/back-ends/openssh.config").to_owned();
+    let is_public =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.mode() & libc::S_IROTH != 0);
+    included
+        .chain([crypto_policy])
+        .filter(is_public)
+        .filter_map(|path| fs::read(&path).ok().map(|text| (path, text)))
+}
+
+/// The owner's name and email, without the rest of their git settings, which can hold tokens.
+fn git_identity() -> Option<String> {
+    let home = env::home_dir()?;
+    let settings = env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from);
+    let texts = [settings.join("git/config"), home.join(".gitconfig")].map(fs::read_to_string);
+    let lines: String = texts.iter().flatten().map(|text| identity_lines(text)).collect();
+    (!lines.is_empty()).then(|| format!("[user]\n{lines}"))
+}
+
+fn identity_lines(settings: &str) -> String {
+    let mut in_user = false;
+    let mut lines = String::new();
+    for line in settings.lines().map(str::trim) {
+        if line.starts_with('[') {
+            in_user = line.to_ascii_lowercase().starts_with("[user]");
+        }
+        let key = line.split_once('=').map(|(key, _)| key.trim().to_ascii_lowercase());
+        if in_user && matches!(key.as_deref(), Some("name" | "email")) {
+            lines += &format!("\t{line}\n");
+        }
+    }
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_name_and_email_leave_the_git_settings() {
+        let settings =
+            "[User]\n  name = A B\n signingkey = k\nemail=a@b.test\n[github]\n name = x\n token = t\n";
+        assert_eq!(identity_lines(settings), "\tname = A B\n\temail=a@b.test\n");
+    }
+}

@@ -1,0 +1,81 @@
+//! Follows a path as the kernel would, and remembers every name that the result depends on.
+
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+pub(crate) struct Trail {
+    /// Each entry that was looked up and exists, links included, by its real path.
+    pub(crate) steps: Vec<PathBuf>,
+    /// The links among the steps, with their text.
+    pub(crate) links: Vec<(PathBuf, PathBuf)>,
+    /// The real path of the file, or of the first name that could not be followed.
+    pub(crate) end: PathBuf,
+    pub(crate) exists: bool,
+}
+
+impl Trail {
+    pub(crate) fn of(path: &Path) -> Self {
+        let mut trail = Self { steps: Vec::new(), links: Vec::new(), end: "/".into(), exists: false };
+        trail.exists = std::path::absolute(path).is_ok_and(|path| trail.follow(&path).is_some());
+        trail
+    }
+
+    fn follow(&mut self, path: &Path) -> Option<()> {
+        for component in path.components() {
+            match component {
+                Component::RootDir => self.end = "/".into(),
+                Component::ParentDir => _ = self.end.pop(),
+                Component::Normal(name) => self.enter(name.as_ref())?,
+                Component::CurDir | Component::Prefix(_) => {}
+            }
+        }
+        Some(())
+    }
+
+    fn enter(&mut self, name: &Path) -> Option<()> {
+        self.end.push(name);
+        let is_link = fs::symlink_metadata(&self.end).ok()?.is_symlink();
+        self.steps.push(self.end.clone());
+        if !is_link {
+            return Some(());
+        }
+        let target = fs::read_link(&self.end).ok().filter(|_| self.links.len() < MAX_LINKS)?;
+        self.links.push((self.end.clone(), target.clone()));
+        self.end.pop();
+        self.follow(&target)
+    }
+
+    /// The steps that are not simply the directories above the end.
+    pub(crate) fn detours(&self) -> impl Iterator<Item = &Path> {
+        self.steps.iter().map(PathBuf::as_path).filter(|step| !self.end.starts_with(step))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_and_the_directories_they_lie_in_are_remembered() {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        fs::create_dir(top.join("side")).unwrap();
+        fs::write(top.join("file"), "").unwrap();
+        symlink("../file", top.join("side/link")).unwrap();
+        symlink("loop", top.join("loop")).unwrap();
+
+        let trail = Trail::of(&top.join("side/link"));
+        assert!(trail.exists);
+        assert_eq!(trail.end, top.join("file"));
+        assert_eq!(trail.detours().collect::<Vec<_>>(), [top.join("side"), top.join("side/link")]);
+
+        let missing = Trail::of(&top.join("absent/file"));
+        assert_eq!((missing.exists, missing.end), (false, top.join("absent")));
+        assert!(!Trail::of(&top.join("loop")).exists);
+    }
+}
