@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
 use secrecy::zeroize::Zeroizing;
+use smallvec::{SmallVec, smallvec};
 
 /// The longest spelling of one byte: `\u0073`.
 pub(super) const LONGEST_SPELLING: usize = 6;
@@ -12,6 +13,9 @@ const SHORTEST_BASE64: usize = 4;
 
 /// Base64 for `***`, so that masked base64 still decodes.
 const BASE64_MASK: &[u8] = b"Kioq";
+
+/// How far into the text each reading has come.
+type Readings = SmallVec<[usize; 2]>;
 
 /// One sequence of bytes that gives a secret away.
 #[derive(PartialEq)]
@@ -56,6 +60,10 @@ impl Form {
         })
     }
 
+    pub(super) fn length(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// The first `length` bytes, or all of them.
     pub(super) fn opening(&self, length: usize) -> &[u8] {
         self.bytes.get(..length).unwrap_or(&self.bytes)
@@ -74,9 +82,10 @@ impl Form {
             return comparison;
         }
         // `%25` is one percent sign or three characters, so several readings can be alive at once.
-        let (mut readings, mut advanced) = (vec![0], Vec::new());
+        let mut readings: Readings = smallvec![0];
         for &wanted in self.bytes.iter() {
-            for at in readings.drain(..) {
+            let mut advanced = Readings::new();
+            for at in readings {
                 let rest = text.get(at..).unwrap_or_default();
                 if rest.first().is_some_and(|&byte| byte == wanted || (byte, wanted) == (b'+', b' ')) {
                     advanced.push(at + 1);
@@ -92,7 +101,7 @@ impl Form {
             }
             advanced.sort_unstable();
             advanced.dedup();
-            std::mem::swap(&mut readings, &mut advanced);
+            readings = advanced;
         }
         comparison.complete = readings.last().copied();
         comparison

@@ -24,6 +24,8 @@ const OPENING: usize = 8;
 /// Finds a set of secrets, as they are or in base64, with any byte percent-encoded or JSON-escaped.
 pub struct Scrubber {
     forms: Vec<Form>,
+    /// The length of the shortest form. Most header values are shorter.
+    shortest: usize,
     openings: AhoCorasick,
     /// The bytes that occur in some form's opening.
     in_opening: ByteSet,
@@ -53,12 +55,13 @@ impl Scrubber {
             .match_kind(MatchKind::LeftmostFirst)
             .build(openings)
             .expect("a few short patterns");
-        Self { forms, openings, in_opening, first }
+        let shortest = forms.iter().map(Form::length).min().unwrap_or_default();
+        Self { forms, shortest, openings, in_opening, first }
     }
 
     /// A copy of `whole` with every secret masked, or `None` if it holds none.
     pub fn mask(&self, whole: &[u8]) -> Option<Vec<u8>> {
-        let matches = self.scan(whole).matches;
+        let matches = self.scan(whole, true).matches;
         if matches.is_empty() {
             return None;
         }
@@ -74,13 +77,14 @@ impl Scrubber {
         ScrubStream::new(Arc::clone(self))
     }
 
-    fn scan(&self, text: &[u8]) -> Scan<'_> {
+    /// `is_last` says that no text follows, so that nothing is unfinished.
+    fn scan(&self, text: &[u8], is_last: bool) -> Scan<'_> {
         let mut scan = Scan { matches: Vec::new(), unfinished: None };
-        for start in self.candidates(text) {
+        for start in self.candidates(text, is_last) {
             for form in &self.forms {
                 let comparison = form.compare(text.get(start..).unwrap_or_default());
                 scan.matches.extend(comparison.complete.map(|length| (start..start + length, form)));
-                if comparison.unfinished {
+                if comparison.unfinished && !is_last {
                     scan.unfinished.get_or_insert(start);
                 }
             }
@@ -90,8 +94,11 @@ impl Scrubber {
 
     /// Every place where a match could start, in order. A match's opening is either
     /// there in full, or has a first escape, or is cut off by the end of the text.
-    fn candidates(&self, text: &[u8]) -> Vec<usize> {
+    fn candidates(&self, text: &[u8], is_last: bool) -> Vec<usize> {
         let mut starts = Vec::new();
+        if is_last && text.len() < self.shortest {
+            return starts;
+        }
         let mut from = 0;
         while let Some(found) = self.openings.find(Input::new(text).range(from..)) {
             starts.push(found.start());
@@ -112,8 +119,11 @@ impl Scrubber {
             }
         }
 
-        starts
-            .extend((text.len().saturating_sub(OPENING + LONGEST_SPELLING)..text.len()).filter(could_start));
+        if !is_last {
+            starts.extend(
+                (text.len().saturating_sub(OPENING + LONGEST_SPELLING)..text.len()).filter(could_start),
+            );
+        }
         starts.sort_unstable();
         starts.dedup();
         starts

@@ -49,8 +49,8 @@ impl ScrubStream {
     }
 
     fn release(&mut self, mut text: Bytes, is_last: bool) -> Bytes {
-        let mut scan = self.scrubber.scan(&text);
-        let safe = scan.unfinished.filter(|_| !is_last).unwrap_or(text.len());
+        let mut scan = self.scrubber.scan(&text, is_last);
+        let safe = scan.unfinished.unwrap_or(text.len());
         // Later matches are found again, with the next chunk.
         scan.matches.retain(|(range, _)| range.start < safe);
         self.held.extend(text.iter().skip(safe));
