@@ -1,16 +1,23 @@
 //! Text to policy, and policy to decision. No network, no async.
 //!
 //! `load` turns files into a [`Policy`]. `decide` answers a connection or a request with a [`Permit`] or
-//! a [`Denial`], and is the only place that can make a permit.
+//! a [`Denial`], and is the only place that can make a permit. The rest serves a policy's author:
+//! `lint` warns, `advice` explains, tests and proposes, and `diff` compares. None of it is on the data path.
 
 #![forbid(unsafe_code)]
 
+mod advice;
 mod decide;
 mod diagnostic;
+mod diff;
+mod grouping;
 mod host;
+mod lint;
 mod load;
+mod overlap;
 mod pattern;
 mod policy;
+mod preset;
 mod program;
 mod reason;
 mod rule;
@@ -21,10 +28,13 @@ mod source;
 mod special_addresses;
 mod text;
 
+pub use advice::{Attempt, Explanation, Identify, InvalidTarget, Proposal, Target, TestOutcome, Verdict};
 pub use decide::{Denial, Destination, Permit, Request, Route, Scope, UploadLimit};
 pub use diagnostic::Diagnostics;
+pub use diff::Diff;
 pub use host::{Address, DnsName, Host, InvalidHost, Origin};
 pub use policy::Policy;
+pub use preset::Preset;
 pub use program::{Caller, InvalidSelector, Program, Selector, SelectorKind};
 pub use reason::Reason;
 pub use secret::{
@@ -34,3 +44,6 @@ pub use secret::{
 pub use settings::{CellSettings, ParentProxy, UpstreamSettings};
 pub use source::Source;
 pub use text::printable;
+
+/// A JSON Schema of the policy file, for editors.
+pub const JSON_SCHEMA: &str = include_str!("schema.json");

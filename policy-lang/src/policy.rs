@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::advice::TestCase;
 use crate::rule_set::RuleSet;
 use crate::source::Place;
 use crate::{CellSettings, Diagnostics, Host, Secret, Selector, Source, UpstreamSettings};
@@ -14,6 +15,8 @@ pub struct Policy {
     pub(crate) selectors: Vec<Selector>,
     pub(crate) mentions: Vec<(Selector, Place)>,
     pub(crate) secrets: Vec<Arc<Secret>>,
+    pub(crate) secret_places: Vec<(String, Place)>,
+    pub(crate) tests: Vec<TestCase>,
     pub(crate) cell: CellSettings,
     pub(crate) upstream: UpstreamSettings,
     pub(crate) load_warnings: Diagnostics,
@@ -61,10 +64,5 @@ impl Policy {
     /// The `[upstream]` table.
     pub fn upstream(&self) -> &UpstreamSettings {
         &self.upstream
-    }
-
-    /// What is legal in the policy, but probably not what its author meant.
-    pub fn warnings(&self) -> Diagnostics {
-        self.load_warnings.clone()
     }
 }

@@ -94,6 +94,14 @@ impl Rule {
         self.covers.methods.is_empty() || self.covers.methods.iter().any(matches)
     }
 
+    /// Whether it denies its hosts on `port` whatever the program and the request.
+    pub(crate) fn closes_hosts_to_all(&self, port: u16) -> bool {
+        self.is_deny()
+            && self.covers.programs == Programs::Any
+            && self.covers.port(port)
+            && !self.covers.filters_requests()
+    }
+
     /// Whether the rule lets `host` lead to `ip`, which is not globally reachable.
     pub(crate) fn admits(&self, host: &Host, ip: IpAddr) -> bool {
         self.terms.addresses.iter().any(|network| network.contains(&ip))
@@ -122,25 +130,6 @@ impl Coverage {
             HostPattern::Network(network) if special_addresses::is_deliberate(network) => Some(*network),
             _ => None,
         })
-    }
-
-    /// Whether one request could fall under both.
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        fn any_pair<T>(a: &[T], b: &[T], overlap: impl Fn(&T, &T) -> bool) -> bool {
-            a.is_empty() || b.is_empty() || a.iter().any(|a| b.iter().any(|b| overlap(a, b)))
-        }
-        let programs_overlap = match (&self.programs, &other.programs) {
-            (
-                Programs::Named { selectors: a, children: false },
-                Programs::Named { selectors: b, children: false },
-            ) => any_pair(a, b, Selector::visibly_overlaps),
-            _ => true,
-        };
-        programs_overlap
-            && any_pair(&self.ports, &other.ports, |a, b| a.overlaps(*b))
-            && any_pair(&self.methods, &other.methods, String::eq)
-            && any_pair(&self.paths, &other.paths, PathPattern::overlaps)
-            && any_pair(&self.hosts, &other.hosts, HostPattern::overlaps)
     }
 }
 

@@ -133,3 +133,26 @@ fn precedence(rule: &Rule) -> impl Ord + use<> {
     let treatment = (terms.addresses.clone(), terms.upload_limit, terms.inspect, terms.plaintext);
     (secret.is_none(), breadth, covers.clone(), secret, treatment, rule.name.clone())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Policy;
+
+    #[test]
+    fn a_lookup_visits_only_the_rules_near_its_host() {
+        let rule = |n: u32| {
+            format!(
+                "{{ programs = '*', hosts = ['h{n}.test', '*.h{n}.test', '10.{}.{}.0/24'] }},\n",
+                n / 256,
+                n % 256
+            )
+        };
+        let text = format!("allow = [{}]", (0..1000).map(rule).collect::<String>());
+        let policy = Policy::parse("p.toml".as_ref(), &text).unwrap();
+
+        for host in ["h7.test", "a.h7.test", "10.0.7.1"] {
+            assert_eq!(policy.rules.around(&HostPattern::parse(host).unwrap()).count(), 1, "{host}");
+        }
+    }
+}

@@ -47,7 +47,7 @@ impl CellSettings {
         &self.write
     }
 
-    /// Whether the policy left `write` out.
+    /// Whether the working directory is writable without being named: `write` is left out, or holds `"."`.
     pub fn write_is_default(&self) -> bool {
         self.write_is_default
     }

@@ -48,3 +48,16 @@ pub(crate) fn closest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>)
 pub(crate) fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
+
+/// A TOML basic string that reads back as `text`, and shows nothing but visible characters.
+pub(crate) fn toml_string(text: &str) -> String {
+    let mut quoted = String::from('"');
+    for character in text.chars() {
+        match character {
+            '"' | '\\' => quoted.extend(['\\', character]),
+            hidden if is_deceptive(hidden) => quoted += &format!("\\U{:08X}", u32::from(hidden)),
+            visible => quoted.push(visible),
+        }
+    }
+    quoted + "\""
+}

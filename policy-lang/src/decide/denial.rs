@@ -17,7 +17,7 @@ pub struct Denial {
 
 /// Paths are left out, since one may hold a secret and an explanation may be logged.
 #[derive(Clone, Debug)]
-pub(super) enum Cause {
+pub(crate) enum Cause {
     HostNotAllowed,
     PortNotAllowed,
     ProgramNotAllowed,

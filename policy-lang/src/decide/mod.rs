@@ -5,18 +5,20 @@ mod near_miss;
 mod permit;
 pub(crate) mod readings;
 
+use std::net::IpAddr;
+
 use smallvec::SmallVec;
 
 use self::denial::Cause;
 pub use self::denial::Denial;
 pub use self::permit::{Destination, Permit, Scope, UploadLimit};
-use self::readings::{Reading, readings};
+use self::readings::{Reading, Readings, readings};
 use crate::rule::Rule;
 use crate::rule_set::Candidate;
 use crate::{Caller, Origin, Policy};
 
 /// Sorted by rank, with no rule twice.
-type Candidates<'a> = SmallVec<[Candidate<'a>; 8]>;
+pub(crate) type Candidates<'a> = SmallVec<[Candidate<'a>; 8]>;
 
 /// What to do with an allowed connection.
 #[derive(Debug)]
@@ -42,7 +44,7 @@ impl Policy {
     /// Decides a new connection, before anything is resolved or dialled.
     pub fn authorize_connection(&self, caller: &Caller, origin: &Origin) -> Result<Route, Denial> {
         let route = self.rules_for(caller, origin).and_then(|rules| {
-            if rules.iter().any(|found| found.rule.needs_inspection()) {
+            if needs_inspection(&rules) {
                 return Ok(Route::Inspect);
             }
             Permit::new(&self.rules, origin, &rules).map(Route::PassThrough)
@@ -58,38 +60,41 @@ impl Policy {
         request: &Request<'_>,
     ) -> Result<Permit, Denial> {
         self.rules_for(caller, origin)
-            .and_then(|rules| self.decide_request(rules, origin, request))
+            .and_then(|rules| self.decide_request(rules, origin, request, || readings(request.path)))
             .map_err(|cause| Denial::new(cause, caller, origin))
     }
 
-    /// The rules for this program, host and port, provided that they leave some request allowed.
-    fn rules_for(&self, caller: &Caller, origin: &Origin) -> Result<Candidates<'_>, Cause> {
+    /// Whether any allow rule for an inspected connection admits `ip`.
+    pub(crate) fn admit_some_request(
+        &self,
+        caller: &Caller,
+        origin: &Origin,
+        ip: IpAddr,
+    ) -> Result<(), Denial> {
+        let refuse = |cause| Denial::new(cause, caller, origin);
+        let rules = self.rules_for(caller, origin).map_err(refuse)?;
+        let allowing = rules.iter().filter(|found| !found.rule.is_deny());
+        let answers = allowing
+            .map(|found| Permit::new(&self.rules, origin, &[*found]).map_err(refuse)?.admit(ip, false));
+        answers.reduce(|first, next| if next.is_ok() { next } else { first }).transpose().map(drop)
+    }
+
+    /// The rules for this program, host and port, provided that they allow the connection.
+    pub(crate) fn rules_for(&self, caller: &Caller, origin: &Origin) -> Result<Candidates<'_>, Cause> {
         if matches!(caller, Caller::Unmarked) {
             return Err(Cause::Unmarked);
         }
-        let mut rules = Candidates::new();
-        self.rules.for_host(&origin.host).for_each(|found| {
-            if found.rule.covers.port(origin.port) && found.rule.applies_to(caller) {
-                rules.push(found);
-            }
-        });
-        rules.sort_unstable_by_key(|found| found.rank);
-        rules.dedup_by_key(|found| found.rank);
-
-        if let Some(rule) = denies(&rules).find(|rule| !rule.covers.filters_requests()) {
-            return Err(Cause::Denied { rule: rule.name.clone() });
-        }
-        if rules.iter().all(|found| found.rule.is_deny()) {
-            return Err(near_miss::most_specific(&self.rules, caller, origin));
-        }
-        Ok(rules)
+        applicable(self.rules.for_host(&origin.host), caller, origin.port)?
+            .ok_or_else(|| near_miss::most_specific(&self.rules, caller, origin))
     }
 
-    fn decide_request(
+    /// `readings` is called only if some rule looks at the path.
+    pub(crate) fn decide_request<'p>(
         &self,
         mut rules: Candidates<'_>,
         origin: &Origin,
         request: &Request<'_>,
+        readings: impl FnOnce() -> Option<Readings<'p>>,
     ) -> Result<Permit, Cause> {
         rules.retain(|found| found.rule.covers_method(request.method));
         if let Some(rule) = denies(&rules).find(|rule| rule.covers.paths.is_empty()) {
@@ -99,7 +104,7 @@ impl Policy {
             return self.permit(rules, origin, request);
         }
 
-        let readings = readings(request.path).ok_or(Cause::AmbiguousPath { rule: None })?;
+        let readings = readings().ok_or(Cause::AmbiguousPath { rule: None })?;
         check_denied_paths(&rules, &readings)?;
         let mut outcomes = readings.iter().map(|reading| {
             let allowing =
@@ -130,6 +135,31 @@ impl Policy {
         }
         Permit::new(&self.rules, origin, &allowing)
     }
+}
+
+/// Those of a host's rules that apply to `caller` and `port`. `None` if no allow rule does.
+pub(crate) fn applicable<'a>(
+    for_host: impl Iterator<Item = Candidate<'a>>,
+    caller: &Caller,
+    port: u16,
+) -> Result<Option<Candidates<'a>>, Cause> {
+    let mut rules = Candidates::new();
+    for_host.for_each(|found| {
+        if found.rule.covers.port(port) && found.rule.applies_to(caller) {
+            rules.push(found);
+        }
+    });
+    rules.sort_unstable_by_key(|found| found.rank);
+    rules.dedup_by_key(|found| found.rank);
+
+    if let Some(rule) = denies(&rules).find(|rule| !rule.covers.filters_requests()) {
+        return Err(Cause::Denied { rule: rule.name.clone() });
+    }
+    Ok(rules.iter().any(|found| !found.rule.is_deny()).then_some(rules))
+}
+
+pub(crate) fn needs_inspection(rules: &Candidates<'_>) -> bool {
+    rules.iter().any(|found| found.rule.needs_inspection())
 }
 
 fn check_denied_paths(rules: &Candidates<'_>, readings: &[Reading<'_>]) -> Result<(), Cause> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::denial::{Cause, Denial};
-use crate::rule::{Programs, Rule};
+use crate::rule::Rule;
 use crate::rule_set::{Candidate, RuleSet};
 use crate::{Caller, Grant, Host, Origin, special_addresses};
 
@@ -118,31 +118,30 @@ impl Permit {
         if let Some(rule) = self.rule_denying(ip) {
             return refuse(Cause::DeniedAddress { rule: rule.name.clone(), ip });
         }
-        if let Some(purpose) = special_addresses::purpose(ip).or(is_own.then_some("local")) {
-            // Each secret needs a rule of its own to admit the address: it cannot borrow another's.
-            let is_backed = |rule: &Rule| {
-                self.deciding_rules()
-                    .any(|peer| peer.terms.grant == rule.terms.grant && peer.admits(&self.origin.host, ip))
-            };
-            if let Some(rule) = self.deciding_rules().find(|rule| !is_backed(rule)) {
-                return refuse(Cause::PrivateAddress { rule: rule.name.clone(), ip, purpose });
-            }
+        if let Some(purpose) = special_addresses::purpose(ip).or(is_own.then_some("local"))
+            && let Some(rule) = self.rule_not_admitting(ip)
+        {
+            return refuse(Cause::PrivateAddress { rule: rule.name.clone(), ip, purpose });
         }
         Ok(Destination(SocketAddr::new(ip, self.origin.port)))
     }
 
-    /// A rule that closes `ip` to every program and request, which no name may then lead around.
+    /// Each secret needs a rule of its own to admit a private address: it cannot borrow another's.
+    pub(crate) fn rule_not_admitting(&self, ip: IpAddr) -> Option<&Rule> {
+        self.deciding_rules().find(|rule| {
+            !self
+                .deciding_rules()
+                .any(|peer| peer.terms.grant == rule.terms.grant && peer.admits(&self.origin.host, ip))
+        })
+    }
+
+    /// No name may lead around a rule that closes an address to everyone.
     fn rule_denying(&self, ip: IpAddr) -> Option<&Rule> {
         let spellings = [ip, special_addresses::final_destination(ip)].map(Host::from);
         spellings
             .iter()
             .flat_map(|host| self.rules.for_host(host))
-            .filter(|Candidate { rule, .. }| {
-                rule.is_deny()
-                    && rule.covers.programs == Programs::Any
-                    && rule.covers.port(self.origin.port)
-                    && !rule.covers.filters_requests()
-            })
+            .filter(|found| found.rule.closes_hosts_to_all(self.origin.port))
             .min_by_key(|found| found.rank)
             .map(|found| found.rule)
     }

@@ -29,7 +29,9 @@ const REWRITES: [Rewrite; 11] = [
     resolve_dot_segments,
 ];
 
-#[derive(Debug)]
+pub(crate) type Readings<'a> = SmallVec<[Reading<'a>; 1]>;
+
+#[derive(Clone, Debug)]
 pub(crate) struct Reading<'a> {
     pub(crate) bytes: Cow<'a, [u8]>,
     /// False for the path as the client sent it.
@@ -37,7 +39,7 @@ pub(crate) struct Reading<'a> {
 }
 
 /// The path as sent, then each other reading. `None` if there is no telling what an origin would do.
-pub(crate) fn readings(path: &str) -> Option<SmallVec<[Reading<'_>; 1]>> {
+pub(crate) fn readings(path: &str) -> Option<Readings<'_>> {
     if !path.starts_with('/') {
         return None;
     }
@@ -45,7 +47,7 @@ pub(crate) fn readings(path: &str) -> Option<SmallVec<[Reading<'_>; 1]>> {
         return Some(smallvec![Reading { bytes: path.as_bytes().into(), is_rewritten: false }]);
     }
     let as_sent = spell_canonically(path).into_bytes();
-    let mut found: SmallVec<[_; 1]> = smallvec![Reading { bytes: as_sent.into(), is_rewritten: false }];
+    let mut found: Readings<'_> = smallvec![Reading { bytes: as_sent.into(), is_rewritten: false }];
     let mut explored = 0;
     while let Some(reading) = found.get(explored) {
         if found.len() > MAX_READINGS || has_nonstandard_encoding(&reading.bytes) {

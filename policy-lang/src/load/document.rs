@@ -13,6 +13,9 @@ use crate::source::Place;
 use crate::text::{closest, listed};
 use crate::{Diagnostics, Source};
 
+/// An unknown key that ends in one of these may have a pasted credential beside it.
+const CREDENTIAL_WORDS: [&str; 4] = ["key", "password", "token", "value"];
+
 /// Collects diagnostics from everything that borrows it.
 #[derive(Default)]
 pub(crate) struct Report(RefCell<Diagnostics>);
@@ -119,7 +122,9 @@ impl<'a> Table<'a> {
                 None => format!("the keys here are {}", listed(&self.known)),
             };
             let place = Place { source: self.source.clone(), span: key.span() };
-            self.report.push(Mistake::new(format!("unknown key `{}`", key.get_ref()), fix).error_at(&place));
+            let found = Mistake::new(format!("unknown key `{}`", key.get_ref()), fix).error_at(&place);
+            let may_hold_credential = CREDENTIAL_WORDS.iter().any(|word| key.get_ref().ends_with(word));
+            self.report.push(if may_hold_credential { found.unquoted() } else { found });
             is_clean = false;
         }
         is_clean

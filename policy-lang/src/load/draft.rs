@@ -6,11 +6,12 @@ use std::sync::Arc;
 use super::document::{Report, Table, Value};
 use super::rules::{self, RuleDraft};
 use super::settings::{CellDraft, UpstreamDraft};
-use super::words;
+use super::{test_cases, words};
+use crate::advice::TestCase;
 use crate::diagnostic::Mistake;
 use crate::rule::Effect;
 use crate::source::Place;
-use crate::{Secret, secret};
+use crate::{Preset, Secret, secret};
 
 const MAX_RULES: usize = 50_000;
 
@@ -19,6 +20,7 @@ pub(super) struct Draft {
     /// The secret is `None` if its table had a mistake.
     pub(super) secrets: BTreeMap<String, (Option<Arc<Secret>>, Place)>,
     pub(super) rules: Vec<RuleDraft>,
+    pub(super) tests: Vec<TestCase>,
     pub(super) cell: CellDraft,
     pub(super) upstream: UpstreamDraft,
     /// Some source could not be read, so a name that seems undeclared may be declared there.
@@ -59,18 +61,25 @@ impl Draft {
         if let Some(table) = root.take("upstream").and_then(Value::table) {
             self.upstream.read(table);
         }
+        self.tests.extend(items(&mut root, "test").filter_map(|value| test_cases::read(value.table()?)));
         root.refuse_unbuilt("ask", "use [[allow]] or [[deny]]");
-        root.refuse_unbuilt("test", "remove it");
+
         root.finish();
         includes
     }
 
     fn add_secret(&mut self, name: &str, value: Value<'_>) {
         let place = value.place();
-        if let Some((_, first)) = self.secrets.get(name) {
-            let cause = format!("secret `{name}` is already declared at {first}");
-            value.reject::<()>(Mistake::new(cause, "rename or remove one of them"));
-            return;
+        match self.secrets.get(name) {
+            Some((_, first)) if !first.is_in_preset() && !place.is_in_preset() => {
+                let cause = format!("secret `{name}` is already declared at {first}");
+                value.reject::<()>(Mistake::new(cause, "rename or remove one of them"));
+                return;
+            }
+            Some((_, first)) if Preset::precedence(&first.source) >= Preset::precedence(&place.source) => {
+                return;
+            }
+            _ => {}
         }
         let secret = if value.is_table() {
             value.check(words::label(name)).and_then(|name| secret::read::secret(&name, value.table()?))

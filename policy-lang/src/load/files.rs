@@ -10,7 +10,7 @@ use super::draft::Draft;
 use super::{link, paths};
 use crate::diagnostic::Mistake;
 use crate::source::Place;
-use crate::{Diagnostics, Policy, Source};
+use crate::{Diagnostics, Policy, Preset, Source};
 
 const MAX_TOTAL_MIB: usize = 8;
 const MAX_TOTAL_BYTES: usize = MAX_TOTAL_MIB << 20;
@@ -64,9 +64,15 @@ impl Loader {
         }
     }
 
-    pub(super) fn add_preset(&mut self, name: &str, from: Option<&Place>) {
-        let cause = format!("preset `{name}` is not supported by this version of cellgate");
-        self.fail(Mistake::new(cause, "write its rules out"), from);
+    pub(super) fn add_preset(&mut self, spec: &str, from: Option<&Place>) {
+        match Preset::instantiate(spec) {
+            Ok((name, text)) if self.is_new(Path::new(&name), from) => {
+                let identity = PathBuf::from(&name);
+                self.add_source(Source::new(name, None, text), identity, from);
+            }
+            Ok(_) => {}
+            Err(mistake) => self.fail(mistake, from),
+        }
     }
 
     pub(super) fn finish(self) -> Result<Policy, Diagnostics> {

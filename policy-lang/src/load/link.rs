@@ -39,6 +39,8 @@ pub(super) fn link(
         rules: Arc::new(rules),
         selectors: selectors.into_iter().collect(),
         mentions: mentions.into_iter().filter(|(_, place)| !place.is_in_preset()).collect(),
+        secret_places: draft.secrets.iter().map(|(name, (_, place))| (name.clone(), place.clone())).collect(),
+        tests: draft.tests,
         secrets: draft.secrets.into_values().filter_map(|(secret, _)| secret).collect(),
         cell,
         upstream,

@@ -7,6 +7,7 @@ mod link;
 pub(crate) mod paths;
 mod rules;
 mod settings;
+mod test_cases;
 pub(crate) mod words;
 
 use std::path::Path;

@@ -74,7 +74,7 @@ fn coverage(
 ) -> Option<Coverage> {
     let hosts = table
         .require("hosts", r#"add hosts = ["api.example.com"], or hosts = ["**"] for any name"#)
-        .and_then(|list| set(list, |item| item.parse(|text| host(text, secret))));
+        .and_then(|list| set(list, |item| host(item, secret)));
     let default_ports = if effect == Effect::Deny { PortRange::ALL } else { PortRange::HTTPS };
     let ports = table
         .take("ports")
@@ -86,14 +86,19 @@ fn coverage(
     Some(Coverage { programs: programs?, hosts: hosts?, ports: ports?, methods: methods?, paths: paths? })
 }
 
-fn host(text: &str, secret: Option<&SecretUse>) -> Result<HostPattern, Mistake> {
-    let pattern = HostPattern::parse(text)?;
+fn host(item: Value<'_>, secret: Option<&SecretUse>) -> Option<HostPattern> {
+    let text = item.text()?;
+    if text.contains('@') {
+        let fix = "write only the host, and keep any credential in a [secret.NAME] table";
+        return item.reject_unquoted(Mistake::new("found a user name where a host belongs", fix));
+    }
+    let pattern = item.check(HostPattern::parse(text))?;
     match secret {
-        Some(SecretUse { name, .. }) if pattern.is_open_to_strangers() => Err(Mistake::new(
+        Some(SecretUse { name, .. }) if pattern.is_open_to_strangers() => item.reject(Mistake::new(
             format!("secret `{name}` cannot be bound to `{text}`: anyone can own a host there"),
             "list the exact hosts, or put the wildcard under a domain with one owner, not a public suffix",
         )),
-        _ => Ok(pattern),
+        _ => Some(pattern),
     }
 }
 

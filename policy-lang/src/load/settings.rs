@@ -21,6 +21,7 @@ const MAX_PUBLISHED_RANGE: u16 = 256;
 pub(super) struct CellDraft {
     read: Vec<PathBuf>,
     write: Option<Vec<PathBuf>>,
+    writes_to_dot: bool,
     env: Vec<String>,
     home: Single<PathBuf>,
     nested_sandbox: Single<bool>,
@@ -47,7 +48,11 @@ impl CellDraft {
         let path = |value: Value<'_>| value.parse(|text| paths::absolute(text, Path::new(".")));
         self.read.extend(items(&mut table, "read").filter_map(path));
         if let Some(list) = table.take("write") {
-            self.write.get_or_insert_default().extend(list.items().into_iter().filter_map(path));
+            let write = self.write.get_or_insert_default();
+            for (item, directory) in list.items().into_iter().filter_map(|item| Some((item, path(item)?))) {
+                self.writes_to_dot |= item.text().is_some_and(|text| Path::new(text) == Path::new("."));
+                write.push(directory);
+            }
         }
         self.env.extend(items(&mut table, "env").filter_map(|item| item.parse(words::variable_name)));
         self.publish
@@ -63,7 +68,7 @@ impl CellDraft {
     }
 
     pub(super) fn finish(self, report: &Report) -> CellSettings {
-        let write_is_default = self.write.is_none();
+        let write_is_default = self.write.is_none() || self.writes_to_dot;
         let write = self.write.unwrap_or_else(|| match paths::absolute(".", Path::new(".")) {
             Ok(working_directory) => vec![working_directory],
             Err(mistake) => {
@@ -122,7 +127,9 @@ fn set_once<'a, T: PartialEq>(
 ) {
     let Some((value, new)) = value.and_then(|value| Some((value, read(value)?))) else { return };
     match slot {
-        Some((old, place)) if *old != new => {
+        // The owner's file overrides a preset.
+        Some(_) if value.place().is_in_preset() => {}
+        Some((old, place)) if *old != new && !place.is_in_preset() => {
             value.reject::<()>(Mistake::new(
                 format!("this is set differently at {place}"),
                 "keep only one of them",

@@ -20,7 +20,7 @@ pub(crate) enum HostPattern {
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct NamePattern {
     text: String,
-    wildcard: Wildcard,
+    pub(crate) wildcard: Wildcard,
 }
 
 impl HostPattern {
@@ -56,6 +56,15 @@ impl HostPattern {
         }
     }
 
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        match (self, other) {
+            (_, Self::Name(name)) => self.matches(&Host::Name(name.clone())),
+            (Self::Names(a), Self::Names(b)) => a.wildcard.contains(&b.wildcard),
+            (Self::Network(a), Self::Network(b)) => a.contains(b),
+            _ => false,
+        }
+    }
+
     /// Zero for one host, and larger the more it covers.
     pub(crate) fn breadth(&self) -> usize {
         match self {
@@ -70,9 +79,8 @@ impl HostPattern {
         match self {
             Self::Name(_) => false,
             Self::Network(network) => !special_addresses::is_deliberate(network),
-            Self::Names(pattern) => {
-                pattern.fixed_suffix().is_empty() || pattern.leaves_its_owner(&pattern.text.replace('*', "x"))
-            }
+            Self::Names(pattern) => psl::suffix_str(&pattern.example())
+                .is_none_or(|public| public.len() >= pattern.fixed_suffix().len()),
         }
     }
 }
@@ -80,9 +88,10 @@ impl HostPattern {
 impl NamePattern {
     fn parse(text: &str) -> Result<Self, Mistake> {
         let invalid = |why: &str, fix: &str| Mistake::new(format!("host pattern `{text}` {why}"), fix);
-        let Ok(url::Host::Domain(ascii)) = url::Host::parse(text) else {
+        if text.replace('*', "0").parse::<IpAddr>().is_ok() {
             return Err(invalid("is not a name", "write a range of addresses as a CIDR, such as 10.0.0.0/8"));
-        };
+        }
+        let Ok(url::Host::Domain(ascii)) = url::Host::parse(text) else { return Err(not_a_host(text)) };
         let ascii = ascii.strip_suffix('.').unwrap_or(&ascii);
         if text.contains('%') || ascii.replace('*', "x").parse::<Host>().is_err() {
             return Err(not_a_host(text));
@@ -117,9 +126,18 @@ impl NamePattern {
     /// Whether the wildcard crosses a public suffix to reach `name`, as `**.amazonaws.com` does to reach
     /// somebody's bucket.
     pub(crate) fn leaves_its_owner(&self, name: &str) -> bool {
-        let fixed = self.fixed_suffix().len();
-        psl::suffix_str(&self.text.replace('*', "x")).is_some_and(|suffix| suffix.len() >= fixed)
-            || psl::domain_str(name).is_some_and(|registered| registered.len() > fixed)
+        psl::domain_str(name).is_some_and(|registered| registered.len() > self.fixed_suffix().len())
+    }
+
+    /// Whether it covers only names that are one label longer than its fixed suffix.
+    pub(crate) fn is_shallow(&self) -> bool {
+        !self.text.contains("**")
+            && self.text.split_once('.').is_some_and(|(_, rest)| rest == self.fixed_suffix())
+    }
+
+    /// A name that it covers.
+    pub(crate) fn example(&self) -> String {
+        self.text.replace('*', "x")
     }
 }
 

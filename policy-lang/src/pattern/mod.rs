@@ -5,6 +5,7 @@ mod path;
 mod port;
 mod wildcard;
 
-pub(crate) use host::{HostPattern, parents, parse_network};
+pub(crate) use host::{HostPattern, NamePattern, parents, parse_network};
 pub(crate) use path::PathPattern;
 pub(crate) use port::PortRange;
+pub(crate) use wildcard::{Wildcard, samples};

@@ -14,7 +14,7 @@ pub(crate) struct PathPattern {
     written: Wildcard,
     /// With its own escapes decoded, to compare with a path whose escapes the origin decoded.
     decoded: Wildcard,
-    /// Both of those, in lower case.
+    /// Both of those, ignoring letter case.
     folded: [Wildcard; 2],
 }
 
@@ -30,15 +30,9 @@ impl PathPattern {
 
     fn compile(text: String) -> Option<Self> {
         let decode = |literal: &str| percent_decode_str(literal).collect::<Vec<u8>>();
-        Some(Self {
-            written: Wildcard::new(&text, b'/', |literal| literal.into())?,
-            decoded: Wildcard::new(&text, b'/', decode)?,
-            folded: [
-                Wildcard::new(&text, b'/', |literal| literal.to_ascii_lowercase().into())?,
-                Wildcard::new(&text, b'/', |literal| decode(literal).to_ascii_lowercase())?,
-            ],
-            text,
-        })
+        let written = Wildcard::new(&text, b'/', |literal| literal.into())?;
+        let decoded = Wildcard::new(&text, b'/', decode)?;
+        Some(Self { folded: [written.ignoring_case(), decoded.ignoring_case()], written, decoded, text })
     }
 
     pub(crate) fn matches(&self, reading: &Reading<'_>) -> bool {
@@ -49,12 +43,28 @@ impl PathPattern {
     /// Whether an origin that ignores letter case and a trailing slash would see a match.
     pub(crate) fn matches_loosely(&self, reading: &Reading<'_>) -> bool {
         let bare = reading.bytes.strip_suffix(b"/").unwrap_or(&reading.bytes);
-        let lower = || bare.iter().map(u8::to_ascii_lowercase);
-        self.folded.iter().any(|folded| folded.matches(lower()) || folded.matches(lower().chain([b'/'])))
+        let bytes = || bare.iter().copied();
+        self.folded.iter().any(|folded| folded.matches(bytes()) || folded.matches(bytes().chain([b'/'])))
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.written.overlaps(&other.written)
+    }
+
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        self.written.contains(&other.written)
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// Automata that between them tell apart any two paths which [`Self::matches`] does, and if `loosely`,
+    /// any two which [`Self::matches_loosely`] does.
+    pub(crate) fn automata(&self, loosely: bool) -> Vec<Wildcard> {
+        let folded = self.folded.iter().filter(|_| loosely);
+        let folded = folded.flat_map(|one| [one.clone(), one.with_trailing_separator()]);
+        [self.written.clone(), self.decoded.clone()].into_iter().chain(folded).collect()
     }
 }
 

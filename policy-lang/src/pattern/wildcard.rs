@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeSet, HashSet, VecDeque};
 
-/// Bytes in the longest pattern. `States` has a bit for each token, and one for the end.
-pub(super) const MAX_BYTES: usize = 255;
+/// Bytes in the longest pattern. `States` has a bit for each token, a trailing slash and the end.
+pub(super) const MAX_BYTES: usize = 254;
 
 /// How many steps [`samples`] may take before it gives up.
 const SEARCH_BUDGET: usize = 4_000_000;
@@ -15,6 +15,7 @@ const SEARCH_BUDGET: usize = 4_000_000;
 pub(crate) struct Wildcard {
     tokens: Box<[Token]>,
     separator: u8,
+    ignores_case: bool,
 }
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -48,11 +49,21 @@ impl Wildcard {
                 tokens.extend(spell(literal).into_iter().map(Token::Byte));
             }
         }
-        (pattern.len() <= MAX_BYTES).then(|| Self { tokens: tokens.into(), separator })
+        (pattern.len() <= MAX_BYTES).then(|| Self { tokens: tokens.into(), separator, ignores_case: false })
     }
 
-    pub(super) fn matches(&self, text: impl IntoIterator<Item = u8>) -> bool {
-        let mut text = text.into_iter();
+    pub(super) fn ignoring_case(&self) -> Self {
+        let lower =
+            |token: &Token| token.byte().map_or(*token, |byte| Token::Byte(byte.to_ascii_lowercase()));
+        Self { tokens: self.tokens.iter().map(lower).collect(), ignores_case: true, ..*self }
+    }
+
+    pub(super) fn with_trailing_separator(&self) -> Self {
+        Self { tokens: [&*self.tokens, &[Token::Byte(self.separator)]].concat().into(), ..*self }
+    }
+
+    pub(crate) fn matches(&self, text: impl IntoIterator<Item = u8>) -> bool {
+        let mut text = text.into_iter().map(|byte| self.fold(byte));
         let mut matched = 0;
         for byte in self.literal_prefix() {
             if text.next() != Some(byte) {
@@ -69,9 +80,25 @@ impl Wildcard {
 
     /// Whether some text matches both. True also when that is too costly to find out.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
-        let matches_both = |text: &Vec<u8>| [self, other].iter().all(|one| one.matches(text.iter().copied()));
-        self.literal_prefix().zip(other.literal_prefix()).all(|(a, b)| a == b)
+        let matches_both =
+            |text: &Vec<u8>| self.matches(text.iter().copied()) && other.matches(text.iter().copied());
+        self.could_overlap(other)
             && samples(&[self, other]).is_none_or(|texts| texts.iter().any(matches_both))
+    }
+
+    /// Whether this matches all that `other` does. False also when that is too costly to find out.
+    pub(super) fn contains(&self, other: &Self) -> bool {
+        let escapes =
+            |text: &Vec<u8>| other.matches(text.iter().copied()) && !self.matches(text.iter().copied());
+        self.could_overlap(other) && samples(&[self, other]).is_some_and(|texts| !texts.iter().any(escapes))
+    }
+
+    fn could_overlap(&self, other: &Self) -> bool {
+        self.literal_prefix().zip(other.literal_prefix()).all(|(a, b)| a == b)
+    }
+
+    fn fold(&self, byte: u8) -> u8 {
+        if self.ignores_case { byte.to_ascii_lowercase() } else { byte }
     }
 
     fn literal_prefix(&self) -> impl Iterator<Item = u8> {
@@ -118,34 +145,65 @@ impl Wildcard {
     }
 }
 
-/// One shortest text for each combination of `patterns` that some text matches. `None` if too costly.
-fn samples(patterns: &[&Wildcard]) -> Option<Vec<Vec<u8>>> {
-    let mut alphabet: BTreeSet<u8> = patterns
-        .iter()
-        .flat_map(|one| one.tokens.iter().filter_map(Token::byte).chain([one.separator]))
-        .collect();
-    alphabet.insert((b'!'..=u8::MAX).rev().find(|byte| !alphabet.contains(byte))?);
-
-    let start: Vec<States> = patterns.iter().map(|one| one.starting_at(0)).collect();
-    let mut visited = HashSet::from([start.clone()]);
+/// Sorts all texts by which of `patterns` they match, now and after one more separator, and returns a
+/// shortest text of each sort. `None` if that is too costly.
+pub(crate) fn samples(patterns: &[&Wildcard]) -> Option<Vec<Vec<u8>>> {
+    let start =
+        Frontier { patterns, live: patterns.iter().map(|one| one.starting_at(0)).enumerate().collect() };
+    let mut visited = HashSet::from([start.live.clone()]);
     let mut queue = VecDeque::from([(start, Vec::new())]);
-    let mut combinations = HashSet::new();
+    let mut sorts = HashSet::new();
     let mut found = Vec::new();
     let mut budget = SEARCH_BUDGET;
-    while let Some((states, text)) = queue.pop_front() {
-        budget = budget.checked_sub(alphabet.len() * patterns.len())?;
-        let paired = || patterns.iter().zip(states.iter().copied());
-        for &byte in &alphabet {
-            let next: Vec<_> = paired().map(|(one, at)| one.step(at, byte).unwrap_or_default()).collect();
-            if visited.insert(next.clone()) {
+    while let Some((frontier, text)) = queue.pop_front() {
+        let bytes = frontier.telling_bytes();
+        budget = budget.checked_sub(bytes.len() * frontier.live.len())?;
+        for byte in bytes {
+            let next = frontier.step(byte);
+            if visited.insert(next.live.clone()) {
                 queue.push_back((next, [text.as_slice(), &[byte]].concat()));
             }
         }
-        if combinations.insert(paired().map(|(one, at)| one.accepts(at)).collect::<Vec<_>>()) {
+        if sorts.insert((frontier.accepting(), frontier.step(patterns.first()?.separator).accepting())) {
             found.push(text);
         }
     }
     Some(found)
+}
+
+struct Frontier<'a> {
+    patterns: &'a [&'a Wildcard],
+    /// The patterns that can still match, by index, and how far each has come.
+    live: Vec<(usize, States)>,
+}
+
+impl Frontier<'_> {
+    fn iter(&self) -> impl Iterator<Item = (usize, &Wildcard, States)> {
+        self.live.iter().filter_map(|&(index, at)| Some((index, *self.patterns.get(index)?, at)))
+    }
+
+    fn step(&self, byte: u8) -> Self {
+        let live = self.iter().filter_map(|(index, one, at)| Some((index, one.step(at, one.fold(byte))?)));
+        Self { patterns: self.patterns, live: live.collect() }
+    }
+
+    fn accepting(&self) -> Vec<usize> {
+        self.iter().filter(|(_, one, at)| one.accepts(*at)).map(|(index, ..)| index).collect()
+    }
+
+    /// Each byte that some pattern treats specially here, and one that stands for all the rest.
+    fn telling_bytes(&self) -> BTreeSet<u8> {
+        let mut bytes = BTreeSet::new();
+        for (_, one, at) in self.iter() {
+            bytes.insert(one.separator);
+            for byte in at.positions().filter_map(|position| one.tokens.get(position)?.byte()) {
+                bytes.insert(byte);
+                bytes.extend(one.ignores_case.then(|| byte.to_ascii_uppercase()));
+            }
+        }
+        bytes.extend((0..=u8::MAX).find(|byte| !bytes.contains(byte)));
+        bytes
+    }
 }
 
 impl Token {

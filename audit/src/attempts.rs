@@ -1,0 +1,134 @@
+//! The distinct attempts that a log records, each with what was decided and how often.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cellgate_policy_lang::{Attempt, Caller, Origin, Program, Reason, Request, Selector, Target};
+
+use crate::{Decision, Event, Record};
+
+/// Gathers a log's decisions, for [`crate::Replay`] and [`crate::Suggestion`].
+#[derive(Debug, Default)]
+pub struct Attempts {
+    counts: BTreeMap<Logged, u64>,
+    /// Allowed attempts by `seq`, until a later record gives the address that they went to.
+    open: HashMap<u64, Logged>,
+    identifies_programs: bool,
+}
+
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Logged {
+    pub(crate) target: Target,
+    /// `None` if it could not be identified.
+    pub(crate) program: Option<LoggedProgram>,
+    pub(crate) address: Option<IpAddr>,
+    /// `None` if it was allowed.
+    pub(crate) denied: Option<Reason>,
+    pub(crate) secrets: Vec<String>,
+    /// It was a connection, relayed without reading the requests in it.
+    pub(crate) is_unread: bool,
+}
+
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct LoggedProgram {
+    pub(crate) path: String,
+    pub(crate) script: Option<String>,
+    pub(crate) launchers: Vec<String>,
+    matched: Vec<Selector>,
+    descends: Vec<Selector>,
+    tainted: Option<String>,
+}
+
+impl Attempts {
+    /// Takes the next record of a log.
+    pub fn add(&mut self, record: &Record<'_>) {
+        if let Some(seq) = record.answers {
+            if let Some(allowed) = self.open.remove(&seq) {
+                // The address is checked after the record that allows a request, and may yet deny it.
+                let denied = record
+                    .reason
+                    .filter(|_| record.decision == Some(Decision::Deny) && record.address.is_some());
+                self.count(Logged { address: record.address, denied, ..allowed });
+            }
+            return;
+        }
+        let Some(logged) = Logged::of(record) else { return };
+        self.identifies_programs |= logged.program.is_some();
+        let settled =
+            if logged.denied.is_some() { Some(logged) } else { self.open.insert(record.seq, logged) };
+        settled.into_iter().for_each(|logged| self.count(logged));
+    }
+
+    fn count(&mut self, logged: Logged) {
+        *self.counts.entry(logged).or_default() += 1;
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&Logged, u64)> {
+        self.counts
+            .iter()
+            .map(|(logged, count)| (logged, *count))
+            .chain(self.open.values().map(|logged| (logged, 1)))
+    }
+
+    /// The attempt as it was put to the policy then.
+    pub(crate) fn as_made(&self, logged: &Logged) -> Attempt {
+        let caller = match &logged.program {
+            Some(program) => Caller::Known(Arc::new(program.revived())),
+            None if self.identifies_programs && logged.denied == Some(Reason::ProgramUnknown) => {
+                Caller::Unmarked
+            }
+            None => Caller::Unknown,
+        };
+        Attempt { caller, target: logged.target.clone(), resolves_to: logged.address }
+    }
+}
+
+impl Logged {
+    fn of(record: &Record<'_>) -> Option<Self> {
+        let denied = match (record.event, record.decision?) {
+            (Event::Connection | Event::Request, Decision::Allow) => None,
+            (Event::Connection | Event::Request, Decision::Deny) => Some(record.reason?),
+            _ => return None,
+        };
+        let origin = Origin { host: record.host.as_deref()?.parse().ok()?, port: record.port? };
+        let request = record.method.as_deref().zip(record.path.as_deref());
+        let request = request.map(|(method, path)| Request { method, path, encrypted: !record.plaintext });
+        let mut secrets: Vec<_> =
+            record.secret.iter().flat_map(|names| names.split(',')).map(str::to_owned).collect();
+        secrets.sort();
+        Some(Self {
+            is_unread: request.is_none() && record.rule.is_some(),
+            target: Target::new(origin, request),
+            program: LoggedProgram::of(record),
+            address: record.address,
+            denied,
+            secrets,
+        })
+    }
+}
+
+impl LoggedProgram {
+    fn of(record: &Record<'_>) -> Option<Self> {
+        Some(Self {
+            path: record.program.as_deref().filter(|program| *program != "unknown")?.to_owned(),
+            script: record.script.as_deref().map(str::to_owned),
+            launchers: record.launchers.iter().map(ToString::to_string).collect(),
+            matched: record.matched.to_vec(),
+            descends: record.descends.to_vec(),
+            tainted: record.tainted.as_deref().map(str::to_owned),
+        })
+    }
+
+    pub(crate) fn revived(&self) -> Program {
+        Program {
+            path: self.path.clone().into(),
+            script: self.script.clone().map(PathBuf::from),
+            launchers: self.launchers.iter().map(PathBuf::from).collect(),
+            matched: self.matched.clone(),
+            descends: self.descends.clone(),
+            tainted: self.tainted.clone(),
+        }
+    }
+}

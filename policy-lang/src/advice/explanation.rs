@@ -1,0 +1,193 @@
+//! A verdict in words and, for a denial, the nearest rule and the smallest change that would allow it.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+
+use super::proposal::{exact_program, exact_request};
+use crate::decide::readings::readings;
+use crate::rule::{Effect, Rule};
+use crate::text::{listed, toml_string};
+use crate::{Attempt, Denial, Permit, Policy, Proposal, Reason, Verdict};
+
+/// Displays a [`Verdict`] for a person.
+#[derive(Debug)]
+pub struct Explanation<'a> {
+    policy: &'a Policy,
+    attempt: &'a Attempt,
+    verdict: Verdict,
+}
+
+/// An entry that a rule lacks: the key, and the value in TOML if one can say just this.
+type Gap = (&'static str, Option<String>);
+
+impl Policy {
+    /// Judges `attempt`, and works out what its author would want to know.
+    pub fn explain<'a>(&'a self, attempt: &'a Attempt) -> Explanation<'a> {
+        Explanation { policy: self, attempt, verdict: self.judge(attempt) }
+    }
+}
+
+impl Explanation<'_> {
+    /// The decision itself.
+    pub fn verdict(&self) -> &Verdict {
+        &self.verdict
+    }
+
+    /// The allow rule that needs the fewest additions, if the denial is for want of a rule.
+    pub fn nearest_rule(&self) -> Option<&str> {
+        self.nearest().map(|(rule, _)| &*rule.name)
+    }
+
+    /// For a denial, what the owner could change. It may run over several lines.
+    pub fn change(&self) -> Option<String> {
+        let denial = self.verdict.outcome.as_ref().err()?;
+        if !wants_a_rule(denial) {
+            return Some(denial.remedy().replace("the owner could ", ""));
+        }
+        let mut proposal = Proposal::default();
+        let new_rule = proposal.add(self.attempt, 1).map(|()| format!("add this rule:\n{proposal}"));
+        Some(match (self.nearest().and_then(|(rule, gaps)| edit(rule, &gaps)), new_rule) {
+            (Some(edit), Ok(new_rule)) => format!("{edit}\nor, to allow nothing else, {new_rule}"),
+            (Some(change), Err(_)) | (None, Ok(change)) => change,
+            (None, Err(why)) => format!("write a rule by hand: {why}"),
+        })
+    }
+
+    fn nearest(&self) -> Option<(&Rule, Vec<Gap>)> {
+        self.verdict.outcome.as_ref().err().filter(|denial| wants_a_rule(denial))?;
+        let host = self.attempt.target.origin().host.to_string();
+        let spelling_distance = |rule: &Rule| {
+            rule.covers.hosts.iter().map(|pattern| strsim::levenshtein(&pattern.to_string(), &host)).min()
+        };
+        let allowing = self.policy.rules.iter().filter(|rule| rule.effect == Effect::Allow);
+        allowing.map(|rule| (rule, self.gaps(rule))).min_by_key(|(rule, gaps)| {
+            (gaps.iter().any(|(key, _)| *key == "hosts"), gaps.len(), spelling_distance(rule))
+        })
+    }
+
+    fn gaps(&self, rule: &Rule) -> Vec<Gap> {
+        let Attempt { caller, target, .. } = self.attempt;
+        let origin = target.origin();
+        let quoted = |text: Option<String>| text.as_deref().map(toml_string);
+        let mut gaps = Vec::new();
+        if !rule.applies_to(caller) {
+            gaps.push(("programs", quoted(exact_program(caller).ok())));
+        }
+        if !rule.covers.hosts.iter().any(|pattern| rule.reaches(pattern, &origin.host)) {
+            gaps.push(("hosts", quoted(Some(origin.host.to_string()))));
+        }
+        if !rule.covers.port(origin.port) {
+            gaps.push(("ports", Some(origin.port.to_string())));
+        }
+        let Some(request) = target.request() else { return gaps };
+        if !rule.covers_method(request.method) {
+            gaps.push(("methods", quoted(Some(request.method.to_owned()))));
+        }
+        let is_covered =
+            readings(request.path).is_some_and(|all| all.iter().all(|one| rule.covers.path(one)));
+        if !rule.covers.paths.is_empty() && !is_covered {
+            gaps.push(("paths", quoted(exact_request(request).ok().map(|(_, path)| path))));
+        }
+        if !request.encrypted && rule.terms.grant.is_some() && !rule.terms.plaintext {
+            gaps.push(("plaintext", None));
+        }
+        gaps
+    }
+
+    fn describe_rule(&self, name: &str) -> String {
+        match self.policy.rules.iter().find(|rule| &*rule.name == name) {
+            Some(rule) if rule.place.to_string() != name => format!("{name} ({})", rule.place),
+            _ => name.to_owned(),
+        }
+    }
+
+    fn allowed_lines(&self, permit: Option<&Permit>) -> Vec<(&'static str, String)> {
+        let Attempt { caller, target, .. } = self.attempt;
+        let Some(permit) = permit else {
+            let rules = self.policy.rules_for(caller, target.origin()).unwrap_or_default();
+            let names = listed(rules.iter().map(|found| self.describe_rule(&found.rule.name)));
+            return vec![
+                ("rules", names),
+                ("TLS", "opened: each request is decided; give a URL to ask about one".into()),
+            ];
+        };
+        let mut lines = vec![("rule", self.describe_rule(permit.rule()))];
+        lines.push(("TLS", self.tls().into()));
+        let grants = permit.grants().iter();
+        lines.extend(
+            grants.map(|grant| ("secret", format!("{}, as {}", grant.secret().name(), grant.inject()))),
+        );
+        let limit = permit.upload_limit();
+        lines
+            .extend(limit.map(|limit| {
+                ("upload", format!("at most {} under `{}`", ByteSize(limit.bytes), limit.rule))
+            }));
+        lines
+    }
+
+    fn denied_lines(&self, denial: &Denial) -> Vec<(&'static str, String)> {
+        let mut lines = vec![("reason", format!("{}: {}", denial.reason(), denial.why()))];
+        lines.extend(denial.rule().map(|rule| ("rule", self.describe_rule(rule))));
+        lines.extend(self.verdict.is_inspected().then(|| ("TLS", self.tls().into())));
+        lines.extend(self.nearest().map(|(rule, gaps)| {
+            let keys = listed(gaps.iter().map(|(key, _)| format!("`{key}`")));
+            ("nearest", format!("{}, which misses on {keys}", self.describe_rule(&rule.name)))
+        }));
+        lines.extend(self.change().map(|change| ("change", change)));
+        lines
+    }
+
+    fn tls(&self) -> &'static str {
+        match self.attempt.target.request() {
+            Some(request) if !request.encrypted => "none: plain HTTP is always read",
+            _ if self.verdict.is_inspected() => "opened, so that each request can be read",
+            _ => "passed through untouched",
+        }
+    }
+}
+
+pub(super) fn wants_a_rule(denial: &Denial) -> bool {
+    matches!(
+        denial.reason(),
+        Reason::HostNotAllowed
+            | Reason::PortNotAllowed
+            | Reason::ProgramNotAllowed
+            | Reason::RequestNotAllowed
+    )
+}
+
+/// `None` where an edit is unwise or impossible: it never takes a secret to a new host.
+fn edit(rule: &Rule, gaps: &[Gap]) -> Option<String> {
+    let lacks_host = gaps.iter().any(|(key, _)| *key == "hosts");
+    if rule.place.is_in_preset() || (lacks_host && (rule.terms.grant.is_some() || gaps.len() > 1)) {
+        return None;
+    }
+    let addition = |(key, value): &Gap| {
+        let keeps_default = *key == "ports" && rule.covers.ports == [crate::pattern::PortRange::HTTPS];
+        let value = value.as_ref()?;
+        Some(if keeps_default {
+            format!("set ports = [443, {value}]")
+        } else {
+            format!("add {value} to `{key}`")
+        })
+    };
+    let additions = gaps.iter().map(addition).collect::<Option<Vec<_>>>()?;
+    let grant = rule.terms.grant.as_ref();
+    let caution = grant.map(|grant| format!(", which also sends it secret `{}`", grant.secret().name()));
+    Some(format!("in the rule at {}, {}{}", rule.place, additions.join(" and "), caution.unwrap_or_default()))
+}
+
+impl fmt::Display for Explanation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (decision, lines) = match &self.verdict.outcome {
+            Ok(permit) => ("allow", self.allowed_lines(permit.as_ref())),
+            Err(denial) => ("deny", self.denied_lines(denial)),
+        };
+        write!(f, "{decision}: {} {}", self.attempt.caller, self.attempt.target)?;
+        for (label, text) in lines {
+            write!(f, "\n  {label:<8} {}", text.trim_end().replace('\n', "\n           "))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The narrowest rules that would allow some attempts. The attempts come from a cell, so nothing in them
+//! may become a wildcard, a private address or TOML syntax.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use crate::decide::readings::readings;
+use crate::grouping::{Row, merged};
+use crate::load::words;
+use crate::pattern::PathPattern;
+use crate::text::{listed, toml_string};
+use crate::{Attempt, Caller, Host, Request, Selector, SelectorKind, special_addresses};
+
+const KEYS: [&str; 5] = ["programs", "hosts", "ports", "methods", "paths"];
+const PROGRAMS: usize = 0;
+const HOSTS: usize = 1;
+const PORTS: usize = 2;
+const METHODS: usize = 3;
+const PATHS: usize = 4;
+
+const LINE_WIDTH: usize = 100;
+
+/// Displays as `[[allow]]` rules that cover the attempts added and nothing else.
+#[derive(Debug, Default)]
+pub struct Proposal {
+    /// The TOML value for each of `KEYS`, and how often that combination was tried.
+    counts: BTreeMap<[Option<String>; 5], u64>,
+}
+
+impl Proposal {
+    /// Adds an attempt that was made `count` times, or says why no rule is proposed for it.
+    pub fn add(&mut self, attempt: &Attempt, count: u64) -> Result<(), &'static str> {
+        let origin = attempt.target.origin();
+        let is_private = match &origin.host {
+            Host::Address(address) => special_addresses::purpose(address.ip()).is_some(),
+            name => name.is_owner_loopback(),
+        };
+        if is_private {
+            return Err("a private address is for the owner to open");
+        }
+        if origin.port == 0 {
+            return Err("no rule can name port 0");
+        }
+        let request = attempt.target.request().map(exact_request).transpose()?;
+        let (method, path) = request.map(|(method, path)| (toml_string(&method), toml_string(&path))).unzip();
+        let program = toml_string(&exact_program(&attempt.caller)?);
+        let host = toml_string(&origin.host.to_string());
+        *self
+            .counts
+            .entry([Some(program), Some(host), Some(origin.port.to_string()), method, path])
+            .or_default() += count;
+        Ok(())
+    }
+
+    /// Each rule's text, with the number of attempts that it covers. The most tried comes first.
+    pub fn rules(&self) -> Vec<(u64, String)> {
+        let rows = self.counts.keys().map(|values| values.clone().map(BTreeSet::from_iter)).collect();
+        let rows = merged(rows, &[PATHS, METHODS, PORTS, HOSTS, PROGRAMS]);
+        let mut rules: Vec<_> = rows.iter().map(|row| (self.count_within(row), rule_text(row))).collect();
+        rules.sort_by(|a, b| b.0.cmp(&a.0).then_with(|| a.1.cmp(&b.1)));
+        rules
+    }
+
+    fn count_within(&self, row: &Row<5>) -> u64 {
+        let mut combinations = vec![<[Option<String>; 5]>::default()];
+        for (column, values) in row.iter().enumerate().filter(|(_, values)| !values.is_empty()) {
+            let with = |combination: &[Option<String>; 5], value: &String| {
+                std::array::from_fn(|at| {
+                    if at == column { Some(value.clone()) } else { combination.get(at).cloned().flatten() }
+                })
+            };
+            combinations = combinations
+                .iter()
+                .flat_map(|one| values.iter().map(move |value| with(one, value)))
+                .collect();
+        }
+        combinations.iter().filter_map(|combination| self.counts.get(combination)).sum()
+    }
+}
+
+/// The entry of `programs` that picks this caller and no other.
+pub(super) fn exact_program(caller: &Caller) -> Result<String, &'static str> {
+    let Caller::Known(program) = caller else { return Ok("*".to_owned()) };
+    let path = program.script.as_ref().unwrap_or(&program.path).to_string_lossy();
+    match Selector::parse(&path) {
+        Ok(selector) if selector.kind() != SelectorKind::Glob && selector.as_str() == path => {
+            Ok(path.into_owned())
+        }
+        _ => Err("no entry of `programs` names just this program"),
+    }
+}
+
+/// The entries of `methods` and `paths` that cover this request and no other.
+pub(super) fn exact_request(request: Request<'_>) -> Result<(String, String), &'static str> {
+    let method = words::method(request.method).ok().filter(|method| method == request.method);
+    let pattern = PathPattern::parse(request.path).ok().filter(|pattern| {
+        let covers_all = readings(request.path).is_some_and(|all| all.iter().all(|one| pattern.matches(one)));
+        covers_all && !request.path.contains('*')
+    });
+    Ok((
+        method.ok_or("no rule can name this method")?,
+        pattern.ok_or("no pattern covers just this path")?.to_string(),
+    ))
+}
+
+fn rule_text(row: &Row<5>) -> String {
+    let mut text = String::from("[[allow]]\n");
+    for (key, values) in KEYS.iter().zip(row) {
+        let is_default = values.is_empty() || (*key == "ports" && values.iter().eq(["443"]));
+        let line = format!("{key} = [{}]\n", listed(values));
+        if line.len() > LINE_WIDTH {
+            text += &format!(
+                "{key} = [\n{}]\n",
+                values.iter().map(|value| format!("    {value},\n")).collect::<String>()
+            );
+        } else if !is_default {
+            text += &line;
+        }
+    }
+    text
+}
+
+impl fmt::Display for Proposal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.rules().into_iter().map(|(_, text)| text).collect::<Vec<_>>().join("\n"))
+    }
+}

@@ -1,0 +1,101 @@
+//! What a question is about: a connection, or a request on one.
+
+use std::fmt;
+
+use crate::diagnostic::Mistake;
+use crate::load::words;
+use crate::{Host, Origin, Request, printable};
+
+/// A host and port, and perhaps an HTTP request to it.
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct Target {
+    origin: Origin,
+    http: Option<Http>,
+}
+
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+struct Http {
+    path: String,
+    method: String,
+    encrypted: bool,
+}
+
+/// Text that is neither a URL nor `HOST:PORT`.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct InvalidTarget(Mistake);
+
+impl Target {
+    /// A connection if there is no `request`.
+    pub fn new(origin: Origin, request: Option<Request<'_>>) -> Self {
+        let http = request.map(|Request { method, path, encrypted }| Http {
+            path: path.into(),
+            method: method.into(),
+            encrypted,
+        });
+        Self { origin, http }
+    }
+
+    /// Reads a URL, whose method is GET unless one is given, or `HOST:PORT`.
+    pub fn parse(method: Option<&str>, text: &str) -> Result<Self, InvalidTarget> {
+        Self::read(method, text).map_err(InvalidTarget)
+    }
+
+    /// A URL parser would tidy the path, and the untidy paths are the ones worth asking about.
+    pub(crate) fn read(method: Option<&str>, text: &str) -> Result<Self, Mistake> {
+        let (scheme, rest) =
+            text.split_once("://").map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
+        let rest = rest.split(['?', '#']).next().unwrap_or_default();
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let encrypted = match scheme.map(str::to_ascii_lowercase).as_deref() {
+            None | Some("https" | "wss") => true,
+            Some("http" | "ws") => false,
+            Some(other) => {
+                return Err(Mistake::new(
+                    format!("`{other}` is not HTTP"),
+                    "write HOST:PORT for any other protocol",
+                ));
+            }
+        };
+        let origin = origin(authority, if encrypted { 443 } else { 80 }).ok_or_else(|| {
+            Mistake::new("this is not a URL or HOST:PORT", "write https://example.com/path or example.com:22")
+        })?;
+        let is_request = scheme.is_some() || method.is_some() || !path.is_empty();
+        let method = words::method(method.unwrap_or("GET"))?;
+        let path = if path.is_empty() { "/" } else { path };
+        Ok(Self::new(origin, is_request.then_some(Request { method: &method, path, encrypted })))
+    }
+
+    /// The host and port.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    /// The request, unless the question is about a connection.
+    pub fn request(&self) -> Option<Request<'_>> {
+        self.http.as_ref().map(|http| Request {
+            method: &http.method,
+            path: &http.path,
+            encrypted: http.encrypted,
+        })
+    }
+}
+
+fn origin(authority: &str, default_port: u16) -> Option<Origin> {
+    let authority = authority.rsplit('@').next()?;
+    if let Ok(host) = authority.parse::<Host>() {
+        return Some(Origin { host, port: default_port });
+    }
+    let (host, port) = authority.rsplit_once(':')?;
+    Some(Origin { host: host.parse().ok()?, port: port.parse().ok().filter(|port| *port > 0)? })
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(Http { method, path, encrypted }) = &self.http else { return self.origin.fmt(f) };
+        let (scheme, default_port) = if *encrypted { ("https", ":443") } else { ("http", ":80") };
+        let origin = self.origin.to_string();
+        let authority = origin.strip_suffix(default_port).unwrap_or(&origin);
+        write!(f, "{} {scheme}://{authority}{}", printable(method), printable(path))
+    }
+}

@@ -1,0 +1,144 @@
+//! All that a policy decides about one request, and how two such answers differ.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use smallvec::smallvec;
+
+use super::samples::Sample;
+use super::{Direction, Topic};
+use crate::decide::readings::Reading;
+use crate::decide::{applicable, needs_inspection};
+use crate::rule_set::Candidate;
+use crate::{Caller, Grant, Host, Origin, Permit, Policy, Request, UploadLimit};
+
+pub(super) struct Question<'a> {
+    pub(super) caller: &'a Caller,
+    pub(super) origin: &'a Origin,
+    pub(super) method: &'a str,
+    pub(super) path: Option<&'a Reading<'a>>,
+    pub(super) encrypted: bool,
+    pub(super) addresses: &'a [Sample<IpAddr>],
+}
+
+#[derive(Default)]
+pub(super) struct Outcome {
+    connects: bool,
+    allowed: bool,
+    passes_through: bool,
+    secrets: BTreeSet<String>,
+    /// The private ranges that the name may resolve into.
+    addresses: BTreeSet<String>,
+    /// The host is an address, and may be dialled even if it is private.
+    is_listed: bool,
+    /// The host is an address that no name may lead to.
+    is_closed: bool,
+    limit: Option<UploadLimit>,
+}
+
+#[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
+pub(super) struct Change {
+    pub(super) topic: Topic,
+    pub(super) direction: Direction,
+    /// What is said before the traffic that it concerns.
+    pub(super) lead_in: String,
+}
+
+impl Outcome {
+    /// `rules` are those that `policy` has for the host.
+    pub(super) fn of(policy: &Policy, rules: &[Candidate<'_>], question: &Question<'_>) -> Self {
+        let &Question { caller, origin, method, path, encrypted, addresses } = question;
+        let bare_address = match &origin.host {
+            Host::Address(address) => Some(address.ip()),
+            Host::Name(_) => None,
+        };
+        let is_closed =
+            bare_address.is_some() && rules.iter().any(|found| found.rule.closes_hosts_to_all(origin.port));
+        let Ok(Some(rules)) = applicable(rules.iter().copied(), caller, origin.port) else {
+            return Self { is_closed, ..Self::default() };
+        };
+        let passes_through = !needs_inspection(&rules);
+        let request = Request { method, path: "", encrypted };
+        let Ok(permit) = policy.decide_request(rules, origin, &request, || Some(smallvec![path?.clone()]))
+        else {
+            return Self { connects: true, ..Self::default() };
+        };
+        let admits = |ip| Permit::rule_not_admitting(&permit, ip).is_none();
+        Self {
+            connects: true,
+            allowed: true,
+            passes_through,
+            secrets: permit.grants().iter().map(describe_grant).collect(),
+            addresses: addresses
+                .iter()
+                .filter(|one| admits(one.value))
+                .map(|one| one.label.clone())
+                .collect(),
+            is_listed: bare_address.is_some_and(admits),
+            is_closed,
+            limit: permit.upload_limit(),
+        }
+    }
+
+    pub(super) fn meter(&self) -> Option<Arc<str>> {
+        self.limit.as_ref().map(|limit| limit.rule.clone())
+    }
+
+    pub(super) fn changes_to(&self, new: &Self) -> Vec<Change> {
+        let mut changes = new.gains_over(self, Direction::Wider);
+        changes.extend(self.gains_over(new, Direction::Narrower));
+        changes
+    }
+
+    /// What this outcome lets happen and `other` does not, worded for a change in `direction`.
+    fn gains_over(&self, other: &Self, direction: Direction) -> Vec<Change> {
+        let now = if direction == Direction::Wider { "now" } else { "no longer" };
+        let mut gains = Vec::new();
+        if self.allowed && !other.allowed {
+            gains.push((Topic::Reach, String::new()));
+        } else if self.connects && !other.connects {
+            gains.push((Topic::Doubt, format!("a connection is {now} accepted for ")));
+        }
+        for secret in self.secrets.difference(&other.secrets) {
+            gains.push((Topic::Secrets, format!("{secret} {now} goes with: ")));
+        }
+        for range in self.addresses.difference(&other.addresses) {
+            gains.push((Topic::Terms, format!("{range} can {now} be reached by: ")));
+        }
+        if other.is_closed && !self.is_closed {
+            gains.push((Topic::Terms, format!("an allowed name can {now} lead to: ")));
+        }
+        if self.allowed && other.allowed {
+            gains.extend(
+                self.looser_terms(other, direction).into_iter().map(|lead_in| (Topic::Terms, lead_in)),
+            );
+        }
+        gains.into_iter().map(|(topic, lead_in)| Change { topic, direction, lead_in }).collect()
+    }
+
+    fn looser_terms(&self, other: &Self, direction: Direction) -> Vec<String> {
+        let is_wider = direction == Direction::Wider;
+        let now = if is_wider { "now" } else { "no longer" };
+        let mut terms = Vec::new();
+        if self.passes_through && !other.passes_through {
+            terms.push(format!("TLS and other protocols {now} pass unread for: "));
+        }
+        if self.is_listed && !other.is_listed {
+            terms.push(format!("private addresses are {now} included in: "));
+        }
+        let [loose, tight] = [self, other].map(|one| one.limit.as_ref().map(|limit| limit.bytes));
+        if tight.is_some_and(|tight| loose.is_none_or(|loose| loose > tight)) {
+            let show =
+                |bytes: Option<u64>| bytes.map_or("none".to_owned(), |bytes| ByteSize(bytes).to_string());
+            let (from, to) = if is_wider { (tight, loose) } else { (loose, tight) };
+            terms.push(format!("the upload limit goes from {} to {} for: ", show(from), show(to)));
+        }
+        terms
+    }
+}
+
+pub(super) fn describe_grant(grant: &Grant) -> String {
+    format!("`{}` (as {})", grant.secret().name(), grant.inject())
+}

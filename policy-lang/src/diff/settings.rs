@@ -1,0 +1,88 @@
+//! Compares all that is not a rule: secrets, `[cell]` and `[upstream]`.
+
+use std::collections::BTreeSet;
+
+use super::{Direction, Finding, Topic};
+use crate::{CellSettings, ParentProxy, Policy, UpstreamSettings};
+
+/// Whether a setting lets a cell do more is known for some; a change in any other may widen.
+#[derive(Eq, Ord, PartialEq, PartialOrd)]
+struct Setting {
+    text: String,
+    is_permission: bool,
+}
+
+pub(super) fn compare(old: &Policy, new: &Policy) -> Vec<Finding> {
+    let (before, after) = (settings(old), settings(new));
+    let finding = |setting: &Setting, direction, verb: &str| {
+        if setting.is_permission {
+            Finding { topic: Topic::Settings, direction, text: setting.text.clone() }
+        } else {
+            Finding {
+                topic: Topic::Doubt,
+                direction: Direction::Wider,
+                text: format!("{verb} {}", setting.text),
+            }
+        }
+    };
+    let mut findings: Vec<_> =
+        after.difference(&before).map(|one| finding(one, Direction::Wider, "now")).collect();
+    findings.extend(before.difference(&after).map(|one| finding(one, Direction::Narrower, "was")));
+    findings.extend(compare_secrets(old, new));
+    findings
+}
+
+fn compare_secrets(old: &Policy, new: &Policy) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (ours, theirs, direction, verb) in
+        [(new, old, Direction::Wider, "now"), (old, new, Direction::Narrower, "was")]
+    {
+        for secret in &ours.secrets {
+            let name = secret.name();
+            let Some(namesake) = theirs.secrets.iter().find(|other| other.name() == name) else {
+                let text = format!("[secret.{name}] from = {}", secret.source());
+                findings.push(Finding { topic: Topic::Secrets, direction, text });
+                continue;
+            };
+            let their_settings = namesake.settings();
+            for (key, value) in secret.settings().into_iter().filter(|one| !their_settings.contains(one)) {
+                let text = format!("{verb} [secret.{name}] {key} = {value}");
+                findings.push(Finding { topic: Topic::Doubt, direction: Direction::Wider, text });
+            }
+        }
+    }
+    findings
+}
+
+/// The structs are taken apart in full, so that a new setting cannot be left out by mistake.
+fn settings(policy: &Policy) -> BTreeSet<Setting> {
+    let CellSettings { read, write, write_is_default, env, home, nested_sandbox, publish, address_pool } =
+        &policy.cell;
+    let UpstreamSettings { ca_files, proxy } = &policy.upstream;
+    let mut permissions = Vec::new();
+    for (key, paths) in [
+        ("[cell] read", &**read),
+        ("[cell] write", write),
+        ("[cell] home", home.as_slice()),
+        ("[upstream] ca_files", ca_files),
+    ] {
+        permissions.extend(paths.iter().map(|path| format!("{key} = {}", path.display())));
+    }
+    // Only a policy that names it may have the owner's home, or `/`, as its working directory.
+    let is_guarded =
+        |path: &std::path::PathBuf| path.parent().is_none() || std::env::home_dir().as_ref() == Some(path);
+    let lifts_guard = !write_is_default && write.iter().any(is_guarded);
+    permissions.extend(lifts_guard.then(|| "[cell] write names the home or root directory".to_owned()));
+    permissions.extend(env.iter().map(|name| format!("[cell] env = {name}")));
+    permissions.extend(publish.iter().map(|port| format!("[cell] publish = {port}")));
+    permissions.extend(nested_sandbox.then(|| "[cell] nested_sandbox = true".to_owned()));
+
+    let mut others = vec![format!("[cell] address_pool = {address_pool}")];
+    if let Some(ParentProxy { origin, secret, direct }) = proxy {
+        others.push(format!("[upstream] proxy = http://{origin}"));
+        others.extend(secret.iter().map(|secret| format!("[upstream] proxy_secret = {}", secret.name())));
+        others.extend(direct.iter().map(|host| format!("[upstream] direct = {host}")));
+    }
+    let permissions = permissions.into_iter().map(|text| Setting { text, is_permission: true });
+    permissions.chain(others.into_iter().map(|text| Setting { text, is_permission: false })).collect()
+}

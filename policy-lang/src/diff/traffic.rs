@@ -1,0 +1,216 @@
+//! Puts a request of every sort to both policies, and words the differences.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::hosts::{self, HostSort};
+use super::outcome::{Change, Outcome, Question};
+use super::samples::{Sample, Samples};
+use super::{Direction, Finding, Topic};
+use crate::grouping::{Row, merged};
+use crate::rule::Rule;
+use crate::rule_set::Candidate;
+use crate::text::listed;
+use crate::{Host, Origin, Policy};
+
+/// Roughly, how many patterns may be tried in all before the rest is given up on.
+const BUDGET: usize = 500_000_000;
+
+/// Columns: program, port, method, path, encryption, host. An empty one stands for any value.
+type Traffic = Row<6>;
+const HOST: usize = 5;
+
+struct Comparison<'a> {
+    policies: [&'a Policy; 2],
+    budget: usize,
+    changes: BTreeMap<(Change, bool), Vec<Traffic>>,
+    findings: Vec<Finding>,
+    /// Upload limits that count the same traffic: the old rule's name, and the new one's.
+    meters: BTreeSet<(Arc<str>, Arc<str>)>,
+}
+
+pub(super) fn compare(old: &Policy, new: &Policy) -> Vec<Finding> {
+    let policies = [old, new];
+    let mut comparison = Comparison {
+        policies,
+        budget: BUDGET,
+        changes: BTreeMap::new(),
+        findings: Vec::new(),
+        meters: BTreeSet::new(),
+    };
+    for sort in hosts::sorts(policies) {
+        if let Err(label) = sort.and_then(|sort| comparison.compare_host(&sort).ok_or(sort.label)) {
+            comparison.doubt(format!("the rules for {label} have too many combinations to compare"));
+        }
+    }
+    comparison.compare_meters();
+    comparison.finish()
+}
+
+impl Comparison<'_> {
+    /// `None` if it would cost too much.
+    fn compare_host(&mut self, sort: &HostSort<'_>) -> Option<()> {
+        let rules: Vec<&Rule> = sort.rules.iter().flatten().map(|found| found.rule).collect();
+        let [old, new] = sort.rules.each_ref().map(|rules| meaning(rules, &sort.example));
+        // Which limits share a meter shows only across hosts, so those rules are always tried.
+        if old == new && rules.iter().all(|rule| rule.terms.upload_limit.is_none()) {
+            return Some(());
+        }
+        let samples = Samples::telling_apart(&rules)?;
+        let patterns = rules.iter().map(|rule| 1 + rule.covers.paths.len()).sum();
+        self.budget = self.budget.checked_sub(samples.combinations().saturating_mul(patterns))?;
+
+        let mut changes = self.try_all(sort, &samples);
+        let is_certain =
+            |direction| changes.keys().any(|(change, doubtful)| change.direction == direction && !doubtful);
+        let (widens, narrows) = (is_certain(Direction::Wider), is_certain(Direction::Narrower));
+        changes.retain(|(change, doubtful), _| {
+            !doubtful || !(if change.direction == Direction::Wider { widens } else { narrows })
+        });
+        for (change, rows) in changes {
+            let rows =
+                merged(rows, &[4, 3, 2, 1, 0]).into_iter().map(|row| without_full_columns(row, &samples));
+            self.changes.entry(change).or_default().extend(rows);
+        }
+        if old != new && !widens && addresses_depend_on_grouping(&rules) {
+            self.doubt(format!("the private addresses of {} now come from other rules", sort.label));
+        }
+        Some(())
+    }
+
+    fn try_all(&mut self, sort: &HostSort<'_>, samples: &Samples) -> BTreeMap<(Change, bool), Vec<Traffic>> {
+        let mut changes: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (caller, port) in pairs(&samples.callers, &samples.ports) {
+            let origin = Origin { host: sort.example.clone(), port: port.value };
+            for ((method, path), encrypted) in pairs(&samples.methods, &samples.paths)
+                .flat_map(|pair| samples.encryption.iter().map(move |one| (pair, one)))
+            {
+                let question = Question {
+                    caller: &caller.value,
+                    origin: &origin,
+                    method: &method.value,
+                    path: path.value.as_ref(),
+                    encrypted: encrypted.value,
+                    addresses: &samples.addresses,
+                };
+                let ([old_policy, new_policy], [old_rules, new_rules]) = (self.policies, &sort.rules);
+                let (old, new) = (
+                    Outcome::of(old_policy, old_rules, &question),
+                    Outcome::of(new_policy, new_rules, &question),
+                );
+                let is_doubtful =
+                    sort.is_doubtful || caller.is_doubtful || method.is_doubtful || path.is_doubtful;
+                self.meters.extend(old.meter().zip(new.meter()));
+                let labels =
+                    [&caller.label, &port.label, &method.label, &path.label, &encrypted.label, &sort.label];
+                for change in old.changes_to(&new) {
+                    let key = (change.clone(), is_doubtful || change.topic == Topic::Doubt);
+                    changes.entry(key).or_default().push(labels.map(|label| BTreeSet::from([label.clone()])));
+                }
+            }
+        }
+        changes
+    }
+
+    /// A limit that is split in two lets twice as much through.
+    fn compare_meters(&mut self) {
+        let mut partners: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (old, new) in &self.meters {
+            partners.entry((Direction::Wider, old)).or_default().push(format!("`{new}`"));
+            partners.entry((Direction::Narrower, new)).or_default().push(format!("`{old}`"));
+        }
+        for ((direction, rule), others) in partners.into_iter().filter(|(_, others)| others.len() > 1) {
+            let text = match direction {
+                Direction::Wider => format!(
+                    "what shared the upload limit of `{rule}` now has one each under {}",
+                    listed(others)
+                ),
+                Direction::Narrower => {
+                    format!("the upload limits of {} are now one, under `{rule}`", listed(others))
+                }
+            };
+            self.findings.push(Finding { topic: Topic::Terms, direction, text });
+        }
+    }
+
+    fn doubt(&mut self, text: String) {
+        self.findings.push(Finding { topic: Topic::Doubt, direction: Direction::Wider, text });
+    }
+
+    fn finish(mut self) -> Vec<Finding> {
+        for ((change, is_doubtful), rows) in self.changes {
+            let topic = if is_doubtful { Topic::Doubt } else { change.topic };
+            self.findings.extend(merged(rows, &[HOST]).iter().map(|row| Finding {
+                topic,
+                direction: change.direction,
+                text: format!("{}{}", change.lead_in, describe(row)),
+            }));
+        }
+        self.findings
+    }
+}
+
+/// All that decides how `host`'s rules treat it.
+fn meaning<'a>(rules: &[Candidate<'a>], host: &Host) -> BTreeSet<impl Ord + use<'a>> {
+    let describe = |&Candidate { rule, .. }: &Candidate<'a>| {
+        let (covers, terms) = (&rule.covers, &rule.terms);
+        let listed = matches!(host, Host::Address(address) if rule.admits(host, address.ip()));
+        let treatment = (&terms.addresses, listed, terms.inspect, terms.plaintext, terms.upload_limit);
+        let grant = terms.grant.as_ref().map(super::outcome::describe_grant);
+        (
+            rule.effect,
+            covers.programs.clone(),
+            &covers.ports,
+            &covers.methods,
+            &covers.paths,
+            grant,
+            treatment,
+        )
+    };
+    rules.iter().map(describe).collect()
+}
+
+/// The readings of one path, and the secrets of one request, must agree on addresses rule by rule. No
+/// single sample shows that.
+fn addresses_depend_on_grouping(rules: &[&Rule]) -> bool {
+    let secrets: BTreeSet<_> = rules
+        .iter()
+        .filter_map(|rule| rule.terms.grant.as_ref())
+        .map(super::outcome::describe_grant)
+        .collect();
+    let allowing = || rules.iter().filter(|rule| !rule.is_deny());
+    let ranges: BTreeSet<_> = allowing()
+        .map(|rule| (&rule.terms.addresses, rule.covers.deliberate_networks().collect::<Vec<_>>()))
+        .collect();
+    ranges.len() > 1 && (secrets.len() > 1 || allowing().any(|rule| !rule.covers.paths.is_empty()))
+}
+
+fn pairs<'a, A, B>(first: &'a [A], second: &'a [B]) -> impl Iterator<Item = (&'a A, &'a B)> {
+    first.iter().flat_map(move |a| second.iter().map(move |b| (a, b)))
+}
+
+fn without_full_columns(mut row: Traffic, samples: &Samples) -> Traffic {
+    fn clear_if_full<T>(column: &mut BTreeSet<String>, samples: &[Sample<T>]) {
+        if samples.iter().all(|sample| sample.is_doubtful || column.contains(&sample.label)) {
+            column.clear();
+        }
+    }
+    let [programs, ports, methods, paths, encryption, _] = &mut row;
+    clear_if_full(programs, &samples.callers);
+    clear_if_full(ports, &samples.ports);
+    clear_if_full(methods, &samples.methods);
+    clear_if_full(paths, &samples.paths);
+    clear_if_full(encryption, &samples.encryption);
+    row
+}
+
+fn describe([programs, ports, methods, paths, encryption, hosts]: &Traffic) -> String {
+    let programs = if programs.is_empty() { "any program".to_owned() } else { listed(programs) };
+    let ports = if ports.is_empty() { "any port".to_owned() } else { format!("port {}", listed(ports)) };
+    let request: String = [methods, paths, encryption]
+        .into_iter()
+        .filter(|column| !column.is_empty())
+        .map(|column| format!("  {}", listed(column)))
+        .collect();
+    format!("{programs} -> {}  {ports}{request}", listed(hosts))
+}

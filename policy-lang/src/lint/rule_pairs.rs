@@ -1,0 +1,114 @@
+//! Warnings about what one rule does to another.
+
+use crate::Host;
+use crate::diagnostic::Mistake;
+use crate::pattern::HostPattern;
+use crate::rule::{Programs, Rule, Terms};
+use crate::rule_set::RuleSet;
+use crate::source::Place;
+
+/// What the other rules do to `rule`, each with the place to show it at.
+pub(super) fn check<'a>(rules: &'a RuleSet, rule: &'a Rule) -> impl Iterator<Item = (Mistake, &'a Place)> {
+    let wider = || {
+        let found = rule.covers.hosts.iter().flat_map(|pattern| rules.around(pattern));
+        found.map(|found| found.rule).filter(|other| other.name != rule.name)
+    };
+    let overridden = wider()
+        .find_map(|other| denied_entirely(rule, other))
+        .or_else(|| wider().find_map(|other| undone(rule, other)))
+        .or_else(|| wider().find_map(|other| redundant(rule, other)));
+    overridden.into_iter().chain(evaded(rules, rule)).filter(|(_, place)| !place.is_in_preset())
+}
+
+fn denied_entirely<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
+    (!rule.is_deny() && other.is_deny() && other.covers.contains(&rule.covers)).then(|| {
+        let cause =
+            format!("this rule is shadowed: the [[deny]] at {} covers all that it allows", other.place);
+        (
+            Mistake::new(cause, "deny always wins, whatever the order: narrow that rule, or remove this one"),
+            &rule.place,
+        )
+    })
+}
+
+fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Place)> {
+    let (ours, theirs) = (&narrow.covers, &wide.covers);
+    let shares_traffic = !narrow.is_deny()
+        && !wide.is_deny()
+        && theirs.programs.overlap(&ours.programs)
+        && theirs.contains_requests(ours)
+        && theirs.overlaps_for_some_program(ours)
+        && ours.hosts.iter().any(|host| theirs.hosts.iter().any(|wider| reaches_all(wide, wider, host)));
+    if !shares_traffic {
+        return None;
+    }
+    // A wide rule for one program, beside a narrow one for all, is an exception made on purpose.
+    if ours.programs == Programs::Any && theirs.programs != Programs::Any {
+        return None;
+    }
+    let limit = |rule: &Rule| rule.terms.upload_limit.unwrap_or(u64::MAX);
+    let lifted = if limit(wide) > limit(narrow) {
+        "`upload_limit`"
+    } else if !ours.contains_requests(theirs) && (narrow.terms.grant.is_none() || !theirs.filters_requests())
+    {
+        "`methods` or `paths`"
+    } else {
+        return None;
+    };
+    let cause =
+        format!("the wide rule at {} undoes the {lifted} of the rule at {}", wide.place, narrow.place);
+    let fix = "rules add up, so the wider one holds: narrow it, or close the rest with a [[deny]]";
+    Some((Mistake::new(cause, fix), if wide.place.is_in_preset() { &narrow.place } else { &wide.place }))
+}
+
+fn redundant<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
+    let Terms { grant, addresses, inspect, plaintext, upload_limit } = &rule.terms;
+    let adds_nothing = rule.effect == other.effect
+        && *grant == other.terms.grant
+        && addresses.iter().all(|ours| other.terms.addresses.iter().any(|theirs| theirs.contains(ours)))
+        && (!inspect || other.needs_inspection())
+        && *plaintext <= other.terms.plaintext
+        && upload_limit.is_none()
+        && other.terms.upload_limit.is_none()
+        && other.covers.contains(&rule.covers)
+        && rule
+            .covers
+            .hosts
+            .iter()
+            .all(|host| other.covers.hosts.iter().any(|wider| reaches_all(other, wider, host)));
+    // Of two equal rules, only the later is the spare one.
+    let position = |rule: &'_ Rule| {
+        (!rule.place.is_in_preset(), rule.place.source.name().to_owned(), rule.place.span.start)
+    };
+    let is_spare = || position(rule) > position(other) || !rule.covers.contains(&other.covers);
+    (adds_nothing && is_spare()).then(|| {
+        let cause = format!("this rule is shadowed: the rule at {} already covers it", other.place);
+        (Mistake::new(cause, "remove one of them"), &rule.place)
+    })
+}
+
+/// A deny that names programs stops those files, and an allow for any program lets a copy through.
+fn evaded<'a>(rules: &RuleSet, deny: &'a Rule) -> Option<(Mistake, &'a Place)> {
+    if !deny.is_deny() || deny.covers.programs == Programs::Any {
+        return None;
+    }
+    let allow = rules.iter().find(|allow| {
+        !allow.is_deny()
+            && matches!(allow.covers.programs, Programs::Any | Programs::Named { children: true, .. })
+            && allow.covers.overlaps_for_some_program(&deny.covers)
+    })?;
+    let cause = format!(
+        "a copy of the program would evade this [[deny]], and be allowed by the rule at {}",
+        allow.place
+    );
+    Some((Mistake::new(cause, "deny programs = [\"*\"], or name the programs in the [[allow]]"), &deny.place))
+}
+
+/// Whether `pattern`, one of `rule`'s, does all for `host` that listing `host` itself would.
+fn reaches_all(rule: &Rule, pattern: &HostPattern, host: &HostPattern) -> bool {
+    match host {
+        HostPattern::Name(name) => rule.reaches(pattern, &Host::Name(name.clone())),
+        HostPattern::Network(_) if !rule.is_deny() && pattern.is_open_to_strangers() => host == pattern,
+        _ => pattern.contains(host),
+    }
+}

@@ -1,0 +1,65 @@
+//! Reads one `[[test]]` table.
+
+use std::net::IpAddr;
+
+use serde::Deserialize;
+use serde::de::value::{Error, StrDeserializer};
+
+use super::document::{Table, Value};
+use super::words;
+use crate::advice::TestCase;
+use crate::diagnostic::Mistake;
+use crate::{Reason, Target};
+
+pub(super) fn read(mut table: Table<'_>) -> Option<TestCase> {
+    let text = |value: Value<'_>| value.text().map(str::to_owned);
+    let texts = |list: Value<'_>| list.items().into_iter().filter_map(text).collect::<Vec<_>>();
+    let name = table.take("name").and_then(|value| value.parse(words::label));
+    let program = table.require("program", r#"add program = "curl""#).and_then(text);
+    let launched_by = table.take("launched_by").map(texts).unwrap_or_default();
+    let target = table
+        .require("request", r#"add request = "GET https://example.com/path", or "HOST:PORT""#)
+        .and_then(|value| value.parse(target));
+    let resolves_to = table.take("resolves_to").and_then(|value| value.parse(address));
+    let allowed = table
+        .require("expect", r#"add expect = "allow" or expect = "deny""#)
+        .and_then(|value| value.choice(&[("allow", true), ("deny", false)]));
+    let reason = table.take("reason").and_then(|value| value.parse(reason));
+    let rule = table.take("rule").and_then(text);
+    let secrets = table.take("secret").map(texts);
+    let place = table.place().clone();
+    table.finish();
+    Some(TestCase {
+        name,
+        place,
+        program: program?,
+        launched_by,
+        target: target?,
+        resolves_to,
+        allowed: allowed?,
+        reason,
+        rule,
+        secrets,
+    })
+}
+
+fn target(text: &str) -> Result<Target, Mistake> {
+    match text.trim().split_once(' ') {
+        Some((method, url)) => Target::read(Some(method), url.trim()),
+        None => Target::read(None, text.trim()),
+    }
+}
+
+fn address(text: &str) -> Result<IpAddr, Mistake> {
+    text.parse()
+        .map_err(|_| Mistake::new(format!("`{text}` is not an IP address"), "write one such as 10.1.2.3"))
+}
+
+fn reason(text: &str) -> Result<Reason, Mistake> {
+    Reason::deserialize(StrDeserializer::<Error>::new(text)).map_err(|_| {
+        Mistake::new(
+            format!("`{text}` is not a reason"),
+            "write one as the log does, such as \"host_not_allowed\"",
+        )
+    })
+}

@@ -1,0 +1,16 @@
+//! The policy language, through its public API.
+
+#![cfg(test)]
+
+mod addresses;
+mod advice;
+mod decisions;
+mod diagnostics;
+mod diff;
+mod files;
+mod paths;
+mod presets;
+mod properties;
+mod schema;
+mod support;
+mod warnings;

@@ -1,0 +1,51 @@
+//! The built-in presets, alone and together.
+
+use cellgate_policy_lang::{Policy, Preset, SecretSource};
+
+use crate::support::{assert_decides, parse};
+
+fn names() -> Vec<String> {
+    Preset::all().iter().map(|preset| preset.name().replace("OWNER/REPO", "acme/widgets")).collect()
+}
+
+#[test]
+fn each_preset_passes_its_own_cases() {
+    for name in names() {
+        let policy = Policy::from_sources(None, std::slice::from_ref(&name)).unwrap();
+        let outcomes = policy.run_tests(&|_| None);
+        assert!(outcomes.len() >= 2, "{name}");
+        outcomes.iter().for_each(|outcome| assert!(outcome.passed(), "{outcome}"));
+    }
+}
+
+#[test]
+fn all_presets_combine_in_any_order_without_a_warning() {
+    let mut names = [names(), vec!["github-push:acme/docs".to_owned()]].concat();
+    let forward = Policy::from_sources(None, &names).unwrap();
+    names.reverse();
+    let backward = Policy::from_sources(None, &names).unwrap();
+
+    assert_eq!(forward.secrets(), backward.secrets());
+    assert_eq!(forward.warnings(forward.selectors()).to_string(), "");
+    assert_decides(
+        &forward,
+        &[
+            ("git POST https://github.com/acme/docs.git/git-receive-pack", "allow+github"),
+            ("git POST https://github.com/acme/else.git/git-receive-pack", "request_not_allowed"),
+            ("git POST https://github.com/acme/else.git/git-upload-pack", "allow"),
+            ("git POST https://github.com/acme/x/git-receive-pack%23/git-upload-pack", "request_not_allowed"),
+            ("git POST https://github.com/acme/x%2fgit-receive-pack%23/git-upload-pack", "ambiguous_request"),
+        ],
+    );
+}
+
+#[test]
+fn the_owners_file_overrides_a_presets_secret_and_settings() {
+    let policy = parse(
+        "include = 'preset:codex'\nsecret.openai = { from = 'env:WORK_KEY', inject = 'bearer' }\ncell.nested_sandbox = false",
+    );
+    assert_eq!(policy.secrets()[0].source(), &SecretSource::Env("WORK_KEY".into()));
+    assert!(!policy.cell().nested_sandbox());
+    assert_decides(&policy, &[("codex POST https://api.openai.com/v1/responses", "allow+openai")]);
+    assert!(policy.run_tests(&|_| None).is_empty());
+}

@@ -1,0 +1,68 @@
+//! Short ways to write a policy and to put a question to it.
+
+use std::path::Path;
+
+use cellgate_policy_lang::{Attempt, Caller, Policy, Target, Verdict};
+
+const SECRETS: &str = r#"
+secret.key = { from = "env:KEY", inject = "bearer" }
+secret.other = { from = "env:OTHER", inject = "bearer" }
+secret.extra = { from = "env:EXTRA", inject = { header = "x-extra" } }
+"#;
+
+pub(crate) fn parse(text: &str) -> Policy {
+    Policy::parse(Path::new("p.toml"), text).unwrap()
+}
+
+pub(crate) fn errors(text: &str) -> String {
+    Policy::parse(Path::new("p.toml"), text).unwrap_err().to_string()
+}
+
+/// Each rule is written `allow KEYS` or `deny KEYS`. Secrets `key`, `other` and `extra` exist.
+pub(crate) fn text_of(rules: &[impl AsRef<str>]) -> String {
+    let mut text = String::new();
+    for effect in ["allow", "deny"] {
+        text += &format!("{effect} = [");
+        for rule in rules.iter().filter_map(|rule| rule.as_ref().strip_prefix(effect)) {
+            text += &format!("{{{rule} }},\n");
+        }
+        text += "]\n";
+    }
+    format!("{text}version = 1{SECRETS}")
+}
+
+pub(crate) fn rules(rules: &[impl AsRef<str>]) -> Policy {
+    parse(&text_of(rules))
+}
+
+pub(crate) fn caller(policy: &Policy, program: &str) -> Caller {
+    let mut chain = program.split('<').map(str::to_owned);
+    policy.imagine_caller(&chain.next().unwrap(), &chain.collect::<Vec<_>>(), &|_| None)
+}
+
+/// `PROGRAM[<LAUNCHER] [METHOD] TARGET [@ADDRESS]`.
+pub(crate) fn attempt(policy: &Policy, question: &str) -> Attempt {
+    let (question, address) = question.split_once(" @").map_or((question, None), |(q, ip)| (q, Some(ip)));
+    let (program, rest) = question.split_once(' ').unwrap();
+    let (method, target) = rest.split_once(' ').map_or((None, rest), |(method, url)| (Some(method), url));
+    Attempt {
+        caller: caller(policy, program),
+        target: Target::parse(method, target).unwrap(),
+        resolves_to: address.map(|ip| ip.parse().unwrap()),
+    }
+}
+
+/// The reason for a denial, or `allow` followed by `+NAME` for each secret.
+pub(crate) fn summary(verdict: &Verdict) -> String {
+    match verdict.reason() {
+        Some(reason) => reason.to_string(),
+        None => verdict.secrets().iter().fold("allow".to_owned(), |text, name| format!("{text}+{name}")),
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_decides(policy: &Policy, cases: &[(&str, &str)]) {
+    for (question, expected) in cases {
+        assert_eq!(summary(&policy.judge(&attempt(policy, question))), *expected, "{question}");
+    }
+}
