@@ -25,6 +25,7 @@ pub(crate) struct Report(RefCell<Diagnostics>);
 pub(crate) struct Table<'a> {
     entries: &'a DeTable<'a>,
     known: Vec<&'static str>,
+    missing: Vec<(&'static str, Mistake)>,
     place: Place,
     source: &'a Arc<Source>,
     report: &'a Report,
@@ -42,6 +43,10 @@ pub(crate) struct Value<'a> {
 impl Report {
     pub(crate) fn push(&self, diagnostic: Diagnostic) {
         self.0.borrow_mut().push(diagnostic);
+    }
+
+    pub(crate) fn has_errors(&self) -> bool {
+        self.0.borrow().errors() > 0
     }
 
     pub(crate) fn into_diagnostics(self) -> Diagnostics {
@@ -68,6 +73,7 @@ impl<'a> Table<'a> {
         Self {
             entries,
             known: Vec::new(),
+            missing: Vec::new(),
             place: Place { source: source.clone(), span: 0..0 },
             source,
             report,
@@ -85,10 +91,8 @@ impl<'a> Table<'a> {
 
     pub(crate) fn require(&mut self, key: &'static str, fix: &str) -> Option<Value<'a>> {
         let value = self.take(key);
-        // A misspelling is one mistake, and `finish` reports it.
-        let is_misspelt = || self.entries.keys().any(|typed| closest(typed.get_ref(), [key]).is_some());
-        if value.is_none() && !is_misspelt() {
-            self.report.push(Mistake::new(format!("`{key}` is missing"), fix).error_at(&self.place));
+        if value.is_none() {
+            self.missing.push((key, Mistake::new(format!("`{key}` is missing"), fix)));
         }
         value
     }
@@ -113,11 +117,14 @@ impl<'a> Table<'a> {
         self.entries.iter().map(move |(key, node)| (&**key.get_ref(), self.value(key.get_ref(), node)))
     }
 
-    /// Reports each key that was not taken. True if there is none.
-    pub(crate) fn finish(self) -> bool {
-        let mut is_clean = true;
+    /// Reports each key that was not taken, and each required one that is missing. True if there is neither.
+    pub(crate) fn finish(mut self) -> bool {
+        let mut is_clean = self.missing.is_empty();
         for key in self.entries.keys().filter(|key| !self.known.contains(&key.get_ref().as_ref())) {
-            let fix = match closest(key.get_ref(), self.known.iter().copied()) {
+            let meant = closest(key.get_ref(), self.known.iter().copied());
+            // A misspelt key is one mistake, not two.
+            self.missing.retain(|(key, _)| Some(*key) != meant);
+            let fix = match meant {
                 Some(known) => format!("did you mean `{known}`?"),
                 None => format!("the keys here are {}", listed(&self.known)),
             };
@@ -126,6 +133,9 @@ impl<'a> Table<'a> {
             let may_hold_credential = CREDENTIAL_WORDS.iter().any(|word| key.get_ref().ends_with(word));
             self.report.push(if may_hold_credential { found.unquoted() } else { found });
             is_clean = false;
+        }
+        for (_, mistake) in self.missing {
+            self.report.push(mistake.error_at(&self.place));
         }
         is_clean
     }

@@ -21,7 +21,13 @@ pub(super) fn link(
     let mut drafts = std::mem::take(&mut draft.rules);
     let mentions: Vec<_> = drafts.iter_mut().flat_map(|rule| std::mem::take(&mut rule.mentions)).collect();
     let mut linker = Linker { draft: &draft, report: &report, names: HashMap::new() };
-    let rules = RuleSet::new(drafts.into_iter().filter_map(|rule| linker.rule(rule)).collect());
+    let linked: Vec<_> = drafts.into_iter().map(|rule| (rule.place.clone(), linker.rule(rule))).collect();
+    // Leaving out a deny would widen the policy, so it must be impossible to do so in silence.
+    if let Some((place, _)) = linked.iter().find(|(_, rule)| rule.is_none()).filter(|_| !report.has_errors())
+    {
+        report.push(Mistake::new("this rule could not be read", "check each of its keys").error_at(place));
+    }
+    let rules = RuleSet::new(linked.into_iter().filter_map(|(_, rule)| rule).collect());
     let proxy_secret =
         draft.upstream.proxy_secret.as_ref().and_then(|(name, place)| linker.secret(name, place));
     linker.check_placeholder_holders();

@@ -109,6 +109,8 @@ fn a_bad_setting_is_named() {
         ("upstream.proxy = 'socks5://p.test'", "`socks5://p.test` is not the URL of an HTTP proxy"),
         ("upstream.direct = ['a.test']", "there is no parent proxy for this to apply to"),
         ("deny = { programs = '*', hosts = '**', secret = 'key' }", "a [[deny]] rule cannot have `secret`"),
+        ("deny = { programs = '*', ports = 22 }", "`hosts` is missing"),
+        ("test = { program = 'a', request = 'a:1', secret = [] }", "`expect` is missing"),
         ("allow = { programs = 'py*', hosts = '**' }", "program `py*` is a pattern with no directory"),
         ("include = 'preset:pipy'", "unknown preset `pipy`"),
         ("include = 'preset:github-push:a/*'", "`github-push:a/*` is not how this preset is named"),
