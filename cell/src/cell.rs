@@ -58,6 +58,7 @@ pub struct Cell {
     inbound: Inbound,
     streams: Streams,
     warnings: Vec<String>,
+    pub(crate) shares_root_id: bool,
 }
 
 impl Cell {
@@ -67,6 +68,7 @@ impl Cell {
     pub fn create(declaration: Declaration) -> Result<(Self, Network), CellError> {
         // Pid 1 wires the network while the view is planned here.
         let init = Init::start()?;
+        view::create_kept_home(&declaration.policy)?;
         let mut layout = Layout::declared(&declaration.policy)?;
         let programs = Programs::within(&declaration.policy, &layout);
         view::share_tools(&mut layout, declaration.command.first(), programs.files());
@@ -92,7 +94,10 @@ impl Cell {
             }
         };
         let network = Network::adopt(sockets, identity.clone()).during(Step::Sockets)?;
-        Ok((Self { init, identity, inbound, streams, warnings }, network))
+        Ok((
+            Self { init, identity, inbound, streams, warnings, shares_root_id: account.shares_root_id() },
+            network,
+        ))
     }
 
     /// What the owner should know before the command starts.

@@ -9,6 +9,7 @@
 mod account;
 mod cell;
 mod channel;
+mod doctor;
 mod environment;
 mod error;
 mod identity;
@@ -22,6 +23,7 @@ mod sys;
 mod view;
 
 pub use cell::{Cell, Declaration, Inbound};
+pub use doctor::{Check, Finding, examine_host};
 pub use error::{CellError, Step};
 pub use identity::Identity;
 pub use network::{DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo};
@@ -29,11 +31,15 @@ pub use programs::Programs;
 pub use session::Exit;
 pub use view::writable_directories;
 
-/// If this process was started as a cell's pid 1, does that job and never returns.
+/// If this process was started as a cell's pid 1, or as [`examine_host`]'s probe, does that job
+/// and never returns.
 ///
 /// A binary that creates cells must call this first in `main`.
 pub fn run_helper_if_asked() {
-    if std::env::args_os().next().is_some_and(|name| name.as_encoded_bytes() == init::NAME.to_bytes()) {
-        init::main();
+    let mut arguments = std::env::args_os();
+    match (arguments.next(), arguments.next()) {
+        (Some(name), None) if name.as_encoded_bytes() == init::NAME.to_bytes() => init::main(),
+        (_, Some(first)) if first == doctor::PROBE => doctor::probe(),
+        _ => {}
     }
 }

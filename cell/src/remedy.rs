@@ -16,6 +16,9 @@ pub(crate) const LISTENER_TAKEN: &str = "programs will be unknown, so only rules
     apply: something around cellgate already holds the one seccomp listener that a process can have. \
     On WSL2, set networkingMode=nat in .wslconfig and run `wsl --shutdown`";
 
+pub(crate) const CANNOT_INSPECT: &str = "The kernel does not let cellgate look at the cell's programs. \
+    Set kernel.yama.ptrace_scope to 2 or less in /etc/sysctl.d, and reboot.";
+
 pub(crate) fn for_failure(step: Step, cause: &io::Error) -> Option<String> {
     Host::observe().remedy(step, cause.kind())
 }
@@ -66,14 +69,16 @@ impl Host {
                  for a cell inside a cell, set `[cell] nested_sandbox = true` in the outer policy."
             }
             Step::Namespaces => "Use a kernel built with CONFIG_USER_NS, CONFIG_NET_NS and CONFIG_PID_NS.",
-            Step::Proc if denied => {
-                "Part of this /proc is covered by other mounts, so the kernel refuses a fresh one. \
+            Step::Proc | Step::Addresses if denied || cause == io::ErrorKind::ReadOnlyFilesystem => {
+                "Part of this /proc is read-only or covered by other mounts. \
                  In a systemd unit, turn off ProtectKernelTunables, ProtectKernelLogs and ProcSubset."
             }
             Step::Capture => {
                 "The kernel could not load its nftables modules. Load them:\n  \
                  sudo modprobe -a nf_tables nft_tproxy nft_log nft_reject_inet nfnetlink_log"
             }
+            Step::Addresses if cause == io::ErrorKind::ReadOnlyFilesystem && self.in_container => CONTAINER,
+            Step::Identity if denied => CANNOT_INSPECT,
             Step::Filter => "Use a kernel built with CONFIG_SECCOMP_FILTER.",
             _ if cause == io::ErrorKind::Unsupported => "Use Linux 5.19 or later.",
             _ => return None,

@@ -34,7 +34,7 @@ pub(super) struct Images {
     proc: OwnedFd,
     running: HashMap<ImageKey, Arc<Identified>>,
     /// The program that each process was when it last called `execve`.
-    launching: HashMap<ProcessKey, Arc<Identified>>,
+    launching: HashMap<ProcessKey, (ImageKey, Arc<Identified>)>,
     /// Missed by the last sweep. A process that forks during one can be missed while alive.
     missed: HashSet<Addresses>,
     next_sweep: usize,
@@ -50,7 +50,8 @@ impl Images {
 
     pub(super) fn before_exec(&mut self, thread: Thread, still_waiting: StillWaiting<'_>) -> io::Result<()> {
         let process = thread.process_key()?;
-        let launcher = self.running_in(thread, still_waiting);
+        let launcher =
+            thread.image_key().and_then(|key| Ok((key, self.identify(thread, key, still_waiting)?)));
         // If the launcher is unknown now, an earlier one must not stand in for it.
         self.launching.remove(&process);
         still_waiting()?;
@@ -62,14 +63,16 @@ impl Images {
     pub(super) fn at_start(&mut self, thread: Thread, still_waiting: StillWaiting<'_>) -> io::Result<()> {
         // A program can make this call again later, but then no `execve` came just before it.
         let process = thread.process_key()?;
-        let Some(launcher) = self.launching.get(&process) else { return Ok(()) };
+        let Some((launcher_key, launcher)) = self.launching.get(&process) else { return Ok(()) };
         let key = thread.image_key()?;
         let mut started = self.judge(thread, launcher, true, None)?;
         still_waiting()?;
-        self.launching.remove(&process);
-        if let Some(earlier) = self.running.get(&key).filter(|earlier| ***earlier != started) {
+        // Or the `execve` failed, and this is the same program with a new story.
+        let earlier = self.running.get(&key).or((*launcher_key == key).then_some(launcher));
+        if let Some(earlier) = earlier.filter(|earlier| ***earlier != started) {
             started = earlier.doubted(AMBIGUOUS);
         }
+        self.launching.remove(&process);
         self.running.insert(key, Arc::new(started));
         Ok(())
     }
@@ -79,7 +82,15 @@ impl Images {
         thread: Thread,
         still_waiting: StillWaiting<'_>,
     ) -> io::Result<Arc<Identified>> {
-        let key = thread.image_key()?;
+        self.identify(thread, thread.image_key()?, still_waiting)
+    }
+
+    fn identify(
+        &mut self,
+        thread: Thread,
+        key: ImageKey,
+        still_waiting: StillWaiting<'_>,
+    ) -> io::Result<Arc<Identified>> {
         if let Some(known) = self.running.get(&key) {
             return Ok(Arc::clone(known));
         }
@@ -89,7 +100,8 @@ impl Images {
         // Static programs without a C library, such as Go's, are first seen here, perhaps in a fork.
         let parent = thread.parent().ok().filter(|parent| parent.image_key().is_ok_and(|its| its == key));
         let mut processes = [thread].into_iter().chain(parent).filter_map(|it| it.process_key().ok());
-        let launcher = processes.find_map(|process| self.launching.remove(&process));
+        let launcher =
+            processes.find_map(|process| self.launching.remove(&process)).map(|(_, launcher)| launcher);
         let doubt = (launcher.is_none() || thread.has_loader()?).then_some(UNSEEN);
         let identified = Arc::new(self.judge(thread, &launcher.unwrap_or_default(), false, doubt)?);
         still_waiting()?;

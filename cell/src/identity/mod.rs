@@ -42,6 +42,8 @@ impl Identity {
         programs: Programs,
         layout: Layout,
     ) -> io::Result<Self> {
+        // Better to stop here, with a remedy, than to refuse every connection later.
+        Thread(init).descriptor(0)?;
         let marks = Arc::default();
         let images = Images::new(init, proc, programs, layout)?;
         let watcher = Watcher { listener: Listener::new(listener), images, marks: Arc::clone(&marks) };
@@ -107,8 +109,8 @@ impl Watcher {
             Some(Watched::Exec) => self.images.before_exec(thread, &still_waiting),
             Some(Watched::Start) => self.images.at_start(thread, &still_waiting),
             Some(Watched::Connect) => {
-                let [socket, address, ..] = call.data.args;
-                let Some(destination) = thread.socket_address(address)? else { return Ok(()) };
+                let [socket, address, length, ..] = call.data.args;
+                let Some(destination) = thread.socket_address(address, length)? else { return Ok(()) };
                 // A server in the cell would inherit the mark, so none is made for one.
                 if network::stays_in_cell(destination.ip()) {
                     return Ok(());

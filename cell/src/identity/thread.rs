@@ -127,9 +127,11 @@ impl Thread {
     }
 
     /// The `sockaddr` at `pointer`, if it is an internet address.
-    pub(super) fn socket_address(self, pointer: u64) -> io::Result<Option<SocketAddr>> {
+    pub(super) fn socket_address(self, pointer: u64, length: u64) -> io::Result<Option<SocketAddr>> {
         let mut bytes = [0; 24];
-        sys::process::read_memory(self.0, usize::try_from(pointer).map_err(io::Error::other)?, &mut bytes)?;
+        let given =
+            bytes.get_mut(..usize::try_from(length).unwrap_or(usize::MAX).min(24)).unwrap_or_default();
+        sys::process::read_memory(self.0, usize::try_from(pointer).map_err(io::Error::other)?, given)?;
         let [family_0, family_1, port_0, port_1, a, b, c, d, ipv6 @ ..] = bytes;
         let address = match u16::from_ne_bytes([family_0, family_1]).into() {
             libc::AF_INET => IpAddr::from([a, b, c, d]),

@@ -44,10 +44,7 @@ pub(super) fn install(nested_sandbox: bool, started_by_root: bool) -> io::Result
         refusals.extend(user_namespaces());
     }
     if started_by_root {
-        refusals.extend(set_id_files());
-    }
-    if started_by_root && nested_sandbox {
-        refusals.extend(file_capabilities());
+        refusals.extend(privileged_files(nested_sandbox));
     }
     let watched = Watched::ALL.map(|(call, _)| Rule::notify(call));
     match confine::install_filter_with_listener(&compile(&[&watched[..], &refusals].concat())?) {
@@ -62,7 +59,12 @@ pub(super) fn install(nested_sandbox: bool, started_by_root: bool) -> io::Result
 fn other_networks() -> Vec<Rule> {
     const FAMILIES: &[c_int] = &[libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
     const IP: &[c_int] = &[0, libc::IPPROTO_TCP, libc::IPPROTO_UDP, libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6];
-    const NETLINK: &[c_int] = &[libc::NETLINK_ROUTE, libc::NETLINK_SOCK_DIAG, libc::NETLINK_KOBJECT_UEVENT];
+    const NETLINK: &[c_int] = &[
+        libc::NETLINK_ROUTE,
+        libc::NETLINK_SOCK_DIAG,
+        libc::NETLINK_KOBJECT_UEVENT,
+        libc::NETLINK_NETFILTER,
+    ];
     let protocols = |family, allowed| {
         Rule::refuse(libc::SYS_socket, EPROTONOSUPPORT).when(0, Is(family)).when(2, IsNoneOf(allowed))
     };
@@ -116,7 +118,21 @@ fn user_namespaces() -> Vec<Rule> {
     ]
 }
 
-/// What the cell writes belongs to root on the host, where a set-id bit would be a way to root.
+/// What the cell writes belongs to root on the host, so such a file would be a way to root.
+fn privileged_files(nested_sandbox: bool) -> Vec<Rule> {
+    let mut rules = set_id_files();
+    if nested_sandbox {
+        // The root of a nested user namespace could give a file capabilities that hold on the host.
+        let attributes = [libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, SYS_SETXATTRAT];
+        rules.extend(attributes.map(|call| Rule::refuse(call, EOPNOTSUPP)));
+    } else {
+        // Its mode lies in memory. Bubblewrap cannot do without it, and the set-id file that it can
+        // make stays empty: the kernel clears the bits when a file grows.
+        rules.push(Rule::refuse(libc::SYS_openat2, ENOSYS));
+    }
+    rules
+}
+
 fn set_id_files() -> Vec<Rule> {
     const SET_ID: c_int = 0o6000;
     const CREATES: c_int = libc::O_CREAT | (libc::O_TMPFILE & !libc::O_DIRECTORY);
@@ -127,8 +143,6 @@ fn set_id_files() -> Vec<Rule> {
         with_mode(SYS_FCHMODAT2, 2),
         with_mode(libc::SYS_mknodat, 2),
         with_mode(libc::SYS_openat, 3).when(2, HasAny(CREATES)),
-        // Its mode lies in memory. Callers fall back to `openat`.
-        Rule::refuse(libc::SYS_openat2, ENOSYS),
         #[cfg(target_arch = "x86_64")]
         with_mode(libc::SYS_chmod, 1),
         #[cfg(target_arch = "x86_64")]
@@ -138,10 +152,4 @@ fn set_id_files() -> Vec<Rule> {
         #[cfg(target_arch = "x86_64")]
         with_mode(libc::SYS_open, 2).when(1, HasAny(CREATES)),
     ]
-}
-
-/// The root of a nested user namespace could give a file capabilities that hold on the host.
-fn file_capabilities() -> [Rule; 4] {
-    [libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, SYS_SETXATTRAT]
-        .map(|call| Rule::refuse(call, EOPNOTSUPP))
 }

@@ -22,6 +22,9 @@ impl Helpers {
                 ["ssh", "git-lfs"].iter().filter_map(|name| lookup.every(name).next()).map(|it| it.real),
             );
         }
+        if name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') == "pip" {
+            places.extend(pip_package(&tool.real));
+        }
         if let Some(manager) = version_manager(&tool.path) {
             places.extend(["bin", "libexec"].map(|part| manager.join(part)));
             // What a shim runs when the chosen version is "system".
@@ -87,6 +90,15 @@ fn npm_package(tool: &Path) -> Vec<PathBuf> {
     let mut packages = entries_starting_with(package.parent().unwrap_or(package), &platform);
     packages.push(package.to_owned());
     packages
+}
+
+/// To fetch what a build needs, pip runs a script in its own package.
+fn pip_package(pip: &Path) -> Vec<PathBuf> {
+    let pythons = entries_starting_with(&pip.parent().unwrap_or(pip).with_file_name("lib"), "python");
+    pythons
+        .iter()
+        .flat_map(|python| ["site-packages/pip", "dist-packages/pip"].map(|it| python.join(it)))
+        .collect()
 }
 
 /// `cargo`, `cargo-clippy` and so on, in every toolchain.

@@ -9,7 +9,7 @@ use cellgate_policy_lang::{Program, Selector};
 
 use super::script::Language;
 use super::{Named, OpenFile, Programs, taint};
-use crate::view::{Layout, Trail};
+use crate::view::Layout;
 
 /// How many launchers a record names. A rule's `children` reach any depth.
 const LAUNCHERS_KEPT: usize = 16;
@@ -68,13 +68,11 @@ impl Programs {
         launcher.is.iter().for_each(|(selector, taint)| claim(&mut descends, selector, taint.clone()));
 
         // Tainted claims only explain a refusal: they are dropped where a sound one exists.
-        let all = || is.values().chain(descends.values());
-        let own_taint = start
-            .doubt
-            .map(str::to_owned)
-            .or_else(|| taint::by_environment(&start.environment, None, layout));
+        let strongest = if is.is_empty() { &descends } else { &is };
+        let all_tainted = strongest.values().cloned().reduce(|first, next| next.and(first)).flatten();
+        let tainted = start.doubt.map(str::to_owned);
         let tainted =
-            own_taint.or_else(|| all().all(Option::is_some).then(|| all().flatten().next().cloned())?);
+            tainted.or_else(|| taint::by_environment(&start.environment, None, layout)).or(all_tainted);
         let kept = |claims: &Claims| {
             claims
                 .iter()
@@ -82,8 +80,10 @@ impl Programs {
                 .map(|(it, _)| it.clone())
                 .collect()
         };
-        let parent = launcher.program.script.iter().chain([&launcher.program.path]).take(1);
-        let launchers = parent.filter(|path| path.is_absolute()).chain(&launcher.program.launchers);
+        let parent = launcher.program.script.as_ref().unwrap_or(&launcher.program.path);
+        // Pid 1 has no path, and `env` would only pad the record.
+        let parent = (parent.is_absolute() && !is_env(parent)).then_some(parent);
+        let launchers = parent.into_iter().chain(&launcher.program.launchers);
         let program = Program {
             path: start.executable.path.clone(),
             script: script.map(|script| script.file.path),
@@ -154,10 +154,9 @@ impl Programs {
         launcher: &'a Identified,
     ) -> Vec<(&'a Selector, Option<String>)> {
         let helps = |selector: &Selector| {
-            // `#!/usr/bin/env` puts this between a tool and its helper scripts.
-            let is_env = ["/usr/bin/env", "/bin/env"].iter().any(|env| file.path == Path::new(env));
             let mut helpers = self.helpers.iter().filter(|(tool, _)| tool == selector);
-            helpers.any(|(_, helpers)| is_env || helpers.include(&file.path)) && file.is_where_it_seems()
+            helpers.any(|(_, helpers)| is_env(&file.path) || helpers.include(&file.path))
+                && file.is_where_it_seems()
         };
         launcher
             .is
@@ -189,7 +188,7 @@ impl Programs {
                     .is_some_and(|it| it.is(executable) && (plain == Some(position) || it.options == options))
             };
             let named = self.named(&file).filter(runs);
-            let trail = Trail::of(&path);
+            let trail = layout.trail(&path);
             let divertible = trail.end != file.path || layout.can_divert(&trail);
             (named.is_some() || plain == Some(position)).then_some(Script { file, named, divertible })
         })
@@ -231,6 +230,11 @@ impl Programs {
             None => None,
         }
     }
+}
+
+/// `#!/usr/bin/env` puts this program between a tool and its helper scripts.
+fn is_env(path: &Path) -> bool {
+    path == "/usr/bin/env" || path == "/bin/env"
 }
 
 /// A sound claim to a selector outranks a tainted one.

@@ -9,7 +9,7 @@ mod lookup;
 mod script;
 mod taint;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use cellgate_policy_lang::{Policy, Program, Selector, SelectorKind};
@@ -34,7 +34,7 @@ pub struct Programs {
     helpers: Vec<(Selector, Helpers)>,
     globs: Vec<Selector>,
     /// The paths by which the named files and their interpreters were found.
-    files: Vec<PathBuf>,
+    files: BTreeSet<PathBuf>,
     missing: Vec<Selector>,
     lookup: Lookup,
 }
@@ -72,10 +72,10 @@ impl Programs {
         let interpreter = Interpreter::of(&file.real, &self.lookup);
         let helpers = Helpers::of(file, &self.lookup);
         let interpreters = interpreter.iter().flat_map(|interpreter| &interpreter.files);
-        for needed in interpreters.chain([file]) {
-            self.files.push(needed.path.clone());
-            self.pin(needed, layout);
-        }
+        // A cell could have written the `#!` line of a script in a writable directory.
+        let is_owners = !layout.is_writable(&file.real);
+        self.files.extend(interpreters.clone().filter(|_| is_owners).chain([file]).map(|it| it.path.clone()));
+        interpreters.chain([file]).for_each(|needed| self.pin(needed, layout));
         helpers.writable_files(layout).iter().for_each(|helper| self.pin(helper, layout));
         if !helpers.is_empty() {
             self.helpers.push((selector.clone(), helpers));
@@ -94,8 +94,7 @@ impl Programs {
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
-        let distinct: std::collections::BTreeSet<&Path> = self.files.iter().map(PathBuf::as_path).collect();
-        distinct.into_iter()
+        self.files.iter().map(PathBuf::as_path)
     }
 
     /// The selectors that name nothing installed.

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::script::Language;
-use crate::view::{Layout, Trail};
+use crate::view::Layout;
 
 /// Read by the dynamic loader, the C library and OpenSSL. Bare names in the first two are sought
 /// where libraries are, and in the rest in the working directory.
@@ -57,7 +57,7 @@ fn could_be_planted(path: &Path, layout: &Layout) -> bool {
     if !path.is_absolute() || path.to_string_lossy().contains(['$', '`', char::REPLACEMENT_CHARACTER]) {
         return true;
     }
-    let trail = Trail::of(path);
+    let trail = layout.trail(path);
     // The trail stops at a name that the host lacks, but the cell may have it, and go on from there.
     let climbs_out = !trail.exists && path.iter().any(|name| name == "..");
     climbs_out || layout.is_changeable(path) || layout.is_changeable(&trail.end) || layout.can_divert(&trail)

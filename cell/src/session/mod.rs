@@ -9,7 +9,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
@@ -21,6 +21,9 @@ use crate::error::During;
 use crate::{CellError, Step, sys};
 
 const HANDLED: [i32; 9] = [SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH];
+
+const ENDING: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
+const PATIENCE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
 /// How a cell's command ended.
 #[derive(Clone, Debug)]
@@ -80,6 +83,7 @@ struct Session<'a> {
     relays: Relays,
     /// The owner asked for the stop that the command is about to report.
     stop_requested: bool,
+    end_requested: bool,
 }
 
 impl<'a> Session<'a> {
@@ -94,7 +98,7 @@ impl<'a> Session<'a> {
         let relays = Relays::start(streams, ends).during(Step::Streams)?;
         // The command starts only now, so that it finds its terminal's size and modes in place.
         channel.send(&(), &[]).during(Step::Supervise)?;
-        Ok(Self { channel, signals, terminal, relays, stop_requested: false })
+        Ok(Self { channel, signals, terminal, relays, stop_requested: false, end_requested: false })
     }
 
     fn follow(&mut self) -> Result<Exit, CellError> {
@@ -130,6 +134,7 @@ impl<'a> Session<'a> {
 
     fn on_signal(&mut self, signal: i32) {
         self.stop_requested |= signal == SIGTSTP;
+        self.end_requested |= ENDING.contains(&signal);
         match signal {
             SIGWINCH | SIGCONT => self.terminal.iter().for_each(Terminal::resize),
             SIGINT | SIGQUIT | SIGTSTP => self.order(&Order::SignalJob(signal)),
@@ -158,9 +163,21 @@ impl<'a> Session<'a> {
         let _ = self.channel.send(order, &[]);
     }
 
-    fn finish(self) {
+    /// Waits for the last output to be read, but not for long once the owner has asked for an end.
+    fn finish(mut self) {
         drop(self.terminal);
-        self.relays.finish();
+        let done = self.relays.finish();
+        loop {
+            self.end_requested |= self.signals.pending().any(|signal| ENDING.contains(&signal));
+            let mut sources =
+                [PollFd::new(&done, PollFlags::IN), PollFd::new(self.signals.get_read(), PollFlags::IN)];
+            let patience = self.end_requested.then_some(&PATIENCE);
+            let ready = rustix::io::retry_on_intr(|| rustix::event::poll(&mut sources, patience));
+            let [done, _] = sources;
+            if ready.unwrap_or(0) == 0 || !done.revents().is_empty() {
+                return;
+            }
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::thread::{self, JoinHandle};
+use std::thread;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{FileType, SeekFrom};
@@ -18,38 +18,42 @@ use crate::channel::Descriptors;
 const PAGE: usize = 4096;
 
 pub(super) struct Relays {
-    threads: Vec<JoinHandle<()>>,
     /// Closed to tell the input's thread that the cell is gone.
     cell_alive: OwnedFd,
+    /// Each thread holds the other end until it is done.
+    done: OwnedFd,
 }
 
 impl Relays {
     pub(super) fn start(streams: Streams, mut ends: Descriptors) -> io::Result<Self> {
         let (cell_gone, cell_alive) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        let mut threads = Vec::new();
-        let spawn = || thread::Builder::new().name("relay".into());
+        let (done, busy) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         if !streams.input_is_terminal {
             let pipe = ends.required()?;
             rustix::pipe::fcntl_setpipe_size(&pipe, PAGE)?;
-            // An error ends the input, which is all that the command could be told.
-            threads.push(spawn().spawn(move || _ = feed(&pipe, &cell_gone))?);
+            spawn(busy.try_clone()?, move || feed(&pipe, &cell_gone))?;
         }
         let errors_have_pipe = !streams.errors_is_terminal && !streams.errors_join_output;
         for (has_pipe, owners) in [(!streams.output_is_terminal, stdout()), (errors_have_pipe, stderr())] {
             if has_pipe {
                 let pipe = ends.required()?;
-                // An error closes the pipe, so the command's next write fails too.
-                threads.push(spawn().spawn(move || _ = drain(&pipe, owners))?);
+                spawn(busy.try_clone()?, move || drain(&pipe, owners))?;
             }
         }
-        Ok(Self { threads, cell_alive })
+        Ok(Self { cell_alive, done })
     }
 
-    /// Waits until all that the cell wrote has been passed on.
-    pub(super) fn finish(self) {
+    /// Returns a descriptor that is ready once all that the cell wrote has been passed on.
+    pub(super) fn finish(self) -> OwnedFd {
         drop(self.cell_alive);
-        self.threads.into_iter().for_each(|thread| _ = thread.join());
+        self.done
     }
+}
+
+/// An error closes the relay's pipe, which is how the command learns of it.
+fn spawn(busy: OwnedFd, relay: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+    let run = move || drop((relay(), busy));
+    thread::Builder::new().name("relay".into()).spawn(run).map(drop)
 }
 
 fn drain(pipe: &OwnedFd, owners: BorrowedFd<'_>) -> io::Result<()> {

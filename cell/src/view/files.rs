@@ -1,7 +1,7 @@
 //! The files that a cell has in place of the host's.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -118,7 +118,6 @@ fn system_files(layout: &Layout, account: &Account, host_name: &str) -> [(PathBu
 /// ssh refuses included settings unless root or its user owns them, and in a cell root's files
 /// seem to be nobody's. These copies belong to the cell's user.
 fn ssh_settings() -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
-    use std::os::unix::fs::MetadataExt;
     let included =
         fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
     // Fedora's settings include this one in turn.

@@ -10,7 +10,6 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use walkdir::WalkDir;
 
 use super::aliases::{HostMounts, hard_links};
 use super::{Layout, Mount, Trail};
@@ -45,7 +44,7 @@ pub(crate) fn guards(
     }
     if account.shares_root_id() || (account.started_by_root && layout.covering("/etc".as_ref()).1.is_owners())
     {
-        roots_own_files().for_each(|path| plan.add(&path, Guard::Hide));
+        roots_own_files("/etc".as_ref()).iter().for_each(|path| plan.add(path, Guard::Hide));
     }
     if declaration.policy.cell().nested_sandbox() || !init::can_refuse_host_sockets() {
         listening_sockets().iter().for_each(|path| plan.add(path, Guard::Hide));
@@ -67,6 +66,10 @@ impl Plan<'_> {
             let why = "it does not exist, and the cell could create it";
             let unprotectable = CellError::Unprotectable { path: path.to_owned(), why };
             return if self.layout.is_writable(&trail.end) { Err(unprotectable) } else { Ok(()) };
+        }
+        // A log sent to /dev/null must not take that from the cell.
+        if trail.end.metadata().is_ok_and(|file| file.file_type().is_char_device()) {
+            return Ok(());
         }
         if guard == Guard::Hide {
             self.refuse_sharing_within(&trail.end)?;
@@ -140,12 +143,19 @@ impl Plan<'_> {
 }
 
 /// What in /etc is closed to other users: password hashes, host keys and the like.
-fn roots_own_files() -> impl Iterator<Item = PathBuf> {
-    let entries = WalkDir::new("/etc").into_iter().filter_map(Result::ok);
-    let is_private = |entry: &walkdir::DirEntry| {
-        !entry.path_is_symlink() && entry.metadata().is_ok_and(|file| file.mode() & libc::S_IROTH == 0)
-    };
-    entries.filter(is_private).map(walkdir::DirEntry::into_path)
+fn roots_own_files(directory: &Path) -> Vec<PathBuf> {
+    let mut private = Vec::new();
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
+            continue;
+        }
+        match entry.metadata() {
+            Ok(file) if file.mode() & libc::S_IROTH == 0 => private.push(entry.path()),
+            Ok(file) if file.is_dir() => private.extend(roots_own_files(&entry.path())),
+            _ => {}
+        }
+    }
+    private
 }
 
 /// The socket files that the host's servers have bound by absolute path.

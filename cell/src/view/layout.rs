@@ -1,11 +1,13 @@
 //! What is mounted where. Shared files keep the paths that they have on the host.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use cellgate_policy_lang::Policy;
 use rustix::mount::MountAttrFlags;
+use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::{READ_ONLY, Trail, WRITABLE};
@@ -126,8 +128,11 @@ impl Layout {
     pub(crate) fn declared(policy: &Policy) -> Result<Self, CellError> {
         let (mut layout, settings) = (Self::system(), policy.cell());
         let owners_home = env::home_dir().map(|home| Trail::of(&home)).filter(|home| home.exists);
-        let is_too_wide =
-            |path: &Path| path == "/" || owners_home.as_ref().is_some_and(|home| home.end == path);
+        let is_too_wide = |path: &Path| {
+            path == "/"
+                || owners_home.as_ref().is_some_and(|home| home.end == path)
+                || is_registered_home(path)
+        };
         let working_directory = env::current_dir().ok();
 
         for path in settings.read() {
@@ -160,10 +165,13 @@ impl Layout {
 
     /// At the owner's path if that is free, because installed tools have it written into them.
     fn place_home(&mut self, owners: Option<Trail>, home: Mount) {
-        let is_free = |path: &Path| {
-            let is_owners_to_cover =
-                |mount: &Mount| mount.is_owners() || matches!(mount, Mount::Skeleton | Mount::Scratch);
-            !self.mounts.contains_key(path) && is_owners_to_cover(self.covering(path).1)
+        let is_free = |path: &Path| match self.covering(path) {
+            (top, _) if top == path => false,
+            // A person's home under /opt must be covered; the /usr/sbin of a daemon's account must not.
+            (_, Mount::System) => {
+                path.metadata().is_ok_and(|it| it.uid() != 0 && it.uid() == geteuid().as_raw())
+            }
+            (_, mount) => mount.is_owners() || matches!(mount, Mount::Skeleton | Mount::Scratch),
         };
         if let Some(owners) = owners.filter(|owners| owners.end.is_dir() && is_free(&owners.end)) {
             self.links.extend(owners.links);
@@ -264,18 +272,36 @@ impl Layout {
         !is_read_only || path.starts_with("/dev") || self.is_writable(path)
     }
 
-    /// Whether the cell can make the trail lead somewhere else. What lies above a mount is anchored.
-    pub(crate) fn can_divert(&self, trail: &Trail) -> bool {
-        let is_anchored =
-            |step: &Path| self.mounts.keys().chain(self.links.keys()).any(|path| path.starts_with(step));
-        trail.detours().any(|step| self.is_changeable(step) && !is_anchored(step))
+    /// Follows a path that the cell chose. It must learn nothing about the rest of the host from it.
+    pub(crate) fn trail(&self, path: &Path) -> Trail {
+        Trail::among(path, &|entry| self.shows(entry) || self.is_anchored(entry))
     }
 
-    /// The mounts and links on which [`Self::can_divert`] relies.
+    /// Whether the cell can make the trail lead somewhere else.
+    pub(crate) fn can_divert(&self, trail: &Trail) -> bool {
+        trail.detours().any(|step| self.is_changeable(step) && !self.is_anchored(step))
+    }
+
+    /// Whether `path` is a mount or a kept link, or lies above one.
+    fn is_anchored(&self, path: &Path) -> bool {
+        self.mounts.keys().chain(self.links.keys()).any(|fixture| fixture.starts_with(path))
+    }
+
+    /// The mounts and links on which [`Self::is_anchored`] relies.
     pub(super) fn fixtures(&self) -> impl Iterator<Item = &Path> {
         let shared_links = self.links.keys().map(PathBuf::as_path).filter(|link| self.shows(link));
         self.mounts().map(|(path, _)| path).chain(self.links().map(|(link, _)| link)).chain(shared_links)
     }
+}
+
+/// Whether `path` is the home of this user, or of the one who ran `sudo`, whatever `HOME` says.
+fn is_registered_home(path: &Path) -> bool {
+    let users = [Some(geteuid().as_raw().to_string()), env::var("SUDO_UID").ok()];
+    fs::read_to_string("/etc/passwd").unwrap_or_default().lines().any(|account| {
+        let mut fields = account.split(':');
+        users.contains(&Some(fields.nth(2).unwrap_or_default().to_owned()))
+            && fields.nth(2).is_some_and(|home| Path::new(home).canonicalize().is_ok_and(|home| home == path))
+    })
 }
 
 fn declared_trail(key: &'static str, path: &Path) -> Result<Trail, CellError> {
@@ -292,8 +318,6 @@ fn declared_trail(key: &'static str, path: &Path) -> Result<Trail, CellError> {
 }
 
 fn kept_home(path: &Path) -> Result<PathBuf, CellError> {
-    use std::os::unix::fs::DirBuilderExt;
-    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
-    made.map_err(|cause| CellError::Unavailable { key: "home", path: path.to_owned(), cause })?;
-    Ok(declared_trail("home", path)?.end)
+    // It is made only when a cell starts.
+    if path.exists() { Ok(declared_trail("home", path)?.end) } else { Ok(path.to_owned()) }
 }

@@ -7,7 +7,9 @@ mod layout;
 mod tools;
 mod trail;
 
+use std::io::Read;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
@@ -29,6 +31,12 @@ pub(crate) const READ_ONLY: MountAttrFlags = WRITABLE.union(MountAttrFlags::MOUN
 /// The host directories that a cell with this policy can change.
 pub fn writable_directories(policy: &Policy) -> Result<Vec<PathBuf>, CellError> {
     Ok(Layout::declared(policy)?.writable_sources().map(Path::to_owned).collect())
+}
+
+pub(crate) fn create_kept_home(policy: &Policy) -> Result<(), CellError> {
+    let Some(path) = policy.cell().home() else { return Ok(()) };
+    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.map_err(|cause| CellError::Unavailable { key: "home", path: path.to_owned(), cause })
 }
 
 /// A detached copy of the mounts at and beneath `path`. A link is copied, not followed.
@@ -63,7 +71,9 @@ pub(crate) fn warnings(
             layout.start().display()
         ));
     }
-    let exposed = guards.iter().find(|&(path, guard)| *guard != Guard::Anchor && layout.is_writable(path));
+    let exposed = guards.iter().find(|&(path, guard)| {
+        *guard != Guard::Anchor && layout.is_writable(path) && (path.is_file() || path.is_dir())
+    });
     if let Some((path, _)) = exposed.filter(|_| nested_sandbox) {
         warnings.push(format!(
             "with `nested_sandbox` the cell can delete or replace {}; keep policies, secrets and logs \
@@ -77,13 +87,17 @@ pub(crate) fn warnings(
 
 /// A linked worktree has a file for `.git`, which says where the repository is.
 fn linked_worktree(layout: &Layout) -> Option<String> {
+    let leads_to = |file: &Path, prefix: &str| {
+        let text = io::read_to_string(file.is_file().then(|| fs::File::open(file))?.ok()?.take(4096)).ok()?;
+        file.parent()?.join(text.strip_prefix(prefix)?.trim()).canonicalize().ok()
+    };
     let link =
         layout.start().ancestors().map(|directory| directory.join(".git")).find(|link| link.exists())?;
-    let text = link.is_file().then(|| fs::read_to_string(&link).ok())??;
-    let metadata = link.parent()?.join(text.strip_prefix("gitdir:")?.trim()).canonicalize().ok()?;
-    // The cell can write the link, so never advise sharing a place that is not a repository.
-    let repository = metadata.parent().filter(|parent| parent.ends_with("worktrees"))?.parent()?;
-    (repository.join("objects").is_dir() && !layout.shows(repository)).then(|| {
+    let metadata = leads_to(&link, "gitdir:")?;
+    let repository = leads_to(&metadata.join("commondir"), "")?;
+    // A cell can write the link, so believe it only if the repository points back.
+    let is_genuine = metadata.starts_with(&repository) && leads_to(&metadata.join("gitdir"), "")? == link;
+    (is_genuine && !layout.shows(&metadata)).then(|| {
         format!(
             "this is a linked git worktree, and git will fail without its repository; \
              share it with: [cell] write = [\".\", {repository:?}]"

@@ -13,20 +13,10 @@ use crate::environment::DEFAULT_PATH;
 use crate::programs::{interpreter_path, is_executable};
 
 /// What a program in `PREFIX/bin` needs from `PREFIX`. Settings, and so tokens, are in `etc`.
-const PREFIX_PARTS: &[&str] = &[
-    "lib",
-    "lib64",
-    "libexec",
-    "include",
-    "share",
-    "pyvenv.cfg",
-    "conda-meta",
-    "ssl",
-    "conf",
-    "pkg",
-    "src",
-    "go.env",
-];
+const PREFIX_PARTS: &[&str] = &["lib", "lib64", "libexec", "include", "share", "pyvenv.cfg"];
+/// What conda, a JDK and Go need besides. The first entry shows which of them it is.
+const SPECIAL_PARTS: [&[&str]; 3] =
+    [&["conda-meta", "ssl"], &["release", "conf"], &["go.env", "VERSION", "pkg", "src"]];
 /// What a version manager needs from the directory that holds its `shims`.
 const MANAGER_PARTS: &[&str] = &[
     "bin", "lib", "libexec", "plugins", "pyenv.d", "rbenv.d", "nodenv.d", "version", "versions", "installs",
@@ -62,12 +52,18 @@ pub(crate) fn share_tools<'a>(
 ) {
     let owners_home = env::home_dir().and_then(|home| home.canonicalize().ok());
     let mut tools = Tools { layout, owners_home, visited: HashSet::new() };
-    for directory in search_path() {
-        tools.directory(&directory);
-    }
-    if let Some(command) = command.filter(|command| command.as_encoded_bytes().contains(&b'/')) {
-        tools.program(command.as_ref());
-        interpreter_path(command.as_ref()).inspect(|interpreter| tools.program(interpreter));
+    let search_path = search_path();
+    search_path.iter().for_each(|directory| tools.directory(directory));
+    let command = command.and_then(|command| {
+        let on_path =
+            || search_path.iter().map(|directory| directory.join(command)).find(|it| is_executable(it));
+        if command.as_encoded_bytes().contains(&b'/') { Some(command.into()) } else { on_path() }
+    });
+    if let Some(command) = command {
+        tools.program(&command);
+        // A cell could have written the `#!` line of a script in a writable directory.
+        let is_owners = !tools.layout.is_writable(&Trail::of(&command).end);
+        interpreter_path(&command).filter(|_| is_owners).inspect(|interpreter| tools.program(interpreter));
     }
     named.for_each(|program| tools.program(program));
     // A project's environment is often used without being on PATH.
@@ -98,7 +94,7 @@ impl Tools<'_> {
             self.installation(&trail.end);
         }
         for entry in fs::read_dir(&trail.end).into_iter().flatten().flatten() {
-            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
+            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) && is_executable(&entry.path()) {
                 self.program(&entry.path());
             }
         }
@@ -115,6 +111,11 @@ impl Tools<'_> {
             self.parts(prefix, &["lib"]);
         } else if programs.ends_with("bin") {
             self.parts(prefix, PREFIX_PARTS);
+            for parts in
+                SPECIAL_PARTS.iter().filter(|parts| parts.first().is_some_and(|it| prefix.join(it).exists()))
+            {
+                self.parts(prefix, parts);
+            }
         }
         if let Some(rustup) = rustup_home().filter(|_| programs.join("rustup").exists()) {
             self.parts(&rustup, RUSTUP_PARTS);
@@ -133,7 +134,7 @@ impl Tools<'_> {
     /// One program, with the package or installation that it is part of.
     fn program(&mut self, path: &Path) {
         let trail = Trail::of(path);
-        if !trail.exists || !self.may_follow(&trail) || !is_executable(&trail.end) {
+        if !trail.exists || !self.may_follow(&trail) || !trail.end.is_file() {
             return;
         }
         self.layout.keep_links(&trail);

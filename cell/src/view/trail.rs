@@ -18,26 +18,31 @@ pub(crate) struct Trail {
 
 impl Trail {
     pub(crate) fn of(path: &Path) -> Self {
+        Self::among(path, &|_| true)
+    }
+
+    /// As if only the entries that `is_visible` accepts existed.
+    pub(super) fn among(path: &Path, is_visible: &dyn Fn(&Path) -> bool) -> Self {
         let mut trail = Self { steps: Vec::new(), links: Vec::new(), end: "/".into(), exists: false };
-        trail.exists = std::path::absolute(path).is_ok_and(|path| trail.follow(&path).is_some());
+        trail.exists = std::path::absolute(path).is_ok_and(|path| trail.follow(&path, is_visible).is_some());
         trail
     }
 
-    fn follow(&mut self, path: &Path) -> Option<()> {
+    fn follow(&mut self, path: &Path, is_visible: &dyn Fn(&Path) -> bool) -> Option<()> {
         for component in path.components() {
             match component {
                 Component::RootDir => self.end = "/".into(),
                 Component::ParentDir => _ = self.end.pop(),
-                Component::Normal(name) => self.enter(name.as_ref())?,
+                Component::Normal(name) => self.enter(name.as_ref(), is_visible)?,
                 Component::CurDir | Component::Prefix(_) => {}
             }
         }
         Some(())
     }
 
-    fn enter(&mut self, name: &Path) -> Option<()> {
+    fn enter(&mut self, name: &Path, is_visible: &dyn Fn(&Path) -> bool) -> Option<()> {
         self.end.push(name);
-        let is_link = fs::symlink_metadata(&self.end).ok()?.is_symlink();
+        let is_link = is_visible(&self.end).then(|| fs::symlink_metadata(&self.end))?.ok()?.is_symlink();
         self.steps.push(self.end.clone());
         if !is_link {
             return Some(());
@@ -45,7 +50,7 @@ impl Trail {
         let target = fs::read_link(&self.end).ok().filter(|_| self.links.len() < MAX_LINKS)?;
         self.links.push((self.end.clone(), target.clone()));
         self.end.pop();
-        self.follow(&target)
+        self.follow(&target, is_visible)
     }
 
     /// The steps that are not simply the directories above the end.
