@@ -59,9 +59,13 @@ impl Authority {
         })
     }
 
-    /// The authority's own certificate, which is public.
-    pub fn certificate(&self) -> &CertificateDer<'static> {
+    pub(crate) fn certificate(&self) -> &CertificateDer<'static> {
         self.issuer.der()
+    }
+
+    /// The authority's own certificate, which is public.
+    pub fn certificate_pem(&self) -> String {
+        self.issuer.pem()
     }
 
     /// A TLS server for one name or address, offering HTTP/2 and HTTP/1.

@@ -1,0 +1,108 @@
+//! A response's body on its way in: scrubbed if its host has a secret, counted, and never falsely complete.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use cellgate_vault_adapter::Scrubber;
+use http::HeaderMap;
+use http_body::{Body, Frame};
+use http_body_util::Either;
+use hyper::body::Incoming;
+
+use crate::BoxError;
+use crate::fault::Fault;
+use crate::journal::Clearance;
+use crate::scrub::Scrubbed;
+use crate::upstream::Lease;
+
+pub(super) struct Download {
+    body: Either<Incoming, Scrubbed>,
+    clearance: Arc<Clearance>,
+    lease: Option<Lease>,
+    state: State,
+}
+
+enum State {
+    Streaming,
+    Ended,
+    /// The error waits one turn, since hyper discards what it has not yet flushed when it sees one.
+    Failing(Option<BoxError>),
+}
+
+impl Download {
+    pub(super) fn new(
+        headers: &mut HeaderMap,
+        body: Incoming,
+        clearance: Arc<Clearance>,
+        lease: Lease,
+        scrubber: Option<Arc<Scrubber>>,
+    ) -> Result<Self, Fault> {
+        let body = match scrubber.filter(|_| !body.is_end_stream()) {
+            Some(scrubber) => Either::Right(Scrubbed::new(headers, body, scrubber, clearance.origin())?),
+            None => Either::Left(body),
+        };
+        Ok(Self { body, clearance, lease: Some(lease), state: State::Streaming })
+    }
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        match &mut self.state {
+            State::Streaming => {}
+            State::Ended => return Poll::Ready(None),
+            State::Failing(error) => {
+                return Poll::Ready(Some(Err(error.take().unwrap_or("the body failed".into()))));
+            }
+        }
+        match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+            Some(Ok(frame)) => {
+                match frame.data_ref() {
+                    Some(data) => drop(self.clearance.outcome.bytes_in.fetch_add(data.len() as u64, Relaxed)),
+                    None => self.state = State::Ended,
+                }
+                Poll::Ready(Some(Ok(frame)))
+            }
+            Some(Err(error)) => {
+                tracing::debug!(%error, "a response broke off");
+                // As text only: hyper would pass an HTTP/2 reset on with its code, and NO_ERROR reads as success.
+                self.state = State::Failing(Some(error.to_string().into()));
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+            None => {
+                self.state = State::Ended;
+                Poll::Ready(None)
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match self.state {
+            State::Streaming => self.body.is_end_stream(),
+            State::Ended => true,
+            State::Failing(_) => false,
+        }
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        let outcome = &self.clearance.outcome;
+        if let Either::Right(scrubbed) = &self.body {
+            outcome.scrubbed.fetch_add(scrubbed.masked(), Relaxed);
+        }
+        if self.is_end_stream() {
+            outcome.complete.store(true, Relaxed);
+            self.lease.take().map(Lease::give_back);
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One request: decide, record, dial and verify, inject, scrub.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use cellgate_policy_lang::{Permit, Reason};
+use cellgate_vault_adapter::Scrubber;
+use http::request::Parts;
+use http::{Request, Response, StatusCode};
+use http_body::Body;
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use parking_lot::Mutex;
+
+use super::download::Download;
+use super::head::{self, Upgrade};
+use super::{Transport, Upload, websocket};
+use crate::budget::{Budget, size_of_fields};
+use crate::fault::Fault;
+use crate::journal::{Attempt, Clearance, RequestLine, Subject};
+use crate::refusal::{Refusal, discard_body};
+use crate::upstream::{Lease, Spare, Wire};
+use crate::{Proxy, scrub};
+
+type Reply = Response<Either<Download, Full<Bytes>>>;
+
+/// One connection from the cell.
+pub(super) struct Session {
+    pub(super) proxy: Arc<Proxy>,
+    pub(super) subject: Arc<Subject>,
+    pub(super) transport: Transport,
+    pub(super) has_spoken_http: AtomicBool,
+    spare: Mutex<Option<Spare>>,
+}
+
+/// A request that is allowed and recorded, and how it is to travel.
+struct Passage {
+    clearance: Arc<Clearance>,
+    budget: Budget,
+    wire: Wire,
+    websocket: Option<OnUpgrade>,
+}
+
+impl Session {
+    pub(super) fn new(
+        proxy: Arc<Proxy>,
+        subject: Arc<Subject>,
+        transport: Transport,
+        spare: Option<Spare>,
+    ) -> Self {
+        Self { proxy, subject, transport, has_spoken_http: false.into(), spare: Mutex::new(spare) }
+    }
+
+    /// Decides and records before it returns: hyper drops the future unpolled if the client has gone.
+    pub(super) fn exchange(self: Arc<Self>, request: Request<Incoming>) -> impl Future<Output = Reply> {
+        self.has_spoken_http.store(true, Relaxed);
+        let (mut head, body) = request.into_parts();
+        let passage = self.clear(&mut head, &body);
+        let request = Request::from_parts(head, body);
+        async move {
+            let refusal = match passage {
+                Ok(passage) => match self.forward(passage, request).await {
+                    Ok(reply) => return reply,
+                    Err(refusal) => refusal,
+                },
+                Err(refusal) => {
+                    discard_body(&self.proxy.tasks, request);
+                    refusal
+                }
+            };
+            refusal.response().map(Either::Right)
+        }
+    }
+
+    fn clear(&self, head: &mut Parts, body: &Incoming) -> Result<Passage, Refusal> {
+        let Transport { encrypted, is_http2, .. } = self.transport;
+        let line = RequestLine { method: head.method.clone(), target: head.uri.clone(), encrypted };
+        let attempt = Attempt::request(&self.subject, line);
+        let (permit, budget, upgrade) =
+            self.decide(head, body).map_err(|fault| self.proxy.journal.refuse(&attempt, fault))?;
+        let clearance = self.proxy.journal.clear(attempt, permit)?;
+
+        let websocket = head.extensions.remove::<OnUpgrade>().filter(|_| upgrade == Upgrade::WebSocket);
+        let wire = match (encrypted, is_http2, &websocket) {
+            (true, _, None) => Wire::Tls,
+            (true, _, Some(_)) => Wire::TlsHttp1,
+            (false, true, _) => Wire::PlainHttp2,
+            (false, false, _) => Wire::PlainHttp1,
+        };
+        Ok(Passage { clearance, budget, wire, websocket })
+    }
+
+    fn decide(&self, head: &mut Parts, body: &Incoming) -> Result<(Permit, Budget, Upgrade), Fault> {
+        let origin = &self.subject.origin;
+        let upgrade = head::normalize(head, origin)?;
+        let permit = self.authorize(head.method.as_str(), head)?;
+        for method in head::method_overrides(&head.headers) {
+            // An origin that honours the header and one that ignores it must both be within the policy.
+            drop(self.authorize(&method?, head)?);
+        }
+        if !permit.grants().is_empty() && !self.transport.names_host {
+            return Err(Fault::host_mismatch(origin, "TLS server name, which is missing,"));
+        }
+        self.proxy.vault.screen(&permit, head).map_err(|foreign| Fault {
+            rule: Some(permit.rule().to_owned()),
+            ..Fault::new(Reason::ForeignCredential, foreign.to_string())
+        })?;
+
+        let budget = self.proxy.budgets.of(&permit);
+        let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
+        budget.spend(
+            || head.method.as_str().len() + target + size_of_fields(&head.headers),
+            body.size_hint().lower(),
+        )?;
+        Ok((permit, budget, upgrade))
+    }
+
+    fn authorize(&self, method: &str, head: &Parts) -> Result<Permit, Fault> {
+        let request = cellgate_policy_lang::Request {
+            method,
+            path: head.uri.path(),
+            encrypted: self.transport.encrypted,
+        };
+        Ok(self.proxy.policy.authorize_request(&self.subject.caller, &self.subject.origin, &request)?)
+    }
+
+    async fn forward(&self, passage: Passage, request: Request<Incoming>) -> Result<Reply, Refusal> {
+        let clearance = Arc::clone(&passage.clearance);
+        // Connect first, so that no secret is fetched for a server that fails verification.
+        let spare = self.spare.lock().take();
+        let lease = match self.proxy.upstreams.lease(&clearance, passage.wire, spare).await {
+            Ok(lease) => lease,
+            Err(fault) => {
+                discard_body(&self.proxy.tasks, request);
+                return Err(clearance.fail(fault));
+            }
+        };
+        let reply = async {
+            let (response, lease) = self.send(&passage, lease, request).await?;
+            self.reply(passage, lease, response)
+        };
+        reply.await.map_err(|fault| clearance.fail(fault))
+    }
+
+    async fn send(
+        &self,
+        passage: &Passage,
+        lease: Lease,
+        request: Request<Incoming>,
+    ) -> Result<(Response<Incoming>, Lease), Fault> {
+        let Passage { clearance, budget, wire, .. } = passage;
+        let mut request = request.map(|body| Upload::new(body, clearance, budget));
+        if lease.is_http1() {
+            Upload::await_continue(&mut request);
+        }
+        if !clearance.permit().grants().is_empty() || self.scrubber(*wire).is_some() {
+            scrub::ask_for_what_can_be_scanned(request.headers_mut());
+        }
+        let request = self.proxy.vault.inject(clearance.permit(), self.transport.encrypted, request).await?;
+        self.proxy.upstreams.send(clearance, *wire, lease, request).await
+    }
+
+    fn reply(
+        &self,
+        passage: Passage,
+        lease: Lease,
+        mut response: Response<Incoming>,
+    ) -> Result<Reply, Fault> {
+        let Passage { clearance, budget, wire, websocket } = passage;
+        clearance.outcome.status.store(response.status().as_u16(), Relaxed);
+        if response.status() == StatusCode::UNAUTHORIZED {
+            self.proxy.vault.rejected(clearance.permit());
+        }
+        let scrubber = self.scrubber(wire);
+        if let Some(scrubber) = &scrubber {
+            clearance.outcome.scrubbed.fetch_add(scrub::head(scrubber, &mut response), Relaxed);
+        }
+
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let relay = websocket::accept(websocket, &mut response, clearance, budget, scrubber)?;
+            self.proxy.tasks.spawn(relay);
+            return Ok(response.map(|_| Either::Right(Full::default())));
+        }
+        let (mut head, body) = response.into_parts();
+        let download = Download::new(&mut head.headers, body, clearance, lease, scrubber)?;
+        head::prepare_response(&mut head);
+        Ok(Response::from_parts(head, Either::Left(download)))
+    }
+
+    /// Covers every secret bound to this host, whichever rule allowed the request: what one request
+    /// stored there, another could read back.
+    fn scrubber(&self, wire: Wire) -> Option<Arc<Scrubber>> {
+        let origin = &self.subject.origin;
+        match self.proxy.upstreams.forwarder_for(origin, wire) {
+            Some(_) => self.proxy.vault.scrubber_via_parent(&origin.host),
+            None => self.proxy.vault.scrubber(&origin.host),
+        }
+    }
+}

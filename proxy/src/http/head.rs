@@ -1,0 +1,193 @@
+//! Gives each message head one reading, and takes out what concerns only one hop.
+
+use cellgate_policy_lang::{Host, Origin, Reason};
+use http::header::{
+    ALT_SVC, CONNECTION, CONTENT_LENGTH, COOKIE, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
+};
+use http::uri::{Authority, PathAndQuery};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version, request, response};
+
+use crate::fault::Fault;
+
+const HOP_BY_HOP: [HeaderName; 8] = [
+    CONNECTION,
+    HeaderName::from_static("http2-settings"),
+    HeaderName::from_static("keep-alive"),
+    PROXY_AUTHORIZATION,
+    HeaderName::from_static("proxy-connection"),
+    TE,
+    TRANSFER_ENCODING,
+    UPGRADE,
+];
+
+const METHOD_OVERRIDES: [HeaderName; 3] = [
+    HeaderName::from_static("x-http-method"),
+    HeaderName::from_static("x-http-method-override"),
+    HeaderName::from_static("x-method-override"),
+];
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Upgrade {
+    None,
+    WebSocket,
+}
+
+/// Leaves an origin-form target and exactly one `Host`, which names `origin`, whatever version came in.
+pub(super) fn normalize(head: &mut request::Parts, origin: &Origin) -> Result<Upgrade, Fault> {
+    if head.method == Method::CONNECT {
+        let why = "CONNECT would open a tunnel that no rule sees into. Unset the program's proxy, and dial the host itself.";
+        return Err(Fault::new(Reason::ProtocolNotAllowed, why));
+    }
+    let host = sole_host(head, origin)?;
+    head.uri = origin_form(head)?;
+    if head.headers.contains_key(TRANSFER_ENCODING) && !is_only_chunked(&head.headers) {
+        return Err(ambiguous("Its Transfer-Encoding is something other than `chunked`"));
+    }
+    let upgrade = requested_upgrade(head)?;
+    let accepts_trailers = tokens(&head.headers, &TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
+
+    // Before any secret goes in, so that `Connection` cannot nominate its header.
+    remove_hop_by_hop(&mut head.headers);
+    head.headers.insert(HOST, host);
+    if accepts_trailers {
+        head.headers.insert(TE, HeaderValue::from_static("trailers"));
+    }
+    if upgrade == Upgrade::WebSocket {
+        head.headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+        head.headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+    }
+    if head.version == Version::HTTP_2 {
+        join_cookies(&mut head.headers);
+    }
+    Ok(upgrade)
+}
+
+pub(super) fn prepare_response(head: &mut response::Parts) {
+    // HTTP/1.1 frames every body, so one that is cut short cannot look whole.
+    head.version = Version::HTTP_11;
+    remove_hop_by_hop(&mut head.headers);
+    // It would only invite the client to try HTTP/3, which cannot leave a cell.
+    head.headers.remove(ALT_SVC);
+}
+
+/// The methods that frameworks would take a request for, in place of its own.
+pub(super) fn method_overrides(headers: &HeaderMap) -> impl Iterator<Item = Result<String, Fault>> {
+    let overrides = headers.iter().filter(|(name, _)| METHOD_OVERRIDES.contains(name));
+    overrides.map(|(name, value)| match Method::from_bytes(&value.as_bytes().to_ascii_uppercase()) {
+        Ok(method) => Ok(method.to_string()),
+        Err(_) => Err(ambiguous(&format!("Its {name} header is not one method"))),
+    })
+}
+
+fn sole_host(head: &request::Parts, origin: &Origin) -> Result<HeaderValue, Fault> {
+    let mut hosts = head.headers.get_all(HOST).iter();
+    let (header, None) = (hosts.next(), hosts.next()) else {
+        return Err(ambiguous("It has more than one Host header"));
+    };
+    let in_target = head.uri.authority().map(|authority| authority.as_str().as_bytes());
+    if !in_target.into_iter().chain(header.map(HeaderValue::as_bytes)).all(|named| names(named, origin)) {
+        return Err(Fault::host_mismatch(origin, "Host header or request target"));
+    }
+    let made = match (header, in_target) {
+        (Some(header), _) => return Ok(header.clone()),
+        (None, Some(authority)) => HeaderValue::from_bytes(authority),
+        (None, None) if head.version == Version::HTTP_10 => HeaderValue::try_from(origin.to_string()),
+        (None, None) => return Err(ambiguous("It has no Host header")),
+    };
+    made.map_err(|_| ambiguous("Its authority cannot be a Host header"))
+}
+
+/// Only spellings that every server reads alike: no userinfo, escapes, or odd forms of an address.
+fn names(authority: &[u8], origin: &Origin) -> bool {
+    let Ok(authority) = Authority::try_from(authority) else { return false };
+    let host = authority.host();
+    let same_port = match authority.as_str().strip_prefix(host) {
+        Some("") => true,
+        Some(port) => port
+            .strip_prefix(':')
+            .is_some_and(|port| !port.starts_with('+') && port.parse() == Ok(origin.port)),
+        None => false,
+    };
+    same_port
+        && match &origin.host {
+            Host::Name(name) => host.strip_suffix('.').unwrap_or(host).eq_ignore_ascii_case(name.as_str()),
+            Host::Address(address) => host
+                .trim_matches(['[', ']'])
+                .parse::<std::net::IpAddr>()
+                .is_ok_and(|ip| ip.to_canonical() == address.ip()),
+        }
+}
+
+fn origin_form(head: &request::Parts) -> Result<Uri, Fault> {
+    let target = head.uri.path_and_query().map(PathAndQuery::as_str);
+    match (head.uri.path_and_query(), target) {
+        (Some(target), Some("*")) if head.method == Method::OPTIONS => Ok(target.clone().into()),
+        (Some(target), Some(text)) if text.starts_with('/') => Ok(target.clone().into()),
+        _ => Err(ambiguous("Its target does not begin with `/`")),
+    }
+}
+
+fn requested_upgrade(head: &request::Parts) -> Result<Upgrade, Fault> {
+    let mut upgrade = Upgrade::None;
+    for protocol in tokens(&head.headers, &UPGRADE).map(<[u8]>::to_ascii_lowercase) {
+        if protocol == b"websocket" && head.method == Method::GET && head.version == Version::HTTP_11 {
+            upgrade = Upgrade::WebSocket;
+        } else if protocol != b"h2c" && !protocol.starts_with(b"tls/") {
+            // Those two are offers that a server may ignore, and this one does.
+            let why = "The request would switch to a protocol that cellgate cannot read; only WebSocket can. The owner \
+                       could let this host's TLS pass through, with a rule of only programs, hosts and ports.";
+            return Err(Fault::new(Reason::ProtocolNotAllowed, why));
+        }
+    }
+    Ok(upgrade)
+}
+
+fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+        return;
+    }
+    // The parser went by the chunks, so a length beside them is false.
+    if headers.contains_key(TRANSFER_ENCODING) {
+        headers.remove(CONTENT_LENGTH);
+    }
+    let nominated: Vec<HeaderName> = tokens(headers, &CONNECTION)
+        .filter(|token| !token.eq_ignore_ascii_case(b"keep-alive"))
+        .filter_map(|token| HeaderName::from_bytes(token).ok())
+        .filter(|name| name != CONTENT_LENGTH)
+        .collect();
+    for name in nominated.iter().chain(&HOP_BY_HOP) {
+        headers.remove(name);
+    }
+}
+
+/// HTTP/2 may split `Cookie` into several fields, which an HTTP/1 origin would not put together.
+fn join_cookies(headers: &mut HeaderMap) {
+    let crumbs: Vec<&[u8]> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(b"; ".as_slice()))
+    {
+        headers.insert(COOKIE, joined);
+    }
+}
+
+pub(crate) fn is_only_chunked(headers: &HeaderMap) -> bool {
+    let mut codings = tokens(headers, &TRANSFER_ENCODING);
+    codings.next().is_some_and(|coding| coding.eq_ignore_ascii_case(b"chunked")) && codings.next().is_none()
+}
+
+/// The items of a comma-separated header, over all of its lines.
+pub(crate) fn tokens<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let items =
+        headers.get_all(name).into_iter().flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
+}
+
+fn ambiguous(flaw: &str) -> Fault {
+    Fault::new(
+        Reason::AmbiguousRequest,
+        format!("{flaw}, so the origin might read the request otherwise than cellgate does."),
+    )
+}

@@ -1,0 +1,29 @@
+//! All of one cell's background work, so that it can be ended together.
+
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+#[derive(Clone, Default)]
+pub(crate) struct Tasks {
+    tracker: TaskTracker,
+    cancelled: CancellationToken,
+}
+
+impl Tasks {
+    pub(crate) fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
+        self.tracker.spawn(self.cancelled.clone().run_until_cancelled_owned(work));
+    }
+
+    /// Returns once every task has been dropped, and so has written its last record.
+    pub(crate) async fn cancel(&self) {
+        self.cancelled.cancel();
+        self.tracker.close();
+        self.tracker.wait().await;
+    }
+}
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks {
+    fn execute(&self, work: F) {
+        self.spawn(work);
+    }
+}

@@ -1,0 +1,126 @@
+//! The only code that resolves a name or opens a connection for a cell.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use bytes::Bytes;
+use cellgate_policy_lang::{Destination, Host, Origin, ParentProxy, Permit};
+use rustix::net::sockopt;
+use tokio::net::{TcpStream, lookup_host};
+use tokio::task::JoinSet;
+
+use super::Dialled;
+use crate::fault::Fault;
+use crate::journal::Clearance;
+
+/// How long one address may stay silent before the next is tried beside it (RFC 8305).
+const STAGGER: Duration = Duration::from_millis(250);
+/// Keeps a silent stream alive in address translators, and finds an origin that has vanished.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// Resolves once, and dials only those of the addresses that the permit admits.
+pub(super) async fn origin(clearance: &Clearance) -> Result<Dialled, Fault> {
+    let origin = clearance.origin();
+    let unreachable = |cause: io::Error| Fault::unreachable(origin, cause);
+    let destinations = admitted(clearance.permit(), &resolve(origin).await.map_err(unreachable)?)?;
+    let stream =
+        first_to_answer(destinations.iter().map(Destination::socket_addr)).await.map_err(unreachable)?;
+    Ok(Dialled { address: stream.peer_addr().ok().map(|peer| peer.ip()), stream, early: Bytes::new() })
+}
+
+/// The owner named the parent, so its address needs no guard.
+pub(super) async fn parent(clearance: &Clearance, parent: &ParentProxy) -> Result<Dialled, Fault> {
+    let proxy = parent.origin();
+    let connect = async {
+        first_to_answer(resolve(proxy).await?.into_iter().map(|address| (address, proxy.port).into())).await
+    };
+    let stream = connect.await.map_err(|cause| {
+        Fault::unreachable(
+            clearance.origin(),
+            format_args!("the parent proxy {proxy} is out of reach: {cause}"),
+        )
+    })?;
+    Ok(Dialled { stream, early: Bytes::new(), address: None })
+}
+
+/// Through the system's resolver, so that hosts files, VPN split DNS and NSS modules all apply.
+async fn resolve(origin: &Origin) -> io::Result<Vec<IpAddr>> {
+    Ok(match &origin.host {
+        host if host.is_owner_loopback() => vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
+        Host::Address(address) => vec![address.ip()],
+        Host::Name(name) => {
+            lookup_host((name.as_str(), origin.port)).await?.map(|found| found.ip()).collect()
+        }
+    })
+}
+
+fn admitted(permit: &Permit, addresses: &[IpAddr]) -> Result<Vec<Destination>, Fault> {
+    // Listing the host's interfaces is slow, and needless where the rule would admit even one of those.
+    if let Ok(all) = addresses.iter().map(|&address| permit.admit(address, true)).collect() {
+        return Ok(all);
+    }
+    let own = if_addrs::get_if_addrs().map_err(|cause| {
+        Fault::unreachable(
+            permit.origin(),
+            format_args!("this machine's own addresses cannot be listed: {cause}"),
+        )
+    })?;
+    let mut refusal = None;
+    let mut destinations = Vec::new();
+    for &address in addresses {
+        match permit.admit(address, own.iter().any(|interface| interface.ip() == address.to_canonical())) {
+            Ok(destination) => destinations.push(destination),
+            Err(denial) => {
+                refusal = refusal.or_else(|| Some(Fault { address: Some(address), ..denial.into() }))
+            }
+        }
+    }
+    match refusal {
+        Some(fault) if destinations.is_empty() => Err(fault),
+        _ => Ok(destinations),
+    }
+}
+
+async fn first_to_answer(addresses: impl ExactSizeIterator<Item = SocketAddr>) -> io::Result<TcpStream> {
+    let mut waiting = alternating_families(addresses).into_iter();
+    let mut attempts = JoinSet::new();
+    let mut failure = None;
+    loop {
+        if let Some(address) = waiting.next() {
+            attempts.spawn(connect(address));
+        }
+        tokio::select! {
+            attempt = attempts.join_next() => match attempt.transpose()? {
+                Some(Ok(stream)) => return Ok(stream),
+                Some(Err(cause)) => failure = failure.or(Some(cause)),
+                None => return Err(failure.unwrap_or_else(|| io::Error::other("the name has no address"))),
+            },
+            () = tokio::time::sleep(STAGGER), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+/// Keeps the resolver's first choice first, so that a broken family costs one stagger and not one an address.
+fn alternating_families(addresses: impl Iterator<Item = SocketAddr>) -> Vec<SocketAddr> {
+    let mut seen = [0, 0];
+    let mut ranked: Vec<(u32, SocketAddr)> = addresses
+        .map(|address| {
+            let [v4, v6] = &mut seen;
+            let rank = if address.is_ipv4() { v4 } else { v6 };
+            *rank += 1;
+            (*rank, address)
+        })
+        .collect();
+    ranked.sort_by_key(|&(rank, _)| rank);
+    ranked.into_iter().map(|(_, address)| address).collect()
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    #[expect(clippy::disallowed_methods, reason = "this is the dialler")]
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?;
+    Ok(stream)
+}
