@@ -1,3 +1,64 @@
-//! The `cellgate` binary.
+//! The `cellgate` binary: a file for each subcommand, which parses and prints.
 
-fn main() {}
+#![forbid(unsafe_code)]
+
+mod demo;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// Runs an AI agent in a cell whose only way out is an allowlist that adds the API keys for it.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the main job on a built-in local API: no network, key or root
+    Demo(demo::Args),
+    /// Run a command in a cell
+    Run(run::Args),
+}
+
+fn main() -> ExitCode {
+    cellgate_cell::run_helper_if_asked();
+    trace_if_asked();
+    match Cli::try_parse() {
+        Ok(cli) => match cli.command {
+            Command::Demo(args) => demo::run(args),
+            Command::Run(args) => run::run(args),
+        },
+        Err(error) => usage(&error),
+    }
+}
+
+/// `CELLGATE_TRACE=debug` explains broken connections on standard error.
+fn trace_if_asked() {
+    let Some(level) =
+        std::env::var("CELLGATE_TRACE").ok().and_then(|level| level.parse::<tracing::Level>().ok())
+    else {
+        return;
+    };
+    // Only cellgate's own events: its libraries trace headers, which hold secrets.
+    let own = Targets::new().with_target("cellgate", level);
+    tracing_subscriber::registry()
+        .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr))
+        .with(own)
+        .init();
+}
+
+fn usage(error: &clap::Error) -> ExitCode {
+    // Under `run`, 2 would pass for the command's own status.
+    if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run") {
+        error.print().unwrap_or_default();
+        return ExitCode::from(run::EXIT_FAILED);
+    }
+    error.exit()
+}

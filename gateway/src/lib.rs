@@ -1,1 +1,14 @@
-//! The life of a cell: joins it to the proxy.
+//! The life of a cell: joins it to its proxy, its secrets and its log.
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod intake;
+mod name;
+mod run;
+mod state;
+
+pub use error::GatewayError;
+pub use name::CellName;
+pub use run::{Report, Run, RunOptions};
+pub use state::state_dir;

@@ -1,0 +1,95 @@
+//! `cellgate run`.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use cellgate_gateway::{CellName, Report, Run, RunOptions};
+use cellgate_policy_lang::{Policy, printable};
+
+pub(crate) const EXIT_FAILED: u8 = 125;
+const MOST_REFUSALS_SHOWN: usize = 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The policy file. None is ever picked up from the working directory
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// The cell's name, for the log [default: the command, the time and the process id]
+    #[arg(long, value_name = "CELL")]
+    name: Option<CellName>,
+    /// Append the records here [default: logs/CELL.jsonl in the state directory]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+pub(crate) fn run(args: Args) -> ExitCode {
+    let loaded = match &args.policy {
+        Some(file) => Policy::load(file),
+        None => {
+            say("no --policy was given, so the cell can reach nothing");
+            Policy::parse("(no policy)".as_ref(), "version = 1")
+        }
+    };
+    let mut options = match loaded {
+        Ok(policy) => RunOptions::new(policy, args.command),
+        Err(mistakes) => {
+            to_stderr(mistakes);
+            return ExitCode::from(EXIT_FAILED);
+        }
+    };
+    options.name = args.name;
+    options.log = args.log;
+
+    let run = match Run::prepare(options) {
+        Ok(run) => run,
+        Err(error) => {
+            say(error);
+            return ExitCode::from(EXIT_FAILED);
+        }
+    };
+    for warning in run.warnings() {
+        say(format_args!("warning: {warning}"));
+    }
+    let report = run.finish();
+    summarize(&report);
+    ExitCode::from(report.exit)
+}
+
+/// Many clients hide a 403's body, so this may be all that tells the owner why a command failed.
+fn summarize(report: &Report) {
+    let (kinds, total) = (&report.refused.kinds, report.refused.total);
+    let mut shown = 0;
+    for kind in kinds.iter().take(MOST_REFUSALS_SHOWN) {
+        let verdict = if kind.reason.is_error() { "failed" } else { "denied" };
+        let host = if kind.host.contains(':') { format!("[{}]", kind.host) } else { kind.host.clone() };
+        let times = if kind.count > 1 { format!(" ({} times)", kind.count) } else { String::new() };
+        let what =
+            format!("{verdict} {} -> {host}:{}: {}{times}", kind.program, kind.port, kind.reason.as_str());
+        say(format_args!("{}\n    {}", printable(&what), printable(&kind.detail)));
+        shown += kind.count;
+    }
+    if total > shown {
+        say(format_args!("and {} more", total - shown));
+    }
+    if total > 0 {
+        say(format_args!("the log is {}", printable(&report.log.to_string_lossy())));
+    }
+    if let Some(failure) = &report.failure {
+        say(failure);
+    }
+}
+
+fn say(message: impl Display) {
+    to_stderr(format_args!("cellgate: {message}"));
+}
+
+/// A closed standard error must not change the exit status, as `eprintln!`'s panic would.
+fn to_stderr(text: impl Display) {
+    writeln!(io::stderr().lock(), "{text}").unwrap_or_default();
+}

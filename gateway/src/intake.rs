@@ -1,0 +1,114 @@
+//! Hands what a cell's network captures to its proxy: connections, DNS queries and refused packets.
+
+use std::io::{self, ErrorKind::WouldBlock};
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cellgate_cell::{DnsSocket, Identity, Network, RefusedDatagrams};
+use cellgate_proxy::{Flow, Proxy};
+use rustix::net::{SocketFlags, accept_with};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+const DNS_PORT: u16 = 53;
+const LONGEST_QUERY: usize = 4096;
+/// Errors here are shortages, of descriptors above all, that only time cures.
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
+
+pub(crate) struct Intake {
+    sources: JoinSet<()>,
+    cell_gone: CancellationToken,
+}
+
+impl Intake {
+    pub(crate) fn start(network: Network, identity: &Identity, proxy: &Arc<Proxy>) -> io::Result<Self> {
+        let mut intake = Self { sources: JoinSet::new(), cell_gone: CancellationToken::new() };
+        for listener in network.listeners {
+            let (identity, proxy) = (identity.clone(), Arc::clone(proxy));
+            intake.watch(listener, move |listener| accept(listener, &identity, &proxy))?;
+        }
+        let for_dns = Arc::clone(proxy);
+        intake.watch(network.dns, move |socket| answer(socket, &for_dns))?;
+        let for_datagrams = Arc::clone(proxy);
+        intake.watch(network.refused, move |refused| record(refused, &for_datagrams))?;
+        Ok(intake)
+    }
+
+    /// Takes in what the cell left queued when it ended, so that it too is decided and recorded.
+    pub(crate) async fn drain(self) {
+        self.cell_gone.cancel();
+        self.sources.join_all().await;
+    }
+
+    /// Calls `take_one` whenever the source has something, and after the cell has gone until it has nothing.
+    fn watch<S>(
+        &mut self,
+        source: S,
+        mut take_one: impl FnMut(&mut S) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()>
+    where
+        S: std::os::fd::AsRawFd + Send + Sync + 'static,
+    {
+        #[expect(
+            deprecated,
+            reason = "its successor is unsafe; each source owns one descriptor for its whole life"
+        )]
+        let mut source = AsyncFd::with_interest(source, Interest::READABLE)?;
+        let cell_gone = self.cell_gone.clone();
+        self.sources.spawn(async move {
+            while let Some(taken) =
+                cell_gone.run_until_cancelled(source.async_io_mut(Interest::READABLE, &mut take_one)).await
+            {
+                if let Err(error) = taken {
+                    tracing::warn!(%error, "cannot take in the cell's traffic");
+                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                }
+            }
+            while take_one(source.get_mut()).is_ok() {}
+        });
+        Ok(())
+    }
+}
+
+fn accept(listener: &TcpListener, identity: &Identity, proxy: &Arc<Proxy>) -> io::Result<()> {
+    let socket = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+    let caller = identity.caller(socket.as_fd());
+    let stream = TcpStream::from_std(socket.into())?;
+    let dialled = stream.local_addr()?;
+    if dialled.port() == DNS_PORT {
+        proxy.accept_dns(stream);
+    } else if dialled.ip().to_canonical().is_loopback() {
+        // The cell found the listener on its own localhost. That must not be taken for the host's.
+        stream.set_zero_linger()?;
+    } else {
+        proxy.accept(Flow::new(caller, proxy.origin_at(dialled), stream));
+    }
+    Ok(())
+}
+
+fn answer(socket: &DnsSocket, proxy: &Proxy) -> io::Result<()> {
+    let mut query = [0; LONGEST_QUERY];
+    let (length, asker) = socket.receive(&mut query)?;
+    let Some(reply) = query.get(..length).and_then(|query| proxy.answer_dns(query)) else { return Ok(()) };
+    // A reply that is lost is asked for again. Its error must not read as "no more queries".
+    if let Err(error) = socket.reply(&asker, &reply) {
+        tracing::debug!(%error, "a DNS reply was not sent");
+    }
+    Ok(())
+}
+
+fn record(refused: &mut RefusedDatagrams, proxy: &Proxy) -> io::Result<()> {
+    let datagrams = refused.receive()?;
+    if datagrams.is_empty() {
+        return Err(WouldBlock.into());
+    }
+    for datagram in datagrams {
+        proxy.record_refused_datagram(datagram.caller, proxy.origin_at(datagram.destination));
+    }
+    Ok(())
+}

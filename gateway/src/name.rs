@@ -1,0 +1,42 @@
+//! A cell's name.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::str::FromStr;
+
+use jiff::Timestamp;
+
+use crate::error::{GatewayError, Problem};
+
+const LONGEST: usize = 64;
+const LONGEST_STEM: usize = 24;
+
+/// Safe as a file name, a host name and a certificate's subject.
+#[derive(Clone, Debug)]
+pub struct CellName(String);
+
+impl CellName {
+    /// Unique on this machine, and telling at a glance: `curl-20260131-093000-4242`.
+    pub(crate) fn after(command: &OsStr) -> Self {
+        let program = Path::new(command).file_name().unwrap_or_default().to_string_lossy();
+        let stem: String = program.chars().filter(char::is_ascii_alphanumeric).take(LONGEST_STEM).collect();
+        let stem = if stem.is_empty() { "cell" } else { &stem };
+        let time: String = format!("{:.0}", Timestamp::now()).replace(['-', ':', 'Z'], "").replace('T', "-");
+        Self(format!("{stem}-{time}-{}", std::process::id()))
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for CellName {
+    type Err = GatewayError;
+
+    fn from_str(text: &str) -> Result<Self, GatewayError> {
+        let is_valid = text.len() <= LONGEST
+            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && text.chars().all(|next| next.is_ascii_alphanumeric() || "-_.".contains(next));
+        if is_valid { Ok(Self(text.to_owned())) } else { Err(Problem::BadName.into()) }
+    }
+}

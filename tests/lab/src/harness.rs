@@ -1,0 +1,94 @@
+//! Runs each test in a process of its own. libtest's threads could not enter a user namespace.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::pin::Pin;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+
+use crate::{Lab, agent, seal};
+
+const TIME_LIMIT: Duration = Duration::from_mins(5);
+
+/// One test. Make these with [`tests!`](crate::tests).
+pub struct Test {
+    /// Its module and function.
+    pub name: String,
+    /// Its body.
+    pub body: fn(Lab) -> Pin<Box<dyn Future<Output = ()>>>,
+}
+
+/// Defines a module's `tests()` from its `async fn(Lab)` functions.
+#[macro_export]
+macro_rules! tests {
+    ($($test:ident),+ $(,)?) => {
+        pub(crate) fn tests() -> Vec<$crate::Test> {
+            let module = module_path!().split_once("::").map_or("", |(_suite, module)| module);
+            vec![$($crate::Test {
+                name: format!("{module}::{}", stringify!($test)),
+                body: |lab| Box::pin($test(lab)),
+            }),+]
+        }
+    };
+}
+
+/// Runs a suite against the built binary.
+pub fn main(cellgate: &str, modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+    main_needing("", cellgate, modules)
+}
+
+/// Runs a suite whose tests are ignored, showing `reason`, unless `--include-ignored` is given.
+pub fn main_needing(reason: &str, cellgate: &str, modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+    let mut tests = modules.into_iter().flatten();
+    let words: Vec<String> = env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
+        [agent::SERVE, path] => agent::serve_at(path),
+        [agent::SERVE] => agent::serve(io::stdin().as_fd()),
+        [seal::AS_NOBODY, command @ ..] => seal::exec_as_nobody(command),
+        ["--seal", name, folder] => seal::enter(&["--inside", name, folder]),
+        ["--inside", name, folder] => run_inside(
+            &tests.find(|test| test.name == *name).unwrap(),
+            Path::new(folder),
+            Path::new(cellgate),
+        ),
+        _ => {
+            let trials = tests.map(|Test { name, .. }| {
+                let trial = Trial::test(name.clone(), move || run_sealed(&name));
+                trial.with_kind(reason).with_ignored_flag(!reason.is_empty())
+            });
+            libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+        }
+    }
+}
+
+fn run_sealed(name: &str) -> Result<(), Failed> {
+    let folder = tempfile::Builder::new().prefix("lab-").tempdir()?;
+    let mut command = Command::new(env::current_exe()?);
+    let output = command
+        .args(["--seal", name])
+        .arg(folder.path())
+        .env_remove("RUST_BACKTRACE")
+        .stdin(Stdio::null())
+        .output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    Err(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into())
+}
+
+/// This process is the lab's pid 1, so whatever the test started ends with it.
+fn run_inside(test: &Test, folder: &Path, cellgate: &Path) -> ExitCode {
+    seal::furnish(folder, cellgate);
+    thread::spawn(|| {
+        thread::sleep(TIME_LIMIT);
+        eprintln!("the test did not end in {TIME_LIMIT:?}");
+        std::process::exit(1);
+    });
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    runtime.block_on(async { (test.body)(Lab::open(folder).await).await });
+    runtime.shutdown_background();
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,37 @@
+//! The sealed lab. Each test is an `async fn(Lab)` that runs in its own network, mount and pid
+//! namespaces, with no route out, and with or without root.
+//!
+//! ```text
+//!  the cell                         the lab's loopback
+//!  agent ──▶ cellgate run ──▶ DNS on :53 (`*.test` is 127.0.0.1) and the test's origins
+//!    └── hands each socket that it connects to the test, which then speaks as that program
+//! ```
+//!
+//! A suite's `main` is `cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), [module::tests(), ..])`, and each
+//! module ends in `tests![first, second]`. A test left off that list is dead code, which the linter refuses.
+
+#![forbid(unsafe_code)]
+#![allow(
+    clippy::disallowed_methods,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::unwrap_used,
+    reason = "test support fails by panicking, and dials its own servers"
+)]
+
+mod agent;
+mod cell;
+mod client;
+mod dns;
+mod harness;
+mod lab;
+mod origin;
+mod pki;
+mod seal;
+
+pub use cell::Cell;
+pub use client::{Answer, Connection, Http, request};
+pub use harness::{Test, main, main_needing};
+pub use lab::{Finished, KEY, Lab, Owner, Server, allow};
+pub use origin::{Body, Origin, Seen, full, streamed};
