@@ -1,0 +1,13 @@
+//! The built binary, end to end, in the sealed lab. These tests need no program beyond a shell and coreutils.
+
+#![forbid(unsafe_code)]
+#![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod main_job;
+
+fn main() -> std::process::ExitCode {
+    let modules = [
+        main_job::tests(), //
+    ];
+    cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)
+}

@@ -1,0 +1,18 @@
+//! Real clients against real servers, through the built binary, in the sealed lab.
+//! `tests/interop/run` installs the programs and runs these. There, a missing program is a failure.
+
+#![forbid(unsafe_code)]
+#![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod curl;
+
+fn main() -> std::process::ExitCode {
+    let modules = [
+        curl::tests(), //
+    ];
+    cellgate_lab::main_needing(
+        "needs other programs: use tests/interop/run",
+        env!("CARGO_BIN_EXE_cellgate"),
+        modules,
+    )
+}

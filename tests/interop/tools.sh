@@ -1,0 +1,62 @@
+# shellcheck shell=bash
+# Installers for the programs that tests and benchmarks need. Each does nothing if it has been done.
+
+# Outside the checkout and the home directory, where uid 65534 can read it.
+export CELLGATE_TOOLS=${CELLGATE_TOOLS:-/opt/cellgate-tools}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# from_debian PACKAGE...
+from_debian() {
+    local package missing=()
+    for package in "$@"; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    as_root apt-get -qq -o DPkg::Lock::Timeout=300 update
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# from_conda NAME PACKAGE...: into $CELLGATE_TOOLS/NAME
+from_conda() {
+    needs_installing "$@" || return 0
+    micromamba create -q -y -p "$CELLGATE_TOOLS/$1" --override-channels -c conda-forge "${@:2}" >/dev/null
+    mark_installed "$@"
+}
+
+# from_pypi NAME PACKAGE...: into a virtual environment of the system's Python, $CELLGATE_TOOLS/NAME
+from_pypi() {
+    needs_installing "$@" || return 0
+    from_debian python3-venv
+    /usr/bin/python3 -m venv "$CELLGATE_TOOLS/$1"
+    "$CELLGATE_TOOLS/$1/bin/pip" install -q --disable-pip-version-check "${@:2}"
+    mark_installed "$@"
+}
+
+# from_npm NAME PACKAGE...: into the global prefix $CELLGATE_TOOLS/NAME
+from_npm() {
+    needs_installing "$@" || return 0
+    command -v npm >/dev/null || from_debian npm
+    npm install --global --loglevel error --no-fund --no-audit --prefix "$CELLGATE_TOOLS/$1" "${@:2}"
+    mark_installed "$@"
+}
+
+# The bin folder of everything installed, as a PATH.
+tool_path() {
+    local folders=("$CELLGATE_TOOLS"/*/bin) IFS=:
+    echo "${folders[*]}"
+}
+
+needs_installing() {
+    [ "$(cat "$CELLGATE_TOOLS/$1.installed" 2>/dev/null)" != "$*" ] || return 1
+    [ -w "$CELLGATE_TOOLS" ] || as_root install -d -m 755 -o "$(id -u)" "$CELLGATE_TOOLS"
+    rm -rf "${CELLGATE_TOOLS:?}/$1"
+    echo "installing ${*:2}" >&2
+}
+
+mark_installed() {
+    echo "$*" >"$CELLGATE_TOOLS/$1.installed"
+}
