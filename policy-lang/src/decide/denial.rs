@@ -73,9 +73,21 @@ impl Denial {
         }
     }
 
-    /// One sentence, fit to show the agent: why, and what the owner could change.
+    /// One sentence, fit to show the agent: why, and what the owner could change. `Display` is for the
+    /// owner, and differs in giving resolved addresses, with which a cell could map a private network.
     pub fn explanation(&self) -> String {
-        format!("{}; {}.", self.why(), self.remedy())
+        let host = &self.origin.host;
+        match &self.cause {
+            Cause::PrivateAddress { rule, purpose, .. } => {
+                format!(
+                    "{host} leads to a {purpose} address; the owner could list it in the `addresses` of rule `{rule}`."
+                )
+            }
+            Cause::DeniedAddress { rule, .. } => {
+                format!("{host} leads to an address that rule `{rule}` denies; {}.", self.remedy())
+            }
+            _ => self.to_string(),
+        }
     }
 
     pub(crate) fn why(&self) -> String {
@@ -145,7 +157,7 @@ impl Denial {
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.explanation())
+        write!(f, "{}; {}.", self.why(), self.remedy())
     }
 }
 
