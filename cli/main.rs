@@ -3,11 +3,14 @@
 #![forbid(unsafe_code)]
 
 mod demo;
+mod init;
+mod manual;
+mod policy;
 mod run;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -25,6 +28,14 @@ enum Command {
     Demo(demo::Args),
     /// Run a command in a cell
     Run(run::Args),
+    /// Write a starter policy for the project in this directory
+    Init(init::Args),
+    /// Check, explain, test and compare policies, and derive them from logs
+    Policy(policy::Args),
+    /// Print a shell's completion script
+    Completions(manual::CompletionsArgs),
+    /// Print the manual page
+    Man(manual::ManArgs),
 }
 
 fn main() -> ExitCode {
@@ -34,6 +45,10 @@ fn main() -> ExitCode {
         Ok(cli) => match cli.command {
             Command::Demo(args) => demo::run(args),
             Command::Run(args) => run::run(args),
+            Command::Init(args) => init::run(args),
+            Command::Policy(args) => policy::run(args),
+            Command::Completions(args) => manual::completions(args, Cli::command()),
+            Command::Man(args) => manual::man(args, Cli::command()),
         },
         Err(error) => usage(&error),
     }

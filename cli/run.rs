@@ -17,6 +17,9 @@ pub(crate) struct Args {
     /// The policy file. None is ever picked up from the working directory
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Add a built-in policy; `cellgate policy presets` lists them
+    #[arg(long, value_name = "NAME")]
+    preset: Vec<String>,
     /// The cell's name, for the log [default: the command, the time and the process id]
     #[arg(long, value_name = "CELL")]
     name: Option<CellName>,
@@ -29,14 +32,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
-    let loaded = match &args.policy {
-        Some(file) => Policy::load(file),
-        None => {
-            say("no --policy was given, so the cell can reach nothing");
-            Policy::parse("(no policy)".as_ref(), "version = 1")
-        }
-    };
-    let mut options = match loaded {
+    if args.policy.is_none() && args.preset.is_empty() {
+        say("no --policy or --preset was given, so the cell can reach nothing");
+    }
+    let mut options = match Policy::from_sources(args.policy.as_deref(), &args.preset) {
         Ok(policy) => RunOptions::new(policy, args.command),
         Err(mistakes) => {
             to_stderr(mistakes);

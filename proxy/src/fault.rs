@@ -40,7 +40,11 @@ impl Fault {
 
 impl From<Denial> for Fault {
     fn from(denial: Denial) -> Self {
-        Self { rule: denial.rule().map(str::to_owned), ..Self::new(denial.reason(), denial.explanation()) }
+        Self {
+            rule: denial.rule().map(str::to_owned),
+            for_owner: Some(denial.to_string()),
+            ..Self::new(denial.reason(), denial.explanation())
+        }
     }
 }
 

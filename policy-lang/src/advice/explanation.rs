@@ -43,7 +43,7 @@ impl Explanation<'_> {
     pub fn change(&self) -> Option<String> {
         let denial = self.verdict.outcome.as_ref().err()?;
         if !wants_a_rule(denial) {
-            return Some(denial.remedy().replace("the owner could ", ""));
+            return Some(denial.remedy());
         }
         let mut proposal = Proposal::default();
         let new_rule = proposal.add(self.attempt, 1).map(|()| format!("add this rule:\n{proposal}"));

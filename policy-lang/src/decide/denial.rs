@@ -76,18 +76,16 @@ impl Denial {
     /// One sentence, fit to show the agent: why, and what the owner could change. `Display` is for the
     /// owner, and differs in giving resolved addresses, with which a cell could map a private network.
     pub fn explanation(&self) -> String {
-        let host = &self.origin.host;
-        match &self.cause {
+        let (why, remedy) = match &self.cause {
             Cause::PrivateAddress { rule, purpose, .. } => {
-                format!(
-                    "{host} leads to a {purpose} address; the owner could list it in the `addresses` of rule `{rule}`."
-                )
+                (format!("a {purpose} address"), format!("list it in the `addresses` of rule `{rule}`"))
             }
             Cause::DeniedAddress { rule, .. } => {
-                format!("{host} leads to an address that rule `{rule}` denies; {}.", self.remedy())
+                (format!("an address that rule `{rule}` denies"), self.remedy())
             }
-            _ => self.to_string(),
-        }
+            _ => return self.to_string(),
+        };
+        format!("{} leads to {why}; the owner could {remedy}.", self.origin.host)
     }
 
     pub(crate) fn why(&self) -> String {
@@ -129,35 +127,48 @@ impl Denial {
         }
     }
 
+    /// What the owner could do, as an instruction.
     pub(crate) fn remedy(&self) -> String {
-        match &self.cause {
-            Cause::HostNotAllowed => "the owner could add it to the `hosts` of an [[allow]] rule".into(),
-            Cause::PortNotAllowed => "the owner could add the port to a rule's `ports`".into(),
-            Cause::ProgramNotAllowed => "the owner could add it to a rule's `programs`".into(),
-            Cause::ProgramUnknown => "the owner could write programs = [\"*\"]".into(),
-            Cause::Unmarked => "open it with an ordinary connect call".into(),
-            Cause::ProgramTainted => match &self.caller {
-                Caller::Known(program) => {
-                    printable(program.tainted.as_deref().unwrap_or_default().trim_end_matches('.')).into()
-                }
-                Caller::Unknown | Caller::Unmarked => String::new(),
-            },
-            Cause::RequestNotAllowed { .. } => "the owner could extend a rule's `methods` or `paths`".into(),
-            Cause::Denied { .. } | Cause::DeniedAddress { .. } => "the owner could narrow or remove that rule".into(),
-            Cause::PrivateAddress { rule, ip, .. } => format!("the owner could add addresses = [\"{ip}\"] to rule `{rule}`"),
-            Cause::AmbiguousPath { rule: Some(_) } => "the owner could narrow that rule".into(),
-            Cause::AmbiguousPath { rule: None } => {
-                "send it without dot segments, escapes or doubled slashes, or the owner could allow every reading".into()
+        let remedy = match &self.cause {
+            Cause::HostNotAllowed => "add it to the `hosts` of an [[allow]] rule",
+            Cause::PortNotAllowed => "add the port to a rule's `ports`",
+            Cause::ProgramNotAllowed => "add it to a rule's `programs`",
+            Cause::ProgramUnknown => "write programs = [\"*\"]",
+            Cause::Unmarked => "have the program make an ordinary connect call",
+            Cause::ProgramTainted => return self.taint().unwrap_or_default(),
+            Cause::RequestNotAllowed { .. } => "extend a rule's `methods` or `paths`",
+            Cause::Denied { .. } | Cause::DeniedAddress { .. } => "narrow or remove that rule",
+            Cause::PrivateAddress { ip: IpAddr::V4(ip), .. } if ip.is_link_local() => {
+                "open it with `addresses`, but a cloud's metadata service hands out credentials there"
             }
-            Cause::RivalSecrets { .. } => "the owner could narrow one of them".into(),
-            Cause::SecretInPlaintext { .. } => "use https, or the owner could add plaintext = true".into(),
-        }
+            Cause::PrivateAddress { rule, ip, .. } => {
+                return format!("add addresses = [\"{ip}\"] to rule `{rule}`");
+            }
+            Cause::AmbiguousPath { rule: Some(_) } => "narrow that rule",
+            Cause::AmbiguousPath { rule: None } => {
+                "allow every reading of it, or have it sent without dot segments and escapes"
+            }
+            Cause::RivalSecrets { .. } => "narrow one of them",
+            Cause::SecretInPlaintext { .. } => "have it sent over https, or add plaintext = true",
+        };
+        remedy.to_owned()
+    }
+
+    /// The cell's own account of a taint, which includes its remedy.
+    fn taint(&self) -> Option<String> {
+        let (Cause::ProgramTainted, Caller::Known(program)) = (&self.cause, &self.caller) else {
+            return None;
+        };
+        Some(printable(program.tainted.as_deref()?.trim_end_matches('.')).into())
     }
 }
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}; {}.", self.why(), self.remedy())
+        match self.taint() {
+            Some(taint) => write!(f, "{}: {taint}.", self.why()),
+            None => write!(f, "{}; the owner could {}.", self.why(), self.remedy()),
+        }
     }
 }
 

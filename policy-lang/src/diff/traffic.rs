@@ -201,7 +201,17 @@ fn without_full_columns(mut row: Traffic, samples: &Samples) -> Traffic {
     clear_if_full(methods, &samples.methods);
     clear_if_full(paths, &samples.paths);
     clear_if_full(encryption, &samples.encryption);
+    name_exceptions(programs, &samples.callers, "any program");
+    name_exceptions(methods, &samples.methods, "any method");
     row
+}
+
+/// The first sample stands for all that no rule names. With it, what is left out is the shorter story.
+fn name_exceptions<T>(column: &mut BTreeSet<String>, samples: &[Sample<T>], any: &str) {
+    if samples.first().is_some_and(|unnamed| column.contains(&unnamed.label)) {
+        let absent = samples.iter().filter(|sample| !sample.is_doubtful && !column.contains(&sample.label));
+        *column = BTreeSet::from([format!("{any} but {}", listed(absent.map(|sample| &sample.label)))]);
+    }
 }
 
 fn describe([programs, ports, methods, paths, encryption, hosts]: &Traffic) -> String {

@@ -38,7 +38,10 @@ fn the_machines_own_public_address_is_private_and_what_is_admitted_is_what_is_di
         panic!()
     };
     let mapped = "::ffff:8.8.8.8".parse().unwrap();
-    assert!(permit.admit(mapped, true).unwrap_err().explanation().contains(r#"addresses = ["8.8.8.8"]"#));
+    let denial = permit.admit(mapped, true).unwrap_err();
+    assert!(
+        denial.to_string().contains(r#"addresses = ["8.8.8.8"]"#) && !denial.explanation().contains("8.8")
+    );
     assert_eq!(permit.admit(mapped, false).unwrap().socket_addr().to_string(), "8.8.8.8:443");
 }
 

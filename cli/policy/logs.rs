@@ -1,0 +1,50 @@
+//! `cellgate policy replay` and `cellgate policy suggest`.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use cellgate_audit::{Attempts, ReadError, Replay, Suggestion};
+use cellgate_cell::Programs;
+use cellgate_policy_lang::printable;
+
+use super::{Answer, load, print};
+
+pub(super) fn replay(file: &Path, log: &Path) -> Answer {
+    let policy = load(file)?;
+    let programs = Programs::resolve(&policy);
+    let replay = Replay::new(&attempts(log)?, &policy, &|path| programs.identify(path));
+    print(&replay)?;
+    Ok(replay.changed() == 0)
+}
+
+pub(super) fn suggest(log: &Path) -> Answer {
+    print(Suggestion::new(&attempts(log)?))?;
+    Ok(true)
+}
+
+/// A crash can leave a damaged line in a log, so those are passed over with a warning.
+fn attempts(log: &Path) -> Result<Attempts, String> {
+    let about = |cause: &dyn Display| format!("{}: {}", log.display(), printable(&cause.to_string()));
+    let unusable = |cause: &dyn Display| format!("error: {}", about(cause));
+    let mut attempts = Attempts::default();
+    let (mut records, mut damaged, mut first_damage) = (0_u64, 0_u64, None);
+    for line in cellgate_audit::read(log).map_err(|error| unusable(&error))? {
+        match line {
+            Ok(record) => {
+                records += 1;
+                attempts.add(&record);
+            }
+            Err(error @ ReadError::Malformed { .. }) => {
+                damaged += 1;
+                first_damage.get_or_insert(error);
+            }
+            Err(error) => return Err(unusable(&error)),
+        }
+    }
+    match first_damage {
+        Some(error) if records == 0 => return Err(unusable(&error)),
+        Some(error) => eprintln!("warning: {} (lines left out: {damaged})", about(&error)),
+        None => {}
+    }
+    Ok(attempts)
+}
