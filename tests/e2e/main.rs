@@ -3,10 +3,12 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod authoring;
 mod main_job;
 
 fn main() -> std::process::ExitCode {
     let modules = [
+        authoring::tests(),
         main_job::tests(), //
     ];
     cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)
