@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod demo;
+mod doctor;
 mod init;
 mod manual;
 mod policy;
@@ -26,6 +27,8 @@ struct Cli {
 enum Command {
     /// Show the main job on a built-in local API: no network, key or root
     Demo(demo::Args),
+    /// Try everything that a cell needs from this host, and give the remedy for what fails
+    Doctor(doctor::Args),
     /// Run a command in a cell
     Run(run::Args),
     /// Write a starter policy for the project in this directory
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
     match Cli::try_parse() {
         Ok(cli) => match cli.command {
             Command::Demo(args) => demo::run(args),
+            Command::Doctor(args) => doctor::run(args),
             Command::Run(args) => run::run(args),
             Command::Init(args) => init::run(args),
             Command::Policy(args) => policy::run(args),

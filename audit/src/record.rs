@@ -28,6 +28,8 @@ pub enum Event {
     Outcome,
     /// A packet other than TCP or DNS, which is always refused.
     Datagram,
+    /// A connection from the host to a port that the policy publishes.
+    Inbound,
     /// A cell ended.
     Stop,
 }

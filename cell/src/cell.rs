@@ -74,9 +74,9 @@ impl Cell {
         view::share_tools(&mut layout, declaration.command.first(), programs.files());
         let account = Account::choose(&layout).during(Step::MapIds)?;
         let streams = Streams::of_this_process();
+        let policy = Arc::clone(&declaration.policy);
         let blueprint = draw_blueprint(declaration, layout, &account, streams)?;
-        let mut warnings =
-            view::warnings(&blueprint.layout, &blueprint.guards, &account, blueprint.nested_sandbox);
+        let mut warnings = view::warnings(&policy, &blueprint.layout, &blueprint.guards, &account);
 
         let sockets = init.expect_report()?;
         account.map_into(init.pid).during(Step::MapIds)?;

@@ -5,6 +5,7 @@
 mod error;
 mod intake;
 mod name;
+mod publish;
 mod run;
 mod state;
 

@@ -20,6 +20,7 @@ use tokio::runtime::Runtime;
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::intake::Intake;
 use crate::name::CellName;
+use crate::publish::Published;
 use crate::state::{create_private, state_dir};
 
 /// How long what the command sent just before it ended may take to reach its origin.
@@ -63,6 +64,7 @@ pub struct Report {
 pub struct Run {
     cell: Cell,
     intake: Intake,
+    published: Published,
     proxy: Arc<Proxy>,
     log: Arc<Log>,
     log_path: PathBuf,
@@ -97,6 +99,7 @@ impl Run {
             home_files: [trust.home_files, vault.placeholder_files()].concat(),
         })?;
         adjust_own_limits().map_err(failed_to("set the proxy's resource limits"))?;
+        let published = Published::open(policy.cell().publish(), &cell.inbound(), &log, &runtime)?;
         record_start(&log, &program, &policy)?;
 
         let (proxy, intake) = {
@@ -108,7 +111,7 @@ impl Run {
                 .map_err(failed_to("watch the cell's network"))?;
             (proxy, intake)
         };
-        Ok(Self { cell, intake, proxy, log, log_path, runtime })
+        Ok(Self { cell, intake, published, proxy, log, log_path, runtime })
     }
 
     /// What the owner should know before the command starts.
@@ -118,7 +121,7 @@ impl Run {
 
     /// Runs the command, settles every connection that it made, and closes the log.
     pub fn finish(self) -> Report {
-        let Self { cell, intake, proxy, log, log_path, runtime } = self;
+        let Self { cell, intake, published, proxy, log, log_path, runtime } = self;
         let (exit, failure) = match cell.run() {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
             Err(error) => (EXIT_FAILED, Some(error.to_string())),
@@ -126,6 +129,7 @@ impl Run {
         cell.kill();
         let refused = runtime.block_on(async {
             intake.drain().await;
+            published.close(GRACE).await;
             proxy.settle(GRACE).await
         });
         // A lookup that the system's resolver is still making cannot be cancelled, only left behind.

@@ -212,7 +212,10 @@ impl Programs {
     }
 
     fn named(&self, file: &OpenFile) -> Option<&Named> {
-        self.named.get(&file.id).or_else(|| self.named.get(self.replaceable.get(&file.path)?))
+        match self.replaceable.get(&file.path) {
+            Some(original) => self.named.get(original),
+            None => self.named.get(&file.id).filter(|named| !named.is_replaceable),
+        }
     }
 
     /// Why the file may not be the one that the owner named.

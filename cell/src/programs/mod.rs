@@ -27,7 +27,8 @@ use crate::view::Layout;
 #[derive(Default)]
 pub struct Programs {
     named: HashMap<FileId, Named>,
-    /// Named files that the cell could replace, and so give another inode.
+    /// Named files that the cell can write. They go by path and content, since it can replace
+    /// them and have their inode numbers given to other files.
     replaceable: HashMap<PathBuf, FileId>,
     /// How each named file, interpreter and writable helper was when the cell started.
     pins: HashMap<FileId, Pin>,
@@ -43,6 +44,7 @@ struct Named {
     selectors: Vec<Selector>,
     /// Present if the file is a script.
     interpreter: Option<Interpreter>,
+    is_replaceable: bool,
 }
 
 impl Programs {
@@ -73,17 +75,19 @@ impl Programs {
         let helpers = Helpers::of(file, &self.lookup);
         let interpreters = interpreter.iter().flat_map(|interpreter| &interpreter.files);
         // A cell could have written the `#!` line of a script in a writable directory.
-        let is_owners = !layout.is_writable(&file.real);
-        self.files.extend(interpreters.clone().filter(|_| is_owners).chain([file]).map(|it| it.path.clone()));
+        let is_replaceable = layout.is_writable(&file.real);
+        self.files
+            .extend(interpreters.clone().filter(|_| !is_replaceable).chain([file]).map(|it| it.path.clone()));
         interpreters.chain([file]).for_each(|needed| self.pin(needed, layout));
         helpers.writable_files(layout).iter().for_each(|helper| self.pin(helper, layout));
         if !helpers.is_empty() {
             self.helpers.push((selector.clone(), helpers));
         }
-        if layout.is_writable(&file.real) {
+        if is_replaceable {
             self.replaceable.insert(file.real.clone(), file.id);
         }
-        let named = self.named.entry(file.id).or_insert(Named { selectors: Vec::new(), interpreter });
+        let named =
+            self.named.entry(file.id).or_insert(Named { selectors: Vec::new(), interpreter, is_replaceable });
         if !named.selectors.contains(selector) {
             named.selectors.push(selector.clone());
         }

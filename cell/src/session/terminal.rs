@@ -118,12 +118,12 @@ impl Terminal {
             return;
         }
         if !self.interactive {
-            let changed = termios::tcgetattr(&self.cells)
-                .ok()
-                .filter(|it| it.local_modes & LINE_MODES != self.initial_modes);
-            let Some(mut modes) = changed else { return };
-            modes.local_modes.remove(LocalModes::EXTPROC);
-            self.interactive = termios::tcsetattr(&self.cells, Now, &modes).is_ok();
+            if termios::tcgetattr(&self.cells)
+                .is_ok_and(|it| it.local_modes & LINE_MODES == self.initial_modes)
+            {
+                return;
+            }
+            self.become_interactive();
         }
         let Ok(saved) = termios::tcgetattr(self.screen) else { return };
         let mut raw = saved.clone();
@@ -134,6 +134,14 @@ impl Terminal {
         }
         self.saved = termios::tcsetattr(self.screen, Now, &raw).is_ok().then_some(saved);
         self.resize();
+    }
+
+    fn become_interactive(&mut self) {
+        self.interactive = true;
+        if let Ok(mut modes) = termios::tcgetattr(&self.cells) {
+            modes.local_modes.remove(LocalModes::EXTPROC);
+            let _ = termios::tcsetattr(&self.cells, Now, &modes);
+        }
     }
 
     /// A terminal that is neither raw by our doing nor in line mode is being read by a pager.
@@ -148,7 +156,11 @@ impl Terminal {
         let Some(keyboard) = self.keyboard else { return };
         let mut keys = [0; 4096];
         match (rustix::io::read(keyboard, &mut keys), termios::tcgetattr(keyboard)) {
-            (Ok(0), Ok(modes)) => self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]),
+            (Ok(0), Ok(modes)) => {
+                // Only a terminal that edits lines itself can tell Ctrl-D from the text before it.
+                self.become_interactive();
+                self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]);
+            }
             (Ok(length), Ok(_)) => self.typed.extend(keys.iter().take(length)),
             (Err(rustix::io::Errno::INTR | rustix::io::Errno::AGAIN), _) => {}
             // The terminal has hung up.

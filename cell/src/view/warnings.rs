@@ -1,0 +1,85 @@
+//! What may surprise the owner about a cell's view.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::{env, fs};
+
+use cellgate_policy_lang::{Policy, SecretSource, printable};
+
+use super::{Guard, Guards, Layout, Trail};
+use crate::account::Account;
+
+pub(crate) fn warnings(policy: &Policy, layout: &Layout, guards: &Guards, account: &Account) -> Vec<String> {
+    let warnings = [
+        roots_id(account),
+        unshared_working_directory(layout),
+        replaceable_by_cell(layout, guards).filter(|_| policy.cell().nested_sandbox()),
+        linked_worktree(layout),
+    ];
+    let warnings = warnings.into_iter().flatten().chain(shared_secrets(policy, layout));
+    warnings.map(|warning| printable(&warning).into_owned()).collect()
+}
+
+fn roots_id(account: &Account) -> Option<String> {
+    let directory = account.owner_of.as_ref().filter(|_| account.shares_root_id())?.display();
+    Some(format!(
+        "{directory} cannot be mounted under another user id, so the cell has root's id, without its \
+         capabilities, and can read root's files in /usr and /opt; to avoid that, start cellgate \
+         as an ordinary user, or in a directory on ext4, xfs, btrfs or tmpfs"
+    ))
+}
+
+fn unshared_working_directory(layout: &Layout) -> Option<String> {
+    (env::current_dir().ok()? != layout.start()).then(|| {
+        format!(
+            "the policy does not share the working directory, so the command starts in {}; \
+             to share it, add \".\" to `[cell] read` or `write`",
+            layout.start().display()
+        )
+    })
+}
+
+/// A mount protects a name only from processes in whose mount namespace it is.
+fn replaceable_by_cell(layout: &Layout, guards: &Guards) -> Option<String> {
+    let mut protected = guards.iter().filter(|(_, guard)| **guard != Guard::Anchor).map(|(path, _)| path);
+    let path =
+        protected.find(|path| layout.is_writable(path) && (path.is_file() || path.is_dir()))?.display();
+    Some(format!(
+        "with `nested_sandbox` the cell can delete or replace {path}; keep policies, secrets and logs \
+         outside its writable directories"
+    ))
+}
+
+/// The kernel removes a mount when the host replaces the file beneath it.
+fn shared_secrets(policy: &Policy, layout: &Layout) -> impl Iterator<Item = String> {
+    policy.secrets().iter().filter_map(|secret| {
+        let SecretSource::File(path) = secret.source() else { return None };
+        (!layout.places_of(&Trail::of(path).end).is_empty()).then(|| {
+            format!(
+                "{} lies in a directory that the cell sees. It is hidden, but a new file in its place \
+                 would not be: do not replace it while the cell runs, or keep it elsewhere",
+                path.display()
+            )
+        })
+    })
+}
+
+/// A linked worktree has a file for `.git`, which says where the repository is.
+fn linked_worktree(layout: &Layout) -> Option<String> {
+    let leads_to = |file: &Path, prefix: &str| {
+        let text = io::read_to_string(file.is_file().then(|| fs::File::open(file))?.ok()?.take(4096)).ok()?;
+        file.parent()?.join(text.strip_prefix(prefix)?.trim()).canonicalize().ok()
+    };
+    let link =
+        layout.start().ancestors().map(|directory| directory.join(".git")).find(|link| link.exists())?;
+    let metadata = leads_to(&link, "gitdir:")?;
+    let repository = leads_to(&metadata.join("commondir"), "")?;
+    // A cell can write the link, so believe it only if the repository points back.
+    let is_genuine = metadata.starts_with(&repository) && leads_to(&metadata.join("gitdir"), "")? == link;
+    (is_genuine && !layout.shows(&metadata)).then(|| {
+        format!(
+            "this is a linked git worktree, and git will fail without its repository; \
+             share it with: [cell] write = [\".\", {repository:?}]"
+        )
+    })
+}
