@@ -4,11 +4,21 @@
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod authoring;
+mod cell_files;
+mod cell_programs;
+mod cell_streams;
+mod cell_terminal;
+mod doctor;
 mod main_job;
 
 fn main() -> std::process::ExitCode {
     let modules = [
         authoring::tests(),
+        cell_files::tests(),
+        cell_programs::tests(),
+        cell_streams::tests(),
+        cell_terminal::tests(),
+        doctor::tests(),
         main_job::tests(), //
     ];
     cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)

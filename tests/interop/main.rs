@@ -4,10 +4,12 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod cell;
 mod curl;
 
 fn main() -> std::process::ExitCode {
     let modules = [
+        cell::tests(),
         curl::tests(), //
     ];
     cellgate_lab::main_needing(
