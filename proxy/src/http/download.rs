@@ -6,14 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use cellgate_vault_adapter::Scrubber;
-use http::HeaderMap;
 use http_body::{Body, Frame};
 use http_body_util::Either;
 use hyper::body::Incoming;
 
 use crate::BoxError;
-use crate::fault::Fault;
 use crate::journal::Clearance;
 use crate::scrub::Scrubbed;
 use crate::upstream::Lease;
@@ -33,18 +30,8 @@ enum State {
 }
 
 impl Download {
-    pub(super) fn new(
-        headers: &mut HeaderMap,
-        body: Incoming,
-        clearance: Arc<Clearance>,
-        lease: Lease,
-        scrubber: Option<Arc<Scrubber>>,
-    ) -> Result<Self, Fault> {
-        let body = match scrubber.filter(|_| !body.is_end_stream()) {
-            Some(scrubber) => Either::Right(Scrubbed::new(headers, body, scrubber, clearance.origin())?),
-            None => Either::Left(body),
-        };
-        Ok(Self { body, clearance, lease: Some(lease), state: State::Streaming })
+    pub(super) fn new(body: Either<Incoming, Scrubbed>, clearance: Arc<Clearance>, lease: Lease) -> Self {
+        Self { body, clearance, lease: Some(lease), state: State::Streaming }
     }
 }
 

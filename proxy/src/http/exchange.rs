@@ -22,6 +22,7 @@ use crate::budget::{Budget, size_of_fields};
 use crate::fault::Fault;
 use crate::journal::{Attempt, Clearance, RequestLine, Subject};
 use crate::refusal::{Refusal, discard_body};
+use crate::scrub::{Offered, Scrubbed};
 use crate::upstream::{Lease, Spare, Wire};
 use crate::{Proxy, scrub};
 
@@ -42,6 +43,7 @@ struct Passage {
     budget: Budget,
     wire: Wire,
     websocket: Option<OnUpgrade>,
+    offered: Offered,
 }
 
 impl Session {
@@ -90,7 +92,13 @@ impl Session {
             (false, true, _) => Wire::PlainHttp2,
             (false, false, _) => Wire::PlainHttp1,
         };
-        Ok(Passage { clearance, budget, wire, websocket })
+        let will_be_scrubbed = !clearance.permit().grants().is_empty() || self.scrubber(wire).is_some();
+        let offered = if will_be_scrubbed {
+            scrub::ask_for_what_can_be_scanned(&mut head.headers)
+        } else {
+            Offered::default()
+        };
+        Ok(Passage { clearance, budget, wire, websocket, offered })
     }
 
     fn decide(&self, head: &mut Parts, body: &Incoming) -> Result<(Permit, Budget, Upgrade), Fault> {
@@ -140,7 +148,7 @@ impl Session {
         };
         let reply = async {
             let (response, lease) = self.send(&passage, lease, request).await?;
-            self.reply(passage, lease, response)
+            self.reply(passage, lease, response).await
         };
         reply.await.map_err(|fault| clearance.fail(fault))
     }
@@ -156,20 +164,17 @@ impl Session {
         if lease.is_http1() {
             Upload::await_continue(&mut request);
         }
-        if !clearance.permit().grants().is_empty() || self.scrubber(*wire).is_some() {
-            scrub::ask_for_what_can_be_scanned(request.headers_mut());
-        }
         let request = self.proxy.vault.inject(clearance.permit(), self.transport.encrypted, request).await?;
         self.proxy.upstreams.send(clearance, *wire, lease, request).await
     }
 
-    fn reply(
+    async fn reply(
         &self,
         passage: Passage,
         lease: Lease,
         mut response: Response<Incoming>,
     ) -> Result<Reply, Fault> {
-        let Passage { clearance, budget, wire, websocket } = passage;
+        let Passage { clearance, budget, wire, websocket, offered } = passage;
         clearance.outcome.status.store(response.status().as_u16(), Relaxed);
         if response.status() == StatusCode::UNAUTHORIZED {
             self.proxy.vault.rejected(clearance.permit());
@@ -185,9 +190,14 @@ impl Session {
             return Ok(response.map(|_| Either::Right(Full::default())));
         }
         let (mut head, body) = response.into_parts();
-        let download = Download::new(&mut head.headers, body, clearance, lease, scrubber)?;
+        let body = match scrubber.filter(|_| !body.is_end_stream()) {
+            Some(scrubber) => Either::Right(
+                Scrubbed::new(&mut head.headers, body, offered, scrubber, clearance.origin()).await?,
+            ),
+            None => Either::Left(body),
+        };
         head::prepare_response(&mut head);
-        Ok(Response::from_parts(head, Either::Left(download)))
+        Ok(Response::from_parts(head, Either::Left(Download::new(body, clearance, lease))))
     }
 
     /// Covers every secret bound to this host, whichever rule allowed the request: what one request

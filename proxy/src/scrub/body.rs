@@ -10,16 +10,21 @@ use cellgate_vault_adapter::{ScrubStream, Scrubber};
 use http::header::{CONTENT_ENCODING, CONTENT_RANGE, TRANSFER_ENCODING};
 use http::{HeaderMap, HeaderName};
 use http_body::{Body, Frame};
-use http_body_util::Either;
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 
 use super::decode::{Coding, Decoded};
-use super::unscannable;
+use super::{Offered, unscannable};
 use crate::BoxError;
-use crate::fault::Fault;
+use crate::fault::{Fault, root_cause};
 use crate::http::{is_only_chunked, tokens};
 
 const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+
+/// The largest compressed file that is held whole, so as to be passed on as it was stored.
+const LARGEST_STORED: u64 = 16 << 20;
+/// Bounds what such a file may inflate to, at 512 MiB.
+const MOST_STORED_PIECES: usize = 16 * 1024;
 
 /// These describe the compressed bytes, and would be false of the decoded ones.
 const OF_THE_ENCODED_FORM: [&str; 7] = [
@@ -33,7 +38,7 @@ const OF_THE_ENCODED_FORM: [&str; 7] = [
 ];
 
 pub(crate) struct Scrubbed {
-    source: Either<Incoming, Decoded>,
+    source: Either<Incoming, Either<Decoded, Full<Bytes>>>,
     scrubber: Arc<Scrubber>,
     stream: ScrubStream,
     masked_trailers: u64,
@@ -43,22 +48,43 @@ pub(crate) struct Scrubbed {
 
 impl Scrubbed {
     /// Corrects `headers` to describe the body that the cell will get.
-    pub(crate) fn new(
+    pub(crate) async fn new(
         headers: &mut HeaderMap,
         body: Incoming,
+        offered: Offered,
         scrubber: Arc<Scrubber>,
         origin: &Origin,
     ) -> Result<Self, Fault> {
-        let source = match coding(headers).map_err(|what| unscannable(origin, what))? {
-            None => Either::Left(body),
-            Some(coding) => {
-                for name in OF_THE_ENCODED_FORM {
-                    headers.remove(name);
-                }
-                Either::Right(Decoded::new(coding, body))
-            }
+        let from = |source| Self {
+            source,
+            stream: scrubber.stream(),
+            scrubber: Arc::clone(&scrubber),
+            masked_trailers: 0,
+            ending: None,
         };
-        Ok(Self { source, stream: scrubber.stream(), scrubber, masked_trailers: 0, ending: None })
+        let Some(coding) = coding(headers).map_err(|what| unscannable(origin, what))? else {
+            return Ok(from(Either::Left(body)));
+        };
+        let decoded = if offered.includes(coding)
+            || body.size_hint().exact().is_none_or(|size| size > LARGEST_STORED)
+        {
+            Decoded::new(coding, body)
+        } else {
+            // Nobody asked for this coding, so it is a file that was stored so, whose reader wants those very bytes.
+            let stored = body
+                .collect()
+                .await
+                .map_err(|error| Fault::unreachable(origin, root_cause(&error)))?
+                .to_bytes();
+            if is_clean(&scrubber, coding, &stored).await {
+                return Ok(from(Either::Right(Either::Right(Full::new(stored)))));
+            }
+            Decoded::new(coding, Full::new(stored))
+        };
+        for name in OF_THE_ENCODED_FORM {
+            headers.remove(name);
+        }
+        Ok(from(Either::Right(Either::Left(decoded))))
     }
 
     pub(crate) fn masked(&self) -> u64 {
@@ -70,6 +96,23 @@ impl Scrubbed {
             trailers.as_mut().map_or(0, |trailers| super::fields(&self.scrubber, trailers));
         self.ending = Some((self.stream.finish(), trailers));
     }
+}
+
+/// Whether neither the bytes nor what they decode to hold a secret. In any doubt, no.
+async fn is_clean(scrubber: &Arc<Scrubber>, coding: Coding, stored: &Bytes) -> bool {
+    let (mut decoded, mut stream) = (Decoded::new(coding, Full::new(stored.clone())), scrubber.stream());
+    for _ in 0..MOST_STORED_PIECES {
+        match decoded.frame().await.map(|frame| frame.map(Frame::into_data)) {
+            Some(Ok(Ok(piece))) => drop(stream.push(piece)),
+            Some(_) => return false,
+            None => {
+                stream.finish();
+                return stream.masked() == 0 && scrubber.mask(stored).is_none();
+            }
+        }
+        tokio::task::consume_budget().await;
+    }
+    false
 }
 
 fn coding(headers: &HeaderMap) -> Result<Option<Coding>, &'static str> {

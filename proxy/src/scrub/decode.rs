@@ -15,7 +15,6 @@ use futures_util::{StreamExt, TryStreamExt, future};
 use http::HeaderMap;
 use http_body::{Body, Frame};
 use http_body_util::BodyStream;
-use hyper::body::Incoming;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
 use crate::BoxError;
@@ -54,7 +53,10 @@ pub(super) struct Decoded {
 }
 
 impl Decoded {
-    pub(super) fn new(coding: Coding, body: Incoming) -> Self {
+    pub(super) fn new(
+        coding: Coding,
+        body: impl Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static,
+    ) -> Self {
         let trailers = Arc::new(OnceLock::new());
         let slot = Arc::clone(&trailers);
         let chunks = BodyStream::new(body).map_err(io::Error::other).try_filter_map(move |frame| {

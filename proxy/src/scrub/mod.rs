@@ -20,8 +20,18 @@ use crate::http::tokens;
 const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
 const GRPC_ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
 
+/// The codings that a request accepts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Offered(u8);
+
+impl Offered {
+    fn includes(self, coding: Coding) -> bool {
+        self.0 & 1 << coding as u8 != 0
+    }
+}
+
 /// Withdraws a request's offers of compression that could not be undone here.
-pub(crate) fn ask_for_what_can_be_scanned(headers: &mut HeaderMap) {
+pub(crate) fn ask_for_what_can_be_scanned(headers: &mut HeaderMap) -> Offered {
     headers.remove(SEC_WEBSOCKET_EXTENSIONS);
     if let Some(offer) = headers.get_mut(GRPC_ACCEPT_ENCODING) {
         *offer = IDENTITY;
@@ -29,7 +39,7 @@ pub(crate) fn ask_for_what_can_be_scanned(headers: &mut HeaderMap) {
     // A range of a compressed body cannot be decoded by itself.
     let is_range = headers.contains_key(RANGE);
     let is_readable = |offer: &&[u8]| {
-        let coding = offer.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
+        let coding = without_weight(offer);
         coding.eq_ignore_ascii_case(b"identity") || (!is_range && Coding::named(coding).is_some())
     };
     if !tokens(headers, &ACCEPT_ENCODING).all(|offer| is_readable(&offer)) {
@@ -38,6 +48,12 @@ pub(crate) fn ask_for_what_can_be_scanned(headers: &mut HeaderMap) {
             HeaderValue::from_bytes(&offers.join(b", ".as_slice())).ok().filter(|offers| !offers.is_empty());
         headers.insert(ACCEPT_ENCODING, offers.unwrap_or(IDENTITY));
     }
+    let codings = tokens(headers, &ACCEPT_ENCODING).map(without_weight).filter_map(Coding::named);
+    Offered(codings.fold(0, |offered, coding| offered | 1 << coding as u8))
+}
+
+fn without_weight(offer: &[u8]) -> &[u8] {
+    offer.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii()
 }
 
 /// Scrubs a response's status line and headers, and counts the places.
