@@ -10,6 +10,14 @@ mod cell_streams;
 mod cell_terminal;
 mod doctor;
 mod main_job;
+mod pass_through;
+mod pool;
+mod promises;
+mod reasons;
+mod run;
+mod scrubbing;
+mod streams;
+mod wire;
 
 fn main() -> std::process::ExitCode {
     let modules = [
@@ -20,6 +28,14 @@ fn main() -> std::process::ExitCode {
         cell_terminal::tests(),
         doctor::tests(),
         main_job::tests(), //
+        main_job::tests(),
+        pass_through::tests(),
+        pool::tests(),
+        promises::tests(),
+        reasons::tests(),
+        run::tests(),
+        scrubbing::tests(),
+        streams::tests(),
     ];
     cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)
 }

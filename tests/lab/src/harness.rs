@@ -11,7 +11,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 
 use crate::{Lab, agent, seal};
 
-const TIME_LIMIT: Duration = Duration::from_mins(5);
+const TIME_LIMIT: Duration = Duration::from_mins(3);
 
 /// One test. Make these with [`tests!`](crate::tests).
 pub struct Test {
