@@ -17,8 +17,7 @@ use crate::error::During;
 use crate::{CellError, Step, network, sys};
 
 pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -> Result<Report, CellError> {
-    let ((), mut handed_in) = channel.receive().during(Step::Supervise)?;
-    let (inside, outside) = blueprint.streams.open_in_cell(handed_in.next()).during(Step::Streams)?;
+    let (inside, outside) = blueprint.streams.open_in_cell().during(Step::Streams)?;
     channel.send(&Report::StreamsOpen, &borrowed(&outside)).during(Step::Streams)?;
     drop(outside);
     let ((), _) = channel.receive().during(Step::Supervise)?;

@@ -96,6 +96,7 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     channel.send(&Report::Confined, &borrowed(&handles)).during(Step::StartInit)?;
     drop(handles);
 
+    let ((), _) = channel.receive().during(Step::Supervise)?;
     command::run(&blueprint, channel, &inbound)
 }
 

@@ -91,8 +91,7 @@ impl<'a> Session<'a> {
         let (receiver, sender) = UnixStream::pair().during(Step::Streams)?;
         let signals =
             SignalDelivery::with_pipe(receiver, sender, SignalOnly, HANDLED).during(Step::Streams)?;
-        let packets = streams.input_is_packets.then(rustix::stdio::stdin);
-        channel.send(&(), packets.as_slice()).during(Step::Supervise)?;
+        channel.send(&(), &[]).during(Step::Supervise)?;
         let (_, mut ends) = channel.report(Step::Supervise)?;
         let terminal = streams.has_terminal().then(|| Terminal::attach(ends.required()?, streams));
         let terminal = terminal.transpose().during(Step::Streams)?;

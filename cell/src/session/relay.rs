@@ -28,7 +28,7 @@ impl Relays {
     pub(super) fn start(streams: Streams, mut ends: Descriptors) -> io::Result<Self> {
         let (cell_gone, cell_alive) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         let (done, busy) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        if !streams.input_is_terminal && !streams.input_is_packets {
+        if !streams.input_is_terminal {
             let pipe = ends.required()?;
             rustix::pipe::fcntl_setpipe_size(&pipe, PAGE)?;
             spawn(busy.try_clone()?, move || feed(&pipe, &cell_gone))?;

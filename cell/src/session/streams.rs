@@ -1,13 +1,12 @@
 //! The command's standard streams.
 //!
-//! The owner's descriptors stay outside. Through `/proc/self/fd` a file opened for reading can be
-//! reopened for writing, a network socket is a way out, and a terminal can be typed into. So the
-//! cell gets pipes and a terminal of its own, and the supervisor carries the bytes.
+//! None of the owner's descriptors enters the cell. Through `/proc/self/fd` a file opened for
+//! reading can be reopened for writing, a socket is a way out, and a terminal can be typed into.
+//! The cell gets pipes and a terminal of its own, and the supervisor carries the bytes.
 
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::pipe::PipeFlags;
 use rustix::pty::OpenptFlags;
 use serde::{Deserialize, Serialize};
@@ -16,9 +15,6 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub(crate) struct Streams {
     pub(super) input_is_terminal: bool,
-    /// The one exception: a connected Unix packet socket is handed in, because a pipe cannot carry
-    /// its messages. It cannot be reopened, and leads only to the peer that the owner gave it.
-    pub(super) input_is_packets: bool,
     pub(super) output_is_terminal: bool,
     pub(super) errors_is_terminal: bool,
     /// Then they share a pipe, which keeps them in order.
@@ -38,7 +34,6 @@ impl Streams {
         let id = |stream: &dyn AsFd| rustix::fs::fstat(stream).ok().map(|file| (file.st_dev, file.st_ino));
         Self {
             input_is_terminal: io::stdin().is_terminal(),
-            input_is_packets: is_packet_channel(io::stdin().as_fd()),
             output_is_terminal: io::stdout().is_terminal(),
             errors_is_terminal: io::stderr().is_terminal(),
             errors_join_output: id(&io::stdout()) == id(&io::stderr()),
@@ -50,7 +45,7 @@ impl Streams {
     }
 
     /// Also returns the supervisor's ends: of the terminal, then of each pipe in order.
-    pub(crate) fn open_in_cell(self, packets: Option<OwnedFd>) -> io::Result<(Inside, Vec<OwnedFd>)> {
+    pub(crate) fn open_in_cell(self) -> io::Result<(Inside, Vec<OwnedFd>)> {
         let mut outside = Vec::new();
         let terminal = self.has_terminal().then(|| open_terminal(&mut outside)).transpose()?;
         let mut open = |is_terminal: bool, is_input: bool| match &terminal {
@@ -62,18 +57,12 @@ impl Streams {
                 Ok(inner)
             }
         };
-        let input = packets.map_or_else(|| open(self.input_is_terminal, true), Ok)?;
+        let input = open(self.input_is_terminal, true)?;
         let output = open(self.output_is_terminal, false)?;
         let errors =
             if self.errors_join_output { output.try_clone()? } else { open(self.errors_is_terminal, false)? };
         Ok((Inside { input, output, errors, terminal }, outside))
     }
-}
-
-fn is_packet_channel(stream: BorrowedFd<'_>) -> bool {
-    sockopt::socket_domain(stream) == Ok(AddressFamily::UNIX)
-        && sockopt::socket_type(stream) == Ok(SocketType::SEQPACKET)
-        && rustix::net::getpeername(stream).is_ok()
 }
 
 /// Opens the terminal that controls the calling process's session.
