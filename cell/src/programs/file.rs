@@ -92,13 +92,13 @@ pub(super) enum Pin {
 }
 
 impl Pin {
-    pub(super) fn of(file: &Found, writable: bool) -> Self {
+    pub(super) fn content(file: &Found) -> Self {
         let length = file.metadata.len();
-        if writable {
-            Self::Content { length, digest: digest(&file.real, length).ok() }
-        } else {
-            Self::Changed(file.metadata.ctime(), file.metadata.ctime_nsec())
-        }
+        Self::Content { length, digest: digest(&file.real, length).ok() }
+    }
+
+    pub(super) fn change_time(file: &Found) -> Self {
+        Self::Changed(file.metadata.ctime(), file.metadata.ctime_nsec())
     }
 
     pub(super) fn holds_for(&self, file: &OpenFile) -> bool {

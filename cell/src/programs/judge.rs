@@ -220,9 +220,8 @@ impl Programs {
 
     /// Why the file may not be the one that the owner named.
     fn changed(&self, file: &OpenFile, layout: &Layout) -> Option<String> {
-        let original = self.replaceable.get(&file.path).unwrap_or(&file.id);
         let path = file.path.display();
-        match self.pins.get(original) {
+        match self.writable_pins.get(&file.path).or_else(|| self.pins.get(&file.id)) {
             Some(pin) if pin.holds_for(file) => None,
             Some(_) => Some(format!(
                 "{path} has changed since the cell started; if you trust the change, start the cell again"

@@ -30,7 +30,9 @@ pub struct Programs {
     /// Named files that the cell can write. They go by path and content, since it can replace
     /// them and have their inode numbers given to other files.
     replaceable: HashMap<PathBuf, FileId>,
-    /// How each named file, interpreter and writable helper was when the cell started.
+    /// How each named file, interpreter and writable helper was when the cell started: by path if
+    /// the cell can write it, and otherwise by identity.
+    writable_pins: HashMap<PathBuf, Pin>,
     pins: HashMap<FileId, Pin>,
     helpers: Vec<(Selector, Helpers)>,
     globs: Vec<Selector>,
@@ -94,7 +96,11 @@ impl Programs {
     }
 
     fn pin(&mut self, file: &Found, layout: &Layout) {
-        self.pins.entry(file.id).or_insert_with(|| Pin::of(file, layout.is_writable(&file.real)));
+        if layout.is_writable(&file.real) {
+            self.writable_pins.entry(file.real.clone()).or_insert_with(|| Pin::content(file));
+        } else {
+            self.pins.insert(file.id, Pin::change_time(file));
+        }
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
