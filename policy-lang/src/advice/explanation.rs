@@ -147,7 +147,7 @@ impl Explanation<'_> {
     }
 }
 
-pub(super) fn wants_a_rule(denial: &Denial) -> bool {
+fn wants_a_rule(denial: &Denial) -> bool {
     matches!(
         denial.reason(),
         Reason::HostNotAllowed

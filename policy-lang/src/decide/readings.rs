@@ -10,6 +10,8 @@ use smallvec::{SmallVec, smallvec};
 
 /// Real clients' paths have fewer than ten readings.
 const MAX_READINGS: usize = 64;
+/// Bounds the work that one request can cause.
+const MAX_TOTAL_BYTES: usize = 128 << 10;
 
 const NEVER_LITERAL: &AsciiSet = &CONTROLS.add(b' ');
 
@@ -50,7 +52,11 @@ pub(crate) fn readings(path: &str) -> Option<Readings<'_>> {
     let mut found: Readings<'_> = smallvec![Reading { bytes: as_sent.into(), is_rewritten: false }];
     let mut explored = 0;
     while let Some(reading) = found.get(explored) {
-        if found.len() > MAX_READINGS || has_nonstandard_encoding(&reading.bytes) {
+        let total_bytes: usize = found.iter().map(|known| known.bytes.len()).sum();
+        if found.len() > MAX_READINGS
+            || total_bytes > MAX_TOTAL_BYTES
+            || has_nonstandard_encoding(&reading.bytes)
+        {
             return None;
         }
         for rewritten in REWRITES.map(|rewrite| rewrite(&reading.bytes)) {

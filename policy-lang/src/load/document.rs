@@ -13,9 +13,6 @@ use crate::source::Place;
 use crate::text::{closest, listed};
 use crate::{Diagnostics, Source};
 
-/// An unknown key that ends in one of these may have a pasted credential beside it.
-const CREDENTIAL_WORDS: [&str; 4] = ["key", "password", "token", "value"];
-
 /// Collects diagnostics from everything that borrows it.
 #[derive(Default)]
 pub(crate) struct Report(RefCell<Diagnostics>);
@@ -61,11 +58,28 @@ pub(crate) fn parse<'a>(source: &'a Arc<Source>, report: &Report) -> Option<DeTa
     for error in &errors {
         let place = Place { source: source.clone(), span: error.span().unwrap_or_default() };
         if reported_line.replace(place.line()) != Some(place.line()) {
-            let fix = "a policy is TOML: quote text, write lists as [\"a\", \"b\"], and start each rule with [[allow]]";
-            report.push(Mistake::new(error.message(), fix).error_at(&place));
+            let (line, _) = place.excerpt();
+            let found = Mistake::new(error.message(), syntax_fix(line)).error_at(&place);
+            report.push(if may_hold_credential(line) { found.unquoted() } else { found });
         }
     }
     errors.is_empty().then(|| root.into_inner())
+}
+
+fn syntax_fix(line: &str) -> &'static str {
+    if line.contains(|character: char| character.is_whitespace() && !character.is_ascii()) {
+        "this line has a non-breaking or other unusual space: type a plain one"
+    } else if line.contains(['“', '”', '‘', '’']) {
+        "this line has curly quotes: type straight ones"
+    } else {
+        r#"a policy is TOML: quote text, write lists as ["a", "b"], and start each rule with [[allow]]"#
+    }
+}
+
+/// Whether the key on a line that is in error suggests that a credential was pasted beside it.
+fn may_hold_credential(line: &str) -> bool {
+    let key = line.split('=').next().unwrap_or_default().trim().to_ascii_lowercase();
+    ["from", "key", "password", "token", "value"].iter().any(|word| key.ends_with(word))
 }
 
 impl<'a> Table<'a> {
@@ -130,8 +144,7 @@ impl<'a> Table<'a> {
             };
             let place = Place { source: self.source.clone(), span: key.span() };
             let found = Mistake::new(format!("unknown key `{}`", key.get_ref()), fix).error_at(&place);
-            let may_hold_credential = CREDENTIAL_WORDS.iter().any(|word| key.get_ref().ends_with(word));
-            self.report.push(if may_hold_credential { found.unquoted() } else { found });
+            self.report.push(if may_hold_credential(key.get_ref()) { found.unquoted() } else { found });
             is_clean = false;
         }
         for (_, mistake) in self.missing {

@@ -15,8 +15,9 @@ pub(crate) fn variable_name(text: &str) -> Result<String, Mistake> {
 
 /// The name of a rule or a secret, which appears in logs and messages.
 pub(crate) fn label(text: &str) -> Result<String, Mistake> {
-    if text.trim().is_empty() || text.len() > 128 || text.contains(is_deceptive) {
-        return Err(Mistake::new("this name cannot be shown in a log", "use 1 to 128 bytes of visible text"));
+    if text.trim().is_empty() || text.chars().count() > 200 || text.contains(is_deceptive) {
+        let cause = "this name is empty, too long, or has an invisible character";
+        return Err(Mistake::new(cause, "use 1 to 200 visible characters"));
     }
     Ok(text.to_owned())
 }

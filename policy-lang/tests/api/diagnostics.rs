@@ -162,6 +162,7 @@ fn a_credential_pasted_into_the_policy_is_not_repeated() {
         "[secret.a]\nfrom = 'sk-hunter2'",
         "[secret.a]\nfrom = 'env:A'\nvalue = 'sk-hunter2'",
         "[secret]\na = 'sk-hunter2'",
+        "OPENAI_API_KEY=sk-hunter2",
         "upstream.proxy = 'http://me:hunter2@p.test'",
         "allow = { programs = 'git', hosts = 'https://me:hunter2@a.test' }",
     ] {
@@ -175,5 +176,6 @@ fn a_syntax_error_has_its_line_and_nothing_acts_on_the_terminal() {
     let rendered = errors("version = 1\n[[allow]]\nhosts = [a.test]\nprograms = \"\u{1b}[2J\"\n");
     assert!(rendered.contains("p.toml:3:10") && rendered.contains("p.toml:4:"), "{rendered}");
     assert!(!rendered.contains('\u{1b}'), "{rendered:?}");
+    assert!(errors("version =\u{a0}1").contains("non-breaking") && errors("include = “a”").contains("curly"));
     assert!(!errors("\"\\u001b[2J\" = 1").contains('\u{1b}'));
 }

@@ -116,5 +116,6 @@ fn a_path_cannot_carry_a_secret_out_of_its_tree() {
 #[test]
 fn a_path_with_too_many_readings_is_refused() {
     let nested = format!("/v1/%{}41", "25".repeat(100));
-    assert_paths(&["allow paths = '/v1/**'"], "ambiguous_request", &[&nested]);
+    let long = format!("/v1/{}", "a%2f;b//".repeat(5000));
+    assert_paths(&["allow paths = '/v1/**'"], "ambiguous_request", &[&nested, &long]);
 }

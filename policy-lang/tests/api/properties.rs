@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::support::{summary, text_of};
+use crate::support::{attempt, summary, text_of};
 
 /// For each key of a rule, what it can be. The first four apply to `deny` too.
 const CHOICES: [&[&str]; 7] = [
@@ -115,8 +115,17 @@ fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
     vec(attempt, 150)
 }
 
+fn seeded() -> Config {
+    Config { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// Up to `most` pieces, joined. They are given between bars.
+fn joined(pieces: &'static str, most: usize) -> impl Strategy<Value = String> {
+    vec(select(pieces.split('|').collect::<Vec<_>>()), 0..=most).prop_map(|pieces| pieces.concat())
+}
+
 proptest! {
-    #![proptest_config(Config { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(seeded())]
 
     #[test]
     fn the_order_of_rules_never_matters(
@@ -127,13 +136,18 @@ proptest! {
         let (written, shuffled) = (load(&written), load(&shuffled));
         for attempt in &attempts {
             let (a, b) = (written.judge(attempt), shuffled.judge(attempt));
-            prop_assert_eq!((summary(&a), a.rule(), a.is_inspected()), (summary(&b), b.rule(), b.is_inspected()));
+            prop_assert_eq!((summary(&a), a.rule()), (summary(&b), b.rule()));
+            prop_assert_eq!(a.is_inspected(), b.is_inspected());
         }
         prop_assert_eq!(Diff::between(&written, &shuffled).to_string(), "");
     }
 
     #[test]
-    fn adding_a_deny_never_allows_more(rules in vec(rule(0.2), 1..5), deny in rule(1.0), attempts in attempts()) {
+    fn adding_a_deny_never_allows_more(
+        rules in vec(rule(0.2), 1..5),
+        deny in rule(1.0),
+        attempts in attempts(),
+    ) {
         let (before, after) = (load(&texts(&rules)), load(&texts(&[rules, vec![deny]].concat())));
         for attempt in &attempts {
             let (before, after) = (before.judge(attempt), after.judge(attempt));
@@ -167,21 +181,21 @@ proptest! {
     /// The URL parser is an independent reader of paths: it resolves dots, encoded dots and backslashes.
     #[test]
     fn an_allowed_path_stays_in_its_tree_for_a_url_parser(
-        paths in vec(vec(select(&["/", "/", "..", ".", "%2e", "%2E%2e", "\\", "a", "v", ";"]), 0..8), 20),
+        paths in vec(joined(r"/|/|..|.|%2e|%2E%2e|\|a|v|;", 8), 20),
     ) {
         let policy = load(&["allow programs = '*', hosts = 'a.test', paths = '/v/**'".to_owned()]);
-        for url in paths.iter().map(|pieces| format!("https://a.test/v/{}", pieces.concat())) {
-            let attempt = Attempt { caller: Caller::Unknown, target: Target::parse(None, &url).unwrap(), resolves_to: None };
+        for url in paths.iter().map(|path| format!("https://a.test/v/{path}")) {
             let stays = url::Url::parse(&url).unwrap().path().starts_with("/v/");
-            prop_assert!(stays || !policy.judge(&attempt).is_allowed(), "{}", url);
+            let verdict = policy.judge(&attempt(&policy, &format!("curl {url}")));
+            prop_assert!(stays || !verdict.is_allowed(), "{}", url);
         }
     }
 
     #[test]
     fn any_text_is_loaded_or_refused_with_a_message(
-        pieces in vec(select(&["[[allow]]\n", "[secret.é]\n", "hosts=", "paths=", "'", "\"", "*", "/", "é", "[", "]", "\n", "\r", "{", "1"]), 0..14),
+        text in joined("[[allow]]\n|[secret.é]\n|hosts=|paths=|'|\"|*|/|é|[|]|\n|\r|{|1", 14),
     ) {
-        if let Err(found) = Policy::parse("p.toml".as_ref(), &pieces.concat()) {
+        if let Err(found) = Policy::parse("p.toml".as_ref(), &text) {
             prop_assert!(found.to_string().starts_with("error: "));
         }
     }
