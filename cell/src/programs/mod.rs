@@ -2,6 +2,7 @@
 //!
 //! Everything is resolved once, before the cell starts, and remembered by device and inode.
 
+mod claims;
 mod file;
 mod helpers;
 mod judge;
