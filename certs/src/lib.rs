@@ -4,6 +4,7 @@
 
 mod authority;
 mod java;
+mod nss;
 mod roots;
 mod trust;
 
@@ -40,6 +41,8 @@ enum Problem {
     NotPem { path: PathBuf },
     #[error("cannot make a certificate: {0}")]
     Minting(#[from] rcgen::Error),
+    #[error("cannot make a browser's trust store: {0}")]
+    Nss(#[from] rusqlite::Error),
     #[error("cannot set up TLS: {0}")]
     Tls(#[from] rustls::Error),
 }

@@ -7,7 +7,7 @@ use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::pki_types::CertificateDer;
 
 use crate::roots::SYSTEM_BUNDLES;
-use crate::{Authority, CertError, Roots, java};
+use crate::{Authority, CertError, Roots, java, nss};
 
 /// Every root, for clients that replace their own list with it.
 const BUNDLE: &str = "/run/cellgate/ca-bundle.pem";
@@ -48,8 +48,10 @@ pub struct Trust {
 
 impl Trust {
     /// Extends each trust store on this machine with the owner's roots and the cell's authority.
-    pub fn new(authority: &Authority, roots: &Roots) -> Result<Self, CertError> {
-        let additions = to_pem([authority.certificate()].into_iter().chain(&roots.private));
+    /// The store for browsers lies in the cell's home, which is otherwise left empty.
+    pub fn new(authority: &Authority, roots: &Roots, for_browsers: bool) -> Result<Self, CertError> {
+        let added = || [authority.certificate()].into_iter().chain(&roots.private);
+        let additions = to_pem(added());
         let bundle = [&roots.system, b"\n".as_slice(), &additions].concat();
 
         let mut files: Vec<(PathBuf, Vec<u8>)> = vec![(ADDITIONS.into(), additions)];
@@ -61,8 +63,10 @@ impl Trust {
             files.extend(keystores.into_iter().map(|path| (path, keystore.clone())));
         }
 
+        let browsers = for_browsers.then(|| nss::database(added())).transpose()?;
+        let home_files = browsers.map(|database| (nss::DATABASE.into(), database)).into_iter().collect();
         let variables = VARIABLES.map(|(name, path)| (name.to_owned(), path.to_owned())).into();
-        Ok(Self { files, home_files: Vec::new(), variables })
+        Ok(Self { files, home_files, variables })
     }
 }
 

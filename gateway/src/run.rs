@@ -10,7 +10,7 @@ use std::time::Duration;
 use cellgate_audit::{Event, Log, Record};
 use cellgate_cell::{Cell, Declaration};
 use cellgate_certs::{Authority, Roots, Trust};
-use cellgate_policy_lang::{Policy, Source};
+use cellgate_policy_lang::{Policy, Selector, Source};
 use cellgate_proxy::{Parts, Proxy, RefusedSummary};
 use cellgate_vault_adapter::{Surroundings, Vault};
 use rustix::fs::{fstat, stat};
@@ -83,7 +83,7 @@ impl Run {
         let roots = Arc::new(Roots::load(policy.upstream().ca_files())?);
         let vault = runtime.block_on(open_vault(&policy, &state, &roots))?;
         let authority = Authority::new(name.as_str())?;
-        let trust = Trust::new(&authority, &roots)?;
+        let trust = Trust::new(&authority, &roots, may_allow_a_browser(&policy))?;
         let (log, log_path) = open_log(log, &state, &name)?;
 
         let policy_files = policy.sources().filter_map(Source::path).map(Path::to_owned);
@@ -154,6 +154,16 @@ async fn open_vault(policy: &Arc<Policy>, state: &Path, roots: &Arc<Roots>) -> R
         tls: Arc::new(move || roots.client()),
     };
     Ok(Vault::open(Arc::clone(policy), surroundings).await?)
+}
+
+fn may_allow_a_browser(policy: &Policy) -> bool {
+    let is_browser = |selector: &Selector| {
+        let name = selector.as_str().to_ascii_lowercase();
+        ["brave", "chrom", "edge", "electron", "headless", "opera", "vivaldi"]
+            .iter()
+            .any(|part| name.contains(part))
+    };
+    policy.allows_unnamed_programs() || policy.selectors().iter().any(is_browser)
 }
 
 fn open_log(

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use crate::advice::TestCase;
+use crate::rule::Programs;
 use crate::rule_set::RuleSet;
 use crate::source::Place;
-use crate::{CellSettings, Diagnostics, Host, Secret, Selector, Source, UpstreamSettings};
+use crate::{CellSettings, Diagnostics, Host, Secret, Selector, SelectorKind, Source, UpstreamSettings};
 
 /// A checked policy. It never changes, and holds no secret's value.
 #[derive(Debug)]
@@ -31,6 +32,16 @@ impl Policy {
     /// Every distinct entry of `programs`, other than `"*"`.
     pub fn selectors(&self) -> &[Selector] {
         &self.selectors
+    }
+
+    /// Whether some rule allows programs that it does not name: by `"*"`, a glob or `children`.
+    pub fn allows_unnamed_programs(&self) -> bool {
+        self.rules.iter().filter(|rule| !rule.is_deny()).any(|rule| match &rule.covers.programs {
+            Programs::Named { selectors, children } => {
+                *children || selectors.iter().any(|selector| matches!(selector.kind(), SelectorKind::Glob))
+            }
+            Programs::Any => true,
+        })
     }
 
     /// `FILE:LINE` of each use of `selector` outside presets.
