@@ -4,13 +4,25 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod agents;
 mod cell;
 mod curl;
+mod packages;
+mod parent_proxy;
+mod protocols;
+mod site;
+mod stand_in;
+mod trust;
 
 fn main() -> std::process::ExitCode {
     let modules = [
         cell::tests(),
-        curl::tests(), //
+        agents::tests(),
+        curl::tests(),
+        packages::tests(),
+        parent_proxy::tests(),
+        protocols::tests(),
+        trust::tests(),
     ];
     cellgate_lab::main_needing(
         "needs other programs: use tests/interop/run",
