@@ -8,6 +8,7 @@ mod init;
 mod manual;
 mod policy;
 mod run;
+mod secret;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,8 @@ enum Command {
     Init(init::Args),
     /// Check, explain, test and compare policies, and derive them from logs
     Policy(policy::Args),
+    /// Manage the secrets in the embedded store
+    Secret(secret::Args),
     /// Print a shell's completion script
     Completions(manual::CompletionsArgs),
     /// Print the manual page
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
             Command::Run(args) => run::run(args),
             Command::Init(args) => init::run(args),
             Command::Policy(args) => policy::run(args),
+            Command::Secret(args) => secret::run(args),
             Command::Completions(args) => manual::completions(args, Cli::command()),
             Command::Man(args) => manual::man(args, Cli::command()),
         },

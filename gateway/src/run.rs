@@ -68,6 +68,7 @@ pub struct Run {
     proxy: Arc<Proxy>,
     log: Arc<Log>,
     log_path: PathBuf,
+    warnings: Vec<String>,
     runtime: Runtime,
 }
 
@@ -102,6 +103,7 @@ impl Run {
         let published = Published::open(policy.cell().publish(), &cell.inbound(), &log, &runtime)?;
         record_start(&log, &program, &policy)?;
 
+        let warnings = [cell.warnings(), &vault.warnings()].concat();
         let (proxy, intake) = {
             let _inside = runtime.enter();
             let own_address = cellgate_cell::OWN_ADDRESS.into();
@@ -111,17 +113,17 @@ impl Run {
                 .map_err(failed_to("watch the cell's network"))?;
             (proxy, intake)
         };
-        Ok(Self { cell, intake, published, proxy, log, log_path, runtime })
+        Ok(Self { cell, intake, published, proxy, log, log_path, warnings, runtime })
     }
 
     /// What the owner should know before the command starts.
     pub fn warnings(&self) -> &[String] {
-        self.cell.warnings()
+        &self.warnings
     }
 
     /// Runs the command, settles every connection that it made, and closes the log.
     pub fn finish(self) -> Report {
-        let Self { cell, intake, published, proxy, log, log_path, runtime } = self;
+        let Self { cell, intake, published, proxy, log, log_path, runtime, .. } = self;
         let (exit, failure) = match cell.run() {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
             Err(error) => (EXIT_FAILED, Some(error.to_string())),

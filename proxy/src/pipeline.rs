@@ -146,6 +146,7 @@ impl Proxy {
             tracing::debug!("cutting the flows that are still open");
         }
         self.tasks.cancel().await;
+        self.vault.settle().await;
         self.journal.take_refused()
     }
 }

@@ -22,8 +22,8 @@ pub struct VaultError {
 /// A request brought a credential of its own to a host where the policy supplies one.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
-    "the request has a credential of its own in {place}; send the placeholder or nothing there, \
-     or have the owner set `foreign = \"replace\"` or `\"pass\"` on secret `{secret}`"
+    "The request has a credential of its own in {place}; send the placeholder or nothing there, \
+     or have the owner set `foreign = \"replace\"` or `\"pass\"` on secret `{secret}`."
 )]
 pub struct ForeignCredential {
     pub(crate) place: String,
@@ -45,8 +45,12 @@ pub(crate) enum Problem {
     Empty,
 
     // The source cannot be read.
-    #[error("{} cannot be read: {cause}; correct the path, or let cellgate's user read it", path.display())]
-    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("the file cannot be read: {0}; correct the path, or let cellgate's user read it")]
+    Unreadable(io::Error),
+    #[error(
+        "the file does not exist; create it or correct the path. It cannot be optional where the cell can write"
+    )]
+    MissingWithinReach,
     #[error(transparent)]
     Embedded(#[from] StoreError),
     #[error(
@@ -67,8 +71,6 @@ pub(crate) enum Problem {
         "no way to log in; set VAULT_TOKEN, VAULT_ROLE_ID or VAULT_KUBERNETES_ROLE, or run `vault login`"
     )]
     NoVaultLogin,
-    #[error("the token to log in with is unusable: {0}")]
-    VaultLoginFile(Box<Problem>),
     #[error("VAULT_CACERT names {path}, which is unusable: {cause}; name a PEM file of certificates")]
     BadVaultRoots { path: String, cause: BoxError },
     #[error("{origin}: {problem}")]
@@ -89,6 +91,8 @@ pub(crate) enum Problem {
     UnexpectedReply { server: String },
     #[error("the token endpoint sent no access token; check its URL")]
     NoAccessToken,
+    #[error("the new refresh token is only in memory, and will be lost at exit: {0}")]
+    RefreshTokenUnsaved(Box<Problem>),
 
     // The value is unusable.
     #[error("the value is not UTF-8; store the credential as text")]
@@ -155,7 +159,7 @@ impl Problem {
             Self::Unset(_) | Self::NotStored(_) | Self::NoSuchSecret | Self::NoSuchField | Self::Empty => {
                 true
             }
-            Self::Unreadable { cause, .. } => cause.kind() == io::ErrorKind::NotFound,
+            Self::Unreadable(cause) => cause.kind() == io::ErrorKind::NotFound,
             _ => false,
         }
     }

@@ -82,6 +82,10 @@ impl Lease {
         })
     }
 
+    pub(crate) async fn settle(&self) {
+        drop(self.fetching.lock().await);
+    }
+
     /// Drops the cached value, unless that was done a moment ago.
     pub(crate) fn reject(&self) {
         let now = Instant::now();

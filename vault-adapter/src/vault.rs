@@ -21,7 +21,7 @@ use crate::lease::Lease;
 use crate::scrub::{Ledger, Scrubber};
 use crate::sigv4::Resigning;
 use crate::slot::{self, Claim, Plan};
-use crate::store::{Store, Stores};
+use crate::store::{Reach, Store, Stores};
 use crate::{BoxError, EmbeddedStore, Outgoing, Surroundings};
 
 /// How many of a cell's request bodies may be read into memory at once, to be signed.
@@ -45,7 +45,7 @@ impl Vault {
         let ledger = Arc::new(Ledger::new(Arc::clone(&policy)));
         let stores_through = |parent_login| {
             let client = Client { policy: Arc::clone(&policy), tls: Arc::clone(&tls), parent_login };
-            Arc::new(Stores::new(client, Arc::clone(&embedded), cell_writable.clone()))
+            Arc::new(Stores::new(client, Arc::clone(&embedded), Reach::new(&cell_writable)))
         };
 
         // The way to the other stores may lead through the parent proxy, so its secret comes first.
@@ -66,6 +66,27 @@ impl Vault {
     /// False for an optional secret that was absent at the start. Its rules add nothing.
     pub fn holds(&self, secret: &Secret) -> bool {
         self.leases.contains_key(secret.name())
+    }
+
+    /// What the owner should know before the cell starts.
+    pub fn warnings(&self) -> Vec<String> {
+        let short = self.policy.secrets().iter().filter(|secret| self.ledger.has_short_value(secret));
+        let warning = |secret: &Arc<Secret>| {
+            format!(
+                "secret `{}` is very short, so unrelated text in responses may be masked too",
+                secret.name()
+            )
+        };
+        short.map(warning).collect()
+    }
+
+    /// Waits for any exchange of a refresh token to end. Call it before exit, or the successor is lost.
+    pub async fn settle(&self) {
+        for lease in
+            self.leases.values().filter(|lease| matches!(lease.secret().kind(), SecretKind::OAuth2(_)))
+        {
+            lease.settle().await;
+        }
     }
 
     /// The variables to set in the cell, with their placeholders.
@@ -105,7 +126,6 @@ impl Vault {
     pub async fn inject<B>(
         &self,
         permit: &Permit,
-        _encrypted: bool,
         request: Request<B>,
     ) -> Result<Request<Outgoing<B>>, VaultError>
     where

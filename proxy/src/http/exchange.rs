@@ -164,7 +164,7 @@ impl Session {
         if lease.is_http1() {
             Upload::await_continue(&mut request);
         }
-        let request = self.proxy.vault.inject(clearance.permit(), self.transport.encrypted, request).await?;
+        let request = self.proxy.vault.inject(clearance.permit(), request).await?;
         self.proxy.upstreams.send(clearance, *wire, lease, request).await
     }
 

@@ -38,17 +38,15 @@ impl RefreshTokens {
         let issued = answer.refresh_token.take().filter(|token| !token.expose_secret().is_empty());
         if let Some(successor) = issued.or(unsaved) {
             remember(&successor);
-            self.keep(stores, line, successor).await;
+            self.keep(stores, line, successor).await?;
         }
         answer.minted()
     }
 
-    async fn keep(&self, stores: &Stores, line: String, successor: SecretString) {
+    async fn keep(&self, stores: &Stores, line: String, successor: SecretString) -> Result<(), Problem> {
         let (id, token) = (line.clone(), successor.clone());
         let saved = stores.embedded.off_thread(move |store| store.keep_refresh_token(&id, &token)).await;
-        if let Err(problem) = &saved {
-            tracing::warn!("a new refresh token is held only in memory, and will be lost at exit: {problem}");
-        }
         *self.unsaved.lock() = saved.is_err().then_some((line, successor));
+        saved.map_err(|problem| Problem::RefreshTokenUnsaved(problem.into()))
     }
 }

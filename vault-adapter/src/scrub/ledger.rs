@@ -51,17 +51,15 @@ impl Ledger {
         let is_new = values.len() == count;
         values.push_front(value.clone());
         values.truncate(VALUES_PER_SECRET);
-        if !is_new {
-            return;
+        if is_new {
+            state.by_host.clear();
+            state.by_host_via_parent.clear();
+            state.for_everything = None;
         }
-        state.by_host.clear();
-        state.by_host_via_parent.clear();
-        state.for_everything = None;
-        if value.expose_secret().len() < SHORT_VALUE {
-            tracing::warn!(
-                "secret `{secret}` is very short, so unrelated text in responses may be masked too"
-            );
-        }
+    }
+
+    pub(crate) fn has_short_value(&self, secret: &Arc<Secret>) -> bool {
+        self.state.read().values_of([secret]).any(|value| value.len() < SHORT_VALUE)
     }
 
     /// Covers only the secrets bound to `host`. Any other host could learn

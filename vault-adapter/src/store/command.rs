@@ -2,7 +2,7 @@
 //!
 //! The command runs with the owner's rights, so nothing that the cell can write may decide what it does.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
@@ -12,20 +12,17 @@ use std::time::Duration;
 
 use secrecy::SecretString;
 
-use super::Store;
+use super::{Reach, Store};
 use crate::BoxFuture;
 use crate::error::Problem;
 
 /// Long enough for the owner to answer a password manager's prompt.
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
-/// A chain of links that is longer counts as writable.
-const LONGEST_LINK_CHAIN: u8 = 8;
-
 pub(super) struct Command<'a> {
     pub(super) program: &'a Path,
     pub(super) arguments: &'a [String],
-    pub(super) cell_writable: &'a [PathBuf],
+    pub(super) reach: &'a Reach,
 }
 
 impl Store for Command<'_> {
@@ -64,12 +61,11 @@ impl Command<'_> {
 
     fn safe_search_path(&self) -> OsString {
         let inherited = std::env::var_os("PATH").unwrap_or_default();
-        let is_safe =
-            |directory: &PathBuf| directory.is_absolute() && !self.is_writable(directory, LONGEST_LINK_CHAIN);
+        let is_safe = |directory: &PathBuf| directory.is_absolute() && !self.reach.covers(directory);
         std::env::join_paths(std::env::split_paths(&inherited).filter(is_safe)).unwrap_or_default()
     }
 
-    fn locate(&self, search_path: &OsString) -> Result<PathBuf, Problem> {
+    fn locate(&self, search_path: &OsStr) -> Result<PathBuf, Problem> {
         let program = if self.program.is_absolute() {
             self.program.to_owned()
         } else {
@@ -83,26 +79,10 @@ impl Command<'_> {
         // An argument may name a script or a configuration file, alone or as `--option=PATH`.
         let arguments = self.arguments.iter().flat_map(|argument| argument.splitn(2, '=')).map(PathBuf::from);
         let mut involved = [program.clone()].into_iter().chain(interpreter(&program)).chain(arguments);
-        match involved.find(|path| path.is_absolute() && self.is_writable(path, LONGEST_LINK_CHAIN)) {
+        match involved.find(|path| path.is_absolute() && self.reach.covers(path)) {
             Some(path) => Err(Problem::CommandWritable(path)),
             None => Ok(program),
         }
-    }
-
-    /// True also if the way to `path` leads through a writable place, where the cell could redirect it.
-    fn is_writable(&self, path: &Path, links_left: u8) -> bool {
-        let is_inside = |real: PathBuf| {
-            self.cell_writable
-                .iter()
-                .any(|root| real.starts_with(root.canonicalize().as_ref().unwrap_or(root)))
-        };
-        path.ancestors().any(|step| {
-            let leads_inside = |target| {
-                links_left == 0
-                    || self.is_writable(&step.parent().unwrap_or(step).join(target), links_left - 1)
-            };
-            step.canonicalize().is_ok_and(is_inside) || fs::read_link(step).is_ok_and(leads_inside)
-        })
     }
 }
 

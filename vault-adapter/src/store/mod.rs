@@ -3,6 +3,7 @@
 mod command;
 mod file;
 mod hashicorp;
+mod reach;
 mod secrets_manager;
 mod stored;
 mod variable;
@@ -16,6 +17,7 @@ use secrecy::zeroize::Zeroizing;
 use serde_json::{Map, Value};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+pub(crate) use self::reach::Reach;
 use crate::client::Client;
 use crate::error::Problem;
 use crate::{BoxFuture, EmbeddedStore};
@@ -43,22 +45,22 @@ pub(crate) trait Store: Send + Sync {
 pub(crate) struct Stores {
     pub(crate) client: Client,
     pub(crate) embedded: Arc<EmbeddedStore>,
-    cell_writable: Vec<PathBuf>,
+    reach: Reach,
     hashicorp: hashicorp::SharedSession,
 }
 
 impl Stores {
-    pub(crate) fn new(client: Client, embedded: Arc<EmbeddedStore>, cell_writable: Vec<PathBuf>) -> Self {
-        Self { client, embedded, cell_writable, hashicorp: Default::default() }
+    pub(crate) fn new(client: Client, embedded: Arc<EmbeddedStore>, reach: Reach) -> Self {
+        Self { client, embedded, reach, hashicorp: Default::default() }
     }
 
     pub(crate) fn open<'a>(&'a self, source: &'a SecretSource) -> Box<dyn Store + 'a> {
-        let Self { client, embedded, cell_writable, hashicorp } = self;
+        let Self { client, embedded, reach, hashicorp } = self;
         match source {
             SecretSource::Env(name) => Box::new(variable::Variable(name)),
-            SecretSource::File(path) => Box::new(file::File(path)),
+            SecretSource::File(path) => Box::new(file::File { path, reach }),
             SecretSource::Command { program, arguments } => {
-                Box::new(command::Command { program, arguments, cell_writable })
+                Box::new(command::Command { program, arguments, reach })
             }
             SecretSource::Store(name) => Box::new(stored::Stored { embedded, name }),
             SecretSource::Vault { path, field } => {

@@ -96,7 +96,7 @@ impl Cell {
         let permit = self.permit();
         let (head, body) = request.into_parts();
         self.vault.screen(&permit, &head).map_err(|foreign| foreign.to_string())?;
-        let injected = self.vault.inject(&permit, true, Request::from_parts(head, body)).await;
+        let injected = self.vault.inject(&permit, Request::from_parts(head, body)).await;
         injected.map_err(|error| error.to_string())
     }
 

@@ -136,8 +136,9 @@ async fn a_client_that_hangs_up_does_not_lose_the_refresh_token() {
         answer = cell.bearer() => panic!("answered through a closed gate: {answer:?}"),
         _ = provider.arrivals.acquire_many(2) => drop(closed),
     }
+    cell.vault.settle().await;
 
-    assert_eq!(cell.bearer().await.unwrap(), "access-token-2");
+    assert!(cell.masks("refresh-token-2"));
     assert_eq!(owner.open(&refreshing(&provider)).await.unwrap().bearer().await.unwrap(), "access-token-3");
 }
 
@@ -152,7 +153,7 @@ async fn a_refresh_token_is_not_spent_if_its_successor_cannot_be_kept() {
 }
 
 #[tokio::test]
-async fn a_successor_that_cannot_be_saved_is_still_used() {
+async fn a_successor_that_cannot_be_saved_is_reported_and_used_later() {
     let provider = single_use_provider().await;
     let owner = Owner::new();
     let cell = owner.open(&refreshing(&provider)).await.unwrap();
@@ -168,7 +169,8 @@ async fn a_successor_that_cannot_be_saved_is_still_used() {
     std::fs::remove_dir(&obstacle).unwrap();
     skip(3600).await;
 
-    assert_eq!([token.unwrap(), cell.bearer().await.unwrap()], ["access-token-2", "access-token-3"]);
+    assert!(token.unwrap_err().contains("only in memory"));
+    assert_eq!(cell.bearer().await.unwrap(), "access-token-3");
 }
 
 #[tokio::test]

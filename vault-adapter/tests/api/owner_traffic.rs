@@ -52,7 +52,7 @@ async fn a_server_that_hangs_delays_no_other_secret_and_then_times_out() {
     let (stuck, ()) = tokio::join!(cell.bearer(), async {
         drop(provider.arrivals.acquire_many(2).await);
         let request = crate::fixture::request("GET", "/", &[], "");
-        let sent = cell.vault.inject(&cell.permit_for("other.test"), true, request).await.unwrap();
+        let sent = cell.vault.inject(&cell.permit_for("other.test"), request).await.unwrap();
         assert_eq!(sent.headers()["authorization"], format!("Bearer {KEY}"));
         tokio::time::pause();
         tokio::time::advance(Duration::from_secs(10)).await;

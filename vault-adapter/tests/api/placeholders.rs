@@ -74,3 +74,12 @@ async fn a_store_that_fails_is_not_mistaken_for_an_absent_secret() {
 
     assert!(error.contains("the command failed"), "{error}");
 }
+
+#[tokio::test]
+async fn a_file_that_the_cell_could_create_is_never_optional() {
+    let owner = Owner::new();
+    std::fs::create_dir(owner.path("work")).unwrap();
+    let error = owner.failure("from = 'file:work/keys/api'\noptional = true\ninject = 'bearer'").await;
+
+    assert!(error.contains("cannot be optional"), "{error}");
+}

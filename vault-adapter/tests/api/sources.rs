@@ -88,3 +88,17 @@ async fn the_parent_proxy_gets_its_secret_as_basic() {
     assert_eq!(cell.vault.scrubber_via_parent(&host).unwrap().mask(b"open sesame").unwrap(), b"***********");
     assert!(cell.vault.scrubber(&host).is_none());
 }
+
+#[test]
+fn every_example_in_the_manual_is_a_valid_policy() {
+    let blocks = include_str!("../../../docs/secrets.md").split("```toml\n").skip(1);
+    let examples: Vec<_> = blocks.map(|block| block.split_once("```").unwrap().0).collect();
+
+    assert!(examples.len() > 10);
+    for example in examples {
+        let text = format!("version = 1\n{}", example.trim_start_matches("version = 1"));
+        if let Err(mistakes) = cellgate_policy_lang::Policy::parse("example.toml".as_ref(), &text) {
+            panic!("{mistakes}");
+        }
+    }
+}

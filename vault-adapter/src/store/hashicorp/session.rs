@@ -12,8 +12,7 @@ use super::Data;
 use super::api::{Api, setting};
 use crate::client::{Client, Reply};
 use crate::error::Problem;
-use crate::store::Store;
-use crate::store::file::File;
+use crate::store::file;
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
@@ -77,7 +76,9 @@ async fn token(api: &Api) -> Result<SecretString, Problem> {
 }
 
 async fn read_login(path: &Path) -> Result<SecretString, Problem> {
-    File(path).read().await.map_err(|problem| Problem::VaultLoginFile(problem.into()))
+    let blame =
+        |problem| Problem::Companion { origin: path.display().to_string(), problem: Box::new(problem) };
+    file::read(path).await.map_err(blame)
 }
 
 async fn exchange(api: &Api, method: &str, credentials: Value) -> Result<SecretString, Problem> {
