@@ -8,6 +8,7 @@ mod cell_files;
 mod cell_programs;
 mod cell_streams;
 mod cell_terminal;
+mod credentials;
 mod doctor;
 mod main_job;
 mod pass_through;
@@ -16,6 +17,7 @@ mod promises;
 mod reasons;
 mod run;
 mod scrubbing;
+mod secret_store;
 mod streams;
 mod wire;
 
@@ -26,6 +28,7 @@ fn main() -> std::process::ExitCode {
         cell_programs::tests(),
         cell_streams::tests(),
         cell_terminal::tests(),
+        credentials::tests(),
         doctor::tests(),
         main_job::tests(), //
         main_job::tests(),
@@ -35,6 +38,7 @@ fn main() -> std::process::ExitCode {
         reasons::tests(),
         run::tests(),
         scrubbing::tests(),
+        secret_store::tests(),
         streams::tests(),
     ];
     cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)

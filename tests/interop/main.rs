@@ -6,6 +6,7 @@
 
 mod agents;
 mod cell;
+mod credentials;
 mod curl;
 mod packages;
 mod parent_proxy;
@@ -23,6 +24,8 @@ fn main() -> std::process::ExitCode {
         parent_proxy::tests(),
         protocols::tests(),
         trust::tests(),
+        credentials::tests(),
+        curl::tests(), //
     ];
     cellgate_lab::main_needing(
         "needs other programs: use tests/interop/run",

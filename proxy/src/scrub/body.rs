@@ -123,7 +123,9 @@ fn coding(headers: &HeaderMap) -> Result<Option<Coding>, &'static str> {
     if tokens(headers, &GRPC_ENCODING).any(|coding| is_real(&coding)) {
         return Err("compressed gRPC messages");
     }
-    let mut codings = tokens(headers, &CONTENT_ENCODING).filter(is_real);
+    // Some S3 servers repeat an upload's `aws-chunked` on its download, whose body has no such framing.
+    let mut codings =
+        tokens(headers, &CONTENT_ENCODING).filter(is_real).filter(|name| *name != b"aws-chunked");
     match (codings.next(), codings.next()) {
         (None, _) => Ok(None),
         (Some(_), Some(_)) => Err("more than one Content-Encoding"),
