@@ -77,6 +77,7 @@ impl Cell {
         let policy = Arc::clone(&declaration.policy);
         let blueprint = draw_blueprint(declaration, layout, &account, streams)?;
         let mut warnings = view::warnings(&policy, &blueprint.layout, &blueprint.guards, &account);
+        warnings.extend(programs.warnings(&policy));
 
         let sockets = init.expect_report()?;
         account.map_into(init.pid).during(Step::MapIds)?;

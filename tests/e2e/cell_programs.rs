@@ -75,7 +75,8 @@ async fn a_name_never_means_a_file_that_the_cell_can_write(lab: Lab) {
     copy_bash(&lab, "work/bin/tool");
     let mut run = lab.run_command(&rule_for("'tool'"));
     run.env("PATH", format!("{}:/usr/bin:/bin", lab.path("work/bin").display()));
-    assert!(Finished::of(run.args(["tool", "-c", FETCH])).stderr.contains(OTHER));
+    let said = Finished::of(run.args(["tool", "-c", FETCH])).stderr;
+    assert!(said.contains("`tool` matches nothing") && said.contains(OTHER), "{said}");
     assert_eq!(api.connections(), 0);
     assert_eq!(lab.run(&rule_for("'./bin/tool'"), &["bin/tool", "-c", FETCH]).stderr, "");
     assert_eq!(api.seen().len(), 1);

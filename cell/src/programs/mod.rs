@@ -13,7 +13,7 @@ mod taint;
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use cellgate_policy_lang::{Policy, Program, Selector, SelectorKind};
+use cellgate_policy_lang::{Policy, Program, Selector, SelectorKind, printable};
 
 pub(crate) use self::file::{FileId, OpenFile, is_executable};
 use self::file::{Found, Pin};
@@ -106,6 +106,20 @@ impl Programs {
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
         self.files.iter().map(PathBuf::as_path)
+    }
+
+    /// A preset names tools that few hosts have all of, so only the owner's own lines are reported.
+    pub(crate) fn warnings(&self, policy: &Policy) -> impl Iterator<Item = String> {
+        self.missing.iter().filter_map(|selector| {
+            let place = policy.mentions_of(selector).into_iter().next()?;
+            let fix = match selector.kind() {
+                SelectorKind::Name(_) => {
+                    "is not on PATH outside the cell's writable directories; install it or give its path"
+                }
+                _ => "names no program; install it or correct the path",
+            };
+            Some(printable(&format!("{place}: `{selector}` matches nothing, because it {fix}")).into_owned())
+        })
     }
 
     /// The selectors that name nothing installed.
