@@ -176,6 +176,25 @@ async fn a_helper_counts_only_when_its_tool_started_it(lab: Lab) {
     );
 }
 
+async fn a_wrapper_script_covers_the_read_only_program_of_its_name(lab: Lab) {
+    let api = lab.http(80).await;
+    lab.write("bin/tool", "#!/bin/sh\nexec \"$@\" -c \"$FETCH\"\n");
+    for path in ["real/tool", "real/other", "work/tool"] {
+        copy_bash(&lab, path);
+    }
+    check(
+        &lab,
+        &api,
+        &format!("[cell]\nread = ['../real']\n{}", rule_for("'tool'")),
+        &[
+            ("tool ../real/tool", ALLOWED),
+            ("tool ../real/other", OTHER),
+            ("tool ./tool", TAINTED),
+            (r#"../real/tool -c "$FETCH""#, OTHER),
+        ],
+    );
+}
+
 async fn children_are_those_that_the_program_itself_started(lab: Lab) {
     let api = lab.http(80).await;
     copy_bash(&lab, "bin/tool");
@@ -244,6 +263,7 @@ cellgate_lab::tests![
     a_program_that_the_cell_can_write_is_pinned_by_content,
     loading_code_that_the_cell_could_write_taints,
     a_helper_counts_only_when_its_tool_started_it,
+    a_wrapper_script_covers_the_read_only_program_of_its_name,
     children_are_those_that_the_program_itself_started,
     a_shim_stands_for_each_installed_version,
     where_programs_cannot_be_known_only_rules_for_all_apply,

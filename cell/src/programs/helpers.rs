@@ -1,5 +1,6 @@
 //! The programs that a tool starts to do its own work. They count as the tool when it started them.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -9,11 +10,15 @@ use super::file::{Found, is_executable};
 use super::lookup::{Lookup, version_manager};
 use crate::view::{Layout, rustup_home};
 
-/// The real paths of a tool's helpers, or of directories that hold only them.
-pub(super) struct Helpers(Vec<PathBuf>);
+pub(super) struct Helpers {
+    /// The real paths of helpers, or of directories that hold only them.
+    places: Vec<PathBuf>,
+    /// A script may be a wrapper, as Debian's `psql` is, around a program of its own name.
+    wrapped: Option<OsString>,
+}
 
 impl Helpers {
-    pub(super) fn of(tool: &Found, lookup: &Lookup) -> Self {
+    pub(super) fn of(tool: &Found, is_script: bool, lookup: &Lookup) -> Self {
         let name = tool.path.file_name().unwrap_or_default().to_string_lossy();
         let mut places = private_directories(&tool.real);
         places.extend(npm_package(&tool.real));
@@ -35,21 +40,25 @@ impl Helpers {
         if Found::at(&tool.path.with_file_name("rustup")).is_some_and(|rustup| rustup.id == tool.id) {
             places.extend(behind_rustup(&name));
         }
-        Self(places.iter().filter_map(|place| place.canonicalize().ok()).collect())
+        Self {
+            places: places.iter().filter_map(|place| place.canonicalize().ok()).collect(),
+            wrapped: tool.path.file_name().filter(|_| is_script).map(OsString::from),
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.places.is_empty() && self.wrapped.is_none()
     }
 
     pub(super) fn include(&self, real_path: &Path) -> bool {
-        self.0.iter().any(|place| real_path.starts_with(place))
+        self.places.iter().any(|place| real_path.starts_with(place))
+            || self.wrapped.as_ref().is_some_and(|name| real_path.ends_with(name))
     }
 
     /// The helpers that the cell could overwrite.
     pub(super) fn writable_files(&self, layout: &Layout) -> Vec<Found> {
         let entries =
-            self.0.iter().filter(|place| layout.is_writable(place)).flat_map(WalkDir::new).flatten();
+            self.places.iter().filter(|place| layout.is_writable(place)).flat_map(WalkDir::new).flatten();
         entries
             .filter(|entry| is_executable(entry.path()))
             .filter_map(|entry| Found::at(entry.path()))

@@ -75,7 +75,7 @@ impl Programs {
 
     fn add(&mut self, selector: &Selector, file: &Found, layout: &Layout) {
         let interpreter = Interpreter::of(&file.real, &self.lookup);
-        let helpers = Helpers::of(file, &self.lookup);
+        let helpers = Helpers::of(file, interpreter.is_some(), &self.lookup);
         let interpreters = interpreter.iter().flat_map(|interpreter| &interpreter.files);
         // A cell could have written the `#!` line of a script in a writable directory.
         let is_replaceable = layout.is_writable(&file.real);
