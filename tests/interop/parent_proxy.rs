@@ -92,7 +92,10 @@ async fn a_wrong_password_is_named_and_the_right_one_never_reaches_the_cell(lab:
     let error_page = curl(&lab, "", PASSWORD, "http://missing.test:81/");
     let encoded =
         Finished::of(lab.command("sh").args(["-c", &format!("printf agent:{PASSWORD} | base64")])).ok();
-    assert!(error_page.contains("squid") && !error_page.contains(&encoded[8..24]), "{error_page}");
+    assert!(
+        error_page.contains("squid") && !error_page.contains(encoded.get(8..24).unwrap()),
+        "{error_page}"
+    );
 }
 
 cellgate_lab::tests![

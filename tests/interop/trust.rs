@@ -1,6 +1,6 @@
 //! Each TLS stack trusts the cell's authority with no step by the user. The site answers only if it was intercepted.
 
-use cellgate_lab::{Finished, Lab, allow};
+use cellgate_lab::{Lab, allow};
 
 use crate::site::{self, assert_nothing_refused, rule_for};
 
@@ -14,12 +14,13 @@ enum Reads {
     Variables,
 }
 
-/// `script` is a shell command in which `$RUN` stands for the program.
+/// `script` is a shell command in which `$RUN` stands for the program, and is `$ENV $PROGRAM`.
 async fn assert_fetches(lab: &Lab, program: &str, reads: Reads, script: &str) {
     let _site = site::start(lab, "").await;
-    for (prefix, applies) in [("", true), ("env -i", reads == Reads::SystemStore)] {
+    for (prefix, applies) in [("env", true), ("env -i", reads == Reads::SystemStore)] {
         if applies {
-            let script = format!("RUN=\"{prefix} $(command -v {program})\"; {script}");
+            let script =
+                format!("ENV='{prefix}'; PROGRAM=$(command -v {program}); RUN=\"$ENV $PROGRAM\"; {script}");
             let printed = lab.run(&rule_for(program), &["sh", "-c", &script]).ok();
             assert!(printed.contains("hello"), "{script}: {printed}");
         }
@@ -103,12 +104,9 @@ async fn go(lab: Lab) {
     lab.write("site/example.test/hello/@v/list", "v1.0.0-hello\n");
     lab.write("site/example.test/hello/@v/v1.0.0-hello.info", r#"{"Version": "v1.0.0-hello"}"#);
     lab.write("site/example.test/hello/@v/v1.0.0-hello.mod", "module example.test/hello\n");
-    let settings = "export GOPROXY=https://api.test GOSUMDB=off GOPATH=/tmp/go GOCACHE=/tmp/cache";
-    let script = format!(
-        "RUN=$(echo \"$RUN\" | sed 's|env -i|env -i {}|'); {settings}; $RUN list -m -versions example.test/hello",
-        &settings[7..]
-    );
-    assert_fetches(&lab, "go", Reads::SystemStore, &script).await;
+    lab.write("work/settings", "GOPROXY=https://api.test\nGOSUMDB=off\nGOPATH=/tmp/go\nGOCACHE=/tmp/cache\n");
+    let script = "$ENV GOENV=$PWD/settings $PROGRAM list -m -versions example.test/hello";
+    assert_fetches(&lab, "go", Reads::SystemStore, script).await;
 }
 
 async fn java(lab: Lab) {
@@ -168,27 +166,16 @@ async fn chromium_falls_back_from_http3(lab: Lab) {
 async fn a_client_with_its_own_roots_is_logged_and_the_owner_gets_a_hint(lab: Lab) {
     let _site = site::start(&lab, "").await;
 
-    for (program, script) in [
-        ("curl", format!("curl -sS --cacert ../etc/lab-ca.pem --capath /nonexistent {URL}")),
-        (
-            "node",
-            format!(
-                "env -u NODE_EXTRA_CA_CERTS -u SSL_CERT_FILE node -e 'require(\"tls\").connect(443, \"api.test\", {{ca: \"\\n\", servername: \"api.test\"}})'"
-            ),
-        ),
-        (
-            "python3",
-            format!("python3 -c 'import certifi, requests; requests.get({URL:?}, verify=certifi.where())'"),
-        ),
-    ] {
-        let own_roots = std::fs::read(lab.path("etc/lab-ca.pem")).unwrap();
-        lab.write("work/own.pem", own_roots);
+    lab.write("work/own.pem", std::fs::read(lab.path("etc/lab-ca.pem")).unwrap());
+    let in_node = "require('https').get(process.argv[1], { ca: require('fs').readFileSync('own.pem') })";
+    let in_python = "import requests, sys; requests.get(sys.argv[1], verify='own.pem')";
 
-        let run = Finished::of(lab.run_command(&rule_for(program)).args([
-            "sh",
-            "-c",
-            &script.replace("../etc/lab-ca", "own"),
-        ]));
+    for command in [
+        ["curl", "--cacert", "own.pem", URL],
+        ["node", "-e", in_node, URL],
+        ["python3", "-c", in_python, URL],
+    ] {
+        let run = lab.run(&rule_for(command[0]), &command);
 
         assert!(
             run.code != Some(0) && run.stderr.contains("Point it at the bundle in $SSL_CERT_FILE"),

@@ -89,7 +89,9 @@ impl Drop for Download {
         }
         if self.is_end_stream() {
             outcome.complete.store(true, Relaxed);
-            self.lease.take().map(Lease::give_back);
+            if let Some(lease) = self.lease.take() {
+                lease.give_back();
+            }
         }
     }
 }

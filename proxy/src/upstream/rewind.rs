@@ -48,12 +48,7 @@ impl Rewindable {
         if let Some(tape) = self.tape.as_ref().filter(|_| self.attempt == 0) {
             tape.lock().room = MOST_KEPT;
         }
-        Bookmark(Self {
-            tape: self.tape.clone(),
-            attempt: self.attempt + 1,
-            position: 0,
-            size: self.size.clone(),
-        })
+        Bookmark(Self { tape: self.tape.clone(), attempt: self.attempt + 1, position: 0, size: self.size })
     }
 }
 
@@ -111,6 +106,6 @@ impl Body for Rewindable {
 
     /// The whole body's size, which is all that hyper asks for, once, before the first frame.
     fn size_hint(&self) -> SizeHint {
-        self.size.clone()
+        self.size
     }
 }
