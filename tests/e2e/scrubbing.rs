@@ -196,7 +196,35 @@ async fn a_file_stored_compressed_arrives_as_stored_unless_it_holds_the_secret(l
     }
 }
 
+async fn a_message_that_ends_as_a_secret_begins_is_not_held_back(lab: Lab) {
+    let stage = Stage::new(&lab).await;
+
+    for (kind, message) in [
+        ("application/grpc+proto", b"\0\0\0\0\x07say sk-".as_slice()),
+        ("application/connect+json", b"\0\0\0\0\x03yes"),
+        ("application/vnd.amazon.eventstream", b"\0\0\0\x07yes"),
+    ] {
+        let (mut feed, mut response) = stage.get("https://api.test/", &[], &[("content-type", kind)]).await;
+        for pieces in [[message, b""], [&message[..2], &message[2..]]] {
+            for piece in pieces {
+                feed.send_data(Bytes::from_static(piece)).await.unwrap();
+            }
+            let mut received = Vec::new();
+            while received.len() < message.len() {
+                received.extend(response.frame().await.unwrap().unwrap().into_data().unwrap());
+            }
+            assert_eq!(received, message, "{kind}");
+        }
+    }
+
+    let (mut feed, response) =
+        stage.get("https://api.test/", &[], &[("content-type", "application/connect+json")]).await;
+    feed.send_data(Bytes::from_static(b"\x01\0\0\0\x04gzip")).await.unwrap();
+    assert!(Answer::read(response).await.is_err());
+}
+
 cellgate_lab::tests![
+    a_message_that_ends_as_a_secret_begins_is_not_held_back,
     an_echo_is_masked_under_any_coding_and_chunking,
     compressed_events_are_not_delayed,
     a_compressed_body_that_is_damaged_is_an_error_and_an_empty_one_is_not,

@@ -14,6 +14,7 @@ use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 
 use super::decode::{Coding, Decoded};
+use super::envelopes::Envelopes;
 use super::{Offered, unscannable};
 use crate::BoxError;
 use crate::fault::{Fault, root_cause};
@@ -41,6 +42,7 @@ pub(crate) struct Scrubbed {
     source: Either<Incoming, Either<Decoded, Full<Bytes>>>,
     scrubber: Arc<Scrubber>,
     stream: ScrubStream,
+    envelopes: Option<Envelopes>,
     masked_trailers: u64,
     /// What follows the source's last data: the held tail, then the trailers. `None` until then.
     ending: Option<(Bytes, Option<HeaderMap>)>,
@@ -55,7 +57,8 @@ impl Scrubbed {
         scrubber: Arc<Scrubber>,
         origin: &Origin,
     ) -> Result<Self, Fault> {
-        let from = |source| Self {
+        let from = |source, headers: &HeaderMap| Self {
+            envelopes: Envelopes::of(headers),
             source,
             stream: scrubber.stream(),
             scrubber: Arc::clone(&scrubber),
@@ -63,7 +66,7 @@ impl Scrubbed {
             ending: None,
         };
         let Some(coding) = coding(headers).map_err(|what| unscannable(origin, what))? else {
-            return Ok(from(Either::Left(body)));
+            return Ok(from(Either::Left(body), headers));
         };
         let decoded = if offered.includes(coding)
             || body.size_hint().exact().is_none_or(|size| size > LARGEST_STORED)
@@ -77,18 +80,28 @@ impl Scrubbed {
                 .map_err(|error| Fault::unreachable(origin, root_cause(&error)))?
                 .to_bytes();
             if is_clean(&scrubber, coding, &stored).await {
-                return Ok(from(Either::Right(Either::Right(Full::new(stored)))));
+                return Ok(from(Either::Right(Either::Right(Full::new(stored))), &HeaderMap::new()));
             }
             Decoded::new(coding, Full::new(stored))
         };
         for name in OF_THE_ENCODED_FORM {
             headers.remove(name);
         }
-        Ok(from(Either::Right(Either::Left(decoded))))
+        Ok(from(Either::Right(Either::Left(decoded)), headers))
     }
 
     pub(crate) fn masked(&self) -> u64 {
         self.stream.masked() + self.masked_trailers
+    }
+
+    fn scrub(&mut self, chunk: Bytes) -> Result<Bytes, BoxError> {
+        let ends_a_message =
+            self.envelopes.as_mut().map_or(Ok(false), |envelopes| envelopes.end_with(&chunk))?;
+        Ok(if ends_a_message || self.source.is_end_stream() {
+            self.stream.push_last(chunk)
+        } else {
+            self.stream.push(chunk)
+        })
     }
 
     fn end(&mut self, mut trailers: Option<HeaderMap>) {
@@ -156,7 +169,7 @@ impl Body for Scrubbed {
             }
             match ready!(Pin::new(&mut self.source).poll_frame(cx)).transpose()?.map(Frame::into_data) {
                 Some(Ok(chunk)) => {
-                    let clean = self.stream.push(chunk);
+                    let clean = self.scrub(chunk)?;
                     if self.source.is_end_stream() {
                         self.end(None);
                     }

@@ -3,6 +3,7 @@
 
 mod body;
 mod decode;
+mod envelopes;
 mod frames;
 
 pub(crate) use body::Scrubbed;

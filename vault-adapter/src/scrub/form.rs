@@ -14,6 +14,9 @@ const SHORTEST_BASE64: usize = 4;
 /// Base64 for `***`, so that masked base64 still decodes.
 const BASE64_MASK: &[u8] = b"Kioq";
 
+/// How many bytes at the start of a form decide whether a tail is held back, and so are not kept secret.
+const TELLING: usize = 3;
+
 /// How far into the text each reading has come.
 type Readings = SmallVec<[usize; 2]>;
 
@@ -75,37 +78,49 @@ impl Form {
         pattern.iter().copied().cycle().skip(phase)
     }
 
+    /// False if `tail` does not begin as this form does, or holds all of it. What lies between is not told.
+    pub(super) fn may_continue_after(&self, tail: &[u8]) -> bool {
+        let (beginning, whole) = (compare(self.opening(TELLING), tail), || self.compare(tail));
+        beginning.unfinished
+            || (beginning.complete.is_some()
+                && !matches!(whole(), Comparison { complete: Some(_), unfinished: false }))
+    }
+
     pub(super) fn compare(&self, text: &[u8]) -> Comparison {
-        let mut comparison = Comparison::default();
-        let first = text.first();
-        if first != self.bytes.first() && !matches!(first, Some(b'%' | b'\\')) {
+        compare(&self.bytes, text)
+    }
+}
+
+fn compare(form: &[u8], text: &[u8]) -> Comparison {
+    let mut comparison = Comparison::default();
+    let first = text.first();
+    if first != form.first() && !matches!(first, Some(b'%' | b'\\')) {
+        return comparison;
+    }
+    // `%25` is one percent sign or three characters, so several readings can be alive at once.
+    let mut readings: Readings = smallvec![0];
+    for &wanted in form {
+        let mut advanced = Readings::new();
+        for at in readings {
+            let rest = text.get(at..).unwrap_or_default();
+            if rest.first().is_some_and(|&byte| byte == wanted || (byte, wanted) == (b'+', b' ')) {
+                advanced.push(at + 1);
+            }
+            match Escape::starting(rest) {
+                Escape::Of { byte, length } if byte == wanted => advanced.push(at + length),
+                Escape::Unfinished => comparison.unfinished = true,
+                Escape::Of { .. } | Escape::None => {}
+            }
+        }
+        if advanced.is_empty() {
             return comparison;
         }
-        // `%25` is one percent sign or three characters, so several readings can be alive at once.
-        let mut readings: Readings = smallvec![0];
-        for &wanted in self.bytes.iter() {
-            let mut advanced = Readings::new();
-            for at in readings {
-                let rest = text.get(at..).unwrap_or_default();
-                if rest.first().is_some_and(|&byte| byte == wanted || (byte, wanted) == (b'+', b' ')) {
-                    advanced.push(at + 1);
-                }
-                match Escape::starting(rest) {
-                    Escape::Of { byte, length } if byte == wanted => advanced.push(at + length),
-                    Escape::Unfinished => comparison.unfinished = true,
-                    Escape::Of { .. } | Escape::None => {}
-                }
-            }
-            if advanced.is_empty() {
-                return comparison;
-            }
-            advanced.sort_unstable();
-            advanced.dedup();
-            readings = advanced;
-        }
-        comparison.complete = readings.last().copied();
-        comparison
+        advanced.sort_unstable();
+        advanced.dedup();
+        readings = advanced;
     }
+    comparison.complete = readings.last().copied();
+    comparison
 }
 
 /// A percent or JSON escape of one byte.

@@ -21,24 +21,22 @@ pub use self::stream::ScrubStream;
 /// How many bytes at the start of a form are searched for. The rest is compared only after a hit.
 const OPENING: usize = 8;
 
+/// Includes all that escapes are written with.
+const TOKEN_BYTES: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.+/=%\\";
+
 /// Finds a set of secrets, as they are or in base64, with any byte percent-encoded or JSON-escaped.
 pub struct Scrubber {
     forms: Vec<Form>,
     /// The length of the shortest form. Most header values are shorter.
     shortest: usize,
+    longest: usize,
     openings: AhoCorasick,
     /// The bytes that occur in some form's opening.
     in_opening: ByteSet,
     /// The bytes that a match can start with.
     first: ByteSet,
-}
-
-/// What one pass over some text found.
-struct Scan<'a> {
-    /// In order of their starts. They may overlap.
-    matches: Vec<(Range<usize>, &'a Form)>,
-    /// Where the earliest match that more text could complete starts.
-    unfinished: Option<usize>,
+    /// The bytes that can occur in a match, and all others that tokens are commonly made of.
+    alphabet: ByteSet,
 }
 
 impl Scrubber {
@@ -56,12 +54,14 @@ impl Scrubber {
             .build(openings)
             .expect("a few short patterns");
         let shortest = forms.iter().map(Form::length).min().unwrap_or_default();
-        Self { forms, shortest, openings, in_opening, first }
+        let longest = forms.iter().map(Form::length).max().unwrap_or_default();
+        let alphabet = ByteSet::of(forms.iter().flat_map(|form| form.opening(usize::MAX)).chain(TOKEN_BYTES));
+        Self { forms, shortest, longest, openings, in_opening, first, alphabet }
     }
 
     /// A copy of `whole` with every secret masked, or `None` if it holds none.
     pub fn mask(&self, whole: &[u8]) -> Option<Vec<u8>> {
-        let matches = self.scan(whole, true).matches;
+        let matches = self.matches(whole);
         if matches.is_empty() {
             return None;
         }
@@ -77,26 +77,38 @@ impl Scrubber {
         ScrubStream::new(Arc::clone(self))
     }
 
-    /// `is_last` says that no text follows, so that nothing is unfinished.
-    fn scan(&self, text: &[u8], is_last: bool) -> Scan<'_> {
-        let mut scan = Scan { matches: Vec::new(), unfinished: None };
-        for start in self.candidates(text, is_last) {
+    /// In order of their starts. They may overlap.
+    fn matches(&self, text: &[u8]) -> Vec<(Range<usize>, &Form)> {
+        let mut matches = Vec::new();
+        for start in self.candidates(text) {
             for form in &self.forms {
-                let comparison = form.compare(text.get(start..).unwrap_or_default());
-                scan.matches.extend(comparison.complete.map(|length| (start..start + length, form)));
-                if comparison.unfinished && !is_last {
-                    scan.unfinished.get_or_insert(start);
-                }
+                let length = form.compare(text.get(start..).unwrap_or_default()).complete;
+                matches.extend(length.map(|length| (start..start + length, form)));
             }
         }
-        scan
+        matches
     }
 
-    /// Every place where a match could start, in order. A match's opening is either
-    /// there in full, or has a first escape, or is cut off by the end of the text.
-    fn candidates(&self, text: &[u8], is_last: bool) -> Vec<usize> {
+    /// Where the tail starts that more text might complete to a secret, or else the end of the text.
+    ///
+    /// The cell can see what is held back. If that were only true prefixes of a secret, it could have
+    /// a host echo its guesses and learn the secret a byte at a time. So past its first bytes a tail
+    /// is held whether it matches or not, for as long as it has the length and alphabet of a secret.
+    fn start_of_suspect_tail(&self, text: &[u8]) -> usize {
+        let in_alphabet = |&&byte: &&u8| self.alphabet.contains(byte);
+        let word = text.iter().rev().take(self.longest * LONGEST_SPELLING).take_while(in_alphabet).count();
+        let is_suspect = |&start: &usize| {
+            let tail = text.get(start..).unwrap_or_default();
+            tail.first().is_some_and(|&byte| self.first.contains(byte))
+                && self.forms.iter().any(|form| form.may_continue_after(tail))
+        };
+        (text.len() - word..text.len()).find(is_suspect).unwrap_or(text.len())
+    }
+
+    /// Every place where a match could start, in order. A match's opening is either there in full or has an escape.
+    fn candidates(&self, text: &[u8]) -> Vec<usize> {
         let mut starts = Vec::new();
-        if is_last && text.len() < self.shortest {
+        if text.len() < self.shortest {
             return starts;
         }
         let mut from = 0;
@@ -117,12 +129,6 @@ impl Scrubber {
             for at in memchr::memchr_iter(b'+', text) {
                 starts.extend((at.saturating_sub(OPENING - 1)..at).filter(could_start));
             }
-        }
-
-        if !is_last {
-            starts.extend(
-                (text.len().saturating_sub(OPENING + LONGEST_SPELLING)..text.len()).filter(could_start),
-            );
         }
         starts.sort_unstable();
         starts.dedup();

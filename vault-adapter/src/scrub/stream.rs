@@ -25,22 +25,18 @@ impl ScrubStream {
     /// Returns all that is safe to release. Only a tail that could begin a secret is held back,
     /// and a clean chunk is not copied.
     pub fn push(&mut self, chunk: Bytes) -> Bytes {
-        if self.held.is_empty() {
-            return self.release(chunk, false);
-        }
-        let mut joined = mem::take(&mut self.held);
-        joined.extend_from_slice(&chunk);
-        self.release(joined.into(), false)
+        self.release(chunk, false)
+    }
+
+    /// As [`push`](Self::push) followed by [`finish`](Self::finish), in one piece.
+    pub fn push_last(&mut self, chunk: Bytes) -> Bytes {
+        self.release(chunk, true)
     }
 
     /// Returns the held tail. Call it only at a clean end, since a tail cut off by an error may be
     /// most of a secret. The stream may then be used again.
     pub fn finish(&mut self) -> Bytes {
-        if self.held.is_empty() {
-            return Bytes::new();
-        }
-        let held = mem::take(&mut self.held);
-        self.release(held.into(), true)
+        self.release(Bytes::new(), true)
     }
 
     /// How many occurrences have been masked so far.
@@ -49,17 +45,21 @@ impl ScrubStream {
     }
 
     fn release(&mut self, mut text: Bytes, is_last: bool) -> Bytes {
-        let mut scan = self.scrubber.scan(&text, is_last);
-        let safe = scan.unfinished.unwrap_or(text.len());
+        if !self.held.is_empty() {
+            self.held.extend_from_slice(&text);
+            text = mem::take(&mut self.held).into();
+        }
+        let safe = if is_last { text.len() } else { self.scrubber.start_of_suspect_tail(&text) };
+        let mut matches = self.scrubber.matches(&text);
         // Later matches are found again, with the next chunk.
-        scan.matches.retain(|(range, _)| range.start < safe);
+        matches.retain(|(range, _)| range.start < safe);
         self.held.extend(text.iter().skip(safe));
 
-        if !scan.matches.is_empty() || !self.overhang.is_empty() {
+        if !matches.is_empty() || !self.overhang.is_empty() {
             let mut copy = text.to_vec();
             let mut covered = self.overhang.len();
             overwrite(&mut copy, 0..covered, self.overhang.drain(..));
-            for (range, form) in scan.matches {
+            for (range, form) in matches {
                 self.masked += u64::from(range.start >= covered);
                 covered = covered.max(range.end);
                 overwrite(&mut copy, range, form.mask());

@@ -97,6 +97,21 @@ fn a_tail_is_held_only_while_it_could_begin_a_secret() {
 }
 
 #[test]
+fn what_is_held_does_not_tell_a_right_guess_from_a_wrong_one() {
+    let scrubber = scrubber(&[KEY]);
+
+    for form in [KEY.to_owned(), STANDARD.encode(KEY)] {
+        for known in 3..form.len() - 1 {
+            for guess in ('a'..='z').chain('A'..='Z').chain('0'..='9') {
+                let echo = format!("echo {}{guess}", form.split_at(known).0);
+
+                assert_eq!(scrubber.stream().push(echo.clone().into()), "echo ", "{echo}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_secret_that_overlaps_itself_does_not_make_the_tail_grow() {
     let mut stream = scrubber(&["abababab"]).stream();
     let released: Vec<u8> = (0..100).flat_map(|_| stream.push("abab".into())).collect();
