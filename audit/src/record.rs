@@ -30,6 +30,12 @@ pub enum Event {
     Datagram,
     /// A connection from the host to a port that the policy publishes.
     Inbound,
+    /// A program ran in the cell.
+    Exec,
+    /// The cell created, changed, removed or read a file.
+    File,
+    /// A question to the owner, what became of it, or the owner's order to cut the cell off.
+    Approval,
     /// A cell ended.
     Stop,
 }
@@ -136,13 +142,31 @@ pub struct Record<'a> {
     /// In `start`, cellgate's version.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<Cow<'a, str>>,
-    /// In `policy`, the file or preset.
+    /// In `start`, the paired machine that the cell is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine: Option<Cow<'a, str>>,
+    /// The id of the question that was put to the owner about this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub question: Option<Cow<'a, str>>,
+    /// In `approval`: `asked`, `approved_once`, `approved`, `rejected` or `revoked`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer: Option<Cow<'a, str>>,
+    /// In `exec`, the process's id in the cell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+    /// In `exec`, the arguments, if the policy asks for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub arguments: Vec<Cow<'a, str>>,
+    /// In `file`: `created`, `changed`, `removed` or `read`. In `exec`: `started` or `ended`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<Cow<'a, str>>,
+    /// In `policy`, the file or preset. In `file`, its path.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<Cow<'a, str>>,
     /// In `policy`, the SHA-256 of its text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<Cow<'a, str>>,
-    /// In `stop`, the status that `run` exited with.
+    /// In `stop`, the status that `run` exited with. In `exec`, the program's, or 128 + its signal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit: Option<u8>,
     /// The SHA-256 of the line before, without its newline; zeros in a file's first line.
