@@ -6,6 +6,7 @@ mod error;
 mod intake;
 mod name;
 mod publish;
+mod record;
 mod run;
 mod state;
 

@@ -1,27 +1,24 @@
 //! One command in one cell, from the first record to the last.
 
 use std::ffi::OsString;
-use std::io;
-use std::os::fd::AsFd;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_audit::{Event, Log, Record};
 use cellgate_cell::{Cell, Declaration};
 use cellgate_certs::{Authority, Roots, Trust};
 use cellgate_policy_lang::{Policy, Selector, Source};
 use cellgate_proxy::{Parts, Proxy, RefusedSummary};
 use cellgate_vault_adapter::{Surroundings, Vault};
-use rustix::fs::{fstat, stat};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Runtime;
 
-use crate::error::{GatewayError, Problem, failed_to};
+use crate::error::{GatewayError, failed_to};
 use crate::intake::Intake;
 use crate::name::CellName;
 use crate::publish::Published;
-use crate::state::{create_private, state_dir};
+use crate::record::CellLog;
+use crate::state::state_dir;
 
 /// How long what the command sent just before it ended may take to reach its origin.
 const GRACE: Duration = Duration::from_secs(2);
@@ -66,8 +63,7 @@ pub struct Run {
     intake: Intake,
     published: Published,
     proxy: Arc<Proxy>,
-    log: Arc<Log>,
-    log_path: PathBuf,
+    log: CellLog,
     warnings: Vec<String>,
     runtime: Runtime,
 }
@@ -85,7 +81,7 @@ impl Run {
         let vault = runtime.block_on(open_vault(&policy, &state, &roots))?;
         let authority = Authority::new(name.as_str())?;
         let trust = Trust::new(&authority, &roots, may_allow_a_browser(&policy))?;
-        let (log, log_path) = open_log(log, &state, &name)?;
+        let log = CellLog::open(&state, log, &name, &policy)?;
 
         let policy_files = policy.sources().filter_map(Source::path).map(Path::to_owned);
         let (cell, network) = Cell::create(Declaration {
@@ -94,26 +90,32 @@ impl Run {
             policy: Arc::clone(&policy),
             variables: [trust.variables, vault.placeholder_variables()].concat(),
             withheld_variables: vault.private_variables(),
-            hidden: [vault.private_paths(), vec![log_path.clone(), state]].concat(),
+            hidden: [&vault.private_paths(), log.hidden()].concat(),
             frozen: policy_files.chain(roots.files().iter().cloned()).collect(),
             files: trust.files,
             home_files: [trust.home_files, vault.placeholder_files()].concat(),
         })?;
         adjust_own_limits().map_err(failed_to("set the proxy's resource limits"))?;
-        let published = Published::open(policy.cell().publish(), &cell.inbound(), &log, &runtime)?;
-        record_start(&log, &program, &policy)?;
+        let published = Published::open(policy.cell().publish(), &cell.inbound(), log.log(), &runtime)?;
+        log.start(Some(&program.to_string_lossy()), None, &policy, &roots, runtime.handle())?;
 
-        let warnings = [cell.warnings(), &vault.warnings()].concat();
+        let warnings = [cell.warnings(), &vault.warnings(), log.warnings()].concat();
         let (proxy, intake) = {
             let _inside = runtime.enter();
             let own_address = cellgate_cell::OWN_ADDRESS.into();
-            let proxy =
-                Proxy::new(Parts { policy, log: Arc::clone(&log), authority, roots, vault, own_address });
+            let proxy = Proxy::new(Parts {
+                policy,
+                log: Arc::clone(log.log()),
+                authority,
+                roots,
+                vault,
+                own_address,
+            });
             let intake = Intake::start(network, &cell.identity(), &proxy)
                 .map_err(failed_to("watch the cell's network"))?;
             (proxy, intake)
         };
-        Ok(Self { cell, intake, published, proxy, log, log_path, warnings, runtime })
+        Ok(Self { cell, intake, published, proxy, log, warnings, runtime })
     }
 
     /// What the owner should know before the command starts.
@@ -123,7 +125,7 @@ impl Run {
 
     /// Runs the command, settles every connection that it made, and closes the log.
     pub fn finish(self) -> Report {
-        let Self { cell, intake, published, proxy, log, log_path, runtime, .. } = self;
+        let Self { cell, intake, published, proxy, log, runtime, .. } = self;
         let (exit, failure) = match cell.run() {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
             Err(error) => (EXIT_FAILED, Some(error.to_string())),
@@ -134,16 +136,14 @@ impl Run {
             published.close(GRACE).await;
             proxy.settle(GRACE).await
         });
+        let closed = runtime.block_on(log.close(Some(exit)));
         // A lookup that the system's resolver is still making cannot be cancelled, only left behind.
         runtime.shutdown_background();
 
-        let mut stop = Record::new(Event::Stop);
-        stop.exit = Some(exit);
-        match log.write(stop) {
-            Ok(_) => Report { exit, failure, refused, log: log_path },
-            Err(error) => {
-                Report { exit: EXIT_FAILED, failure: Some(error.to_string()), refused, log: log_path }
-            }
+        let log = log.path().to_owned();
+        match closed {
+            Ok(()) => Report { exit, failure, refused, log },
+            Err(error) => Report { exit: EXIT_FAILED, failure: Some(error.to_string()), refused, log },
         }
     }
 }
@@ -168,43 +168,10 @@ fn may_allow_a_browser(policy: &Policy) -> bool {
     policy.allows_unnamed_programs() || policy.selectors().iter().any(is_browser)
 }
 
-fn open_log(
-    chosen: Option<PathBuf>,
-    state: &Path,
-    name: &CellName,
-) -> Result<(Arc<Log>, PathBuf), GatewayError> {
-    // Made even when the log goes elsewhere: only what exists can be hidden, and the cell must not create it.
-    let logs = state.join("logs");
-    let path = match (chosen, create_private(&logs)) {
-        (Some(chosen), _) => path::absolute(chosen).map_err(failed_to("find the working directory"))?,
-        (None, created) => created.map(|()| logs.join(format!("{}.jsonl", name.as_str())))?,
-    };
-    let log = Log::open(&path, name.as_str())?;
-
-    let file = stat(&path).map_err(failed_to("examine the log"))?;
-    let stdio = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()].map(fstat);
-    if stdio.iter().flatten().any(|stream| (stream.st_dev, stream.st_ino) == (file.st_dev, file.st_ino)) {
-        return Err(Problem::LogIsStdio(path).into());
-    }
-    Ok((Arc::new(log), path))
-}
-
 /// After the cell exists, so that it keeps the owner's limits.
 fn adjust_own_limits() -> rustix::io::Result<()> {
     // A core dump would hold every secret, and land in the working directory.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
     let most_files = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })
-}
-
-fn record_start(log: &Log, program: &OsString, policy: &Policy) -> Result<(), GatewayError> {
-    let mut start = Record::new(Event::Start);
-    start.program = Some(program.to_string_lossy());
-    start.version = Some(env!("CARGO_PKG_VERSION").into());
-    log.defer(start)?;
-    for source in policy.sources() {
-        let file = source.path().map_or(source.name().into(), Path::to_string_lossy);
-        log.defer(Record::of_policy(&file, source.text()))?;
-    }
-    Ok(log.flush()?)
 }
