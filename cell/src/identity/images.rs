@@ -8,17 +8,22 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
+use cellgate_policy_lang::Policy;
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::process::Pid;
 
 use super::thread::{Addresses, ImageKey, ProcessKey, Stat, Thread};
 use crate::Programs;
-use crate::programs::{Identified, Start};
+use crate::programs::{Circumstances, Identified, Start};
 use crate::view::Layout;
 
 /// Entries that are kept before those of ended programs are swept away.
 const FIRST_SWEEP: usize = 2048;
+
+/// File times come from a clock that lags by up to this much.
+const CLOCK_TICK: Duration = Duration::from_millis(10);
 
 const UNSEEN: &str = "cellgate did not see it start, so it may have loaded other code; start it again";
 const AMBIGUOUS: &str = "it cannot be told from another run of the same program; \
@@ -32,20 +37,44 @@ pub(super) struct Images {
     layout: Layout,
     /// The cell's own `/proc`, which lists only its processes.
     proc: OwnedFd,
-    running: HashMap<ImageKey, Arc<Identified>>,
+    running: HashMap<ImageKey, Image>,
     /// The program that each process was when it last called `execve`.
     launching: HashMap<ProcessKey, (ImageKey, Arc<Identified>)>,
     /// Missed by the last sweep. A process that forks during one can be missed while alive.
     missed: HashSet<Addresses>,
     next_sweep: usize,
     init: ImageKey,
+    started: SystemTime,
+}
+
+struct Image {
+    identified: Arc<Identified>,
+    circumstances: Circumstances,
+    /// It was judged under an earlier policy.
+    is_stale: bool,
 }
 
 impl Images {
     pub(super) fn new(init: Pid, proc: OwnedFd, programs: Programs, layout: Layout) -> io::Result<Self> {
         let (running, launching, missed) = Default::default();
         let init = Thread(init).image_key()?;
-        Ok(Self { programs, layout, proc, running, launching, missed, next_sweep: FIRST_SWEEP, init })
+        let started = SystemTime::now() - CLOCK_TICK;
+        Ok(Self {
+            programs,
+            layout,
+            proc,
+            running,
+            launching,
+            missed,
+            next_sweep: FIRST_SWEEP,
+            init,
+            started,
+        })
+    }
+
+    pub(super) fn adopt(&mut self, policy: &Policy) -> Vec<String> {
+        self.running.values_mut().for_each(|image| image.is_stale = true);
+        self.programs.adopt(policy, &self.layout, self.started)
     }
 
     pub(super) fn before_exec(&mut self, thread: Thread, still_waiting: StillWaiting<'_>) -> io::Result<()> {
@@ -65,15 +94,16 @@ impl Images {
         let process = thread.process_key()?;
         let Some((launcher_key, launcher)) = self.launching.get(&process) else { return Ok(()) };
         let key = thread.image_key()?;
-        let mut started = self.judge(thread, launcher, true, None)?;
+        let mut started = self.judge(thread, Arc::clone(launcher), true, None)?;
         still_waiting()?;
         // Or the `execve` failed, and this is the same program with a new story.
-        let earlier = self.running.get(&key).or((*launcher_key == key).then_some(launcher));
-        if let Some(earlier) = earlier.filter(|earlier| ***earlier != started) {
-            started = earlier.doubted(AMBIGUOUS);
+        let earlier = self.running.get(&key).map(|image| &image.identified);
+        let earlier = earlier.or((*launcher_key == key).then_some(launcher));
+        if let Some(earlier) = earlier.filter(|earlier| **earlier != started.identified) {
+            started.identified = Arc::new(earlier.doubted(AMBIGUOUS));
         }
         self.launching.remove(&process);
-        self.running.insert(key, Arc::new(started));
+        self.running.insert(key, started);
         Ok(())
     }
 
@@ -91,8 +121,21 @@ impl Images {
         key: ImageKey,
         still_waiting: StillWaiting<'_>,
     ) -> io::Result<Arc<Identified>> {
-        if let Some(known) = self.running.get(&key) {
-            return Ok(Arc::clone(known));
+        if let Some(known) = self.running.get_mut(&key) {
+            if known.is_stale {
+                let (earlier, open) = (&known.identified.program, |path: &_| thread.open(path).ok());
+                let renewed = known.circumstances.judge_again(
+                    earlier,
+                    thread.executable()?,
+                    &open,
+                    &self.programs,
+                    &self.layout,
+                );
+                still_waiting()?;
+                known.identified = renewed.map_or_else(|| Arc::clone(&known.identified), Arc::new);
+                known.is_stale = false;
+            }
+            return Ok(Arc::clone(&known.identified));
         }
         if key == self.init {
             return Ok(Arc::default());
@@ -103,20 +146,19 @@ impl Images {
         let launcher =
             processes.find_map(|process| self.launching.remove(&process)).map(|(_, launcher)| launcher);
         let doubt = (launcher.is_none() || thread.has_loader()?).then_some(UNSEEN);
-        let identified = Arc::new(self.judge(thread, &launcher.unwrap_or_default(), false, doubt)?);
+        let image = self.judge(thread, launcher.unwrap_or_default(), false, doubt)?;
         still_waiting()?;
-        self.running.insert(key, Arc::clone(&identified));
-        Ok(identified)
+        Ok(Arc::clone(&self.running.entry(key).or_insert(image).identified))
     }
 
     /// Arguments and environment are believed only `at_start`.
     fn judge(
         &self,
         thread: Thread,
-        launcher: &Identified,
+        launcher: Arc<Identified>,
         at_start: bool,
         doubt: Option<&'static str>,
-    ) -> io::Result<Identified> {
+    ) -> io::Result<Image> {
         let strings = |name| if at_start { thread.strings(name) } else { Ok(Vec::new()) };
         let start = Start {
             executable: thread.executable()?,
@@ -126,7 +168,9 @@ impl Images {
             open: &|path| thread.open(path).ok(),
             doubt,
         };
-        Ok(self.programs.judge(&start, launcher, &self.layout))
+        let identified = Arc::new(self.programs.judge(&start, &launcher, &self.layout));
+        let circumstances = Circumstances::of(start, &identified.program, launcher, &self.layout);
+        Ok(Image { identified, circumstances, is_stale: false })
     }
 
     fn sweep_if_due(&mut self) {

@@ -13,7 +13,7 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use cellgate_policy_lang::Caller;
+use cellgate_policy_lang::{Caller, Policy};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::Pid;
@@ -30,7 +30,12 @@ use crate::{Programs, network, sys};
 #[derive(Clone)]
 pub struct Identity {
     /// Missing if the cell's programs cannot be watched.
-    marks: Option<Arc<Mutex<Marks>>>,
+    shared: Option<Arc<Shared>>,
+}
+
+struct Shared {
+    marks: Mutex<Marks>,
+    images: Mutex<Images>,
 }
 
 impl Identity {
@@ -44,21 +49,30 @@ impl Identity {
     ) -> io::Result<Self> {
         // Better to stop here, with a remedy, than to refuse every connection later.
         Thread(init).descriptor(0)?;
-        let marks = Arc::default();
-        let images = Images::new(init, proc, programs, layout)?;
-        let watcher = Watcher { listener: Listener::new(listener), images, marks: Arc::clone(&marks) };
+        let images = Mutex::new(Images::new(init, proc, programs, layout)?);
+        let shared = Arc::new(Shared { marks: Mutex::default(), images });
+        let watcher = Watcher { listener: Listener::new(listener), shared: Arc::clone(&shared) };
         std::thread::Builder::new().name("identity".into()).spawn(move || watcher.run())?;
-        Ok(Self { marks: Some(marks) })
+        Ok(Self { shared: Some(shared) })
     }
 
     pub(crate) fn unavailable() -> Self {
-        Self { marks: None }
+        Self { shared: None }
+    }
+
+    /// Makes the `programs` of a new policy match too, and returns what the owner should know about them.
+    ///
+    /// A file that the cell can write keeps its pin from the cell's start, and is not trusted without one.
+    /// A running program gains the selectors that name it or its read-only script; what it starts
+    /// from now on counts as its child. It reads files, and holds up the cell's programs meanwhile.
+    pub fn adopt(&self, policy: &Policy) -> Vec<String> {
+        self.shared.as_ref().map(|shared| shared.images.lock().adopt(policy)).unwrap_or_default()
     }
 
     /// The program behind a socket accepted from one of the cell's listeners. It answers once
     /// for each connection, and never waits for the cell.
     pub fn caller(&self, accepted: BorrowedFd<'_>) -> Caller {
-        let Some(marks) = &self.marks else { return Caller::Unknown };
+        let Some(Shared { marks, .. }) = self.shared.as_deref() else { return Caller::Unknown };
         let dialled =
             rustix::net::getsockname(accepted).ok().and_then(|address| SocketAddr::try_from(address).ok());
         let program = sys::socket::mark(accepted)
@@ -70,20 +84,19 @@ impl Identity {
 
     /// The program behind a refused datagram. It grants nothing, so the mark is not used up.
     pub(crate) fn sender(&self, mark: u32) -> Caller {
-        let Some(marks) = &self.marks else { return Caller::Unknown };
+        let Some(Shared { marks, .. }) = self.shared.as_deref() else { return Caller::Unknown };
         marks.lock().peek(mark).map_or(Caller::Unmarked, Caller::Known)
     }
 }
 
 struct Watcher {
     listener: Listener,
-    images: Images,
-    marks: Arc<Mutex<Marks>>,
+    shared: Arc<Shared>,
 }
 
 impl Watcher {
     /// If this returns early the listener closes, and every watched call in the cell then fails.
-    fn run(mut self) {
+    fn run(self) {
         while self.await_call() {
             // The caller may have been interrupted or killed in the meantime.
             let Ok(call) = self.listener.receive() else { continue };
@@ -102,12 +115,13 @@ impl Watcher {
         polled.is_ok() && !listener.iter().any(|it| it.revents().contains(PollFlags::HUP))
     }
 
-    fn inspect(&mut self, call: &libc::seccomp_notif) -> io::Result<()> {
+    fn inspect(&self, call: &libc::seccomp_notif) -> io::Result<()> {
         let thread = Thread::new(call.pid)?;
         let still_waiting = || self.listener.confirm(call);
+        let mut images = self.shared.images.lock();
         match Watched::from_number(call.data.nr) {
-            Some(Watched::Exec) => self.images.before_exec(thread, &still_waiting),
-            Some(Watched::Start) => self.images.at_start(thread, &still_waiting),
+            Some(Watched::Exec) => images.before_exec(thread, &still_waiting),
+            Some(Watched::Start) => images.at_start(thread, &still_waiting),
             Some(Watched::Connect) => {
                 let [socket, address, length, ..] = call.data.args;
                 let Some(destination) = thread.socket_address(address, length)? else { return Ok(()) };
@@ -115,10 +129,10 @@ impl Watcher {
                 if network::stays_in_cell(destination.ip()) {
                     return Ok(());
                 }
-                let program = Arc::clone(&self.images.running_in(thread, &still_waiting)?.program);
+                let program = Arc::clone(&images.running_in(thread, &still_waiting)?.program);
                 let socket = thread.descriptor(socket)?;
                 still_waiting()?;
-                let mark = self.marks.lock().issue(program, destination);
+                let mark = self.shared.marks.lock().issue(program, destination);
                 sys::socket::set_option(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
             }
             None => Ok(()),

@@ -12,7 +12,7 @@ use crate::view::{Layout, rustup_home};
 
 pub(super) struct Helpers {
     /// The real paths of helpers, or of directories that hold only them.
-    places: Vec<PathBuf>,
+    pub(super) places: Vec<PathBuf>,
     /// A script may be a wrapper, as Debian's `psql` is, around a program of its own name.
     wrapped: Option<OsString>,
 }

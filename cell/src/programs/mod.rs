@@ -7,6 +7,7 @@ mod file;
 mod helpers;
 mod judge;
 mod lookup;
+mod renew;
 mod script;
 mod taint;
 
@@ -20,6 +21,7 @@ use self::file::{Found, Pin};
 use self::helpers::Helpers;
 pub(crate) use self::judge::{Identified, Start};
 use self::lookup::Lookup;
+pub(crate) use self::renew::Circumstances;
 use self::script::Interpreter;
 pub(crate) use self::script::interpreter_path;
 use crate::view::Layout;
