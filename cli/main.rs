@@ -5,6 +5,7 @@
 mod demo;
 mod doctor;
 mod init;
+mod log;
 mod manual;
 mod policy;
 mod run;
@@ -36,6 +37,8 @@ enum Command {
     Init(init::Args),
     /// Check, explain, test and compare policies, and derive them from logs
     Policy(policy::Args),
+    /// Read, summarise, verify and export the record of what cells did
+    Log(log::Args),
     /// Manage the secrets in the embedded store
     Secret(secret::Args),
     /// Print a shell's completion script
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
             Command::Run(args) => run::run(args),
             Command::Init(args) => init::run(args),
             Command::Policy(args) => policy::run(args),
+            Command::Log(args) => log::run(args),
             Command::Secret(args) => secret::run(args),
             Command::Completions(args) => manual::completions(args, Cli::command()),
             Command::Man(args) => manual::man(args, Cli::command()),

@@ -1,6 +1,11 @@
 //! The hash that ties each line to the one before.
 
+use std::borrow::Cow;
+
 use aws_lc_rs::digest::{SHA256, digest};
+use serde::Deserialize;
+
+use crate::reader::{self, ReadError};
 
 /// A line's SHA-256 in lowercase hexadecimal, as the next line's `prev` holds it.
 #[derive(Clone, Copy)]
@@ -18,5 +23,27 @@ impl Link {
 
     pub(crate) fn as_str(&self) -> &str {
         str::from_utf8(&self.0).unwrap_or_default()
+    }
+}
+
+/// The fields of a line that hold the chain together.
+#[derive(Deserialize)]
+pub(crate) struct Chained<'a> {
+    pub(crate) v: u32,
+    pub(crate) seq: u64,
+    #[serde(borrow)]
+    pub(crate) cell: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) event: Cow<'a, str>,
+    #[serde(borrow)]
+    pub(crate) prev: Cow<'a, str>,
+    pub(crate) kept_from: Option<u64>,
+    pub(crate) keep_days: Option<u32>,
+    pub(crate) signer: Option<String>,
+}
+
+impl<'a> Chained<'a> {
+    pub(crate) fn parse(text: &'a [u8], line: u64) -> Result<Self, ReadError> {
+        reader::parse(text, line, |chained: &Self| chained.v)
     }
 }

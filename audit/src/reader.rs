@@ -1,11 +1,11 @@
 //! Reading a log back, a record at a time.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::path::Path;
 
 use serde::Deserialize;
 
+use crate::lines::Lines;
 use crate::record::{Record, VERSION};
 
 /// No record comes near this: the proxy's limits on names and requests keep them far shorter.
@@ -42,54 +42,55 @@ pub enum ReadError {
     Io(#[from] io::Error),
 }
 
-/// The records of a log, in order. A damaged line gives an error and does not hide the lines after it.
+/// The records of a log and its rotated parts, in order. A damaged line gives an error, and hides no other.
 pub fn read(path: &Path) -> io::Result<impl Iterator<Item = Result<Record<'static>, ReadError>> + use<>> {
-    let file = Some(BufReader::with_capacity(1 << 16, File::open(path)?));
-    Ok(Records { file, text: Vec::new(), line: 0 })
-}
-
-struct Records {
-    file: Option<BufReader<File>>,
-    text: Vec<u8>,
-    line: u64,
-}
-
-impl Iterator for Records {
-    type Item = Result<Record<'static>, ReadError>;
-
-    fn next(&mut self) -> Option<Self::Item> {
+    let mut open = Some(Lines::open(path, false)?);
+    Ok(std::iter::from_fn(move || {
         loop {
-            self.text.clear();
-            self.line += 1;
-            let fatal = match self.file.as_mut()?.take(LONGEST_LINE).read_until(b'\n', &mut self.text) {
-                Ok(0) => return None,
-                Ok(length) if length as u64 == LONGEST_LINE => ReadError::TooLong { line: self.line },
-                Err(cause) => cause.into(),
-                Ok(_) => match self.text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.text) {
-                    blank if blank.trim_ascii().is_empty() => continue,
-                    text => return Some(parse(text, self.line)),
-                },
-            };
-            self.file = None;
-            return Some(Err(fatal));
+            let lines = open.as_mut()?;
+            match lines.advance() {
+                Ok(true) if lines.trimmed().is_empty() => {}
+                Ok(true) => {
+                    return Some(parse(lines.trimmed(), lines.number(), |record: &Record<'_>| record.v));
+                }
+                Ok(false) => return None,
+                Err(fatal) => {
+                    open = None;
+                    return Some(Err(fatal));
+                }
+            }
         }
-    }
+    }))
 }
 
-pub(crate) fn parse(text: &[u8], line: u64) -> Result<Record<'static>, ReadError> {
+/// Reads a line as any view of a record, whose `v` is given by `version`.
+pub(crate) fn parse<'a, T: Deserialize<'a>>(
+    text: &'a [u8],
+    line: u64,
+    version: impl FnOnce(&T) -> u32,
+) -> Result<T, ReadError> {
     #[derive(Deserialize)]
     struct Versioned {
         v: u32,
     }
 
-    let parsed = serde_json::from_slice::<Record<'static>>(text);
+    // Checking the whole line as UTF-8 is quicker than checking each of its strings.
+    let parsed = str::from_utf8(text).map_or_else(|_| serde_json::from_slice(text), serde_json::from_str);
     // A later version may not parse at all, and should still be named as the cause.
     let version = match &parsed {
-        Ok(record) => record.v,
+        Ok(record) => version(record),
         Err(_) => serde_json::from_slice::<Versioned>(text).map_or(VERSION, |record| record.v),
     };
     if version > VERSION {
         return Err(ReadError::TooNew { line, version });
     }
     parsed.map_err(|cause| ReadError::Malformed { line, cause })
+}
+
+/// Whether a line that is no record could be what a crash left of one: its start, or unwritten blocks.
+pub(crate) fn is_torn(line: &[u8]) -> bool {
+    let opening = format!("{{\"v\":{VERSION},\"seq\":");
+    let mut written = line.iter().take_while(|&&byte| byte != 0).zip(opening.bytes());
+    let zeros_end_it = line.iter().skip_while(|&&byte| byte != 0).all(|&byte| byte == 0);
+    !line.is_empty() && zeros_end_it && written.all(|(&found, expected)| found == expected)
 }

@@ -37,6 +37,8 @@ pub(crate) enum Problem {
     StateDirectory { path: PathBuf, cause: io::Error },
     #[error("the log {} is also the command's input or output, which the cell could change. Name another with --log", .0.display())]
     LogIsStdio(PathBuf),
+    #[error("cannot use {}, the key that signs logs: {cause}", path.display())]
+    LogKey { path: PathBuf, cause: io::Error },
     #[error("cannot publish port {port}: {cause}. Free it, or name another in `[cell] publish`")]
     Publish { port: u16, cause: io::Error },
     #[error("cannot {step}: {cause}")]

@@ -1,14 +1,15 @@
 //! A cell's log, from `start` to `stop`.
 
-use std::io;
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_audit::{Event, Log, Record};
+use cellgate_audit::{Archive, Event, Log, LogOptions, Record};
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
-use rustix::fs::{fstat, stat};
+use rustix::fs::{Access, access, fstat, stat};
 use tokio::runtime::Handle;
 
 use crate::error::{GatewayError, Problem, failed_to};
@@ -29,18 +30,38 @@ impl CellLog {
         state: &Path,
         chosen: Option<PathBuf>,
         name: &CellName,
-        _policy: &Policy,
+        policy: &Policy,
     ) -> Result<Self, GatewayError> {
+        let (archive, mut options, mut warnings) = (Archive::new(state), LogOptions::default(), Vec::new());
+        options.is_archived = chosen.is_none();
         // Made even when the log goes elsewhere: only what exists can be hidden, and the cell must not create it.
-        let logs = state.join("logs");
-        let path = match (chosen, create_private(&logs)) {
+        let path = match (chosen, create_private(&archive.folder())) {
             (Some(chosen), _) => path::absolute(chosen).map_err(failed_to("find the working directory"))?,
-            (None, created) => created.map(|()| logs.join(format!("{}.jsonl", name.as_str())))?,
+            (None, created) => created.map(|()| archive.folder().join(format!("{}.jsonl", name.as_str())))?,
         };
-        let log = Log::open(&path, name.as_str())?;
+        match archive.key_or_new() {
+            Ok(key) if access(state, Access::WRITE_OK).is_err() => options.key = Some(key),
+            Ok(key) => {
+                let failure = archive.expire().err();
+                warnings.extend(failure.map(|cause| format!("cannot remove expired logs: {cause}")));
+                (options.key, options.archive) = (Some(key), Some(archive));
+            }
+            Err(cause) if options.is_archived || archive.key_path().exists() => {
+                return Err(Problem::LogKey { path: archive.key_path(), cause }.into());
+            }
+            Err(cause) => warnings.push(format!(
+                "the log will be unsigned, since no key can be kept in {}: {cause}. \
+                 Set CELLGATE_HOME to a folder that you can write",
+                state.display()
+            )),
+        }
+        options.settings = policy.log().clone();
+        options.observer = Some(Box::new(|written| written.unwrap_or_else(|error| tell_owner(error))));
+
+        let log = Log::open_with(&path, name.as_str(), options)?;
         refuse_stdio(&path)?;
-        let hidden = vec![path.clone(), state.to_owned()];
-        Ok(Self { log: Arc::new(log), path, hidden, warnings: Vec::new() })
+        let hidden = [path.clone(), state.to_owned()].into_iter().chain(log.parts_folder()).collect();
+        Ok(Self { log: Arc::new(log), path, hidden, warnings })
     }
 
     pub(crate) fn log(&self) -> &Arc<Log> {
@@ -94,6 +115,11 @@ impl CellLog {
         self.log.write(stop)?;
         Ok(())
     }
+}
+
+/// For what cannot wait until the cell ends. A closed standard error must not stop the gateway.
+fn tell_owner(message: impl Display) {
+    writeln!(io::stderr().lock(), "cellgate: {message}").unwrap_or_default();
 }
 
 fn refuse_stdio(path: &Path) -> Result<(), GatewayError> {

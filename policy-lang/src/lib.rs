@@ -14,6 +14,7 @@ mod grouping;
 mod host;
 mod lint;
 mod load;
+mod log;
 mod overlap;
 mod pattern;
 mod policy;
@@ -33,6 +34,7 @@ pub use decide::{Denial, Destination, Permit, Request, Route, Scope, UploadLimit
 pub use diagnostic::Diagnostics;
 pub use diff::Diff;
 pub use host::{Address, DnsName, Host, InvalidHost, Origin};
+pub use log::LogSettings;
 pub use policy::Policy;
 pub use preset::Preset;
 pub use program::{Caller, InvalidSelector, Program, Selector, SelectorKind};

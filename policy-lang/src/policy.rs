@@ -20,6 +20,7 @@ pub struct Policy {
     pub(crate) tests: Vec<TestCase>,
     pub(crate) cell: CellSettings,
     pub(crate) upstream: UpstreamSettings,
+    pub(crate) log: crate::LogSettings,
     pub(crate) load_warnings: Diagnostics,
 }
 
@@ -70,6 +71,11 @@ impl Policy {
     /// The `[cell]` table.
     pub fn cell(&self) -> &CellSettings {
         &self.cell
+    }
+
+    /// The `[log]` table.
+    pub fn log(&self) -> &crate::LogSettings {
+        &self.log
     }
 
     /// The `[upstream]` table.

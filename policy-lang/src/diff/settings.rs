@@ -78,6 +78,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     permissions.extend(nested_sandbox.then(|| "[cell] nested_sandbox = true".to_owned()));
 
     let mut others = vec![format!("[cell] address_pool = {address_pool}")];
+    others.extend(policy.log.described());
     if let Some(ParentProxy { origin, secret, direct }) = proxy {
         others.push(format!("[upstream] proxy = http://{origin}"));
         others.extend(secret.iter().map(|secret| format!("[upstream] proxy_secret = {}", secret.name())));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::document::{Report, Table, Value};
+use super::log::LogDraft;
 use super::rules::{self, RuleDraft};
 use super::settings::{CellDraft, UpstreamDraft};
 use super::{test_cases, words};
@@ -23,6 +24,7 @@ pub(super) struct Draft {
     pub(super) tests: Vec<TestCase>,
     pub(super) cell: CellDraft,
     pub(super) upstream: UpstreamDraft,
+    pub(super) log: LogDraft,
     /// Some source could not be read, so a name that seems undeclared may be declared there.
     pub(super) is_incomplete: bool,
 }
@@ -57,6 +59,9 @@ impl Draft {
         }
         if let Some(table) = root.take("cell").and_then(Value::table) {
             self.cell.read(table);
+        }
+        if let Some(table) = root.take("log").and_then(Value::table) {
+            self.log.read(table);
         }
         if let Some(table) = root.take("upstream").and_then(Value::table) {
             self.upstream.read(table);

@@ -50,6 +50,7 @@ pub(super) fn link(
         secrets: draft.secrets.into_values().filter_map(|(secret, _)| secret).collect(),
         cell,
         upstream,
+        log: draft.log.finish(),
         load_warnings: diagnostics,
     })
 }

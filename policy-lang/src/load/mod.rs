@@ -4,6 +4,7 @@ pub(crate) mod document;
 mod draft;
 mod files;
 mod link;
+mod log;
 pub(crate) mod paths;
 mod rules;
 mod settings;

@@ -131,7 +131,7 @@ fn terms(table: &mut Table<'_>) -> (Terms, Option<SecretUse>) {
     (terms, secret)
 }
 
-fn byte_count(text: &str) -> Result<u64, Mistake> {
+pub(super) fn byte_count(text: &str) -> Result<u64, Mistake> {
     text.parse::<ByteSize>().map(|size| size.as_u64()).map_err(|_| {
         Mistake::new(
             format!("`{text}` is not a size"),

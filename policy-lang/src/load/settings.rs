@@ -120,7 +120,7 @@ impl UpstreamDraft {
     }
 }
 
-fn set_once<'a, T: PartialEq>(
+pub(super) fn set_once<'a, T: PartialEq>(
     slot: &mut Single<T>,
     value: Option<Value<'a>>,
     read: impl FnOnce(Value<'a>) -> Option<T>,

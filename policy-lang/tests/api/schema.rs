@@ -8,13 +8,14 @@ use serde_json::Value;
 use crate::support::errors;
 
 /// Each table of the schema, and the header of such a table in a policy.
-const TABLES: [(&str, &str); 13] = [
+const TABLES: [(&str, &str); 14] = [
     ("allow", "[[allow]]"),
     ("cell", "[cell]"),
     ("deny", "[[deny]]"),
     ("file", "[secret.a.file]"),
     ("github_app", "[secret.a.github_app]"),
     ("google", "[secret.a.google]"),
+    ("log", "[log]"),
     ("oauth2", "[secret.a.oauth2]"),
     ("placeholder", "[secret.a.placeholder]"),
     ("secret", "[secret.a]"),
