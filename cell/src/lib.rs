@@ -7,6 +7,7 @@
 //! each in order.
 
 mod account;
+mod attach;
 mod cell;
 mod channel;
 mod doctor;
@@ -22,16 +23,17 @@ mod session;
 mod sys;
 mod view;
 
+pub use attach::{AttachError, Interface, Namespace, OtherLinks};
 pub use cell::{Cell, Declaration, Inbound};
 pub use doctor::{Check, Finding, examine_host};
 pub use error::{CellError, Step};
 pub use identity::Identity;
-pub use network::{DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo};
+pub use network::{Capture, DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo};
 pub use programs::Programs;
 pub use session::Exit;
 pub use view::writable_directories;
 
-/// If this process was started as a cell's pid 1, or as [`examine_host`]'s probe, does that job
+/// If this process was started as a cell's pid 1, to wire a [`Namespace`], or as [`examine_host`]'s probe, does that job
 /// and never returns.
 ///
 /// A binary that creates cells must call this first in `main`.
@@ -39,6 +41,7 @@ pub fn run_helper_if_asked() {
     let mut arguments = std::env::args_os();
     match (arguments.next(), arguments.next()) {
         (Some(name), None) if name.as_encoded_bytes() == init::NAME.to_bytes() => init::main(),
+        (Some(name), None) if name == attach::HELPER => attach::helper_main(),
         (_, Some(first)) if first == doctor::PROBE => doctor::probe(),
         _ => {}
     }

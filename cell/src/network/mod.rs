@@ -1,7 +1,11 @@
 //! The cell's network: no link to anything, and sockets that receive whatever it tries to send.
 
+pub(crate) mod borrowed;
 mod capture;
+pub(crate) mod links;
 mod netlink;
+mod nftables;
+pub(crate) mod redirect;
 mod refused;
 mod routes;
 
@@ -23,15 +27,35 @@ const OWN_ADDRESS_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xce11, 0, 0, 0, 0, 0, 1)
 /// Where captured connections are delivered, on the cell's loopback.
 const CAPTURE_PORT: u16 = 1;
 const DNS_PORT: u16 = 53;
+/// With this set, an accepted socket inherits the mark that names the connecting program.
+const INHERIT_MARKS: &str = "/proc/sys/net/ipv4/tcp_fwmark_accept";
 
 /// Everything that a cell sends arrives on one of these. All are non-blocking.
 pub struct Network {
-    /// An accepted socket's local address is the one the program dialled. Port 53 is DNS over TCP.
+    /// Every TCP connection. One that was dialled to port 53 is DNS.
     pub listeners: Vec<TcpListener>,
     /// DNS over UDP, to whichever address.
     pub dns: DnsSocket,
     /// Every other datagram. The sender has already been given an error.
     pub refused: RefusedDatagrams,
+    /// Tells where each accepted connection was going.
+    pub capture: Capture,
+}
+
+/// How connections were brought to a [`Network`]'s listeners.
+#[derive(Clone, Copy, Debug)]
+pub struct Capture {
+    rewrites: bool,
+}
+
+impl Capture {
+    /// The address that the cell dialled.
+    pub fn dialled(self, accepted: BorrowedFd<'_>) -> io::Result<SocketAddr> {
+        if self.rewrites {
+            return Ok(sockopt::ip_original_dst(accepted)?.into());
+        }
+        Ok(rustix::net::getsockname(accepted)?.try_into()?)
+    }
 }
 
 impl Network {
@@ -41,6 +65,7 @@ impl Network {
             dns: DnsSocket(sockets.required()?),
             refused: RefusedDatagrams::new(sockets.required()?, identity),
             listeners: sockets.map(TcpListener::from).collect(),
+            capture: Capture { rewrites: false },
         })
     }
 }
@@ -86,13 +111,18 @@ pub(crate) fn stays_in_cell(address: IpAddr) -> bool {
 pub(crate) fn wire() -> Result<Vec<OwnedFd>, CellError> {
     let ipv6 = fs::exists("/proc/sys/net/ipv6").during(Step::Addresses)?;
     routes::send_everything_to_loopback(ipv6).during(Step::Addresses)?;
-    capture::install(ipv6).during(Step::Capture)?;
-    // An accepted socket then inherits the mark that names the connecting program.
-    fs::write("/proc/sys/net/ipv4/tcp_fwmark_accept", "1").during(Step::Addresses)?;
+    nftables::open().and_then(|socket| capture::table(ipv6, &[]).create(&socket)).during(Step::Capture)?;
+    fs::write(INHERIT_MARKS, "1").during(Step::Addresses)?;
+    open_sockets(ipv6)
+}
 
+fn open_sockets(ipv6: bool) -> Result<Vec<OwnedFd>, CellError> {
+    let dns = dns_socket(ipv6).during(Step::Sockets)?;
+    let reports = refused::open().during(Step::Capture)?;
+    refused::subscribe(&reports, capture::LOG_GROUP).during(Step::Capture)?;
     let mut sockets = vec![
-        dns_socket(ipv6).during(Step::Sockets)?,
-        refused::subscribe().during(Step::Capture)?,
+        dns,
+        reports,
         listener((Ipv4Addr::LOCALHOST, CAPTURE_PORT).into()).during(Step::Sockets)?,
         listener((OWN_ADDRESS, DNS_PORT).into()).during(Step::Sockets)?,
     ];

@@ -8,9 +8,14 @@ use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, So
 
 const HEADER: usize = 16;
 const REQUEST: u16 = 0x1;
+pub(super) const REPLACE: u16 = 0x100;
+pub(super) const EXCLUSIVE: u16 = 0x200;
+pub(super) const DUMP: u16 = 0x300;
 pub(super) const CREATE: u16 = 0x400;
 pub(super) const APPEND: u16 = 0x800;
 const ERROR: u16 = 2;
+const DONE: u16 = 3;
+const LONGEST_DATAGRAM: usize = 32 << 10;
 const NESTED: u16 = 0x8000;
 
 pub(super) const IPV4: u8 = 2;
@@ -68,25 +73,37 @@ pub(super) fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
 
 /// The kernel handles requests within the send, and answers only those that failed.
 pub(super) fn request(socket: &OwnedFd, requests: &[Vec<u8>]) -> io::Result<()> {
-    rustix::net::send(socket, &requests.concat(), SendFlags::empty())?;
-    let mut answer = [0; 1024];
-    match rustix::net::recv(socket, &mut answer, RecvFlags::empty()) {
-        Err(Errno::AGAIN) => Ok(()),
-        Err(error) => Err(error.into()),
-        Ok(_) => Err(match (field(&answer, 4).map(u16::from_ne_bytes), field(&answer, HEADER)) {
-            (Some(ERROR), Some(code)) => io::Error::from_raw_os_error(-i32::from_ne_bytes(code)),
-            _ => io::Error::other("unexpected netlink answer"),
-        }),
+    query(socket, &requests.concat()).map(drop)
+}
+
+/// The body of each answer. All are read even after an error, so that none is taken for the next query's.
+pub(super) fn query(socket: &OwnedFd, question: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+    rustix::net::send(socket, question, SendFlags::empty())?;
+    let (mut datagram, mut answers, mut failure) = (vec![0; LONGEST_DATAGRAM], Vec::new(), None);
+    loop {
+        // Each read makes the kernel queue the next part of a dump, so an empty socket is the end.
+        let length = match rustix::net::recv(socket, &mut *datagram, RecvFlags::empty()) {
+            Ok((length, _)) => length,
+            Err(Errno::AGAIN) => return failure.map_or(Ok(answers), Err),
+            Err(error) => return Err(error.into()),
+        };
+        for (kind, body) in messages(datagram.get(..length).unwrap_or_default()) {
+            match (kind, field(body, 0).map_or(0, i32::from_ne_bytes)) {
+                (ERROR | DONE, 0) => {}
+                (ERROR | DONE, code) => _ = failure.get_or_insert(io::Error::from_raw_os_error(-code)),
+                _ => answers.push(body.to_vec()),
+            }
+        }
     }
 }
 
-/// The body of each message in a datagram.
-pub(super) fn bodies(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+/// The kind and body of each message in a datagram.
+pub(super) fn messages(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     std::iter::from_fn(move || {
         let length = usize::try_from(u32::from_ne_bytes(field(rest, 0)?)).ok()?;
-        let body = rest.get(HEADER..length)?;
+        let message = (u16::from_ne_bytes(field(rest, 4)?), rest.get(HEADER..length)?);
         rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some(body)
+        Some(message)
     })
 }
 
@@ -94,7 +111,7 @@ pub(super) fn attribute(mut rest: &[u8], wanted: u16) -> Option<&[u8]> {
     loop {
         let length = usize::from(u16::from_ne_bytes(field(rest, 0)?));
         let value = rest.get(4..length)?;
-        if u16::from_ne_bytes(field(rest, 2)?) == wanted {
+        if u16::from_ne_bytes(field(rest, 2)?) & !NESTED == wanted {
             return Some(value);
         }
         rest = rest.get(length.next_multiple_of(4)..)?;

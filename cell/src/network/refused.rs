@@ -9,16 +9,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use cellgate_policy_lang::Caller;
 use rustix::net::RecvFlags;
 
-use super::capture::UDP;
 use super::netlink::{self, Attributes, field};
+use super::nftables::{self, UDP};
 use crate::{Identity, sys};
-
-pub(super) const LOG_GROUP: u16 = 1;
 
 /// Reports the datagrams that the cell was not allowed to send.
 pub struct RefusedDatagrams {
     socket: OwnedFd,
     identity: Identity,
+    device: Option<u32>,
 }
 
 /// A datagram that went nowhere.
@@ -33,25 +32,32 @@ pub struct RefusedDatagram {
 
 impl RefusedDatagrams {
     pub(super) fn new(socket: OwnedFd, identity: Identity) -> Self {
-        Self { socket, identity }
+        Self { socket, identity, device: None }
+    }
+
+    /// The rules that a dead gateway left on another device may log to the same group.
+    pub(super) fn only_through(self, device: u32) -> Self {
+        Self { device: Some(device), ..self }
     }
 
     /// Reads the next reports, or fails with `WouldBlock`.
     pub fn receive(&mut self) -> io::Result<Vec<RefusedDatagram>> {
         let mut buffer = [0; 8192];
         let (length, _) = rustix::net::recv(&self.socket, &mut buffer, RecvFlags::empty())?;
-        let reports = netlink::bodies(buffer.get(..length).unwrap_or_default());
-        Ok(reports.filter_map(|report| self.parse(report.get(4..)?)).collect())
+        let reports = netlink::messages(buffer.get(..length).unwrap_or_default());
+        Ok(reports.filter_map(|(_, report)| self.parse(report.get(4..)?)).collect())
     }
 
     fn parse(&self, attributes: &[u8]) -> Option<RefusedDatagram> {
         const MARK: u16 = 2;
+        const INPUT_DEVICE: u16 = 4;
         const PACKET: u16 = 9;
+        let number = |kind| field(netlink::attribute(attributes, kind)?, 0).map(u32::from_be_bytes);
+        if self.device.is_some() && self.device != number(INPUT_DEVICE) {
+            return None;
+        }
         let destination = destination(netlink::attribute(attributes, PACKET)?)?;
-        let mark = netlink::attribute(attributes, MARK)
-            .and_then(|mark| field(mark, 0))
-            .map_or(0, u32::from_be_bytes);
-        Some(RefusedDatagram { destination, caller: self.identity.sender(mark) })
+        Some(RefusedDatagram { destination, caller: self.identity.sender(number(MARK).unwrap_or(0)) })
     }
 }
 
@@ -67,20 +73,23 @@ impl AsRawFd for RefusedDatagrams {
     }
 }
 
-/// Asks for the headers of each logged packet, as soon as it is logged.
-pub(super) fn subscribe() -> io::Result<OwnedFd> {
+pub(super) fn open() -> io::Result<OwnedFd> {
+    let socket = nftables::open()?;
+    // A flood then loses reports, where it would otherwise make reading fail.
+    sys::socket::set_option(&socket, libc::SOL_NETLINK, libc::NETLINK_NO_ENOBUFS, 1)?;
+    Ok(socket)
+}
+
+/// Asks for the headers of each packet that is logged to `group`, as soon as it is logged.
+pub(super) fn subscribe(socket: &OwnedFd, group: u16) -> io::Result<()> {
     const CONFIGURE: u16 = 0x0401;
     const BIND: [u8; 1] = [1];
     const COPY_64_BYTES: [u8; 6] = [0, 0, 0, 64, 2, 0];
     const QUEUE_LENGTH: u16 = 5;
 
-    let socket = netlink::open(Some(rustix::net::netlink::NETFILTER))?;
-    // A flood then loses reports, where it would otherwise make reading fail.
-    sys::socket::set_option(&socket, libc::SOL_NETLINK, libc::NETLINK_NO_ENOBUFS, 1)?;
     let settings = Attributes::new().bytes(1, &BIND).bytes(2, &COPY_64_BYTES).number(QUEUE_LENGTH, 1);
-    let header = [[0, 0], LOG_GROUP.to_be_bytes()].concat();
-    netlink::request(&socket, &[netlink::message(CONFIGURE, 0, &header, &settings)])?;
-    Ok(socket)
+    let header = [[0, 0], group.to_be_bytes()].concat();
+    netlink::request(socket, &[netlink::message(CONFIGURE, 0, &header, &settings)])
 }
 
 fn destination(packet: &[u8]) -> Option<SocketAddr> {

@@ -1,6 +1,7 @@
 //! System calls that have no safe wrapper. All of the project's `unsafe` is in this module.
 
 pub(crate) mod confine;
+pub(crate) mod namespace;
 pub(crate) mod process;
 pub(crate) mod socket;
 

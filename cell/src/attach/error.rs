@@ -1,0 +1,66 @@
+//! Why a namespace, a device or a container could not be wired.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::CellError;
+
+/// Why a namespace, a device or a container could not be wired. The message names the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct AttachError(Problem);
+
+impl<P: Into<Problem>> From<P> for AttachError {
+    fn from(problem: P) -> Self {
+        Self(problem.into())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Problem {
+    #[error(transparent)]
+    Kernel(#[from] CellError),
+    #[error(
+        "cannot open {}: {cause}. Name a network namespace that the gateway can see, such as \
+         /run/netns/NAME or /proc/PID/ns/net", path.display()
+    )]
+    NoNamespace { path: PathBuf, cause: io::Error },
+    #[error("{} is not a network namespace. Name one such as /run/netns/NAME or /proc/PID/ns/net", .0.display())]
+    NotANamespace(PathBuf),
+    #[error("{} is the gateway's own network namespace. Make one for the cell with `unshare --net`", .0.display())]
+    OwnNamespace(PathBuf),
+    #[error("the gateway's user does not own {}. Run `cellgate serve` as its owner, or as root", .0.display())]
+    ForeignNamespace(PathBuf),
+    #[error(
+        "{} has another way out, through {}. Delete what is listed, or start the sandbox with no network",
+        path.display(), devices.join(", ")
+    )]
+    AnotherWayOut { path: PathBuf, devices: Vec<String> },
+    #[error(
+        "{0} is already a cell's, or another program has port 1 or 53 there. Detach that cell, or stop the program"
+    )]
+    Taken(String),
+    #[error(
+        "there is no interface {0:?} where the gateway runs. Create it first: ip tuntap add NAME mode tap"
+    )]
+    NoInterface(String),
+    #[error("{name} cannot be a cell's interface, because {why}")]
+    UnfitInterface { name: String, why: String },
+    #[error(
+        "wiring {0} changes the host's firewall. Run `cellgate serve` as root, or with CAP_NET_ADMIN and \
+         CAP_NET_BIND_SERVICE"
+    )]
+    Unprivileged(String),
+}
+
+impl Problem {
+    /// A port in use means that `source` is wired already.
+    pub(super) fn wiring(source: impl ToString, error: CellError) -> Self {
+        match error {
+            CellError::Failed { cause, .. } if cause.kind() == io::ErrorKind::AddrInUse => {
+                Self::Taken(source.to_string())
+            }
+            other => Self::Kernel(other),
+        }
+    }
+}

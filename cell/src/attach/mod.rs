@@ -1,0 +1,14 @@
+//! Cells that something else made: a network namespace, the guests behind a device, a container.
+//!
+//! Each is wired so that it stays closed when its handle is dropped or the process dies, and can
+//! then be wired again. Only `remove` undoes the wiring.
+
+mod error;
+mod helper;
+mod interface;
+mod namespace;
+
+pub use self::error::AttachError;
+pub(crate) use self::helper::{NAME as HELPER, main as helper_main};
+pub use self::interface::Interface;
+pub use self::namespace::{Namespace, OtherLinks};

@@ -1,0 +1,124 @@
+//! Captures what guests send through one of the host's own devices, and lets nothing else through it.
+//!
+//! Unlike a namespace's capture this rewrites destinations. That needs no route or setting of the
+//! host, so one table is all there is to undo, and it works on a bridge under `br_netfilter`, which
+//! forgets the socket that tproxy chose.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+
+use rustix::net::{SocketType, sockopt};
+
+use super::links::{Address, Link};
+use super::nftables::{self, Hook, Rule, TCP, Table, UDP};
+use super::{CAPTURE_PORT, Capture, DNS_PORT, DnsSocket, Network, RefusedDatagrams, new_socket, refused};
+use crate::error::During;
+use crate::sys::socket::set_option;
+use crate::{CellError, Identity, Step};
+
+const BEFORE_REASSEMBLY: i32 = -450;
+const BEFORE_OTHER_NAT: i32 = -190;
+/// Where the search for a log group that nothing else on the host uses begins.
+const FIRST_LOG_GROUP: u16 = 0x8000;
+
+/// The rules of one device. They outlast this value, and the process.
+pub(crate) struct Redirect {
+    device: String,
+    socket: OwnedFd,
+}
+
+impl Redirect {
+    pub(crate) fn of(device: &str) -> io::Result<Self> {
+        Ok(Self { device: device.to_owned(), socket: nftables::open()? })
+    }
+
+    pub(crate) fn install(&self, link: &Link, addresses: &[Address]) -> Result<Network, CellError> {
+        // First, because binding fails if another cell has the device.
+        let dns = bound_to(link, SocketType::DGRAM).during(Step::Sockets)?;
+        let listener = bound_to(link, SocketType::STREAM).during(Step::Sockets)?;
+        rustix::net::listen(&listener, i32::MAX).during(Step::Sockets)?;
+        let (group, reports) = free_log_group().during(Step::Capture)?;
+        self.rules(addresses, group).replace_and_own(&self.socket).during(Step::Capture)?;
+        Ok(Network {
+            listeners: vec![listener.into()],
+            dns: DnsSocket(dns),
+            refused: RefusedDatagrams::new(reports, Identity::unavailable()).only_through(link.index),
+            capture: Capture { rewrites: true },
+        })
+    }
+
+    pub(crate) fn remove(&self) -> io::Result<()> {
+        self.table().delete(&self.socket)
+    }
+
+    fn table(&self) -> Table {
+        Table::named(&format!("cellgate-{}", self.device))
+    }
+
+    fn rules(&self, addresses: &[Address], log_group: u16) -> Table {
+        let guest = || Rule::new().in_through(&self.device);
+
+        // The host would send its errors about a packet to whatever source the packet claims.
+        let mut screen = vec![guest().not_unicast().discard()];
+        screen.extend(addresses.iter().map(|address| guest().sent_from(address.neighbours).accept()));
+        screen.push(guest().discard());
+
+        let divert = vec![
+            guest().protocol(TCP).redirect(CAPTURE_PORT),
+            guest().protocol(UDP).port(DNS_PORT).redirect(CAPTURE_PORT),
+        ];
+        let admit = vec![
+            guest().answering().accept(),
+            guest().redirected().protocol(TCP).port(CAPTURE_PORT).accept(),
+            guest().redirected().protocol(UDP).port(CAPTURE_PORT).accept(),
+            guest().redirected().discard(),
+            // A stray segment. Answering it with a reset could end a live connection.
+            guest().protocol(TCP).discard(),
+            guest().log(log_group).refuse(),
+        ];
+        // The host's own programs would otherwise pass for guests.
+        let from_host = addresses.iter().flat_map(|address| {
+            let local = || Rule::new().in_through("lo").to(address.own.into());
+            [
+                local().protocol(TCP).port(CAPTURE_PORT).reset(),
+                local().protocol(UDP).port(CAPTURE_PORT).refuse(),
+            ]
+        });
+        let forward = vec![guest().discard(), Rule::new().out_through(&self.device).discard()];
+
+        self.table()
+            .filter("screen", Hook::Prerouting, BEFORE_REASSEMBLY, screen)
+            .nat("divert", Hook::Prerouting, BEFORE_OTHER_NAT, divert)
+            .filter("admit", Hook::Prerouting, 0, admit)
+            .filter("host", Hook::Input, 0, from_host.collect())
+            .filter("forward", Hook::Forward, 0, forward)
+    }
+}
+
+/// Every device has the same port. A socket sees only its own device's packets, and answers only through it.
+fn bound_to(link: &Link, kind: SocketType) -> io::Result<OwnedFd> {
+    let socket = new_socket(false, kind)?;
+    set_option(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, link.index)?;
+    if kind == SocketType::STREAM {
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+    } else {
+        set_option(&socket, libc::SOL_IP, libc::IP_PKTINFO, 1)?;
+    }
+    rustix::net::bind(&socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, CAPTURE_PORT)))?;
+    Ok(socket)
+}
+
+fn free_log_group() -> io::Result<(u16, OwnedFd)> {
+    let socket = refused::open()?;
+    let mut failure = io::Error::from(io::ErrorKind::ResourceBusy);
+    for group in FIRST_LOG_GROUP..=u16::MAX {
+        match refused::subscribe(&socket, group) {
+            Ok(()) => return Ok((group, socket)),
+            // What the kernel says of a group that is taken.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => failure = error,
+            Err(error) => return Err(error),
+        }
+    }
+    Err(failure)
+}
