@@ -4,6 +4,7 @@
 //! socket with the number of a record. The accepted socket inherits the mark, so the answer stays
 //! right even if the caller has since exited or become another program.
 
+mod containers;
 mod images;
 mod marks;
 mod thread;
@@ -18,6 +19,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::Pid;
 
+pub(crate) use self::containers::Containers;
 use self::images::Images;
 use self::marks::Marks;
 use self::thread::Thread;
@@ -31,10 +33,12 @@ use crate::{Programs, network, sys};
 pub struct Identity {
     /// Missing if the cell's programs cannot be watched.
     shared: Option<Arc<Shared>>,
+    /// In its place, if the cell is made of containers.
+    containers: Option<Arc<Containers>>,
 }
 
 struct Shared {
-    marks: Mutex<Marks>,
+    marks: Arc<Mutex<Marks>>,
     images: Mutex<Images>,
 }
 
@@ -50,14 +54,18 @@ impl Identity {
         // Better to stop here, with a remedy, than to refuse every connection later.
         Thread(init).descriptor(0)?;
         let images = Mutex::new(Images::new(init, proc, programs, layout)?);
-        let shared = Arc::new(Shared { marks: Mutex::default(), images });
+        let shared = Arc::new(Shared { marks: Arc::default(), images });
         let watcher = Watcher { listener: Listener::new(listener), shared: Arc::clone(&shared) };
         std::thread::Builder::new().name("identity".into()).spawn(move || watcher.run())?;
-        Ok(Self { shared: Some(shared) })
+        Ok(Self { shared: Some(shared), containers: None })
     }
 
     pub(crate) fn unavailable() -> Self {
-        Self { shared: None }
+        Self { shared: None, containers: None }
+    }
+
+    fn marks(&self) -> Option<&Arc<Mutex<Marks>>> {
+        self.shared.as_ref().map(|it| &it.marks).or(self.containers.as_ref().map(|it| &it.marks))
     }
 
     /// Makes the `programs` of a new policy match too, and returns what the owner should know about them.
@@ -66,13 +74,16 @@ impl Identity {
     /// A running program gains the selectors that name it or its read-only script; what it starts
     /// from now on counts as its child. It reads files, and holds up the cell's programs meanwhile.
     pub fn adopt(&self, policy: &Policy) -> Vec<String> {
+        if let Some(containers) = &self.containers {
+            return containers.adopt(policy);
+        }
         self.shared.as_ref().map(|shared| shared.images.lock().adopt(policy)).unwrap_or_default()
     }
 
     /// The program behind a socket accepted from one of the cell's listeners. It answers once
     /// for each connection, and never waits for the cell.
     pub fn caller(&self, accepted: BorrowedFd<'_>) -> Caller {
-        let Some(Shared { marks, .. }) = self.shared.as_deref() else { return Caller::Unknown };
+        let Some(marks) = self.marks() else { return Caller::Unknown };
         let dialled =
             rustix::net::getsockname(accepted).ok().and_then(|address| SocketAddr::try_from(address).ok());
         let program = sys::socket::mark(accepted)
@@ -84,7 +95,7 @@ impl Identity {
 
     /// The program behind a refused datagram. It grants nothing, so the mark is not used up.
     pub(crate) fn sender(&self, mark: u32) -> Caller {
-        let Some(Shared { marks, .. }) = self.shared.as_deref() else { return Caller::Unknown };
+        let Some(marks) = self.marks() else { return Caller::Unknown };
         marks.lock().peek(mark).map_or(Caller::Unmarked, Caller::Known)
     }
 }

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{Context, SHA256};
 
+use crate::view::Root;
+
 /// A path can be made to lead anywhere; this cannot.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) struct FileId {
@@ -25,25 +27,28 @@ pub(crate) fn is_executable(path: &Path) -> bool {
     path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
 }
 
-/// A regular file on the host.
+/// A regular file on the host, or in a container.
 #[derive(Clone)]
 pub(super) struct Found {
     pub(super) path: PathBuf,
     /// With links followed.
     pub(super) real: PathBuf,
     pub(super) id: FileId,
-    metadata: Metadata,
+    /// Where this process reads it.
+    pub(super) outside: PathBuf,
+    pub(super) metadata: Metadata,
 }
 
 impl Found {
-    pub(super) fn at(path: &Path) -> Option<Self> {
-        let metadata = path.metadata().ok().filter(Metadata::is_file)?;
-        Some(Self {
-            path: path.to_owned(),
-            real: path.canonicalize().ok()?,
-            id: FileId::from(&metadata),
-            metadata,
-        })
+    pub(super) fn at(root: &Root, path: &Path) -> Option<Self> {
+        let metadata = root.reach(path)?.metadata().ok().filter(Metadata::is_file)?;
+        let real = root.real(path)?;
+        let (id, outside) = (FileId::from(&metadata), root.outside(&real));
+        Some(Self { path: path.to_owned(), real, id, outside, metadata })
+    }
+
+    pub(super) fn executable_at(root: &Root, path: &Path) -> Option<Self> {
+        Self::at(root, path).filter(|file| file.metadata.mode() & 0o111 != 0)
     }
 }
 
@@ -72,9 +77,10 @@ impl OpenFile {
         })
     }
 
-    /// Whether the host has this very file at the path that the cell shows.
-    pub(super) fn is_where_it_seems(&self) -> bool {
-        self.path.metadata().is_ok_and(|file| FileId::from(&file) == self.id)
+    /// Whether `root` has this very file at the path that the process shows.
+    pub(super) fn is_where_it_seems(&self, root: &Root) -> bool {
+        let file = root.reach(&self.path).and_then(|path| path.metadata().ok());
+        file.is_some_and(|file| FileId::from(&file) == self.id)
     }
 }
 
@@ -89,22 +95,31 @@ pub(super) enum Pin {
     /// For any other. No process can set this time, so it shows a write through a hard link,
     /// and an inode number that has passed to a new file.
     Changed(i64, i64),
+    /// For a file that a container can write, which may be any of its image: too many to read.
+    Untouched(FileId, i64, i64),
 }
 
 impl Pin {
     pub(super) fn content(file: &Found) -> Self {
         let length = file.metadata.len();
-        Self::Content { length, digest: digest(&file.real, length).ok() }
+        Self::Content { length, digest: digest(&file.outside, length).ok() }
     }
 
     pub(super) fn change_time(file: &Found) -> Self {
         Self::Changed(file.metadata.ctime(), file.metadata.ctime_nsec())
     }
 
+    pub(super) fn untouched(file: &Found) -> Self {
+        Self::Untouched(file.id, file.metadata.ctime(), file.metadata.ctime_nsec())
+    }
+
     pub(super) fn holds_for(&self, file: &OpenFile) -> bool {
         match self {
             Self::Changed(seconds, nanos) => {
                 (*seconds, *nanos) == (file.metadata.ctime(), file.metadata.ctime_nsec())
+            }
+            Self::Untouched(id, seconds, nanos) => {
+                *id == file.id && Self::Changed(*seconds, *nanos).holds_for(file)
             }
             Self::Content { length, digest: pinned } => {
                 *length == file.metadata.len()

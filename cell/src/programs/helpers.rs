@@ -1,14 +1,14 @@
 //! The programs that a tool starts to do its own work. They count as the tool when it started them.
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use walkdir::WalkDir;
-
-use super::file::{Found, is_executable};
+use super::file::Found;
 use super::lookup::{Lookup, version_manager};
-use crate::view::{Layout, rustup_home};
+use crate::view::{Layout, Root};
+
+/// An image can make a helpers' directory of any size. Files past this many are not trusted.
+const HELPER_LIMIT: usize = 200_000;
 
 pub(super) struct Helpers {
     /// The real paths of helpers, or of directories that hold only them.
@@ -21,14 +21,14 @@ impl Helpers {
     pub(super) fn of(tool: &Found, is_script: bool, lookup: &Lookup) -> Self {
         let name = tool.path.file_name().unwrap_or_default().to_string_lossy();
         let mut places = private_directories(&tool.real);
-        places.extend(npm_package(&tool.real));
+        places.extend(npm_package(&tool.real, &lookup.root));
         if tool.real.ends_with("git") {
             places.extend(
                 ["ssh", "git-lfs"].iter().filter_map(|name| lookup.every(name).next()).map(|it| it.real),
             );
         }
         if name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') == "pip" {
-            places.extend(pip_package(&tool.real));
+            places.extend(pip_package(&tool.real, &lookup.root));
         }
         if let Some(manager) = version_manager(&tool.path) {
             places.extend(["bin", "libexec"].map(|part| manager.join(part)));
@@ -37,11 +37,11 @@ impl Helpers {
                 lookup.every(&name).find(|other| version_manager(&other.path).is_none()).map(|it| it.real),
             );
         }
-        if Found::at(&tool.path.with_file_name("rustup")).is_some_and(|rustup| rustup.id == tool.id) {
-            places.extend(behind_rustup(&name));
+        if lookup.file(&tool.path.with_file_name("rustup")).is_some_and(|rustup| rustup.id == tool.id) {
+            places.extend(behind_rustup(&name, lookup));
         }
         Self {
-            places: places.iter().filter_map(|place| place.canonicalize().ok()).collect(),
+            places: places.iter().filter_map(|place| lookup.root.real(place)).collect(),
             wrapped: tool.path.file_name().filter(|_| is_script).map(OsString::from),
         }
     }
@@ -57,12 +57,9 @@ impl Helpers {
 
     /// The helpers that the cell could overwrite.
     pub(super) fn writable_files(&self, layout: &Layout) -> Vec<Found> {
-        let entries =
-            self.places.iter().filter(|place| layout.is_writable(place)).flat_map(WalkDir::new).flatten();
-        entries
-            .filter(|entry| is_executable(entry.path()))
-            .filter_map(|entry| Found::at(entry.path()))
-            .collect()
+        let (root, places) = (layout.root(), self.places.iter().filter(|place| layout.is_writable(place)));
+        let entries = places.flat_map(|place| root.walk(place, usize::MAX)).take(HELPER_LIMIT);
+        entries.filter_map(|path| Found::executable_at(root, &path)).collect()
     }
 }
 
@@ -88,7 +85,7 @@ fn private_directories(tool: &Path) -> Vec<PathBuf> {
 }
 
 /// The package that a command comes from, and the packages that hold its binary for each platform.
-fn npm_package(tool: &Path) -> Vec<PathBuf> {
+fn npm_package(tool: &Path, root: &Root) -> Vec<PathBuf> {
     let is_package = |directory: &&Path| {
         let mut above = directory.iter().rev().skip(1).map(|name| name.as_encoded_bytes());
         let parent = above.next().unwrap_or_default();
@@ -96,14 +93,14 @@ fn npm_package(tool: &Path) -> Vec<PathBuf> {
     };
     let Some(package) = tool.ancestors().skip(1).find(is_package) else { return Vec::new() };
     let platform = format!("{}-linux", package.file_name().unwrap_or_default().display());
-    let mut packages = entries_starting_with(package.parent().unwrap_or(package), &platform);
+    let mut packages = entries_starting_with(root, package.parent().unwrap_or(package), &platform);
     packages.push(package.to_owned());
     packages
 }
 
 /// To fetch what a build needs, pip runs a script in its own package.
-fn pip_package(pip: &Path) -> Vec<PathBuf> {
-    let pythons = entries_starting_with(&pip.parent().unwrap_or(pip).with_file_name("lib"), "python");
+fn pip_package(pip: &Path, root: &Root) -> Vec<PathBuf> {
+    let pythons = entries_starting_with(root, &pip.parent().unwrap_or(pip).with_file_name("lib"), "python");
     pythons
         .iter()
         .flat_map(|python| ["site-packages/pip", "dist-packages/pip"].map(|it| python.join(it)))
@@ -111,18 +108,15 @@ fn pip_package(pip: &Path) -> Vec<PathBuf> {
 }
 
 /// `cargo`, `cargo-clippy` and so on, in every toolchain.
-fn behind_rustup(name: &str) -> Vec<PathBuf> {
-    let toolchains =
-        rustup_home().map(|home| entries_starting_with(&home.join("toolchains"), "")).unwrap_or_default();
-    toolchains.iter().flat_map(|toolchain| entries_starting_with(&toolchain.join("bin"), name)).collect()
+fn behind_rustup(name: &str, Lookup { root, paths }: &Lookup) -> Vec<PathBuf> {
+    let toolchains = paths.rustup_home.iter().flat_map(|home| root.entries(&home.join("toolchains")));
+    toolchains.flat_map(|toolchain| entries_starting_with(root, &toolchain.join("bin"), name)).collect()
 }
 
-fn entries_starting_with(directory: &Path, prefix: &str) -> Vec<PathBuf> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+fn entries_starting_with(root: &Root, directory: &Path, prefix: &str) -> Vec<PathBuf> {
+    let mut entries = root.entries(directory);
+    entries.retain(|entry| entry.file_name().unwrap_or_default().to_string_lossy().starts_with(prefix));
     entries
-        .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-        .map(|entry| entry.path())
-        .collect()
 }
 
 #[cfg(test)]
@@ -131,7 +125,9 @@ mod tests {
 
     #[test]
     fn helpers_are_sought_only_in_the_tools_own_places() {
-        let places = |tool: &str| [private_directories(tool.as_ref()), npm_package(tool.as_ref())].concat();
+        let places = |tool: &str| {
+            [private_directories(tool.as_ref()), npm_package(tool.as_ref(), &Root::default())].concat()
+        };
         assert!(places("/usr/bin/git").contains(&"/usr/lib/git-core".into()));
         assert!(places("/usr/bin/apt-get").contains(&"/usr/lib/apt/methods".into()));
         assert!(

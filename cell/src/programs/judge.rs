@@ -9,7 +9,7 @@ use cellgate_policy_lang::Program;
 
 use super::claims::{Claims, Taint};
 use super::script::Language;
-use super::{Named, OpenFile, Programs, taint};
+use super::{ENV, Named, OpenFile, Programs, taint};
 use crate::view::Layout;
 
 /// How many launchers a record names. A rule's `children` reach any depth.
@@ -107,14 +107,15 @@ impl<'a> Case<'a> {
         let file = &self.start.executable;
         let named = self.named(file).filter(|named| named.interpreter.is_none());
         let globs = self.programs.globs.iter();
-        let globs = globs.filter(|glob| glob.matches_path(&file.path) && file.is_where_it_seems());
+        let globs =
+            globs.filter(|glob| glob.matches_path(&file.path) && file.is_where_it_seems(self.layout.root()));
         Claims::sound(named.iter().flat_map(|named| &named.selectors).chain(globs))
             .and(self.helper_claims(file))
     }
 
     fn script_claims(&self, script: &Script<'_>) -> Claims {
         let mut claims = Claims::sound(script.named.iter().flat_map(|named| &named.selectors));
-        if self.language.is_some() && self.start.executable.is_where_it_seems() {
+        if self.language.is_some() && self.start.executable.is_where_it_seems(self.layout.root()) {
             claims = claims.and(self.helper_claims(&script.file));
         }
         claims.checked(|| {
@@ -129,7 +130,7 @@ impl<'a> Case<'a> {
         self.launcher.is.only(|selector| {
             let mut helpers = self.programs.helpers.iter().filter(|(tool, _)| tool == selector);
             helpers.any(|(_, helpers)| is_env(&file.path) || helpers.include(&file.path))
-                && file.is_where_it_seems()
+                && file.is_where_it_seems(self.layout.root())
         })
     }
 
@@ -193,7 +194,6 @@ impl<'a> Case<'a> {
     }
 }
 
-/// `#!/usr/bin/env` puts this program between a tool and its helper scripts.
 fn is_env(path: &Path) -> bool {
-    path == "/usr/bin/env" || path == "/bin/env"
+    ENV.iter().any(|env| path == *env)
 }

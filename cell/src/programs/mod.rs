@@ -21,10 +21,14 @@ use self::file::{Found, Pin};
 use self::helpers::Helpers;
 pub(crate) use self::judge::{Identified, Start};
 use self::lookup::Lookup;
+pub(crate) use self::lookup::ToolPaths;
 pub(crate) use self::renew::Circumstances;
 use self::script::Interpreter;
 pub(crate) use self::script::interpreter_path;
 use crate::view::Layout;
+
+/// `#!/usr/bin/env` puts this program between a tool and its helper scripts.
+const ENV: [&str; 2] = ["/usr/bin/env", "/bin/env"];
 
 /// The programs that a policy names, as installed on this host.
 #[derive(Default)]
@@ -59,8 +63,21 @@ impl Programs {
     }
 
     pub(crate) fn within(policy: &Policy, layout: &Layout) -> Self {
-        let mut programs = Self { lookup: Lookup::outside_writable(layout), ..Self::default() };
-        for selector in policy.selectors() {
+        Self::find(policy.selectors(), ToolPaths::of_owner(), layout)
+    }
+
+    /// In the container's own files, before any of its code has run.
+    pub(crate) fn in_container(selectors: &[Selector], paths: ToolPaths, layout: &Layout) -> Self {
+        let mut programs = Self::find(selectors, paths, layout);
+        for env in ENV.iter().filter_map(|env| Found::at(layout.root(), env.as_ref())) {
+            programs.pin(&env, layout);
+        }
+        programs
+    }
+
+    fn find(selectors: &[Selector], paths: ToolPaths, layout: &Layout) -> Self {
+        let mut programs = Self { lookup: Lookup::outside_writable(paths, layout), ..Self::default() };
+        for selector in selectors {
             let found = programs.lookup.selector(selector);
             if matches!(selector.kind(), SelectorKind::Glob) {
                 programs.globs.push(selector.clone());
@@ -76,7 +93,7 @@ impl Programs {
     }
 
     fn add(&mut self, selector: &Selector, file: &Found, layout: &Layout) {
-        let interpreter = Interpreter::of(&file.real, &self.lookup);
+        let interpreter = Interpreter::of(file, &self.lookup);
         let helpers = Helpers::of(file, interpreter.is_some(), &self.lookup);
         let interpreters = interpreter.iter().flat_map(|interpreter| &interpreter.files);
         // A cell could have written the `#!` line of a script in a writable directory.
@@ -100,7 +117,8 @@ impl Programs {
 
     fn pin(&mut self, file: &Found, layout: &Layout) {
         if layout.is_writable(&file.real) {
-            self.writable_pins.entry(file.real.clone()).or_insert_with(|| Pin::content(file));
+            let pin = if layout.root().is_the_hosts() { Pin::content } else { Pin::untouched };
+            self.writable_pins.entry(file.real.clone()).or_insert_with(|| pin(file));
         } else {
             self.pins.insert(file.id, Pin::change_time(file));
         }
@@ -132,13 +150,12 @@ impl Programs {
     /// How a cell would see this program if it were started directly. `None` if it is not installed.
     pub fn identify(&self, name_or_path: &str) -> Option<Program> {
         let file = if name_or_path.contains('/') {
-            Found::at(name_or_path.as_ref())?
+            self.lookup.file(name_or_path.as_ref())?
         } else {
             self.lookup.every(name_or_path).next()?
         };
         let matched = self.named.get(&file.id).map(|named| named.selectors.clone()).unwrap_or_default();
-        let interpreter =
-            Interpreter::of(&file.real, &self.lookup).and_then(|it| it.files.into_iter().next());
+        let interpreter = Interpreter::of(&file, &self.lookup).and_then(|it| it.files.into_iter().next());
         Some(match interpreter {
             Some(interpreter) => {
                 // A rule that names the interpreter covers every script.

@@ -3,6 +3,7 @@
 //! The cell has had time to prepare for this, so nothing that it could have touched is believed.
 
 use std::ffi::OsString;
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -56,17 +57,20 @@ impl Programs {
 
     /// False if the file cannot be trusted.
     fn add_late(&mut self, selector: &Selector, file: &Found, layout: &Layout, started: SystemTime) -> bool {
-        let is_direct = |path: &Path| !Trail::of(path).detours().any(|step| layout.is_writable(step));
+        let is_direct =
+            |path: &Path| !Trail::under(layout.root(), path).detours().any(|step| layout.is_writable(step));
         // Another name for a file that was pinned at the start.
         if let Some(named) = self.replaceable.get(&file.path).and_then(|id| self.named.get_mut(id)) {
             named.selectors.push(selector.clone());
             return true;
         }
         let is_sound = |file: &Found| {
-            is_direct(&file.path) && !layout.is_writable(&file.real) && !was_rewritten(&file.real, started)
+            is_direct(&file.path)
+                && !layout.is_writable(&file.real)
+                && !was_rewritten(&file.metadata, started)
         };
         let has_sound_interpreter =
-            || Interpreter::of(&file.real, &self.lookup).is_none_or(|it| it.files.iter().all(is_sound));
+            || Interpreter::of(file, &self.lookup).is_none_or(|it| it.files.iter().all(is_sound));
         let is_trusted = is_sound(file) && has_sound_interpreter();
         if is_trusted {
             self.add(selector, file, layout);
@@ -76,8 +80,7 @@ impl Programs {
 }
 
 /// A read-only file may have a hard link where the cell can write. One that is new has none.
-fn was_rewritten(path: &Path, started: SystemTime) -> bool {
-    let Ok(file) = path.metadata() else { return true };
+fn was_rewritten(file: &Metadata, started: SystemTime) -> bool {
     let changed = Duration::new(file.ctime().unsigned_abs(), file.ctime_nsec().try_into().unwrap_or(0));
     SystemTime::UNIX_EPOCH + changed >= started && !file.created().is_ok_and(|born| born >= started)
 }

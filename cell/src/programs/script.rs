@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::file::{FileId, Found};
-use super::lookup::{Lookup, with_versions};
+use super::lookup::Lookup;
 
 /// The kernel reads no more of a `#!` line than this.
 const FIRST_LINE_LIMIT: u64 = 256;
@@ -84,10 +84,11 @@ pub(super) struct Interpreter {
 
 impl Interpreter {
     /// `None` if the file is not a script.
-    pub(super) fn of(script: &Path, lookup: &Lookup) -> Option<Self> {
+    pub(super) fn of(script: &Found, lookup: &Lookup) -> Option<Self> {
+        let with_versions = |file| lookup.with_versions(file);
         let by_name = |name: &str| lookup.every(name).flat_map(with_versions).collect::<Vec<_>>();
-        let Some((program, argument)) = first_line(script) else {
-            let extension = script.extension().and_then(OsStr::to_str)?;
+        let Some((program, argument)) = first_line(&script.outside) else {
+            let extension = script.real.extension().and_then(OsStr::to_str)?;
             let language = LANGUAGES.iter().find(|language| language.extensions.contains(&extension))?;
             return Some(Self {
                 files: language.names.iter().flat_map(|name| by_name(name)).collect(),
@@ -101,7 +102,7 @@ impl Interpreter {
             return Some(Self { files, options: words.map(OsString::from).collect() });
         }
         let options = (!argument.is_empty()).then(|| argument.into()).into_iter().collect();
-        Some(Self { files: Found::at(&program).into_iter().flat_map(with_versions).collect(), options })
+        Some(Self { files: lookup.file(&program).into_iter().flat_map(with_versions).collect(), options })
     }
 
     pub(super) fn is(&self, executable: FileId) -> bool {

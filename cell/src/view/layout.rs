@@ -1,5 +1,7 @@
 //! What is mounted where. Shared files keep the paths that they have on the host.
 
+mod container;
+
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -10,7 +12,7 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::{READ_ONLY, Trail, WRITABLE};
+use super::{READ_ONLY, Root, Trail, WRITABLE};
 use crate::CellError;
 
 /// Shared read-only where they exist.
@@ -91,6 +93,8 @@ pub(crate) struct Layout {
     links: BTreeMap<PathBuf, PathBuf>,
     home: PathBuf,
     start: PathBuf,
+    #[serde(skip)]
+    root: Root,
 }
 
 impl Layout {
@@ -117,6 +121,7 @@ impl Layout {
             links: BTreeMap::from([("/var/run".into(), "../run".into())]),
             home: SPARE_HOME.into(),
             start: SPARE_HOME.into(),
+            root: Root::default(),
         };
         for trail in SYSTEM.iter().map(|path| Trail::of(path.as_ref())).filter(|trail| trail.exists) {
             layout.share(&trail, Mount::System);
@@ -211,6 +216,10 @@ impl Layout {
         Ok(())
     }
 
+    pub(crate) fn root(&self) -> &Root {
+        &self.root
+    }
+
     pub(crate) fn home(&self) -> &Path {
         &self.home
     }
@@ -274,7 +283,9 @@ impl Layout {
 
     /// Follows a path that the cell chose. It must learn nothing about the rest of the host from it.
     pub(crate) fn trail(&self, path: &Path) -> Trail {
-        Trail::among(path, &|entry| self.shows(entry) || self.is_anchored(entry))
+        Trail::among(path, &|entry| {
+            (self.shows(entry) || self.is_anchored(entry)).then(|| self.root.outside(entry))
+        })
     }
 
     /// Whether the cell can make the trail lead somewhere else.

@@ -3,6 +3,11 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use super::Root;
+
+/// Where this process finds an entry, unless it is to count as missing.
+type Locate<'a> = &'a dyn Fn(&Path) -> Option<PathBuf>;
+
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 
@@ -18,39 +23,43 @@ pub(crate) struct Trail {
 
 impl Trail {
     pub(crate) fn of(path: &Path) -> Self {
-        Self::among(path, &|_| true)
+        Self::under(&Root::default(), path)
     }
 
-    /// As if only the entries that `is_visible` accepts existed.
-    pub(super) fn among(path: &Path, is_visible: &dyn Fn(&Path) -> bool) -> Self {
+    pub(crate) fn under(root: &Root, path: &Path) -> Self {
+        Self::among(path, &|entry| Some(root.outside(entry)))
+    }
+
+    pub(super) fn among(path: &Path, locate: Locate<'_>) -> Self {
         let mut trail = Self { steps: Vec::new(), links: Vec::new(), end: "/".into(), exists: false };
-        trail.exists = std::path::absolute(path).is_ok_and(|path| trail.follow(&path, is_visible).is_some());
+        trail.exists = std::path::absolute(path).is_ok_and(|path| trail.follow(&path, locate).is_some());
         trail
     }
 
-    fn follow(&mut self, path: &Path, is_visible: &dyn Fn(&Path) -> bool) -> Option<()> {
+    fn follow(&mut self, path: &Path, locate: Locate<'_>) -> Option<()> {
         for component in path.components() {
             match component {
                 Component::RootDir => self.end = "/".into(),
                 Component::ParentDir => _ = self.end.pop(),
-                Component::Normal(name) => self.enter(name.as_ref(), is_visible)?,
+                Component::Normal(name) => self.enter(name.as_ref(), locate)?,
                 Component::CurDir | Component::Prefix(_) => {}
             }
         }
         Some(())
     }
 
-    fn enter(&mut self, name: &Path, is_visible: &dyn Fn(&Path) -> bool) -> Option<()> {
+    fn enter(&mut self, name: &Path, locate: Locate<'_>) -> Option<()> {
         self.end.push(name);
-        let is_link = is_visible(&self.end).then(|| fs::symlink_metadata(&self.end))?.ok()?.is_symlink();
+        let entry = locate(&self.end)?;
+        let is_link = fs::symlink_metadata(&entry).ok()?.is_symlink();
         self.steps.push(self.end.clone());
         if !is_link {
             return Some(());
         }
-        let target = fs::read_link(&self.end).ok().filter(|_| self.links.len() < MAX_LINKS)?;
+        let target = fs::read_link(&entry).ok().filter(|_| self.links.len() < MAX_LINKS)?;
         self.links.push((self.end.clone(), target.clone()));
         self.end.pop();
-        self.follow(&target, is_visible)
+        self.follow(&target, locate)
     }
 
     /// The steps that are not simply the directories above the end.

@@ -1,0 +1,76 @@
+//! Who called `connect`, in a cell that is one container or a pod of them.
+//!
+//! Each container has its own files, and so its own programs. Its runtime installs one filter for
+//! the first process and another for each `exec`. All issue marks for the one network.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+use cellgate_policy_lang::{Policy, Selector};
+use parking_lot::Mutex;
+use rustix::process::Pid;
+
+use super::images::Images;
+use super::marks::Marks;
+use super::{Identity, Shared, Watcher};
+use crate::Programs;
+use crate::programs::ToolPaths;
+use crate::sys::confine::Listener;
+use crate::view::Layout;
+
+pub(crate) struct Containers {
+    pub(super) marks: Arc<Mutex<Marks>>,
+    members: Mutex<Members>,
+}
+
+struct Members {
+    selectors: Vec<Selector>,
+    /// By the runtime's id. Each lasts as long as one of its filters has processes.
+    running: HashMap<String, Weak<Shared>>,
+}
+
+impl Containers {
+    pub(crate) fn new(policy: &Policy) -> Arc<Self> {
+        let members = Members { selectors: policy.selectors().to_vec(), running: HashMap::new() };
+        Arc::new(Self { marks: Arc::default(), members: Mutex::new(members) })
+    }
+
+    pub(crate) fn identity(self: &Arc<Self>) -> Identity {
+        Identity { containers: Some(Arc::clone(self)), ..Identity::unavailable() }
+    }
+
+    /// Resolves the programs of a container that has run none yet: `first` waits in `execve`.
+    pub(crate) fn admit(&self, id: &str, first: Pid, paths: ToolPaths, listener: OwnedFd) -> io::Result<()> {
+        let mut members = self.members.lock();
+        let layout = Layout::of_container(first)?;
+        let programs = Programs::in_container(&members.selectors, paths, &layout);
+        // The host's, since a container may cover its own.
+        let proc = File::open("/proc")?.into();
+        let images = Mutex::new(Images::new(first, proc, programs, layout)?);
+        let shared = Arc::new(Shared { marks: Arc::clone(&self.marks), images });
+        members.running.retain(|_, other| other.strong_count() > 0);
+        members.running.insert(id.to_owned(), Arc::downgrade(&shared));
+        watch(listener, shared)
+    }
+
+    /// A later process is judged against the files as they were when its container started.
+    pub(crate) fn join(&self, id: &str, listener: OwnedFd) -> io::Result<()> {
+        let shared = self.members.lock().running.get(id).and_then(Weak::upgrade);
+        watch(listener, shared.ok_or(io::Error::other("this gateway did not see the container start"))?)
+    }
+
+    pub(super) fn adopt(&self, policy: &Policy) -> Vec<String> {
+        let mut members = self.members.lock();
+        members.selectors = policy.selectors().to_vec();
+        let running = members.running.values().filter_map(Weak::upgrade);
+        running.flat_map(|shared| shared.images.lock().adopt(policy)).collect()
+    }
+}
+
+fn watch(listener: OwnedFd, shared: Arc<Shared>) -> io::Result<()> {
+    let watcher = Watcher { listener: Listener::new(listener), shared };
+    std::thread::Builder::new().name("identity".into()).spawn(move || watcher.run()).map(drop)
+}
