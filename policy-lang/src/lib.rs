@@ -43,7 +43,7 @@ pub use secret::{
     AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
     PlaceholderFile, Secret, SecretKind, SecretSource,
 };
-pub use settings::{CellSettings, ParentProxy, UpstreamSettings};
+pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, UpstreamSettings};
 pub use source::Source;
 pub use text::printable;
 

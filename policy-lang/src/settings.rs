@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
 
 use crate::pattern::HostPattern;
-use crate::{Host, Origin, Secret};
+use crate::{Host, Origin, Secret, Selector};
 
 /// What a cell may see and do, apart from its network rules.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -19,6 +21,38 @@ pub struct CellSettings {
     pub(crate) nested_sandbox: bool,
     pub(crate) publish: Vec<u16>,
     pub(crate) address_pool: Ipv4Net,
+    pub(crate) exec: Option<Vec<Selector>>,
+    pub(crate) write_git_settings: bool,
+    pub(crate) limits: CellLimits,
+    pub(crate) recording: Recording,
+}
+
+/// How much a cell may use. What is `None` is not limited.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct CellLimits {
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// Processes and threads at one time.
+    pub processes: Option<u64>,
+    /// How many processors it may keep busy.
+    pub cpus: Option<u64>,
+    /// Bytes in each of its in-memory directories.
+    pub scratch: Option<u64>,
+    /// From the start of its command.
+    pub lifetime: Option<Duration>,
+}
+
+/// What is recorded of a cell, besides its traffic and the programs that it starts.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Recording {
+    /// Each program's arguments.
+    pub arguments: bool,
+    /// What it creates, changes and removes in the writable directories.
+    pub changes: bool,
+    /// Which of the owner's files it opens for reading.
+    pub reads: bool,
 }
 
 /// How origins are reached and verified.
@@ -75,6 +109,26 @@ impl CellSettings {
     /// The range that the cell's DNS answers from.
     pub fn address_pool(&self) -> Ipv4Net {
         self.address_pool
+    }
+
+    /// The only programs that may start. `None` if any may.
+    pub fn exec(&self) -> Option<&[Selector]> {
+        self.exec.as_deref()
+    }
+
+    /// Whether the cell may change the hooks and settings of a git repository.
+    pub fn write_git_settings(&self) -> bool {
+        self.write_git_settings
+    }
+
+    /// How much it may use.
+    pub fn limits(&self) -> CellLimits {
+        self.limits
+    }
+
+    /// What is recorded of it.
+    pub fn recording(&self) -> Recording {
+        self.recording
     }
 }
 

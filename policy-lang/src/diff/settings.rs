@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Direction, Finding, Topic};
-use crate::{CellSettings, ParentProxy, Policy, UpstreamSettings};
+use crate::{CellLimits, CellSettings, ParentProxy, Policy, Recording, UpstreamSettings};
 
 /// Whether a setting lets a cell do more is known for some; a change in any other may widen.
 #[derive(Eq, Ord, PartialEq, PartialOrd)]
@@ -56,8 +56,20 @@ fn compare_secrets(old: &Policy, new: &Policy) -> Vec<Finding> {
 
 /// The structs are taken apart in full, so that a new setting cannot be left out by mistake.
 fn settings(policy: &Policy) -> BTreeSet<Setting> {
-    let CellSettings { read, write, write_is_default, env, home, nested_sandbox, publish, address_pool } =
-        &policy.cell;
+    let CellSettings {
+        read,
+        write,
+        write_is_default,
+        env,
+        home,
+        nested_sandbox,
+        publish,
+        address_pool,
+        exec,
+        write_git_settings,
+        limits,
+        recording,
+    } = &policy.cell;
     let UpstreamSettings { ca_files, proxy } = &policy.upstream;
     let mut permissions = Vec::new();
     for (key, paths) in [
@@ -76,9 +88,13 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     permissions.extend(env.iter().map(|name| format!("[cell] env = {name}")));
     permissions.extend(publish.iter().map(|port| format!("[cell] publish = {port}")));
     permissions.extend(nested_sandbox.then(|| "[cell] nested_sandbox = true".to_owned()));
+    permissions.extend(write_git_settings.then(|| "[cell] write_git_settings = true".to_owned()));
+    permissions.extend(unrecorded(*recording));
 
     let mut others = vec![format!("[cell] address_pool = {address_pool}")];
     others.extend(policy.log.described());
+    others.extend(exec.iter().map(|programs| format!("[cell] exec = {programs:?}")));
+    others.extend(limits_set(*limits));
     if let Some(ParentProxy { origin, secret, direct }) = proxy {
         others.push(format!("[upstream] proxy = http://{origin}"));
         others.extend(secret.iter().map(|secret| format!("[upstream] proxy_secret = {}", secret.name())));
@@ -86,4 +102,16 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     }
     let permissions = permissions.into_iter().map(|text| Setting { text, is_permission: true });
     permissions.chain(others.into_iter().map(|text| Setting { text, is_permission: false })).collect()
+}
+
+fn unrecorded(Recording { arguments, changes, reads }: Recording) -> impl Iterator<Item = String> {
+    let kinds = [("arguments", arguments), ("changes", changes), ("reads", reads)];
+    kinds.into_iter().filter(|(_, is_on)| !is_on).map(|(kind, _)| format!("[cell] record_{kind} = false"))
+}
+
+fn limits_set(limits: CellLimits) -> impl Iterator<Item = String> {
+    let CellLimits { memory, processes, cpus, scratch, lifetime } = limits;
+    let numbers = [("memory", memory), ("processes", processes), ("cpus", cpus), ("scratch", scratch)];
+    let numbers = numbers.into_iter().filter_map(|(key, value)| Some(format!("[cell] {key} = {}", value?)));
+    numbers.chain(lifetime.map(|lifetime| format!("[cell] lifetime = {}s", lifetime.as_secs())))
 }

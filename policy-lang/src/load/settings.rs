@@ -3,7 +3,9 @@
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use bytesize::ByteSize;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::document::{Report, Table, Value};
@@ -11,11 +13,17 @@ use super::draft::items;
 use super::{paths, words};
 use crate::diagnostic::Mistake;
 use crate::pattern::{HostPattern, PortRange, parse_network};
+use crate::secret::read::duration;
 use crate::source::Place;
-use crate::{CellSettings, Origin, ParentProxy, Secret, UpstreamSettings};
+use crate::{CellLimits, CellSettings, Origin, ParentProxy, Recording, Secret, Selector, UpstreamSettings};
 
 const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 const MAX_PUBLISHED_RANGE: u16 = 256;
+/// Less than this would not let a shell start, and is more likely a forgotten unit.
+const LEAST_MEMORY: ByteSize = ByteSize::mib(16);
+const LEAST_SCRATCH: ByteSize = ByteSize::mib(1);
+/// The most process ids that Linux has.
+const LARGEST_COUNT: u64 = 1 << 22;
 
 #[derive(Default)]
 pub(super) struct CellDraft {
@@ -27,6 +35,16 @@ pub(super) struct CellDraft {
     nested_sandbox: Single<bool>,
     publish: Vec<u16>,
     address_pool: Single<Ipv4Net>,
+    exec: Option<(Vec<Selector>, Place)>,
+    write_git_settings: Single<bool>,
+    memory: Single<u64>,
+    processes: Single<u64>,
+    cpus: Single<u64>,
+    scratch: Single<u64>,
+    lifetime: Single<Duration>,
+    record_arguments: Single<bool>,
+    record_changes: Single<bool>,
+    record_reads: Single<bool>,
 }
 
 #[derive(Default)]
@@ -60,11 +78,25 @@ impl CellDraft {
         set_once(&mut self.home, table.take("home"), path);
         set_once(&mut self.nested_sandbox, table.take("nested_sandbox"), Value::flag);
         set_once(&mut self.address_pool, table.take("address_pool"), |value| value.parse(address_pool));
-        table.refuse_unbuilt(
-            "exec",
-            "remove it: `programs` in each rule says which programs may use the network",
-        );
+        if let Some(list) = table.take("exec") {
+            let (programs, _) = self.exec.get_or_insert((Vec::new(), list.place()));
+            programs.extend(list.items().into_iter().filter_map(|item| item.parse(startable)));
+        }
+        set_once(&mut self.write_git_settings, table.take("write_git_settings"), Value::flag);
+        self.read_limits(&mut table);
+        set_once(&mut self.record_arguments, table.take("record_arguments"), Value::flag);
+        set_once(&mut self.record_changes, table.take("record_changes"), Value::flag);
+        set_once(&mut self.record_reads, table.take("record_reads"), Value::flag);
         table.finish();
+    }
+
+    fn read_limits(&mut self, table: &mut Table<'_>) {
+        let size = |least| move |value: Value<'_>| value.parse_number(|text| size_from(least, text));
+        set_once(&mut self.memory, table.take("memory"), size(LEAST_MEMORY));
+        set_once(&mut self.processes, table.take("processes"), |value| value.parse_number(count));
+        set_once(&mut self.cpus, table.take("cpus"), |value| value.parse_number(count));
+        set_once(&mut self.scratch, table.take("scratch"), size(LEAST_SCRATCH));
+        set_once(&mut self.lifetime, table.take("lifetime"), |value| value.parse(lifetime));
     }
 
     pub(super) fn finish(self, report: &Report) -> CellSettings {
@@ -76,15 +108,34 @@ impl CellDraft {
                 Vec::new()
             }
         });
+        let nested_sandbox = value_of(self.nested_sandbox).unwrap_or(false);
+        if let Some((_, place)) = self.exec.as_ref().filter(|_| nested_sandbox) {
+            let cause = "`exec` cannot hold in a cell that may mount files, as `nested_sandbox` lets it";
+            report.push(Mistake::new(cause, "remove one of the two").error_at(place));
+        }
         CellSettings {
             read: distinct(self.read),
             write: distinct(write),
             write_is_default,
             env: distinct(self.env),
-            home: self.home.map(|(home, _)| home),
-            nested_sandbox: self.nested_sandbox.is_some_and(|(allowed, _)| allowed),
+            home: value_of(self.home),
+            nested_sandbox,
             publish: distinct(self.publish),
-            address_pool: self.address_pool.map_or(DEFAULT_POOL, |(pool, _)| pool),
+            address_pool: value_of(self.address_pool).unwrap_or(DEFAULT_POOL),
+            exec: value_of(self.exec).map(distinct),
+            write_git_settings: value_of(self.write_git_settings).unwrap_or(false),
+            limits: CellLimits {
+                memory: value_of(self.memory),
+                processes: value_of(self.processes),
+                cpus: value_of(self.cpus),
+                scratch: value_of(self.scratch),
+                lifetime: value_of(self.lifetime),
+            },
+            recording: Recording {
+                arguments: value_of(self.record_arguments).unwrap_or(false),
+                changes: value_of(self.record_changes).unwrap_or(true),
+                reads: value_of(self.record_reads).unwrap_or(false),
+            },
         }
     }
 }
@@ -136,6 +187,40 @@ pub(super) fn set_once<'a, T: PartialEq>(
             ));
         }
         _ => *slot = Some((new, value.place())),
+    }
+}
+
+fn value_of<T>(setting: Single<T>) -> Option<T> {
+    setting.map(|(value, _)| value)
+}
+
+fn startable(text: &str) -> Result<Selector, Mistake> {
+    if text == "*" {
+        return Err(Mistake::new("`exec` cannot list \"*\"", "leave `exec` out, and any program may start"));
+    }
+    Selector::parse(text)
+}
+
+fn size_from(least: ByteSize, text: &str) -> Result<u64, Mistake> {
+    let size = text.parse::<ByteSize>().ok().filter(|&size| size >= least && size <= ByteSize::pib(1));
+    size.map(|size| size.as_u64()).ok_or_else(|| {
+        Mistake::new(format!("`{text}` is not a size from {least} to 1 PiB"), "write one such as \"2 GiB\"")
+    })
+}
+
+fn count(text: &str) -> Result<u64, Mistake> {
+    text.parse().ok().filter(|count| (1..=LARGEST_COUNT).contains(count)).ok_or_else(|| {
+        let cause = format!("`{text}` is not a number from 1 to {LARGEST_COUNT}");
+        Mistake::new(cause, "leave the key out for no limit")
+    })
+}
+
+fn lifetime(text: &str) -> Result<Duration, Mistake> {
+    match duration(text)? {
+        Duration::ZERO => {
+            Err(Mistake::new("the cell would end at once", "leave `lifetime` out for no limit"))
+        }
+        lifetime => Ok(lifetime),
     }
 }
 

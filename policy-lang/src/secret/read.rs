@@ -44,7 +44,7 @@ pub(crate) fn secret(name: &str, mut table: Table<'_>) -> Option<Secret> {
     Some(Secret { name, source, kind, ttl, is_optional, inject, foreign, placeholder, env, file })
 }
 
-fn duration(text: &str) -> Result<Duration, Mistake> {
+pub(crate) fn duration(text: &str) -> Result<Duration, Mistake> {
     let units = [('s', 1), ('m', 60), ('h', 3600), ('d', 24 * 3600)];
     let seconds =
         |(unit, length): (char, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(length);
