@@ -2,11 +2,11 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::mem::take;
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cellgate_policy_lang::Policy;
 use parking_lot::Mutex;
@@ -16,10 +16,14 @@ use rustix::thread::UnshareFlags;
 use crate::account::Account;
 use crate::channel::{Channel, Descriptors};
 use crate::error::During;
+use crate::identity::Oversight;
 use crate::init::{self, Blueprint};
+use crate::limits::Cgroup;
+use crate::plan::Plan;
 use crate::session::{self, Streams};
-use crate::view::{self, Layout};
-use crate::{CellError, Exit, Identity, Network, Programs, Step, environment, remedy, sys};
+use crate::trajectory::Recorder;
+use crate::view::GitSettings;
+use crate::{Activity, ActivityKind, CellError, Exit, Identity, Network, Step, remedy, sys};
 
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWNET)
@@ -28,6 +32,8 @@ const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWIPC)
     .union(UnshareFlags::NEWUTS)
     .union(UnshareFlags::NEWCGROUP);
+
+const UNWATCHED: &str = "programs and files have no records, because the one seccomp listener is taken";
 
 /// Everything that a cell is made from.
 pub struct Declaration {
@@ -54,9 +60,15 @@ pub struct Declaration {
 /// A confined sandbox. Dropping it kills everything inside.
 pub struct Cell {
     init: Init,
+    /// After `init`, so that it is empty when it is dropped.
+    cgroup: Option<Cgroup>,
     identity: Identity,
+    /// Missing if the cell's programs cannot be watched.
+    recorder: Option<Arc<Mutex<Recorder>>>,
     inbound: Inbound,
     streams: Streams,
+    lifetime: Option<Duration>,
+    git: GitSettings,
     warnings: Vec<String>,
     pub(crate) shares_root_id: bool,
 }
@@ -66,39 +78,64 @@ impl Cell {
     ///
     /// The cell dies with the calling thread, so call this from one that lasts.
     pub fn create(declaration: Declaration) -> Result<(Self, Network), CellError> {
+        let mut limits = declaration.policy.cell().limits();
+        let cgroup = Cgroup::for_limits(&mut limits).during(Step::Limits)?;
         // Pid 1 wires the network while the view is planned here.
         let init = Init::start()?;
-        view::create_kept_home(&declaration.policy)?;
-        let mut layout = Layout::declared(&declaration.policy)?;
-        let programs = Programs::within(&declaration.policy, &layout);
-        view::share_tools(&mut layout, declaration.command.first(), programs.files());
-        let account = Account::choose(&layout).during(Step::MapIds)?;
-        let streams = Streams::of_this_process();
-        let policy = Arc::clone(&declaration.policy);
-        let blueprint = draw_blueprint(declaration, layout, &account, streams)?;
-        let mut warnings = view::warnings(&policy, &blueprint.layout, &blueprint.guards, &account);
-        warnings.extend(programs.warnings(&policy));
+        let Plan { blueprint, account, programs, startable, git, mut warnings } =
+            Plan::draw(declaration, limits)?;
 
         let sockets = init.expect_report()?;
+        cgroup.iter().try_for_each(|cgroup| cgroup.admit(init.pid)).during(Step::Limits)?;
         account.map_into(init.pid).during(Step::MapIds)?;
         init.send(&blueprint, &account).during(Step::StartInit)?;
         let mut handles = init.expect_report()?;
 
+        let Blueprint { layout, recording, streams, .. } = blueprint;
         let proc = handles.required().during(Step::Identity)?;
         let inbound = Inbound(Arc::new(Mutex::new(handles.required().during(Step::Sockets)?.into())));
-        let identity = match handles.next() {
-            Some(listener) => Identity::watch(listener, init.pid, proc, programs, blueprint.layout)
-                .during(Step::Identity)?,
+        let (identity, recorder) = match handles.next() {
+            Some(listener) => {
+                let recorder = Recorder::new(recording, layout.clone()).during(Step::Identity)?;
+                let recorder = Some(Arc::new(Mutex::new(recorder)));
+                let oversight = Oversight { recorder: recorder.clone(), startable };
+                let identity = Identity::watch(listener, init.pid, proc, programs, layout, oversight);
+                (identity.during(Step::Identity)?, recorder)
+            }
+            None if startable.is_some() => {
+                let why = "the one seccomp listener is taken; see `cellgate doctor`";
+                return Err(CellError::Unenforceable { key: "exec", why });
+            }
             None => {
                 warnings.push(remedy::LISTENER_TAKEN.to_owned());
-                Identity::unavailable()
+                (Identity::unavailable(), None)
             }
         };
         let network = Network::adopt(sockets, identity.clone()).during(Step::Sockets)?;
-        Ok((
-            Self { init, identity, inbound, streams, warnings, shares_root_id: account.shares_root_id() },
-            network,
-        ))
+        let (lifetime, shares_root_id) = (limits.lifetime, account.shares_root_id());
+        let cell = Self {
+            init,
+            cgroup,
+            identity,
+            recorder,
+            inbound,
+            streams,
+            lifetime,
+            git,
+            warnings,
+            shares_root_id,
+        };
+        Ok((cell, network))
+    }
+
+    /// Hands `sink` each thing that the cell does, in order, from now until [`Self::run`] returns.
+    ///
+    /// The cell's programs wait while `sink` runs, so a slow one slows them and loses nothing.
+    pub fn record(&self, mut sink: impl FnMut(Activity) + Send + 'static) {
+        match &self.recorder {
+            Some(recorder) => recorder.lock().send_to(Box::new(sink)),
+            None => sink(Activity::new(ActivityKind::MissedPrograms).noting(UNWATCHED)),
+        }
     }
 
     /// What the owner should know before the command starts.
@@ -125,46 +162,26 @@ impl Cell {
     ///
     /// Meanwhile this process's signals, standard streams and terminal belong to the command.
     pub fn run(&self) -> Result<Exit, CellError> {
-        session::run(&self.init.channel, self.streams, || self.init.end())
+        let started = Instant::now();
+        let exit = session::run(&self.init.channel, self.streams, || self.init.end());
+        self.recorder.iter().for_each(|recorder| recorder.lock().finish());
+        let left_in_git = self.git.undo_redirections();
+
+        let mut exit = exit?;
+        if let Some(lifetime) = self.lifetime.filter(|&it| exit.was_killed() && started.elapsed() >= it) {
+            exit.remark(&format!("the cell was killed at the end of its `[cell] lifetime` of {lifetime:?}"));
+        }
+        if self.cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory) {
+            exit.remark("a program was killed because the cell reached its `[cell] memory`");
+        }
+        left_in_git.inspect(|found| exit.remark(found));
+        Ok(exit)
     }
 
     /// Kills everything in the cell.
     pub fn kill(&self) {
         self.init.kill();
     }
-}
-
-fn draw_blueprint(
-    mut declaration: Declaration,
-    mut layout: Layout,
-    account: &Account,
-    streams: Streams,
-) -> Result<Blueprint, CellError> {
-    let nested_sandbox = declaration.policy.cell().nested_sandbox();
-    if nested_sandbox && account.shares_root_id() {
-        return Err(CellError::NestedSandboxAsRoot);
-    }
-    let host_name = host_name(&declaration.name);
-    let (files, home_files) = (take(&mut declaration.files), take(&mut declaration.home_files));
-    Ok(Blueprint {
-        files: view::own_files(&mut layout, account, &host_name, files, home_files)?,
-        ids: account.inside,
-        prepared: account.prepared.iter().map(|(path, _)| path.clone()).collect(),
-        guards: view::guards(&layout, &declaration, account)?,
-        environment: environment::build(&declaration, &layout, &account.name),
-        command: declaration.command,
-        started_by_root: account.started_by_root,
-        host_name,
-        layout,
-        nested_sandbox,
-        streams,
-    })
-}
-
-/// The prefix keeps a cell named after a host from capturing that name in its hosts file.
-fn host_name(cell: &str) -> String {
-    let label = cell.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' });
-    "cell-".chars().chain(label).take(63).collect::<String>().trim_end_matches('-').to_owned()
 }
 
 /// Makes sockets that belong to the cell's network, for connecting to a server in it.

@@ -9,6 +9,7 @@ use std::{env, io};
 use cellgate_policy_lang::{Caller, Policy};
 
 use crate::error::During;
+use crate::limits::{Cgroup, Controller, DELEGATE};
 use crate::{Cell, CellError, Declaration, Network, OWN_ADDRESS, Step, init, remedy};
 
 /// The argument that makes the binary send the trial traffic.
@@ -29,7 +30,7 @@ const STAGES: [(&str, &[Step]); 4] = [
         "build the cell's view of the files",
         &[Step::Plan, Step::MapIds, Step::Proc, Step::Mounts, Step::Files],
     ),
-    ("confine the cell", &[Step::DropPrivileges, Step::Filter, Step::Identity]),
+    ("confine the cell", &[Step::DropPrivileges, Step::Limits, Step::Filter, Step::Identity]),
 ];
 
 /// One thing that was tried.
@@ -90,6 +91,7 @@ pub fn examine_host() -> Vec<Check> {
     if failure.is_none() {
         checks.extend(traffic(&cell, network));
         checks.extend(limits(&cell));
+        checks.extend(rations(&cell));
     }
     checks
 }
@@ -160,6 +162,44 @@ fn limits(cell: &Cell) -> [Check; 2] {
             Finding::Limited(sockets.into()),
         ),
         Check::that("leave root's user id behind", !cell.shares_root_id, Finding::Limited(root.into())),
+    ]
+}
+
+/// Which of the optional settings of `[cell]` would hold, and by what means.
+fn rations(cell: &Cell) -> [Check; 5] {
+    let delegated = Cgroup::controllers();
+    let by_cgroup = |subject, controller, otherwise: &str| {
+        Check::that(
+            subject,
+            delegated.contains(&controller),
+            Finding::Limited(format!("{otherwise}; {DELEGATE}")),
+        )
+    };
+    let processes = if cell.shares_root_id {
+        by_cgroup(
+            "limit processes",
+            Controller::Processes,
+            "`[cell] processes` is refused under root's user id",
+        )
+    } else {
+        Check::new("limit processes", Finding::Works)
+    };
+    let no_landlock =
+        "without Landlock, `[cell] exec` is refused; add `landlock` to the kernel's `lsm=` parameter";
+    [
+        by_cgroup(
+            "limit memory",
+            Controller::Memory,
+            "an rlimit holds each process, and not the cell's total",
+        ),
+        processes,
+        Check::new("limit processors", Finding::Works),
+        Check::new("limit scratch space and lifetime", Finding::Works),
+        Check::that(
+            "limit which programs start",
+            init::can_limit_programs(),
+            Finding::Limited(no_landlock.into()),
+        ),
     ]
 }
 

@@ -50,6 +50,14 @@ pub enum CellError {
          on ext4, xfs, btrfs or tmpfs"
     )]
     NestedSandboxAsRoot,
+    /// A setting of `[cell]` would not hold on this host.
+    #[error("`[cell] {key}` cannot be enforced here, because {why}, or remove the key")]
+    Unenforceable {
+        /// The setting.
+        key: &'static str,
+        /// What stands in the way, and what would change it.
+        why: &'static str,
+    },
     /// The kernel refused a step.
     #[error("could not {step}: {cause}{}", remedy::for_failure(*step, cause).map(|fix| format!("\n{fix}")).unwrap_or_default())]
     Failed {
@@ -76,6 +84,7 @@ pub enum Step {
     Mounts,
     Files,
     DropPrivileges,
+    Limits,
     Filter,
     Identity,
     Streams,
@@ -96,6 +105,7 @@ impl fmt::Display for Step {
             Self::Mounts => "build the cell's view of the files",
             Self::Files => "write the cell's own files",
             Self::DropPrivileges => "drop the cell's privileges",
+            Self::Limits => "set the cell's limits",
             Self::Filter => "install the cell's system-call filter",
             Self::Identity => "watch the cell's programs",
             Self::Streams => "connect the cell's input and output",

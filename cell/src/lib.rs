@@ -2,7 +2,8 @@
 //!
 //! Two processes share the work. The *supervisor* calls [`Cell::create`]: it plans the files that
 //! the cell sees (`view`), starts *pid 1* in new namespaces, and learns which program opens each
-//! connection (`identity`, `programs`). Pid 1 (`init`) wires the network, builds the planned view,
+//! connection (`identity`, `programs`) and what else the cell does (`trajectory`).
+//! Pid 1 (`init`) wires the network, builds the planned view,
 //! gives up every privilege and starts the command. `cell.rs` and `init/mod.rs` list the steps of
 //! each in order.
 
@@ -15,12 +16,15 @@ mod environment;
 mod error;
 mod identity;
 mod init;
+mod limits;
 mod network;
+mod plan;
 mod programs;
 mod remedy;
 mod session;
 #[expect(unsafe_code, reason = "the one home of system calls that have no safe wrapper")]
 mod sys;
+mod trajectory;
 mod view;
 
 pub use attach::{AttachError, Interface, Namespace, OtherLinks};
@@ -31,6 +35,7 @@ pub use identity::Identity;
 pub use network::{Capture, DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo};
 pub use programs::Programs;
 pub use session::Exit;
+pub use trajectory::{Activity, ActivityKind};
 pub use view::writable_directories;
 
 /// If this process was started as a cell's pid 1, to wire a [`Namespace`], or as [`examine_host`]'s probe, does that job

@@ -9,6 +9,7 @@ mod publish;
 mod record;
 mod run;
 mod state;
+mod trajectory;
 
 pub use error::GatewayError;
 pub use name::CellName;

@@ -19,6 +19,7 @@ use crate::name::CellName;
 use crate::publish::Published;
 use crate::record::CellLog;
 use crate::state::state_dir;
+use crate::trajectory::Trajectory;
 
 /// How long what the command sent just before it ended may take to reach its origin.
 const GRACE: Duration = Duration::from_secs(2);
@@ -104,7 +105,7 @@ impl Run {
             let _inside = runtime.enter();
             let own_address = cellgate_cell::OWN_ADDRESS.into();
             let proxy = Proxy::new(Parts {
-                policy,
+                policy: Arc::clone(&policy),
                 log: Arc::clone(log.log()),
                 authority,
                 roots,
@@ -115,6 +116,7 @@ impl Run {
                 .map_err(failed_to("watch the cell's network"))?;
             (proxy, intake)
         };
+        Trajectory::new(log.log(), &proxy, &policy).follow(&cell);
         Ok(Self { cell, intake, published, proxy, log, warnings, runtime })
     }
 

@@ -19,6 +19,7 @@ mod fault;
 mod http;
 mod intercept;
 mod journal;
+mod loggable;
 mod opening;
 mod pass_through;
 mod pipeline;

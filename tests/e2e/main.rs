@@ -5,6 +5,7 @@
 
 mod authoring;
 mod cell_files;
+mod cell_limits;
 mod cell_programs;
 mod cell_streams;
 mod cell_terminal;
@@ -19,18 +20,19 @@ mod run;
 mod scrubbing;
 mod secret_store;
 mod streams;
+mod trajectory;
 mod wire;
 
 fn main() -> std::process::ExitCode {
     let modules = [
         authoring::tests(),
         cell_files::tests(),
+        cell_limits::tests(),
         cell_programs::tests(),
         cell_streams::tests(),
         cell_terminal::tests(),
         credentials::tests(),
         doctor::tests(),
-        main_job::tests(), //
         main_job::tests(),
         pass_through::tests(),
         pool::tests(),
@@ -40,6 +42,7 @@ fn main() -> std::process::ExitCode {
         scrubbing::tests(),
         secret_store::tests(),
         streams::tests(),
+        trajectory::tests(),
     ];
     cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)
 }

@@ -23,7 +23,8 @@ async fn it_exits_as_its_command_did_and_says_nothing_of_its_own(lab: Lab) {
         assert_eq!(lab.log().last().unwrap()["exit"], code);
     }
     let events: Vec<_> = lab.log().iter().map(|record| record["event"].clone()).collect();
-    assert_eq!(events, ["start", "policy", "stop"].repeat(4));
+    let (ran, could_not_start) = (["start", "policy", "exec", "exec", "stop"], ["start", "policy", "stop"]);
+    assert_eq!(events, [ran.repeat(2), could_not_start.repeat(2)].concat());
 }
 
 async fn a_mistake_stops_it_before_the_command_starts_and_is_named(lab: Lab) {

@@ -15,10 +15,9 @@ use rustix::process::Pid;
 
 use super::images::Images;
 use super::marks::Marks;
-use super::{Identity, Shared, Watcher};
+use super::{Identity, Oversight, Shared, Watcher};
 use crate::Programs;
 use crate::programs::ToolPaths;
-use crate::sys::confine::Listener;
 use crate::view::Layout;
 
 pub(crate) struct Containers {
@@ -71,6 +70,6 @@ impl Containers {
 }
 
 fn watch(listener: OwnedFd, shared: Arc<Shared>) -> io::Result<()> {
-    let watcher = Watcher { listener: Listener::new(listener), shared };
+    let watcher = Watcher::new(listener, shared, Oversight::default())?;
     std::thread::Builder::new().name("identity".into()).spawn(move || watcher.run()).map(drop)
 }

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cellgate_policy_lang::Policy;
+use cellgate_policy_lang::{Policy, Program};
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::process::Pid;
 
@@ -77,22 +77,34 @@ impl Images {
         self.programs.adopt(policy, &self.layout, self.started)
     }
 
-    pub(super) fn before_exec(&mut self, thread: Thread, still_waiting: StillWaiting<'_>) -> io::Result<()> {
+    /// Returns the launcher.
+    pub(super) fn before_exec(
+        &mut self,
+        thread: Thread,
+        still_waiting: StillWaiting<'_>,
+    ) -> io::Result<Arc<Program>> {
         let process = thread.process_key()?;
         let launcher =
             thread.image_key().and_then(|key| Ok((key, self.identify(thread, key, still_waiting)?)));
         // If the launcher is unknown now, an earlier one must not stand in for it.
         self.launching.remove(&process);
         still_waiting()?;
-        self.launching.insert(process, launcher?);
+        let launcher = launcher?;
+        let program = Arc::clone(&launcher.1.program);
+        self.launching.insert(process, launcher);
         self.sweep_if_due();
-        Ok(())
+        Ok(program)
     }
 
-    pub(super) fn at_start(&mut self, thread: Thread, still_waiting: StillWaiting<'_>) -> io::Result<()> {
+    /// Returns the program, if it has just started.
+    pub(super) fn at_start(
+        &mut self,
+        thread: Thread,
+        still_waiting: StillWaiting<'_>,
+    ) -> io::Result<Option<Arc<Program>>> {
         // A program can make this call again later, but then no `execve` came just before it.
         let process = thread.process_key()?;
-        let Some((launcher_key, launcher)) = self.launching.get(&process) else { return Ok(()) };
+        let Some((launcher_key, launcher)) = self.launching.get(&process) else { return Ok(None) };
         let key = thread.image_key()?;
         let mut started = self.judge(thread, Arc::clone(launcher), true, None)?;
         still_waiting()?;
@@ -103,8 +115,19 @@ impl Images {
             started.identified = Arc::new(earlier.doubted(AMBIGUOUS));
         }
         self.launching.remove(&process);
+        let program = Arc::clone(&started.identified.program);
         self.running.insert(key, started);
-        Ok(())
+        Ok(Some(program))
+    }
+
+    /// For a record only: one that has not been judged is described by its path.
+    pub(super) fn known_in(&self, thread: Thread) -> Arc<Program> {
+        match thread.image_key().ok().and_then(|key| self.running.get(&key)) {
+            Some(image) => Arc::clone(&image.identified.program),
+            None => {
+                Arc::new(Program { path: thread.executable_path().unwrap_or_default(), ..Program::default() })
+            }
+        }
     }
 
     pub(super) fn running_in(

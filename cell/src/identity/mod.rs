@@ -7,7 +7,9 @@
 mod containers;
 mod images;
 mod marks;
+mod names;
 mod thread;
+mod watcher;
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,17 +18,16 @@ use std::sync::Arc;
 
 use cellgate_policy_lang::{Caller, Policy};
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags};
 use rustix::process::Pid;
 
 pub(crate) use self::containers::Containers;
 use self::images::Images;
 use self::marks::Marks;
-use self::thread::Thread;
-use crate::init::Watched;
-use crate::sys::confine::Listener;
+pub(crate) use self::thread::{ImageKey, Thread};
+pub(crate) use self::watcher::Oversight;
+use self::watcher::Watcher;
 use crate::view::Layout;
-use crate::{Programs, network, sys};
+use crate::{Programs, sys};
 
 /// Tells which program in a cell made a connection.
 #[derive(Clone)]
@@ -50,12 +51,13 @@ impl Identity {
         proc: OwnedFd,
         programs: Programs,
         layout: Layout,
+        oversight: Oversight,
     ) -> io::Result<Self> {
         // Better to stop here, with a remedy, than to refuse every connection later.
         Thread(init).descriptor(0)?;
         let images = Mutex::new(Images::new(init, proc, programs, layout)?);
         let shared = Arc::new(Shared { marks: Arc::default(), images });
-        let watcher = Watcher { listener: Listener::new(listener), shared: Arc::clone(&shared) };
+        let watcher = Watcher::new(listener, Arc::clone(&shared), oversight)?;
         std::thread::Builder::new().name("identity".into()).spawn(move || watcher.run())?;
         Ok(Self { shared: Some(shared), containers: None })
     }
@@ -97,56 +99,5 @@ impl Identity {
     pub(crate) fn sender(&self, mark: u32) -> Caller {
         let Some(marks) = self.marks() else { return Caller::Unknown };
         marks.lock().peek(mark).map_or(Caller::Unmarked, Caller::Known)
-    }
-}
-
-struct Watcher {
-    listener: Listener,
-    shared: Arc<Shared>,
-}
-
-impl Watcher {
-    /// If this returns early the listener closes, and every watched call in the cell then fails.
-    fn run(self) {
-        while self.await_call() {
-            // The caller may have been interrupted or killed in the meantime.
-            let Ok(call) = self.listener.receive() else { continue };
-            if let Err(error) = self.inspect(&call) {
-                // The call goes ahead, and what it makes is unmarked or tainted.
-                tracing::debug!(%error, thread = call.pid, "could not identify a program");
-            }
-            let _ = self.listener.resume(&call);
-        }
-    }
-
-    /// False once the cell is empty.
-    fn await_call(&self) -> bool {
-        let mut listener = [PollFd::new(&self.listener, PollFlags::IN)];
-        let polled = rustix::io::retry_on_intr(|| rustix::event::poll(&mut listener, None));
-        polled.is_ok() && !listener.iter().any(|it| it.revents().contains(PollFlags::HUP))
-    }
-
-    fn inspect(&self, call: &libc::seccomp_notif) -> io::Result<()> {
-        let thread = Thread::new(call.pid)?;
-        let still_waiting = || self.listener.confirm(call);
-        let mut images = self.shared.images.lock();
-        match Watched::from_number(call.data.nr) {
-            Some(Watched::Exec) => images.before_exec(thread, &still_waiting),
-            Some(Watched::Start) => images.at_start(thread, &still_waiting),
-            Some(Watched::Connect) => {
-                let [socket, address, length, ..] = call.data.args;
-                let Some(destination) = thread.socket_address(address, length)? else { return Ok(()) };
-                // A server in the cell would inherit the mark, so none is made for one.
-                if network::stays_in_cell(destination.ip()) {
-                    return Ok(());
-                }
-                let program = Arc::clone(&images.running_in(thread, &still_waiting)?.program);
-                let socket = thread.descriptor(socket)?;
-                still_waiting()?;
-                let mark = self.shared.marks.lock().issue(program, destination);
-                sys::socket::set_option(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
-            }
-            None => Ok(()),
-        }
     }
 }

@@ -22,7 +22,7 @@ pub(super) type Addresses = [u64; 5];
 
 /// One execution of a program, shared by its threads and forks.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
-pub(super) struct ImageKey {
+pub(crate) struct ImageKey {
     pub(super) executable: FileId,
     pub(super) addresses: Addresses,
 }
@@ -42,14 +42,14 @@ impl ProcessKey {
 
 /// By its id on the host.
 #[derive(Clone, Copy)]
-pub(super) struct Thread(pub(super) Pid);
+pub(crate) struct Thread(pub(crate) Pid);
 
 impl Thread {
     pub(super) fn new(id: u32) -> io::Result<Self> {
         i32::try_from(id).ok().and_then(Pid::from_raw).map(Self).ok_or(io::ErrorKind::NotFound.into())
     }
 
-    fn entry(self, name: &str) -> PathBuf {
+    pub(super) fn entry(self, name: &str) -> PathBuf {
         format!("/proc/{0}/task/{0}/{name}", self.0).into()
     }
 
@@ -57,11 +57,12 @@ impl Thread {
         Stat::read(File::open(self.entry("stat"))?)
     }
 
-    pub(super) fn image_key(self) -> io::Result<ImageKey> {
-        Ok(ImageKey {
-            executable: FileId::from(&fs::metadata(self.entry("exe"))?),
-            addresses: self.stat()?.addresses,
-        })
+    pub(crate) fn image_key(self) -> io::Result<ImageKey> {
+        Ok(ImageKey { executable: self.executable_id()?, addresses: self.stat()?.addresses })
+    }
+
+    pub(super) fn executable_id(self) -> io::Result<FileId> {
+        Ok(FileId::from(&fs::metadata(self.entry("exe"))?))
     }
 
     pub(super) fn process_key(self) -> io::Result<ProcessKey> {
@@ -73,7 +74,7 @@ impl Thread {
         Self::new(self.stat()?.parent)
     }
 
-    fn leader(self) -> io::Result<Self> {
+    pub(crate) fn leader(self) -> io::Result<Self> {
         // Only a process's first thread can be opened this way.
         if rustix::process::pidfd_open(self.0, PidfdFlags::empty()).is_ok() {
             return Ok(self);
@@ -94,13 +95,17 @@ impl Thread {
     }
 
     pub(super) fn open(self, path: &Path) -> io::Result<OpenFile> {
+        OpenFile::new(self.open_by_path(path)?)
+    }
+
+    pub(super) fn open_by_path(self, path: &Path) -> io::Result<OwnedFd> {
         let root = rustix::fs::open(self.entry("root"), BY_PATH, Mode::empty())?;
         let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        OpenFile::new(rustix::fs::openat2(root, path, BY_PATH, Mode::empty(), within)?)
+        Ok(rustix::fs::openat2(root, path, BY_PATH, Mode::empty(), within)?)
     }
 
     /// The strings of `cmdline` or `environ`.
-    pub(super) fn strings(self, name: &str) -> io::Result<Vec<OsString>> {
+    pub(crate) fn strings(self, name: &str) -> io::Result<Vec<OsString>> {
         let mut all = Vec::with_capacity(4096);
         File::open(self.entry(name))?.read_to_end(&mut all)?;
         let strings = all.strip_suffix(&[0]).unwrap_or(&all).split(|&byte| byte == 0);
@@ -108,7 +113,7 @@ impl Thread {
     }
 
     /// Whether the kernel started the program through a dynamic loader.
-    pub(super) fn has_loader(self) -> io::Result<bool> {
+    pub(crate) fn has_loader(self) -> io::Result<bool> {
         let vector = fs::read(self.entry("auxv"))?;
         let words: Vec<u64> = vector.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
         Ok(words.as_chunks().0.iter().any(|&[kind, value]| kind == libc::AT_BASE && value != 0))

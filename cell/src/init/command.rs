@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use super::{Blueprint, borrowed};
 use crate::channel::{Channel, Order, Report};
 use crate::error::During;
-use crate::{CellError, Step, network, sys};
+use crate::{CellError, Step, limits, network, sys};
 
 pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -> Result<Report, CellError> {
     let (inside, outside) = blueprint.streams.open_in_cell().during(Step::Streams)?;
@@ -24,6 +24,8 @@ pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -
 
     let (child_changed, notifier) = UnixStream::pair().during(Step::Supervise)?;
     signal_hook::low_level::pipe::register(libc::SIGCHLD, notifier).during(Step::Supervise)?;
+
+    blueprint.limits.lifetime.map(limits::end_after).transpose().during(Step::Limits)?;
 
     let mut words = blueprint.command.iter();
     let program = words.next().map_or(OsStr::new(""), |program| program);
@@ -40,11 +42,11 @@ pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -
         Ok(child) => Job { leader: Pid::from_child(&child), terminal: inside.terminal }
             .follow(channel, inbound, &child_changed)
             .during(Step::Supervise),
-        Err(cause) => Ok(could_not_start(program, &cause)),
+        Err(cause) => Ok(could_not_start(program, &cause, blueprint)),
     }
 }
 
-fn could_not_start(program: &OsStr, cause: &io::Error) -> Report {
+fn could_not_start(program: &OsStr, cause: &io::Error, blueprint: &Blueprint) -> Report {
     let program = program.display();
     let (code, failure) = match cause.kind() {
         io::ErrorKind::NotFound => (
@@ -53,6 +55,9 @@ fn could_not_start(program: &OsStr, cause: &io::Error) -> Report {
                 "{program}: not found in the cell; if it is installed, add its directory to `[cell] read`"
             ),
         ),
+        io::ErrorKind::PermissionDenied if blueprint.startable.is_some() => {
+            (126, format!("{program} could not start: {cause}; is it listed in `[cell] exec`?"))
+        }
         _ => (126, format!("{program} could not start: {cause}")),
     };
     Report::Exited { code, failure: Some(failure) }

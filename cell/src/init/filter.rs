@@ -5,11 +5,13 @@ mod bpf;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use libc::{EAFNOSUPPORT, ENOSYS, EOPNOTSUPP, EPERM, EPROTONOSUPPORT, c_int, c_long};
+use libc::{EAFNOSUPPORT, EINVAL, ENOSYS, EOPNOTSUPP, EPERM, EPROTONOSUPPORT, c_int, c_long};
 
-use self::bpf::Test::{HasAny, Is, IsNoneOf};
+use self::bpf::Test::{HasAny, HasNone, Is, IsNoneOf};
 use self::bpf::{Rule, compile};
+use super::Blueprint;
 use crate::sys::confine;
+use crate::trajectory::{FileCall, Trigger};
 
 // Newer than the libc crate's tables, and the same on every architecture.
 const SYS_FCHMODAT2: c_long = 452;
@@ -38,21 +40,41 @@ impl Watched {
 }
 
 /// Returns the listener, unless something around cellgate holds the only one a process can have.
-pub(super) fn install(nested_sandbox: bool, started_by_root: bool) -> io::Result<Option<OwnedFd>> {
-    let mut refusals = [other_networks(), other_processes(), host_facilities()].concat();
-    if !nested_sandbox {
-        refusals.extend(user_namespaces());
-    }
-    if started_by_root {
-        refusals.extend(privileged_files(nested_sandbox));
-    }
-    let watched = Watched::ALL.map(|(call, _)| Rule::notify(call));
-    match confine::install_filter_with_listener(&compile(&[&watched[..], &refusals].concat())?) {
+pub(super) fn install(blueprint: &Blueprint) -> io::Result<Option<OwnedFd>> {
+    let refusals = refusals(blueprint);
+    let file_calls = FileCall::triggers(blueprint.recording).map(|(call, trigger)| match trigger {
+        Trigger::Always => Rule::notify(call),
+        Trigger::WithFlags { argument, any_of } => Rule::notify(call).when(argument, HasAny(any_of)),
+    });
+    let watched = Watched::ALL.into_iter().map(|(call, _)| Rule::notify(call)).chain(file_calls);
+    // A call that is watched goes ahead, so the refusals come first.
+    let rules: Vec<Rule> = refusals.iter().cloned().chain(watched).collect();
+    match confine::install_filter_with_listener(&compile(&rules)?) {
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
             confine::install_filter(&compile(&refusals)?).map(|()| None)
         }
         listener => listener.map(Some),
     }
+}
+
+fn refusals(blueprint: &Blueprint) -> Vec<Rule> {
+    let mut rules = [other_networks(), other_processes(), host_facilities(), never_needed()].concat();
+    if !blueprint.nested_sandbox {
+        rules.extend(user_namespaces());
+        rules.extend(own_filters());
+    }
+    if blueprint.started_by_root {
+        rules.extend(privileged_files(blueprint.nested_sandbox));
+    }
+    if blueprint.startable.is_some() {
+        // Landlock does not see a file that is only in memory. Callers fall back to /dev/shm.
+        let sealed = libc::MFD_NOEXEC_SEAL.cast_signed();
+        rules.push(Rule::refuse(libc::SYS_memfd_create, ENOSYS).when(1, HasNone(sealed)));
+    }
+    if blueprint.limits.cpus.is_some() {
+        rules.push(Rule::refuse(libc::SYS_sched_setaffinity, EPERM));
+    }
+    rules
 }
 
 /// Families that namespaces do not contain, such as vsock, and ways to connect without `connect`.
@@ -89,6 +111,10 @@ fn other_processes() -> Vec<Rule> {
         Rule::refuse(libc::SYS_process_vm_writev, EPERM),
         Rule::refuse(libc::SYS_pidfd_getfd, EPERM),
         Rule::refuse(libc::SYS_prctl, EPERM).when(0, Is(libc::PR_SET_MM)),
+        // Runs of one program are told apart by their random addresses. All bits set is only a question.
+        Rule::refuse(libc::SYS_personality, EPERM)
+            .when(0, HasAny(libc::ADDR_NO_RANDOMIZE))
+            .when(0, IsNoneOf(&[-1])),
     ]
 }
 
@@ -106,6 +132,34 @@ fn host_facilities() -> Vec<Rule> {
         Rule::refuse(libc::SYS_perf_event_open, EPERM),
         Rule::refuse(libc::SYS_syslog, EPERM),
         Rule::refuse(libc::SYS_userfaultfd, EPERM),
+    ]
+}
+
+/// Each needs a capability that the cell lacks. Refused here, a flaw in that check is out of reach too.
+fn never_needed() -> Vec<Rule> {
+    let calls = [
+        libc::SYS_acct,
+        libc::SYS_clock_settime,
+        libc::SYS_delete_module,
+        libc::SYS_finit_module,
+        libc::SYS_init_module,
+        libc::SYS_kexec_load,
+        libc::SYS_open_by_handle_at,
+        libc::SYS_quotactl,
+        libc::SYS_reboot,
+        libc::SYS_settimeofday,
+        libc::SYS_swapoff,
+        libc::SYS_swapon,
+    ];
+    calls.map(|call| Rule::refuse(call, EPERM)).into()
+}
+
+/// A filter of the cell's own outranks this one's notifications, and passes to the programs that it starts.
+/// It could hide their start, or fake what their calls return. This is how a kernel without filters answers.
+fn own_filters() -> Vec<Rule> {
+    vec![
+        Rule::refuse(libc::SYS_seccomp, EINVAL),
+        Rule::refuse(libc::SYS_prctl, EINVAL).when(0, Is(libc::PR_SET_SECCOMP)),
     ]
 }
 

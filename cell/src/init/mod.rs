@@ -12,18 +12,19 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
+use cellgate_policy_lang::{CellLimits, Recording};
 use rustix::process::Signal;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::filter::Watched;
-pub(crate) use self::privileges::can_refuse_host_sockets;
+pub(crate) use self::privileges::{can_limit_programs, can_refuse_host_sockets};
 use crate::account::Ids;
 use crate::channel::{Channel, Report};
 use crate::error::During;
 use crate::session::Streams;
 use crate::view::{Guards, Layout, OwnFile};
-use crate::{CellError, Step, network};
+use crate::{CellError, Step, limits, network};
 
 /// The name under which the binary becomes pid 1.
 pub(crate) const NAME: &CStr = c"cellgate-init";
@@ -48,6 +49,11 @@ pub(crate) struct Blueprint {
     pub(crate) files: Vec<OwnFile>,
     pub(crate) nested_sandbox: bool,
     pub(crate) started_by_root: bool,
+    /// With `[cell] exec`, all that may be executed.
+    pub(crate) startable: Option<Vec<PathBuf>>,
+    /// Those that no cgroup holds.
+    pub(crate) limits: CellLimits,
+    pub(crate) recording: Recording,
     pub(crate) command: Vec<OsString>,
     pub(crate) environment: Vec<(OsString, OsString)>,
     pub(crate) streams: Streams,
@@ -84,12 +90,16 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     if !blueprint.nested_sandbox && can_refuse_host_sockets() {
         privileges::refuse_host_sockets().during(Step::DropPrivileges)?;
     }
-    let listener =
-        filter::install(blueprint.nested_sandbox, blueprint.started_by_root).during(Step::Filter)?;
+    if let Some(places) = &blueprint.startable {
+        privileges::limit_programs(places).during(Step::DropPrivileges)?;
+    }
     // With the cell's own rights, because a kept home may hold links that an earlier cell planted.
     for file in std::mem::take(&mut blueprint.files) {
         file.write_if_in_home().during(Step::Files)?;
     }
+    limits::bind_self(blueprint.limits).during(Step::Limits)?;
+    // Last, since the calls that it holds get no answer until the supervisor has its listener.
+    let listener = filter::install(&blueprint).during(Step::Filter)?;
 
     let (inbound, inbound_peer) = Channel::pair().during(Step::StartInit)?;
     let handles: Vec<OwnedFd> = [proc, inbound_peer].into_iter().chain(listener).collect();

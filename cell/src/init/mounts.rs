@@ -58,7 +58,7 @@ pub(super) fn build_view(blueprint: &Blueprint, mut trees: Trees) -> Result<Owne
     trees.extend(new_file_system("sysfs", &[], READ_ONLY).map(|sys| ("/sys".into(), sys)));
 
     let umask = rustix::process::umask(Mode::from_raw_mode(0o022));
-    attach_all(layout, trees).during(Step::Mounts)?;
+    attach_all(blueprint, trees).during(Step::Mounts)?;
     for (link, target) in layout.links() {
         make_link(link, target).at(link).during(Step::Mounts)?;
     }
@@ -80,14 +80,13 @@ fn new_proc(nested_sandbox: bool) -> io::Result<OwnedFd> {
     new_file_system("proc", &[], access | MountAttrFlags::MOUNT_ATTR_NOEXEC)
 }
 
-fn attach_all(layout: &Layout, mut trees: Trees) -> io::Result<()> {
+fn attach_all(blueprint: &Blueprint, mut trees: Trees) -> io::Result<()> {
+    let (layout, size) = (&blueprint.layout, blueprint.limits.scratch);
     for (path, mount) in layout.mounts() {
         let tree = match mount {
             Mount::Skeleton => new_file_system("tmpfs", &[("mode", "0755")], WRITABLE),
-            Mount::Scratch if path == layout.home() => {
-                new_file_system("tmpfs", &[("mode", "0700")], WRITABLE)
-            }
-            Mount::Scratch => new_file_system("tmpfs", &[("mode", "1777")], WRITABLE),
+            Mount::Scratch if path == layout.home() => new_scratch("0700", size),
+            Mount::Scratch => new_scratch("1777", size),
             Mount::Terminals => {
                 new_file_system("devpts", &[("ptmxmode", "0666")], MountAttrFlags::MOUNT_ATTR_NOSUID)
             }
@@ -96,10 +95,24 @@ fn attach_all(layout: &Layout, mut trees: Trees) -> io::Result<()> {
                 None => continue,
             },
         };
-        let attached = if path == Path::new("/") { become_root(&tree?) } else { attach(&tree?, path) };
-        attached.at(path)?;
+        let tree = tree?;
+        if path == Path::new("/") { become_root(&tree) } else { attach(&tree, path) }.at(path)?;
+        // Or a declared program could be made to load what the cell wrote, as a library.
+        if blueprint.startable.is_some() && (mount.is_writable() || *mount == Mount::Scratch) {
+            restrict_tree(&tree, MountAttrFlags::MOUNT_ATTR_NOEXEC, None).at(path)?;
+        }
     }
     DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link))
+}
+
+fn new_scratch(mode: &str, size: Option<u64>) -> io::Result<OwnedFd> {
+    // Empty files take memory too, about this much each.
+    const BYTES_PER_FILE: u64 = 1024;
+    let limits = size.map(|bytes| [("size", bytes), ("nr_inodes", bytes / BYTES_PER_FILE)]);
+    let limits: Vec<_> = limits.into_iter().flatten().map(|(key, value)| (key, value.to_string())).collect();
+    let options: Vec<_> =
+        limits.iter().map(|(key, value)| (*key, value.as_str())).chain([("mode", mode)]).collect();
+    new_file_system("tmpfs", &options, WRITABLE)
 }
 
 fn new_file_system(kind: &str, options: &[(&str, &str)], attributes: MountAttrFlags) -> io::Result<OwnedFd> {

@@ -2,8 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
@@ -42,13 +44,26 @@ pub(crate) fn can_refuse_host_sockets() -> bool {
 /// Refuses every Unix socket file whose server is outside the cell. It also forbids mounting, so
 /// a cell with a nested sandbox cannot have it.
 pub(super) fn refuse_host_sockets() -> io::Result<()> {
+    const REACH_OUTSIDE_SOCKETS: u64 = 1 << 16;
+    give_up(REACH_OUTSIDE_SOCKETS, [])
+}
+
+pub(crate) fn can_limit_programs() -> bool {
+    confine::landlock_version() >= 2
+}
+
+/// Lets only these files, and those beneath these directories, be executed.
+pub(super) fn limit_programs(places: &[PathBuf]) -> io::Result<()> {
+    const EXECUTE: u64 = 1;
+    // One that the cell does not see cannot be executed anyway.
+    let open = |place| rustix::fs::open(place, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
+    give_up(EXECUTE, places.iter().filter_map(open))
+}
+
+fn give_up(right: u64, except_on: impl IntoIterator<Item = OwnedFd>) -> io::Result<()> {
     // Every Landlock domain forbids moves between directories unless it grants them.
     const MOVE_BETWEEN_DIRECTORIES: u64 = 1 << 13;
-    const REACH_OUTSIDE_SOCKETS: u64 = 1 << 16;
-    let root = File::open("/")?;
-    confine::landlock(
-        MOVE_BETWEEN_DIRECTORIES | REACH_OUTSIDE_SOCKETS,
-        MOVE_BETWEEN_DIRECTORIES,
-        root.as_fd(),
-    )
+    let moves = (MOVE_BETWEEN_DIRECTORIES, File::open("/")?.into());
+    let kept = except_on.into_iter().map(|place| (right, place)).chain([moves]);
+    confine::landlock(MOVE_BETWEEN_DIRECTORIES | right, kept)
 }

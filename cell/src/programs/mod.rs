@@ -3,12 +3,15 @@
 //! Everything is resolved once, before the cell starts, and remembered by device and inode.
 
 mod claims;
+mod elf;
 mod file;
 mod helpers;
+mod hooks;
 mod judge;
 mod lookup;
 mod renew;
 mod script;
+mod startable;
 mod taint;
 
 use std::collections::{BTreeSet, HashMap};
@@ -25,6 +28,7 @@ pub(crate) use self::lookup::ToolPaths;
 pub(crate) use self::renew::Circumstances;
 use self::script::Interpreter;
 pub(crate) use self::script::interpreter_path;
+pub(crate) use self::startable::Startable;
 use crate::view::Layout;
 
 /// `#!/usr/bin/env` puts this program between a tool and its helper scripts.

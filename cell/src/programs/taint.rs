@@ -44,7 +44,8 @@ pub(super) fn by_environment(
         } else if LIBRARY_PATHS.contains(&name) || code_paths.contains(&name) {
             value.split([':', ';']).chain([value]).any(is_planted)
         } else {
-            options.contains(&name) && options_load_code(value, is_planted)
+            (options.contains(&name) && options_load_code(value, is_planted))
+                || language.is_some_and(|_| super::hooks::runs_code(name, value))
         };
         loads_planted_code.then(|| {
             format!("{name} lets it load code that the cell could have written; unset it, or point it at read-only files")

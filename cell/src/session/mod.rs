@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
+use cellgate_policy_lang::printable;
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use signal_hook::iterator::backend::SignalDelivery;
@@ -38,9 +39,19 @@ impl Exit {
         self.code
     }
 
-    /// Why the command could not start.
+    /// Why the command could not start or was killed, or what the owner must know of what it left.
     pub fn failure(&self) -> Option<&str> {
         self.failure.as_deref()
+    }
+
+    pub(crate) fn was_killed(&self) -> bool {
+        self.code == Self::killed().code
+    }
+
+    pub(crate) fn remark(&mut self, remark: &str) {
+        let remark = printable(remark);
+        self.failure =
+            Some(self.failure.take().map_or(remark.to_string(), |first| format!("{first}; {remark}")));
     }
 
     fn killed() -> Self {

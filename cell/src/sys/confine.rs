@@ -49,8 +49,8 @@ pub(crate) fn landlock_version() -> libc::c_long {
         .max(0)
 }
 
-/// Gives up the `handled` file rights for good, except for `kept` beneath `directory`.
-pub(crate) fn landlock(handled: u64, kept: u64, directory: BorrowedFd<'_>) -> io::Result<()> {
+/// Gives up the `handled` file rights for good, except for those `kept` on a file or beneath a directory.
+pub(crate) fn landlock(handled: u64, kept: impl IntoIterator<Item = (u64, OwnedFd)>) -> io::Result<()> {
     const PATH_BENEATH: u32 = 1;
     #[repr(C, packed)]
     struct PathBeneath(u64, i32);
@@ -59,11 +59,13 @@ pub(crate) fn landlock(handled: u64, kept: u64, directory: BorrowedFd<'_>) -> io
     let ruleset = unsafe {
         new_descriptor(libc::syscall(libc::SYS_landlock_create_ruleset, &handled, size_of_val(&handled), 0))
     }?;
-    let rule = PathBeneath(kept, directory.as_raw_fd());
-    // SAFETY: `rule` has the layout of `landlock_path_beneath_attr`, which PATH_BENEATH announces.
-    checked(unsafe {
-        libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), PATH_BENEATH, &rule, 0)
-    })?;
+    for (rights, place) in kept {
+        let rule = PathBeneath(rights, place.as_raw_fd());
+        // SAFETY: `rule` has the layout of `landlock_path_beneath_attr`, which PATH_BENEATH announces.
+        checked(unsafe {
+            libc::syscall(libc::SYS_landlock_add_rule, ruleset.as_raw_fd(), PATH_BENEATH, &rule, 0)
+        })?;
+    }
     // SAFETY: no memory is passed.
     checked(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) }).map(drop)
 }
@@ -115,7 +117,14 @@ impl Listener {
 
     pub(crate) fn resume(&self, call: &libc::seccomp_notif) -> io::Result<()> {
         const CONTINUE: u32 = 1;
-        let response = libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: CONTINUE };
+        self.respond(libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: CONTINUE })
+    }
+
+    pub(crate) fn fail(&self, call: &libc::seccomp_notif, errno: libc::c_int) -> io::Result<()> {
+        self.respond(libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 })
+    }
+
+    fn respond(&self, response: libc::seccomp_notif_resp) -> io::Result<()> {
         // SAFETY: the request's number encodes the size of `response`, which is all the kernel reads.
         checked(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) })
             .map(drop)

@@ -1,7 +1,7 @@
 //! Starting, stopping and reading processes.
 
 use std::ffi::CStr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{io, mem, ptr};
@@ -113,4 +113,31 @@ pub(crate) fn read_memory(thread: Pid, address: usize, buffer: &mut [u8]) -> io:
     // SAFETY: the kernel writes only within `buffer`; `remote` is never dereferenced here.
     let read = unsafe { libc::process_vm_readv(thread.as_raw_pid(), &local, 1, &remote, 1, 0) };
     checked(read).map(isize::unsigned_abs)
+}
+
+/// How a process that has ended did so.
+pub(crate) enum Fate {
+    /// As a shell gives it: 128 plus the signal that killed it.
+    Exited(u8),
+    /// The kernel says only once its parent has asked.
+    Unreaped,
+    /// Kernels before 6.15 tell only its parent.
+    Untold,
+}
+
+pub(crate) fn fate(process: &OwnedFd) -> Fate {
+    // SAFETY: the structure holds only integers.
+    let mut info: libc::pidfd_info = unsafe { mem::zeroed() };
+    info.mask = libc::PIDFD_INFO_EXIT.into();
+    // SAFETY: the request's number encodes the size of `info`, which is all the kernel writes.
+    if checked(unsafe { libc::ioctl(process.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) }).is_err() {
+        return Fate::Untold;
+    }
+    if info.mask & u64::from(libc::PIDFD_INFO_EXIT) == 0 {
+        return Fate::Unreaped;
+    }
+    let status = info.exit_code;
+    let code =
+        if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) };
+    Fate::Exited(u8::try_from(code).unwrap_or(u8::MAX))
 }

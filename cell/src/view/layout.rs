@@ -85,7 +85,7 @@ impl Mount {
     }
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Layout {
     /// In path order, so a mount comes before those beneath it.
     mounts: BTreeMap<PathBuf, Mount>,
@@ -199,6 +199,16 @@ impl Layout {
         }
     }
 
+    /// Makes a program that the cell could write read-only, with the links that lead to it. False for any other.
+    pub(crate) fn fix_in_place(&mut self, program: &Path) -> bool {
+        let trail = Trail::of(program);
+        let is_at_risk = trail.exists && *self.covering(&trail.end).1 == Mount::Write;
+        if is_at_risk {
+            self.share(&trail, Mount::Read);
+        }
+        is_at_risk
+    }
+
     pub(super) fn keep_links(&mut self, trail: &Trail) {
         self.links.extend(trail.links.iter().cloned());
     }
@@ -262,6 +272,13 @@ impl Layout {
             (self.covering(&place).0 == top).then_some(place)
         };
         self.mounts().filter_map(through).collect()
+    }
+
+    /// Which of the owner's files is at `place` in the cell, if it is one, and writable if asked.
+    pub(crate) fn owners_file_at(&self, place: &Path, must_be_writable: bool) -> Option<PathBuf> {
+        let (top, mount) = self.covering(place);
+        let counts = if must_be_writable { mount.is_writable() } else { mount.is_owners() };
+        Some(mount.source(top).filter(|_| counts)?.iter().chain(place.strip_prefix(top).ok()?).collect())
     }
 
     /// Whether the cell sees the host's `path` under that same path.

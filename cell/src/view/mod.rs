@@ -2,6 +2,8 @@
 
 mod aliases;
 mod files;
+mod git;
+mod git_config;
 mod guards;
 mod layout;
 mod root;
@@ -18,6 +20,7 @@ use cellgate_policy_lang::Policy;
 use rustix::mount::{MountAttrFlags, OpenTreeFlags};
 
 pub(crate) use self::files::{OwnFile, Placement, own_files};
+pub(crate) use self::git::GitSettings;
 pub(crate) use self::guards::{Guard, Guards, guards};
 pub(crate) use self::layout::{Layout, Mount};
 pub(crate) use self::root::Root;

@@ -1,19 +1,25 @@
 //! What may surprise the owner about a cell's view.
 
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use cellgate_policy_lang::{Policy, SecretSource, printable};
 
-use super::{Guard, Guards, Layout, Trail};
+use super::{GitSettings, Guard, Guards, Layout, Trail};
 use crate::account::Account;
 
-pub(crate) fn warnings(policy: &Policy, layout: &Layout, guards: &Guards, account: &Account) -> Vec<String> {
+pub(crate) fn warnings(
+    policy: &Policy,
+    layout: &Layout,
+    guards: &Guards,
+    git: &GitSettings,
+    account: &Account,
+) -> Vec<String> {
     let warnings = [
         roots_id(account),
         unshared_working_directory(layout),
-        replaceable_by_cell(layout, guards).filter(|_| policy.cell().nested_sandbox()),
+        policy.cell().nested_sandbox().then(|| replaceable_by_cell(layout, guards, git)).flatten(),
         linked_worktree(layout),
     ];
     let warnings = warnings.into_iter().flatten().chain(shared_secrets(policy, layout));
@@ -40,10 +46,12 @@ fn unshared_working_directory(layout: &Layout) -> Option<String> {
 }
 
 /// A mount protects a name only from processes in whose mount namespace it is.
-fn replaceable_by_cell(layout: &Layout, guards: &Guards) -> Option<String> {
+fn replaceable_by_cell(layout: &Layout, guards: &Guards, git: &GitSettings) -> Option<String> {
     let mut protected = guards.iter().filter(|(_, guard)| **guard != Guard::Anchor).map(|(path, _)| path);
-    let path =
-        protected.find(|path| layout.is_writable(path) && (path.is_file() || path.is_dir()))?.display();
+    // Nearly every project has git's settings, which are not the owner's to move.
+    let can_move = |path: &Path| !git.frozen.iter().any(|own| Trail::of(own).end == path);
+    let is_at_risk = |path: &&PathBuf| layout.is_writable(path) && (path.is_file() || path.is_dir());
+    let path = protected.find(|path| is_at_risk(path) && can_move(path))?.display();
     Some(format!(
         "with `nested_sandbox` the cell can delete or replace {path}; keep policies, secrets and logs \
          outside its writable directories"

@@ -27,6 +27,7 @@ pub(super) enum Test {
     Is(c_int),
     IsNoneOf(&'static [c_int]),
     HasAny(c_int),
+    HasNone(c_int),
 }
 
 #[derive(Clone)]
@@ -60,6 +61,7 @@ impl Rule {
             match test {
                 Test::Is(value) => code.push(jump(JUMP_IF_EQUAL, value.cast_unsigned(), 0, past_rule)),
                 Test::HasAny(bits) => code.push(jump(JUMP_IF_ANY_BIT, bits.cast_unsigned(), 0, past_rule)),
+                Test::HasNone(bits) => code.push(jump(JUMP_IF_ANY_BIT, bits.cast_unsigned(), past_rule, 0)),
                 Test::IsNoneOf(values) => code.extend(
                     (past_rule..)
                         .zip(values)

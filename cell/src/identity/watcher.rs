@@ -1,0 +1,155 @@
+//! The thread that answers a cell's held system calls.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use cellgate_policy_lang::Program;
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::Signal;
+
+use super::{Shared, Thread};
+use crate::init::Watched;
+use crate::programs::Startable;
+use crate::sys::confine::Listener;
+use crate::trajectory::{Activity, ActivityKind, ExecCall, Recorder};
+use crate::{network, sys};
+
+const NOT_DECLARED: &str = "`[cell] exec` does not list it";
+const LOADER_ALONE: &str = "`[cell] exec` does not list it, and it would have started another program";
+
+/// What is done with a cell's calls besides telling who connects.
+#[derive(Default)]
+pub(crate) struct Oversight {
+    pub(crate) recorder: Option<Arc<Mutex<Recorder>>>,
+    /// Landlock enforces it. Here refusals get their record, and the loader is kept from running alone.
+    pub(crate) startable: Option<Startable>,
+}
+
+pub(super) struct Watcher {
+    listener: Listener,
+    shared: Arc<Shared>,
+    oversight: Oversight,
+    endings: Option<OwnedFd>,
+}
+
+enum Answer {
+    GoAhead,
+    Refuse,
+}
+
+impl Watcher {
+    pub(super) fn new(listener: OwnedFd, shared: Arc<Shared>, oversight: Oversight) -> io::Result<Self> {
+        let endings = oversight.recorder.as_ref().map(|recorder| recorder.lock().endings()).transpose()?;
+        Ok(Self { listener: Listener::new(listener), shared, oversight, endings })
+    }
+
+    /// If this returns early the listener closes, and every watched call in the cell then fails.
+    pub(super) fn run(self) {
+        while let Some(has_call) = self.wait() {
+            // The caller may have been interrupted or killed in the meantime.
+            let call = has_call.then(|| self.listener.receive().ok()).flatten();
+            self.record(Recorder::catch_up);
+            let Some(call) = call else { continue };
+            let _ = match self.inspect(&call) {
+                Ok(Answer::GoAhead) => self.listener.resume(&call),
+                Ok(Answer::Refuse) => self.listener.fail(&call, libc::EACCES),
+                Err(error) => {
+                    // The call goes ahead, and what it makes is unmarked or tainted.
+                    tracing::debug!(%error, thread = call.pid, "could not identify a program");
+                    self.listener.resume(&call)
+                }
+            };
+        }
+    }
+
+    /// Whether a call waits. `None` once the cell is empty.
+    fn wait(&self) -> Option<bool> {
+        let sources = [self.listener.as_fd()].into_iter().chain(self.endings.as_ref().map(AsFd::as_fd));
+        let mut sources: Vec<_> =
+            sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
+        let patience = self.oversight.recorder.as_ref().and_then(|recorder| recorder.lock().patience());
+        let patience = patience.and_then(|patience| Timespec::try_from(patience).ok());
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut sources, patience.as_ref())).ok()?;
+        let listener = sources.first()?.revents();
+        (!listener.contains(PollFlags::HUP)).then_some(listener.contains(PollFlags::IN))
+    }
+
+    fn inspect(&self, call: &libc::seccomp_notif) -> io::Result<Answer> {
+        let thread = Thread::new(call.pid)?;
+        match Watched::from_number(call.data.nr) {
+            Some(Watched::Exec) => return Ok(self.before_exec(thread, call)),
+            Some(Watched::Start) => self.at_start(thread, call)?,
+            Some(Watched::Connect) => self.before_connect(thread, call)?,
+            None => self.before_file_call(thread, call),
+        }
+        Ok(Answer::GoAhead)
+    }
+
+    fn before_exec(&self, thread: Thread, call: &libc::seccomp_notif) -> Answer {
+        let launcher = self.shared.images.lock().before_exec(thread, &|| self.listener.confirm(call));
+        let launcher = launcher.as_deref().ok();
+        let Some(recorder) = &self.oversight.recorder else { return Answer::GoAhead };
+        let (mut recorder, exec) = (recorder.lock(), ExecCall::read(thread, &call.data));
+        if let Some(launcher) = launcher {
+            recorder.saw(thread, launcher);
+        }
+        let is_refused =
+            |startable: &Startable| thread.open(&exec.path).is_ok_and(|it| !startable.allows(&it));
+        if self.oversight.startable.as_ref().is_some_and(is_refused) {
+            recorder.refuse_exec(&exec, launcher, NOT_DECLARED);
+            return Answer::Refuse;
+        }
+        recorder.before_exec(&exec, launcher);
+        Answer::GoAhead
+    }
+
+    fn at_start(&self, thread: Thread, call: &libc::seccomp_notif) -> io::Result<()> {
+        let is_loader =
+            |startable: &Startable| thread.executable_id().map_or(true, |it| startable.is_loader(it));
+        if self.oversight.startable.as_ref().is_some_and(is_loader) {
+            // It has mapped the other program, and run none of it.
+            self.listener.confirm(call)?;
+            let program =
+                Program { path: thread.executable_path().unwrap_or_default(), ..Program::default() };
+            self.record(|it| it.send(Activity::by(ActivityKind::Refused, &program).noting(LOADER_ALONE)));
+            return Ok(rustix::process::kill_process(thread.0, Signal::KILL)?);
+        }
+        let started = self.shared.images.lock().at_start(thread, &|| self.listener.confirm(call))?;
+        started.inspect(|program| self.record(|recorder| recorder.saw(thread, program)));
+        Ok(())
+    }
+
+    fn before_connect(&self, thread: Thread, call: &libc::seccomp_notif) -> io::Result<()> {
+        let [socket, address, length, ..] = call.data.args;
+        let Some(destination) = thread.socket_address(address, length)? else { return Ok(()) };
+        // A server in the cell would inherit the mark, so none is made for one.
+        if network::stays_in_cell(destination.ip()) {
+            return Ok(());
+        }
+        let program = self.running_in(thread, call)?;
+        self.record(|recorder| recorder.saw(thread, &program));
+        let socket = thread.descriptor(socket)?;
+        self.listener.confirm(call)?;
+        let mark = self.shared.marks.lock().issue(program, destination);
+        sys::socket::set_option(socket, libc::SOL_SOCKET, libc::SO_MARK, mark)
+    }
+
+    fn before_file_call(&self, thread: Thread, call: &libc::seccomp_notif) {
+        // The loader opens libraries before a program's start is seen, and judging it then would taint it.
+        let program = || self.shared.images.lock().known_in(thread);
+        self.record(|recorder| recorder.before_file_call(thread, &call.data, program));
+    }
+
+    fn running_in(&self, thread: Thread, call: &libc::seccomp_notif) -> io::Result<Arc<Program>> {
+        let identified = self.shared.images.lock().running_in(thread, &|| self.listener.confirm(call))?;
+        Ok(Arc::clone(&identified.program))
+    }
+
+    fn record(&self, action: impl FnOnce(&mut Recorder)) {
+        if let Some(recorder) = &self.oversight.recorder {
+            action(&mut recorder.lock());
+        }
+    }
+}

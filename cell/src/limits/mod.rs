@@ -1,0 +1,61 @@
+//! How much a cell may use. A delegated cgroup holds the whole cell to its limits. What is left,
+//! pid 1 sets on itself, for all that it starts.
+
+mod cgroup;
+
+use std::io;
+use std::time::Duration;
+
+use cellgate_policy_lang::CellLimits;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+pub(crate) use self::cgroup::{Cgroup, Controller, DELEGATE};
+use crate::CellError;
+use crate::account::Account;
+
+/// Pid 1 has two threads at most, which the policy's number should not have to allow for.
+const OWN_THREADS: u64 = 2;
+
+/// Refuses a limit that would not hold, and says which one holds only in part.
+pub(crate) fn review(left: CellLimits, account: &Account) -> Result<Option<String>, CellError> {
+    if left.processes.is_some() && account.shares_root_id() {
+        let why = "the cell has root's user id, which no process limit binds; start cellgate as another user";
+        return Err(CellError::Unenforceable { key: "processes", why });
+    }
+    Ok(left.memory.map(|_| {
+        format!(
+            "`[cell] memory` limits the private memory of each process, and not the cell's total; {DELEGATE}"
+        )
+    }))
+}
+
+/// Applies to pid 1 the limits that no cgroup has taken.
+pub(crate) fn bind_self(left: CellLimits) -> io::Result<()> {
+    let processes = left.processes.map(|count| count + OWN_THREADS);
+    for (resource, limit) in [(Resource::Data, left.memory), (Resource::Nproc, processes)] {
+        if let Some(limit) = limit {
+            let limit = Some(getrlimit(resource).maximum.map_or(limit, |held| held.min(limit)));
+            setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
+        }
+    }
+    left.cpus.map_or(Ok(()), keep_to_processors)
+}
+
+/// Counted from the one that the scheduler has chosen, so that cells spread out.
+fn keep_to_processors(count: u64) -> io::Result<()> {
+    let (available, first) = (sched_getaffinity(None)?, rustix::thread::sched_getcpu());
+    let candidates = (first..CpuSet::MAX_CPU).chain(0..first).filter(|&cpu| available.is_set(cpu));
+    let mut kept = CpuSet::new();
+    candidates.take(count.try_into().unwrap_or(usize::MAX)).for_each(|cpu| kept.set(cpu));
+    Ok(sched_setaffinity(None, &kept)?)
+}
+
+/// Ends pid 1, and so the cell. The clock runs there because a cell can get its supervisor suspended.
+pub(crate) fn end_after(lifetime: Duration) -> io::Result<()> {
+    let timer = move || {
+        std::thread::sleep(lifetime);
+        std::process::exit(0)
+    };
+    std::thread::Builder::new().stack_size(64 << 10).spawn::<_, ()>(timer).map(drop)
+}

@@ -1,0 +1,113 @@
+//! What a cell did besides its traffic: the programs that it ran, and the files that they touched.
+//!
+//! The seccomp filter holds each such call until it has been looked at here. Nothing is queued, so a
+//! cell that outruns the log waits for it, and nothing is searched at start, however large its directories.
+
+mod activity;
+mod calls;
+mod files;
+mod processes;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cellgate_policy_lang::{Program, Recording};
+
+pub use self::activity::{Activity, ActivityKind};
+pub(crate) use self::calls::{ExecCall, FileCall, Trigger};
+use self::files::Files;
+use self::processes::Processes;
+use crate::identity::Thread;
+use crate::view::Layout;
+
+/// How soon the effect of a call is looked for, if no other call comes first.
+const SOON: Duration = Duration::from_millis(20);
+
+pub(crate) struct Recorder {
+    sink: Sink,
+    processes: Processes,
+    files: Files,
+}
+
+/// Where activities go. Without one they are dropped.
+#[derive(Default)]
+struct Sink(Option<Box<dyn FnMut(Activity) + Send>>);
+
+impl Sink {
+    fn send(&mut self, activity: Activity) {
+        if let Some(sink) = &mut self.0 {
+            sink(activity);
+        }
+    }
+}
+
+impl Recorder {
+    pub(crate) fn new(recording: Recording, layout: Layout) -> io::Result<Self> {
+        let (processes, files) = (Processes::new(recording.arguments)?, Files::new(layout, recording));
+        Ok(Self { sink: Sink::default(), processes, files })
+    }
+
+    pub(crate) fn send_to(&mut self, sink: Box<dyn FnMut(Activity) + Send>) {
+        self.sink = Sink(Some(sink));
+    }
+
+    /// Readable when a process has ended.
+    pub(crate) fn endings(&self) -> io::Result<OwnedFd> {
+        self.processes.endings()
+    }
+
+    /// When to call [`Self::catch_up`] at the latest.
+    pub(crate) fn patience(&self) -> Option<Duration> {
+        self.processes.is_expectant().then_some(SOON).or(self.files.patience())
+    }
+
+    /// Reports what has come of earlier calls, so that it precedes whatever the cell does next.
+    pub(crate) fn catch_up(&mut self) {
+        self.processes.find_unannounced(&mut self.sink);
+        let ended = self.processes.take_ended(&mut self.sink);
+        self.files.look(!ended.is_empty(), &mut self.sink);
+        ended.into_iter().for_each(|activity| self.sink.send(activity));
+    }
+
+    pub(crate) fn before_exec(&mut self, call: &ExecCall, launcher: Option<&Program>) {
+        self.processes.before_exec(call, launcher, &mut self.sink);
+    }
+
+    /// `thread` runs `program`, which is announced unless it has been.
+    pub(crate) fn saw(&mut self, thread: Thread, program: &Program) {
+        self.processes.saw(thread, program, &mut self.sink);
+    }
+
+    pub(crate) fn refuse_exec(&mut self, call: &ExecCall, launcher: Option<&Program>, why: &str) {
+        self.sink.send(self.processes.asked_for(ActivityKind::Refused, call, launcher).noting(why));
+    }
+
+    pub(crate) fn send(&mut self, activity: Activity) {
+        self.sink.send(activity);
+    }
+
+    /// `program` is asked only about a call that matters.
+    pub(crate) fn before_file_call(
+        &mut self,
+        thread: Thread,
+        call: &libc::seccomp_data,
+        program: impl FnOnce() -> Arc<Program>,
+    ) {
+        let targets = self.files.concerned_by(thread, call);
+        let Some(program) = (!targets.is_empty()).then(program) else { return };
+        if self.processes.is_expectant() && thread.has_loader().is_ok_and(|has| !has) {
+            self.saw(thread, &program);
+        }
+        targets.into_iter().for_each(|target| self.files.before(thread, target, &program, &mut self.sink));
+    }
+
+    /// For a cell that is empty. Nothing is sent afterwards.
+    pub(crate) fn finish(&mut self) {
+        self.catch_up();
+        self.files.finish(&mut self.sink);
+        self.processes.finish(&mut self.sink);
+        self.sink = Sink::default();
+    }
+}
