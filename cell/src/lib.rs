@@ -27,7 +27,7 @@ mod sys;
 mod trajectory;
 mod view;
 
-pub use attach::{AttachError, Interface, Namespace, OtherLinks};
+pub use attach::{AttachError, Container, Interface, Namespace, OciConfig, OciProcess, OtherLinks};
 pub use cell::{Cell, Declaration, Inbound};
 pub use doctor::{Check, Finding, examine_host};
 pub use error::{CellError, Step};

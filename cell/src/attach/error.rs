@@ -51,6 +51,25 @@ pub(crate) enum Problem {
          CAP_NET_BIND_SERVICE"
     )]
     Unprivileged(String),
+    #[error("cannot use the container's configuration {}: {cause}", path.display())]
+    Configuration { path: PathBuf, cause: io::Error },
+    #[error("a container that shares the host's {0} namespace cannot be a cell. Give it its own")]
+    SharesNamespace(&'static str),
+    #[error(
+        "a container with the capability {0} could leave its cell. Start it without that, and unprivileged"
+    )]
+    Capability(String),
+    #[error("the container's seccomp profile cannot be used, because {0}. Use the engine's default profile")]
+    Profile(String),
+    #[error(
+        "the gateway cannot find the container in its cell's network namespace. Run `cellgate serve` as \
+         the same user as the runtime, and in the same pid namespace"
+    )]
+    OutsideItsCell,
+    #[error("the container's cell did not answer: {0}. See whether `cellgate status` lists it")]
+    NoGateway(io::Error),
+    #[error("{0}")]
+    Reported(String),
 }
 
 impl Problem {

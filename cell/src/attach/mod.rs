@@ -3,12 +3,16 @@
 //! Each is wired so that it stays closed when its handle is dropped or the process dies, and can
 //! then be wired again. Only `remove` undoes the wiring.
 
+mod container;
 mod error;
 mod helper;
 mod interface;
 mod namespace;
+mod oci;
 
+pub use self::container::Container;
 pub use self::error::AttachError;
 pub(crate) use self::helper::{NAME as HELPER, main as helper_main};
 pub use self::interface::Interface;
 pub use self::namespace::{Namespace, OtherLinks};
+pub use self::oci::{OciConfig, OciProcess};

@@ -20,7 +20,11 @@ pub(crate) struct Root(Option<Arc<OwnedFd>>);
 
 impl Root {
     pub(crate) fn of_process(process: Pid) -> io::Result<Self> {
-        Ok(Self(Some(rustix::fs::open(format!("/proc/{process}/root"), BY_PATH, Mode::empty())?.into())))
+        Self::at(format!("/proc/{process}/root").as_ref())
+    }
+
+    pub(crate) fn at(directory: &Path) -> io::Result<Self> {
+        Ok(Self(Some(rustix::fs::open(directory, BY_PATH, Mode::empty())?.into())))
     }
 
     pub(crate) fn is_the_hosts(&self) -> bool {
