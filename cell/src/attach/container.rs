@@ -114,7 +114,7 @@ struct ProcessState {
 struct Reception {
     containers: Arc<Containers>,
     deliver: Option<Box<dyn FnOnce(Network) + Send>>,
-    wired: Option<(FileId, Namespace)>,
+    wired: Option<FileId>,
 }
 
 impl Reception {
@@ -150,8 +150,8 @@ impl Reception {
             return if self.is_wired(path) { Ok(()) } else { Err(Problem::OutsideItsCell.into()) };
         }
         let id = path.metadata().map_err(|cause| Problem::NoNamespace { path: path.to_owned(), cause })?;
-        let (namespace, network) = Namespace::wire_with(path, OtherLinks::Cut, self.containers.identity())?;
-        self.wired = Some((FileId::from(&id), namespace));
+        let network = Namespace::at(path).wire_with(OtherLinks::Cut, self.containers.identity())?;
+        self.wired = Some(FileId::from(&id));
         if let Some(deliver) = self.deliver.take() {
             deliver(network);
         }
@@ -160,7 +160,7 @@ impl Reception {
 
     fn is_wired(&self, path: &Path) -> bool {
         let id = path.metadata().ok().map(|it| FileId::from(&it));
-        self.wired.as_ref().is_some_and(|(wired, _)| Some(*wired) == id)
+        id.is_some() && id == self.wired
     }
 
     fn watch(&self, process: &ProcessState, listener: OwnedFd) -> io::Result<()> {

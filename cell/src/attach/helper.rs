@@ -25,16 +25,22 @@ use crate::{CellError, Step, sys};
 pub(crate) const NAME: &str = "cellgate-wire";
 pub(super) const OWN_NAMESPACE: &str = "/proc/self/ns/net";
 
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub(super) enum Task {
+    Wire(OtherLinks),
+    Unwire,
+}
+
 #[derive(Deserialize, Serialize)]
 pub(super) enum Outcome {
-    /// With the sockets that [`borrowed::wire`] returned.
-    Wired,
+    /// With any sockets that [`borrowed::wire`] returned.
+    Done,
     NotANamespace,
     NotOwned,
     LeadsOut(Vec<String>),
 }
 
-pub(super) fn wire(namespace: &File, other_links: OtherLinks) -> Result<(Outcome, Descriptors), CellError> {
+pub(super) fn run(namespace: &File, task: Task) -> Result<(Outcome, Descriptors), CellError> {
     let (channel, theirs) = Channel::pair().during(Step::StartInit)?;
     let mut helper = Command::new("/proc/self/exe")
         .arg0(NAME)
@@ -45,7 +51,7 @@ pub(super) fn wire(namespace: &File, other_links: OtherLinks) -> Result<(Outcome
         .spawn()
         .during(Step::StartInit)?;
     let outcome = channel
-        .send(&other_links, &[namespace.as_fd()])
+        .send(&task, &[namespace.as_fd()])
         .during(Step::StartInit)
         .and_then(|()| channel.report(Step::StartInit))
         .and_then(|_| channel.receive().during(Step::Sockets));
@@ -59,7 +65,7 @@ pub(crate) fn main() -> ! {
         std::process::exit(libc::EBADF)
     };
     // If this fails the gateway is gone, and the namespace stays closed.
-    let _ = match enter_and_wire(&channel) {
+    let _ = match enter_and_work(&channel) {
         Ok((outcome, sockets)) => {
             let sockets: Vec<_> = sockets.iter().map(AsFd::as_fd).collect();
             channel.send(&Report::Wired, &[]).and_then(|()| channel.send(&outcome, &sockets))
@@ -69,8 +75,8 @@ pub(crate) fn main() -> ! {
     std::process::exit(0)
 }
 
-fn enter_and_wire(channel: &Channel) -> Result<(Outcome, Vec<OwnedFd>), CellError> {
-    let (other_links, mut descriptors) = channel.receive::<OtherLinks>().during(Step::StartInit)?;
+fn enter_and_work(channel: &Channel) -> Result<(Outcome, Vec<OwnedFd>), CellError> {
+    let (task, mut descriptors) = channel.receive::<Task>().during(Step::StartInit)?;
     let namespace = descriptors.required().during(Step::StartInit)?;
     let outer = Links::open().during(Step::Addresses)?;
     let outer_namespace = File::open(OWN_NAMESPACE).during(Step::Addresses)?;
@@ -81,6 +87,9 @@ fn enter_and_wire(channel: &Channel) -> Result<(Outcome, Vec<OwnedFd>), CellErro
         entered => entered.map_err(|(_, error)| error).during(Step::Addresses)?,
     }
 
+    let Task::Wire(other_links) = task else {
+        return borrowed::unwire().map(|()| (Outcome::Done, Vec::new()));
+    };
     let inner = Links::open().during(Step::Addresses)?;
     let mut exits = inner.all().during(Step::Addresses)?;
     exits.retain(Link::may_lead_out);
@@ -88,7 +97,7 @@ fn enter_and_wire(channel: &Channel) -> Result<(Outcome, Vec<OwnedFd>), CellErro
         return Ok((Outcome::LeadsOut(exits.into_iter().map(|link| link.name).collect()), Vec::new()));
     }
     exits.iter().try_for_each(|link| inner.cut(link, &outer, &outer_namespace)).during(Step::Addresses)?;
-    Ok((Outcome::Wired, borrowed::wire(other_links == OtherLinks::Cut)?))
+    Ok((Outcome::Done, borrowed::wire(other_links == OtherLinks::Cut)?))
 }
 
 /// An ordinary user has the right to enter only from within the user namespace that owns it.

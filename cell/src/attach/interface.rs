@@ -9,7 +9,10 @@ use crate::network::redirect::Redirect;
 use crate::{Network, Step};
 
 /// A wired device. Its guests reach nothing but the [`Network`], even after this is dropped.
-pub struct Interface(Redirect);
+pub struct Interface {
+    /// While this is open, nothing else can change the rules.
+    _rules: Redirect,
+}
 
 impl Interface {
     /// Wires a device in this process's own network namespace.
@@ -36,17 +39,15 @@ impl Interface {
         }
         let redirect = Redirect::of(name).during(Step::Capture)?;
         let network = redirect.install(link, &addresses).map_err(|error| Problem::wiring(name, error))?;
-        Ok((Self(redirect), network))
+        Ok((Self { _rules: redirect }, network))
     }
 
-    /// What an earlier process left on a device, which may itself be gone.
-    pub fn left_behind(name: &str) -> Result<Self, AttachError> {
-        Ok(Self(Redirect::of(name).during(Step::Capture)?))
-    }
-
-    /// Leaves the device as open as it was before it was wired.
-    pub fn remove(self) -> Result<(), AttachError> {
-        Ok(self.0.remove().during(Step::Capture)?)
+    /// Leaves the device, which may be gone, as open as it was before it was wired. Drop its
+    /// `Interface` and [`Network`] first.
+    pub fn unwire(name: &str) -> Result<(), AttachError> {
+        let all = Links::open().and_then(|links| links.all()).during(Step::Addresses)?;
+        let link = all.iter().find(|link| link.name == name);
+        Ok(Redirect::of(name).and_then(|redirect| redirect.remove(link)).during(Step::Capture)?)
     }
 }
 

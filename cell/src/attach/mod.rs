@@ -1,7 +1,7 @@
 //! Cells that something else made: a network namespace, the guests behind a device, a container.
 //!
 //! Each is wired so that it stays closed when its handle is dropped or the process dies, and can
-//! then be wired again. Only `remove` undoes the wiring.
+//! then be wired again. Only `unwire` undoes the wiring.
 
 mod container;
 mod error;

@@ -7,9 +7,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::error::{AttachError, Problem};
-use super::helper::{self, OWN_NAMESPACE, Outcome};
+use super::helper::{self, OWN_NAMESPACE, Outcome, Task};
+use crate::channel::Descriptors;
 use crate::error::During;
-use crate::network::borrowed::Wiring;
 use crate::programs::FileId;
 use crate::{Identity, Network, Step};
 
@@ -22,39 +22,45 @@ pub enum OtherLinks {
     Cut,
 }
 
-/// A wired namespace. It has no way out but the [`Network`], even after this is dropped.
-pub struct Namespace(Wiring);
+/// The network namespace at a path. Its methods block while another process does the work, and
+/// need no privilege if the user owns the namespace.
+pub struct Namespace<'a>(&'a Path);
 
-impl Namespace {
-    /// Wires the namespace at `path`, whose programs will be unknown. It needs no privilege if the
-    /// user owns the namespace. Blocks while another process does the work.
-    pub fn wire(path: &Path, other_links: OtherLinks) -> Result<(Self, Network), AttachError> {
-        Self::wire_with(path, other_links, Identity::unavailable())
+impl<'a> Namespace<'a> {
+    /// The one at `path`, such as `/run/netns/NAME` or `/proc/PID/ns/net`.
+    pub fn at(path: &'a Path) -> Self {
+        Self(path)
+    }
+
+    /// Leaves it no way out but the [`Network`], even after that is dropped. Its programs will be unknown.
+    pub fn wire(&self, other_links: OtherLinks) -> Result<Network, AttachError> {
+        self.wire_with(other_links, Identity::unavailable())
     }
 
     pub(super) fn wire_with(
-        path: &Path,
+        &self,
         other_links: OtherLinks,
         identity: Identity,
-    ) -> Result<(Self, Network), AttachError> {
-        let namespace = open(path)?;
-        let (outcome, mut sockets) =
-            helper::wire(&namespace, other_links).map_err(|error| Problem::wiring(path.display(), error))?;
-        let path = path.to_owned();
-        match outcome {
-            Outcome::Wired => {
-                let wiring = Wiring::adopt(&mut sockets).during(Step::Sockets)?;
-                Ok((Self(wiring), Network::adopt(sockets, identity).during(Step::Sockets)?))
-            }
-            Outcome::NotANamespace => Err(Problem::NotANamespace(path).into()),
-            Outcome::NotOwned => Err(Problem::ForeignNamespace(path).into()),
-            Outcome::LeadsOut(devices) => Err(Problem::AnotherWayOut { path, devices }.into()),
+    ) -> Result<Network, AttachError> {
+        Ok(Network::adopt(self.have_done(Task::Wire(other_links))?, identity).during(Step::Sockets)?)
+    }
+
+    /// Removes the rules, routes and addresses, if the namespace is still there. Drop its [`Network`] first.
+    pub fn unwire(&self) -> Result<(), AttachError> {
+        match self.have_done(Task::Unwire) {
+            Ok(_) | Err(Problem::NoNamespace { .. } | Problem::NotANamespace(_)) => Ok(()),
+            Err(problem) => Err(problem.into()),
         }
     }
 
-    /// Removes the rules, routes and addresses. The namespace then has no route at all.
-    pub fn remove(self) -> Result<(), AttachError> {
-        Ok(self.0.remove().during(Step::Addresses)?)
+    fn have_done(&self, task: Task) -> Result<Descriptors, Problem> {
+        let path = self.0.to_owned();
+        match helper::run(&open(&path)?, task).map_err(|error| Problem::wiring(path.display(), error))? {
+            (Outcome::Done, sockets) => Ok(sockets),
+            (Outcome::NotANamespace, _) => Err(Problem::NotANamespace(path)),
+            (Outcome::NotOwned, _) => Err(Problem::ForeignNamespace(path)),
+            (Outcome::LeadsOut(devices), _) => Err(Problem::AnotherWayOut { path, devices }),
+        }
     }
 }
 

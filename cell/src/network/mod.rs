@@ -11,7 +11,8 @@ mod routes;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::{fs, io};
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -130,6 +131,23 @@ fn open_sockets(ipv6: bool) -> Result<Vec<OwnedFd>, CellError> {
         sockets.push(listener((Ipv6Addr::LOCALHOST, CAPTURE_PORT).into()).during(Step::Sockets)?);
     }
     Ok(sockets)
+}
+
+/// Does `work` while holding the port that `claim` binds, or nothing if a live cell has that port.
+fn unless_taken(
+    claim: impl Fn() -> io::Result<OwnedFd>,
+    work: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    // A socket that was just closed lives on in any child that has yet to `exec`.
+    for _ in 0..20 {
+        match claim() {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                thread::sleep(Duration::from_millis(10))
+            }
+            claimed => return claimed.and_then(|_held| work()),
+        }
+    }
+    Ok(())
 }
 
 fn listener(address: SocketAddr) -> io::Result<OwnedFd> {

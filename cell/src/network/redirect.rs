@@ -12,7 +12,9 @@ use rustix::net::{SocketType, sockopt};
 
 use super::links::{Address, Link};
 use super::nftables::{self, Hook, Rule, TCP, Table, UDP};
-use super::{CAPTURE_PORT, Capture, DNS_PORT, DnsSocket, Network, RefusedDatagrams, new_socket, refused};
+use super::{
+    CAPTURE_PORT, Capture, DNS_PORT, DnsSocket, Network, RefusedDatagrams, new_socket, refused, unless_taken,
+};
 use crate::error::During;
 use crate::sys::socket::set_option;
 use crate::{CellError, Identity, Step};
@@ -48,8 +50,10 @@ impl Redirect {
         })
     }
 
-    pub(crate) fn remove(&self) -> io::Result<()> {
-        self.table().delete(&self.socket)
+    /// Leaves the rules if the device has since become another cell's.
+    pub(crate) fn remove(&self, link: Option<&Link>) -> io::Result<()> {
+        let delete = || self.table().delete(&self.socket);
+        link.map_or_else(delete, |link| unless_taken(|| bound_to(link, SocketType::DGRAM), delete))
     }
 
     fn table(&self) -> Table {

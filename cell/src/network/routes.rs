@@ -25,7 +25,8 @@ pub(super) fn send_everything_to_loopback(ipv6: bool) -> io::Result<()> {
 }
 
 /// For a namespace that has, or may yet be given, routes of its own. They stay, and are never reached.
-pub(super) fn overrule_with_loopback(socket: &OwnedFd, ipv6: bool) -> io::Result<()> {
+pub(super) fn overrule_with_loopback(ipv6: bool) -> io::Result<()> {
+    let socket = &netlink::open(None)?;
     add_routes(socket, ipv6, OWN_TABLE)?;
     own_addresses(ipv6).try_for_each(|own| {
         unless(&[libc::EEXIST], socket, own_table_first(own).message(libc::RTM_NEWRULE, CREATE | EXCLUSIVE))
@@ -33,8 +34,9 @@ pub(super) fn overrule_with_loopback(socket: &OwnedFd, ipv6: bool) -> io::Result
 }
 
 /// Undoes [`overrule_with_loopback`], or as much of it as was done. The loopback stays up.
-pub(super) fn withdraw(socket: &OwnedFd) -> io::Result<()> {
+pub(super) fn withdraw() -> io::Result<()> {
     use libc::{EADDRNOTAVAIL, EAFNOSUPPORT, ENODEV, ENOENT, ENXIO, EOPNOTSUPP, ESRCH};
+    let socket = &netlink::open(None)?;
     let mut removals = vec![link(0, decoy_name()).message(libc::RTM_DELLINK, 0)];
     for own in OWN_ADDRESSES {
         removals.push(own_table_first(own).message(libc::RTM_DELRULE, 0));
