@@ -116,6 +116,8 @@ async fn a_script_matches_its_interpreter_started_on_it(lab: Lab) {
             ("cp /bin/bash shell; ./shell ../bin/named", OTHER),
             ("ln -s ../bin/named link; ./link", TAINTED),
             ("touch code; BASH_ENV=./code named", TAINTED),
+            ("env 'BASH_FUNC_planted%%=() { :; }' named", TAINTED),
+            ("PS4='$(:)' named", TAINTED),
         ],
     );
     assert!(

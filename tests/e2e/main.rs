@@ -4,6 +4,7 @@
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod authoring;
+mod bounds;
 mod cell_files;
 mod cell_limits;
 mod cell_programs;
@@ -11,6 +12,7 @@ mod cell_streams;
 mod cell_terminal;
 mod credentials;
 mod doctor;
+mod faults;
 mod main_job;
 mod pass_through;
 mod pool;
@@ -26,6 +28,7 @@ mod wire;
 fn main() -> std::process::ExitCode {
     let modules = [
         authoring::tests(),
+        bounds::tests(),
         cell_files::tests(),
         cell_limits::tests(),
         cell_programs::tests(),
@@ -33,6 +36,7 @@ fn main() -> std::process::ExitCode {
         cell_terminal::tests(),
         credentials::tests(),
         doctor::tests(),
+        faults::tests(),
         main_job::tests(),
         pass_through::tests(),
         pool::tests(),

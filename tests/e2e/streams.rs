@@ -112,7 +112,7 @@ async fn both_directions_stream_at_once_and_end_in_trailers(lab: Lab) {
         let call = request(&format!("POST {url}"), &[("te", "trailers")], "").map(|_| body);
         let mut response = cell.connect(url, Http::V2).await.begin(call).await.unwrap();
 
-        for message in ["one\n", "two\n"] {
+        for message in ["\0\0\0\0\x03one", "\0\0\0\0\x03two"] {
             sender.send_data(message.into()).await.unwrap();
             assert_eq!(response.frame().await.unwrap().unwrap().into_data().unwrap(), message);
         }

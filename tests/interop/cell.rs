@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::process::Stdio;
 
 use cellgate_lab::{Finished, Lab, Owner, allow};
@@ -48,6 +49,11 @@ async fn side_doors_are_closed(mut lab: Lab) {
         ("call(libc.ptrace(0, 0, 0, 0))", "EPERM"),
         ("open('/proc/self/mem', 'r+b')", "EROFS"),
         ("fcntl.ioctl(os.openpty()[1], termios.TIOCSTI, b'x')", "EPERM"),
+        ("call(libc.personality(0xffffffff))", "ok"),
+        ("no_randomisation = 0x40000; call(libc.personality(no_randomisation))", "EPERM"),
+        ("allow = ctypes.c_uint64(0x7fff0000_00000006); program = (ctypes.c_uint64 * 2)(1, ctypes.addressof(allow))", "ok"),
+        ("set_seccomp = 22; call(libc.prctl(set_seccomp, 2, program))", "EINVAL"),
+        ("child = os.fork() or os.execv('/bin/sleep', ['sleep', '9']); open(f'/proc/{child}/mem', 'r+b')", "EROFS"),
         ("call(libc.unshare(0x10000000))", "EPERM"),
         ("os.mkdir('/tmp/a'); open('/tmp/b', 'w'); os.rename('/tmp/b', '/tmp/a/b')", "ok"),
     ]
@@ -57,6 +63,8 @@ async fn side_doors_are_closed(mut lab: Lab) {
         lab.owner = owner;
         assert_eq!(outcomes(&lab, "", &statements), expected);
     }
+    let filtering = statements.iter().position(|statement| statement.starts_with("allow =")).unwrap();
+    assert_eq!(outcomes(&lab, NESTED, &statements[filtering..][..2]), ["ok"; 2]);
 }
 
 async fn the_hosts_unix_sockets_are_out_of_reach_and_the_cells_own_work(lab: Lab) {
@@ -64,10 +72,16 @@ async fn the_hosts_unix_sockets_are_out_of_reach_and_the_cells_own_work(lab: Lab
     host.set_nonblocking(true).unwrap();
     let own =
         "s = socket.socket(1); s.bind('own'); s.listen(); socket.socket(1).connect('own'); os.remove('own')";
+    let nameless = UnixListener::bind_addr(&SocketAddr::from_abstract_name("host").unwrap()).unwrap();
+    nameless.set_nonblocking(true).unwrap();
+    let own_nameless =
+        r"s = socket.socket(1); s.bind('\0own'); s.listen(); socket.socket(1).connect('\0own')";
     for policy in ["", NESTED] {
+        let statements = [own_nameless, r"socket.socket(1).connect('\0host')"];
+        assert_eq!(outcomes(&lab, policy, &statements), ["ok", "ECONNREFUSED"]);
         assert_eq!(outcomes(&lab, policy, &[own, "socket.socket(1).connect('host.sock')"]), ["ok", "EACCES"]);
     }
-    assert!(host.accept().is_err());
+    assert!(host.accept().is_err() && nameless.accept().is_err());
 }
 
 async fn a_python_script_cannot_be_impersonated(lab: Lab) {
@@ -91,6 +105,7 @@ assert 'named.py' in open('/proc/self/cmdline').read()";
         (&["python3", "-c", fetch, &named][..], "program_not_allowed"),
         (&["python3", "some-impostors.py"], "program_not_allowed"),
         (&["env", "PYTHONPATH=.", "python3", &named], "program_tainted"),
+        (&["env", "PYTHONINSPECT=1", "python3", &named], "program_tainted"),
     ] {
         assert!(lab.run(&policy, command).stderr.contains(reason), "{command:?}");
     }

@@ -6,6 +6,7 @@
 
 mod agents;
 mod cell;
+mod containment;
 mod credentials;
 mod curl;
 mod packages;
@@ -18,6 +19,7 @@ mod trust;
 fn main() -> std::process::ExitCode {
     let modules = [
         cell::tests(),
+        containment::tests(),
         agents::tests(),
         curl::tests(),
         packages::tests(),

@@ -14,7 +14,7 @@ use cellgate_policy_lang::{Program, Recording};
 
 use super::activity::text;
 use super::calls::{Effect, FileCall};
-use super::{Activity, ActivityKind, SOON, Sink};
+use super::{Activity, ActivityKind, SOON, Sink, is_supervisors_trouble};
 use crate::identity::Thread;
 use crate::view::Layout;
 
@@ -103,9 +103,7 @@ impl Files {
             targets.filter_map(Result::transpose).collect()
         });
         targets.unwrap_or_else(|error| {
-            // For any other error, the call fails too.
-            let is_ours = [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EPERM, libc::ENAMETOOLONG];
-            self.missed += u64::from(error.raw_os_error().is_some_and(|errno| is_ours.contains(&errno)));
+            self.missed += u64::from(is_supervisors_trouble(&error));
             Vec::new()
         })
     }

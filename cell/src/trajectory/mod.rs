@@ -111,3 +111,9 @@ impl Recorder {
         self.sink = Sink::default();
     }
 }
+
+/// If a name cannot be followed for any other reason, the cell's call fails too.
+fn is_supervisors_trouble(error: &io::Error) -> bool {
+    let troubles = [libc::EAGAIN, libc::EMFILE, libc::ENAMETOOLONG, libc::ENFILE, libc::ENOMEM, libc::EPERM];
+    error.raw_os_error().is_some_and(|errno| troubles.contains(&errno))
+}

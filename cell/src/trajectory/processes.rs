@@ -16,7 +16,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::{Pid, PidfdFlags};
 
 use super::activity::text;
-use super::{Activity, ActivityKind, ExecCall, SOON, Sink};
+use super::{Activity, ActivityKind, ExecCall, SOON, Sink, is_supervisors_trouble};
 use crate::identity::{ImageKey, Thread};
 use crate::programs::is_executable;
 use crate::sys::process::{Fate, fate};
@@ -79,9 +79,10 @@ impl Processes {
 
     pub(super) fn before_exec(&mut self, call: &ExecCall, launcher: Option<&Program>, sink: &mut Sink) {
         let is_in_memory = call.path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
-        let real = call.thread.resolve(call.path.clone(), true).ok();
-        let real = real.filter(|real| is_executable(&call.thread.view_of(real)));
-        let is_likely = is_in_memory || real.is_some();
+        let real = call.thread.resolve(call.path.clone(), true);
+        let is_in_doubt = is_in_memory || real.as_ref().is_err_and(is_supervisors_trouble);
+        let real = real.ok().filter(|real| is_executable(&call.thread.view_of(real)));
+        let is_likely = is_in_doubt || real.is_some();
         let mut activity = self.asked_for(ActivityKind::Started, call, launcher);
         activity.program = real.as_deref().map(text).or(activity.program);
 

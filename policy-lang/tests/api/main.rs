@@ -12,5 +12,6 @@ mod paths;
 mod presets;
 mod properties;
 mod schema;
+mod spellings;
 mod support;
 mod warnings;

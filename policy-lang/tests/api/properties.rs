@@ -115,12 +115,12 @@ fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
     vec(attempt, 150)
 }
 
-fn seeded() -> Config {
+pub(crate) fn seeded() -> Config {
     Config { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
 /// Up to `most` pieces, joined. They are given between bars.
-fn joined(pieces: &'static str, most: usize) -> impl Strategy<Value = String> {
+pub(crate) fn joined(pieces: &'static str, most: usize) -> impl Strategy<Value = String> {
     vec(select(pieces.split('|').collect::<Vec<_>>()), 0..=most).prop_map(|pieces| pieces.concat())
 }
 

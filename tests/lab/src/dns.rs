@@ -8,7 +8,8 @@ use hickory_proto::rr::{RData, Record, RecordType};
 use parking_lot::Mutex;
 use tokio::net::UdpSocket;
 
-/// `missing.test` does not exist, `v6.test` is `::1`, and every other name is `127.0.0.1`.
+/// `missing.test` does not exist, names under `silent.test` get no answer, `v6.test` is `::1`,
+/// and every other name is `127.0.0.1`.
 pub(crate) async fn start() -> Arc<Mutex<Vec<String>>> {
     let socket = UdpSocket::bind("127.0.0.1:53").await.unwrap();
     let asked = Arc::new(Mutex::new(Vec::new()));
@@ -29,7 +30,11 @@ pub(crate) async fn start() -> Arc<Mutex<Vec<String>>> {
                 }
                 (_, kind) => (kind == RecordType::A).then(|| RData::A(Ipv4Addr::LOCALHOST.into())),
             };
+            let is_ignored = name.ends_with(".silent.test");
             names.lock().push(name);
+            if is_ignored {
+                continue;
+            }
             reply.metadata.recursion_available = true;
             reply.answers.extend(data.map(|data| Record::from_rdata(question.name, 60, data)));
             socket.send_to(&reply.to_vec().unwrap(), asker).await.unwrap();
