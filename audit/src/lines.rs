@@ -22,6 +22,11 @@ pub struct Position {
     pub(crate) offset: u64,
 }
 
+impl Position {
+    /// Before a log's first line.
+    pub const START: Self = Self { part: 1, offset: 0 };
+}
+
 /// Holds no descriptor between reads, unless the log is a pipe.
 pub(crate) struct Lines {
     parts: Parts,
@@ -40,7 +45,7 @@ pub(crate) struct Lines {
 
 impl Lines {
     pub(crate) fn open(log: &Path, follows: bool) -> io::Result<Self> {
-        let mut lines = Self::resume(log, Position { part: 1, offset: 0 });
+        let mut lines = Self::resume(log, Position::START);
         lines.follows = follows;
         match fs::metadata(log) {
             Ok(file) if file.is_dir() => return Err(ErrorKind::IsADirectory.into()),
@@ -119,6 +124,11 @@ impl Lines {
 
     pub(crate) fn path_of(&self, part: u64) -> PathBuf {
         self.parts.path(part)
+    }
+
+    /// Just after the line.
+    pub(crate) fn position(&self) -> Position {
+        Position { offset: self.read.offset - (self.buffer.len() - self.unread) as u64, ..self.read }
     }
 
     fn take(&mut self, length: usize, ending: usize) -> bool {

@@ -33,23 +33,27 @@ impl Suggestion {
 }
 
 /// Why a further allow rule is not the answer.
-fn obstacle(reason: Reason, caller: &Caller) -> Option<&'static str> {
+pub(crate) fn obstacle(reason: Reason, caller: &Caller) -> Option<&'static str> {
     match (reason, caller) {
         (_, Caller::Unmarked) => Some("no rule applies to an unmarked connection"),
         (_, Caller::Known(program)) if program.tainted.is_some() => {
             Some("no rule can name a tainted program")
         }
-        (
-            Reason::HostNotAllowed
-            | Reason::PortNotAllowed
-            | Reason::ProgramNotAllowed
-            | Reason::ProgramUnknown
-            | Reason::RequestNotAllowed,
-            _,
-        ) => None,
+        _ if is_for_want_of_a_rule(reason) => None,
         (Reason::PrivateAddress, _) => Some("a private address is for the owner to open"),
         _ => Some("another [[allow]] would not change that"),
     }
+}
+
+pub(crate) fn is_for_want_of_a_rule(reason: Reason) -> bool {
+    matches!(
+        reason,
+        Reason::HostNotAllowed
+            | Reason::PortNotAllowed
+            | Reason::ProgramNotAllowed
+            | Reason::ProgramUnknown
+            | Reason::RequestNotAllowed
+    )
 }
 
 impl fmt::Display for Suggestion {

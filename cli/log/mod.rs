@@ -1,12 +1,16 @@
 //! `cellgate log`: the reviewer's tools.
 
+mod digest;
+mod selection;
+mod show;
 mod verify;
 
 use std::fmt::Display;
+use std::io::{self, BufWriter, ErrorKind, StdoutLock, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use cellgate_audit::Archive;
+use cellgate_audit::{Archive, Records, ReviewError};
 use cellgate_policy_lang::printable;
 
 use crate::policy::exit_code;
@@ -19,6 +23,14 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// List what happened, merging several logs by time
+    Show(show::Args),
+    /// Group the denials, signs of attack first, and total the uses of secrets and the bytes sent
+    Summary(digest::SummaryArgs),
+    /// Write one HTML page to review or pass on
+    Report(digest::ReportArgs),
+    /// Print the records as CSV or OCSF
+    Export(digest::ExportArgs),
     /// Check a log's chain and signatures; exits 1 and names the first bad line if it is not whole
     Verify(verify::Args),
     /// Print the public key that verifies this machine's logs
@@ -27,13 +39,17 @@ enum Command {
 
 pub(crate) fn run(args: Args) -> ExitCode {
     exit_code(match args.command {
+        Command::Show(args) => show::show(&args),
+        Command::Summary(args) => digest::summary(&args),
+        Command::Report(args) => digest::report(&args),
+        Command::Export(args) => digest::export(&args),
         Command::Verify(args) => verify::verify(&args),
         Command::Key => verify::key(),
     })
 }
 
 fn archive() -> Result<Archive, String> {
-    let state = cellgate_gateway::state_dir().map_err(|cause| format!("error: {cause}"))?;
+    let state = cellgate_gateway::state_dir().map_err(failure)?;
     Ok(Archive::new(&state))
 }
 
@@ -55,6 +71,25 @@ fn located(arguments: &[PathBuf]) -> Result<Vec<PathBuf>, String> {
         }
     }
     Ok(logs)
+}
+
+/// Writes to standard output. False if its reader has left, as `head` does, which is not a failure.
+fn stream(
+    write: impl FnOnce(&mut BufWriter<StdoutLock<'_>>) -> Result<(), ReviewError>,
+) -> Result<bool, String> {
+    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    match write(&mut out).and_then(|()| Ok(out.flush()?)) {
+        Err(ReviewError::Output(cause)) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).map_err(failure),
+    }
+}
+
+fn warn(records: &mut Records) {
+    records.take_warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+}
+
+fn failure(cause: impl Display) -> String {
+    format!("error: {cause}")
 }
 
 fn about(file: &Path, cause: impl Display) -> String {

@@ -52,6 +52,13 @@ const EXCEPTIONS: [IpNet; 9] = [
     v6([0x2001, 0x30, 0, 0], 28),
 ];
 
+impl crate::Address {
+    /// Whether a cell could reach it without a rule's `addresses`.
+    pub fn is_globally_reachable(&self) -> bool {
+        purpose(self.ip()).is_none()
+    }
+}
+
 /// What `ip` is set aside for, or `None` if it is globally reachable.
 pub(crate) fn purpose(ip: IpAddr) -> Option<&'static str> {
     let ip = final_destination(ip);

@@ -1,0 +1,142 @@
+//! The body of an OTLP logs request, made from the next lines of a log.
+
+mod messages;
+
+use std::path::Path;
+
+use prost::Message;
+use serde_json::{Map, Value};
+
+use self::messages::{
+    AnyValue, ArrayValue, KeyValue, Kind, LogRecord, Request, Resource, ResourceLogs, Scope, ScopeLogs,
+};
+use crate::lines::{Lines, Position};
+use crate::reader::ReadError;
+use crate::review::{Entry, Tone};
+
+const MOST_RECORDS: usize = 512;
+const MOST_BYTES: usize = 1 << 19;
+
+/// The fields that OpenTelemetry's semantic conventions have a name for. The rest get `cellgate.` before theirs.
+const CONVENTIONAL: [(&str, &str); 9] = [
+    ("address", "network.peer.address"),
+    ("file", "file.path"),
+    ("host", "server.address"),
+    ("method", "http.request.method"),
+    ("path", "url.path"),
+    ("pid", "process.pid"),
+    ("port", "server.port"),
+    ("program", "process.executable.path"),
+    ("status", "http.response.status_code"),
+];
+
+/// The two encodings of OTLP over HTTP.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum OtlpEncoding {
+    /// `application/x-protobuf`.
+    Protobuf,
+    /// `application/json`.
+    Json,
+}
+
+/// Some records, ready to be posted.
+#[non_exhaustive]
+pub struct OtlpBatch {
+    /// An `ExportLogsServiceRequest`.
+    pub body: Vec<u8>,
+    /// The `seq` of the first record and of the last.
+    pub seqs: (u64, u64),
+    /// Where the next batch begins.
+    pub end: Position,
+}
+
+impl OtlpBatch {
+    /// The whole records after `from`, as many as suit one request. `resource` says who sends them.
+    pub fn read(
+        log: &Path,
+        from: Position,
+        resource: &[(String, String)],
+        encoding: OtlpEncoding,
+    ) -> Result<Option<Self>, ReadError> {
+        let mut lines = Lines::resume(log, from);
+        let (mut log_records, mut bytes, mut span) = (Vec::new(), 0, None::<(u64, u64, Position)>);
+        while log_records.len() < MOST_RECORDS && bytes < MOST_BYTES && lines.advance()? {
+            match Entry::parse(lines.line(), lines.number()) {
+                Ok(entry) => {
+                    bytes += lines.line().len();
+                    log_records.push(LogRecord::of(&entry, lines.line()));
+                    span = Some((span.map_or(entry.seq, |(first, ..)| first), entry.seq, lines.position()));
+                }
+                // A torn line was never a record.
+                Err(ReadError::Malformed { .. }) => {}
+                Err(other) => return Err(other),
+            }
+        }
+        let Some((first, last, end)) = span else { return Ok(None) };
+        let attributes = resource.iter().map(|(key, text)| KeyValue::new(key.clone(), text.as_str().into()));
+        let scope = Scope { name: "cellgate".into(), version: env!("CARGO_PKG_VERSION").into() };
+        let request = Request {
+            resource_logs: vec![ResourceLogs {
+                resource: Some(Resource { attributes: attributes.collect() }),
+                scope_logs: vec![ScopeLogs { scope: Some(scope), log_records }],
+            }],
+        };
+        let body = match encoding {
+            OtlpEncoding::Protobuf => request.encode_to_vec(),
+            OtlpEncoding::Json => serde_json::to_vec(&request).map_err(std::io::Error::from)?,
+        };
+        Ok(Some(Self { body, seqs: (first, last), end }))
+    }
+}
+
+impl LogRecord {
+    /// The body is the line itself, so a collector's copy can be verified like the file.
+    fn of(entry: &Entry<'_>, line: &[u8]) -> Self {
+        let fields: Map<String, Value> = serde_json::from_slice(line).unwrap_or_default();
+        let event_name =
+            format!("cellgate.{}", fields.get("event").and_then(Value::as_str).unwrap_or_default());
+        let told_elsewhere = ["v", "time", "prev", "signer", "signature"];
+        let attributes = fields.into_iter().filter(|(name, _)| !told_elsewhere.contains(&name.as_str()));
+        let attributes = attributes.map(|(name, value)| {
+            let conventional = CONVENTIONAL.iter().find(|(own, _)| *own == name);
+            KeyValue::new(
+                conventional.map_or_else(|| format!("cellgate.{name}"), |(_, key)| (*key).into()),
+                value,
+            )
+        });
+        let (severity_number, severity_text) = match Tone::of(entry) {
+            Tone::Attack => (17, "ERROR"),
+            Tone::Denied | Tone::Failed => (13, "WARN"),
+            Tone::Life | Tone::Activity | Tone::Allowed => (9, "INFO"),
+        };
+        Self {
+            time_unix_nano: u64::try_from(entry.time.millisecond()).unwrap_or(0).saturating_mul(1_000_000),
+            severity_number,
+            severity_text: severity_text.into(),
+            body: Some(Value::from(String::from_utf8_lossy(line)).into()),
+            attributes: attributes.collect(),
+            event_name,
+        }
+    }
+}
+
+impl KeyValue {
+    fn new(key: String, value: Value) -> Self {
+        Self { key, value: Some(value.into()) }
+    }
+}
+
+impl From<Value> for AnyValue {
+    fn from(value: Value) -> Self {
+        let kind = match (value.as_i64(), value) {
+            (Some(number), _) => Kind::Int(number),
+            (_, Value::Bool(flag)) => Kind::Bool(flag),
+            (_, Value::String(text)) => Kind::Text(text),
+            (_, Value::Array(items)) => {
+                Kind::Array(ArrayValue { values: items.into_iter().map(Self::from).collect() })
+            }
+            (_, other) => Kind::Text(other.to_string()),
+        };
+        Self { kind: Some(kind) }
+    }
+}

@@ -1,0 +1,18 @@
+//! Reading logs as a reviewer does: many at once, in order of time, and only what matters.
+
+mod entry;
+mod filter;
+mod listing;
+mod moment;
+mod records;
+mod step;
+mod unanswered;
+
+pub(crate) use self::entry::Entry;
+pub use self::filter::{Filter, InvalidFilter, Pattern};
+pub use self::listing::Listing;
+pub use self::moment::Moment;
+pub(crate) use self::records::Seen;
+pub use self::records::{Records, ReviewError};
+pub(crate) use self::step::{Step, Tone};
+pub(crate) use self::unanswered::Unanswered;

@@ -1,0 +1,259 @@
+//! Decisions that share a program, a host, a port and a reason, in a table of bounded size.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cellgate_policy_lang::Reason;
+use serde::Serialize;
+
+use super::signs::{Bursts, Sign};
+use crate::Decision;
+use crate::review::{Entry, Moment};
+use crate::text::clipped;
+
+/// Each shelf holds this many groups. Beyond that, counts stay exact and names are given up.
+const SHELF: usize = 8000;
+const SHELF_OF_MERGED: usize = 1000;
+const LONGEST_NAME: usize = 300;
+const LONGEST_DETAIL: usize = 400;
+const MOST_CELLS: usize = 64;
+const MOST_REQUESTS: usize = 24;
+const MOST_REQUESTS_IN_ALL: usize = 20_000;
+pub(super) const OTHERS: &str = "(others)";
+
+/// In the order that a reviewer should read them.
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Class {
+    Attack,
+    MissingRule,
+    ByDesign,
+    Failed,
+    Allowed,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Group {
+    pub(crate) program: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) script: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) reason: Option<Reason>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) secret: String,
+    pub(crate) count: u64,
+    pub(crate) first: Moment,
+    pub(crate) last: Moment,
+    pub(crate) class: Class,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) sign: Option<Sign>,
+    pub(crate) cells: Vec<Arc<str>>,
+    #[serde(flatten)]
+    pub(crate) traffic: Option<Traffic>,
+    /// Of the first decision.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) rule: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) detail: String,
+    #[serde(rename = "new", skip_serializing_if = "Option::is_none")]
+    pub(crate) is_new: Option<bool>,
+    #[serde(skip)]
+    pub(crate) attempts: Attempted,
+}
+
+/// What came of allowed decisions.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct Traffic {
+    pub(crate) bytes_out: u64,
+    pub(crate) bytes_in: u64,
+    pub(crate) scrubbed: u64,
+    /// How many were then refused, or failed.
+    pub(crate) failed: u64,
+}
+
+/// What a rule for a denied group would have to cover.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Attempted {
+    /// Methods and paths.
+    pub(crate) requests: Vec<(String, String)>,
+    pub(crate) has_connections: bool,
+    pub(crate) has_more_requests: bool,
+    pub(crate) is_tainted: bool,
+    /// A name was clipped or given up, so no rule can be written from it.
+    pub(crate) is_inexact: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Key<'a> {
+    program: &'a str,
+    script: &'a str,
+    host: &'a str,
+    port: Option<u16>,
+    reason: Option<Reason>,
+    secret: &'a str,
+}
+
+#[derive(Default)]
+pub(super) struct Groups {
+    pub(super) all: Vec<Group>,
+    index: HashMap<Box<[u8]>, usize>,
+    /// A flood on one shelf cannot crowd a sign of attack, or a use of a secret, off another.
+    shelved: HashMap<(Class, Option<Sign>, bool), usize>,
+    requests: usize,
+    scratch: Vec<u8>,
+    pub(super) has_merged: bool,
+}
+
+impl Groups {
+    /// Counts a decision, and gives its group's index.
+    pub(super) fn count(&mut self, entry: &Entry<'_>, cell: &Arc<str>, bursts: &Bursts) -> usize {
+        let index = self.find_or_add(entry, bursts);
+        if let Some(group) = self.all.get_mut(index) {
+            group.count += 1;
+            (group.first, group.last) = (group.first.min(entry.time), group.last.max(entry.time));
+            group.add_cell(cell);
+            if group.class == Class::MissingRule {
+                self.requests += usize::from(group.attempts.add(entry, self.requests < MOST_REQUESTS_IN_ALL));
+            }
+        }
+        index
+    }
+
+    fn find_or_add(&mut self, entry: &Entry<'_>, bursts: &Bursts) -> usize {
+        let is_allowed = entry.decision == Some(Decision::Allow);
+        let names = [&entry.program, &entry.script, &entry.host, &entry.secret];
+        let [program, script, host, secret] =
+            names.map(|name| clipped(name.as_deref().unwrap_or_default(), LONGEST_NAME));
+        let secret = if is_allowed { &secret } else { "" };
+        let exact = Key {
+            program: &program,
+            script: &script,
+            host: &host,
+            port: entry.port,
+            reason: entry.reason,
+            secret,
+        };
+        if let Some(index) = self.find(exact) {
+            return index;
+        }
+        let (class, sign) = (Class::of(entry), Sign::of(entry));
+        let shelf = (class, sign, secret.is_empty());
+        let shelved = self.shelved.get(&shelf).copied().unwrap_or(0);
+        let family =
+            (shelved >= SHELF && class == Class::MissingRule).then(|| bursts.family(&host)).flatten();
+        let by_program = Key { host: family.as_deref().unwrap_or(OTHERS), port: None, ..exact };
+        let key = match shelved {
+            ..SHELF => exact,
+            _ if shelved < SHELF + SHELF_OF_MERGED || self.find(by_program).is_some() => by_program,
+            _ => Key { program: OTHERS, script: "", host: OTHERS, ..by_program },
+        };
+        self.has_merged |= shelved >= SHELF;
+        self.find(key).unwrap_or_else(|| {
+            let mut group = Group::new(key, entry, class, sign);
+            group.attempts.is_inexact |= shelved >= SHELF;
+            if family.as_deref() == Some(key.host) {
+                (group.class, group.sign) = (Class::Attack, Some(Sign::OddNames));
+            }
+            self.shelved.insert(shelf, shelved + 1);
+            self.index.insert(self.scratch.as_slice().into(), self.all.len());
+            self.all.push(group);
+            self.all.len() - 1
+        })
+    }
+
+    /// Leaves the key in `scratch`. No text holds the byte that parts its fields.
+    fn find(&mut self, Key { program, script, host, port, reason, secret }: Key<'_>) -> Option<usize> {
+        self.scratch.clear();
+        for text in [program, script, host, reason.map_or("", Reason::as_str), secret] {
+            self.scratch.extend_from_slice(text.as_bytes());
+            self.scratch.push(0xff);
+        }
+        self.scratch.extend(port.iter().flat_map(|port| port.to_be_bytes()));
+        self.index.get(self.scratch.as_slice()).copied()
+    }
+}
+
+impl Class {
+    fn of(entry: &Entry<'_>) -> Self {
+        match (entry.decision, entry.reason) {
+            (Some(Decision::Allow), _) => Self::Allowed,
+            (Some(Decision::Error), _) => Self::Failed,
+            _ if Sign::of(entry).is_some() => Self::Attack,
+            (_, Some(reason)) if entry.is_traffic() && crate::suggest::is_for_want_of_a_rule(reason) => {
+                Self::MissingRule
+            }
+            _ => Self::ByDesign,
+        }
+    }
+}
+
+impl Group {
+    fn new(key: Key<'_>, entry: &Entry<'_>, class: Class, sign: Option<Sign>) -> Self {
+        let is_inexact = [key.program, key.script, key.host].iter().any(|name| name.len() > LONGEST_NAME);
+        Self {
+            program: key.program.to_owned(),
+            script: key.script.to_owned(),
+            host: key.host.to_owned(),
+            port: key.port,
+            reason: key.reason,
+            secret: key.secret.to_owned(),
+            count: 0,
+            first: entry.time,
+            last: entry.time,
+            class,
+            sign,
+            cells: Vec::new(),
+            traffic: (class == Class::Allowed).then(Traffic::default),
+            rule: clipped(entry.rule.as_deref().unwrap_or_default(), LONGEST_NAME).into_owned(),
+            detail: clipped(entry.detail.as_deref().unwrap_or_default(), LONGEST_DETAIL).into_owned(),
+            is_new: None,
+            attempts: Attempted { is_inexact, ..Attempted::default() },
+        }
+    }
+
+    /// What a rule's `programs` would name.
+    pub(crate) fn who(&self) -> &str {
+        if self.script.is_empty() { &self.program } else { &self.script }
+    }
+
+    pub(super) fn identity(&self) -> (&str, &str, &str, Option<u16>, Option<Reason>, &str) {
+        (&self.program, &self.script, &self.host, self.port, self.reason, &self.secret)
+    }
+
+    pub(super) fn absorb(&mut self, other: &Self) {
+        self.count += other.count;
+        (self.first, self.last) = (self.first.min(other.first), self.last.max(other.last));
+        self.is_new = self.is_new.max(other.is_new);
+        self.port = self.port.filter(|_| self.port == other.port);
+        other.cells.iter().for_each(|cell| self.add_cell(cell));
+    }
+
+    fn add_cell(&mut self, cell: &Arc<str>) {
+        if let (Err(place), ..MOST_CELLS) = (self.cells.binary_search(cell), self.cells.len()) {
+            self.cells.insert(place, Arc::clone(cell));
+        }
+    }
+}
+
+impl Attempted {
+    /// Whether a request was stored.
+    fn add(&mut self, entry: &Entry<'_>, has_room: bool) -> bool {
+        self.is_tainted |= entry.tainted.is_some();
+        let Some((method, path)) = entry.method.as_deref().zip(entry.path.as_deref()) else {
+            self.has_connections = true;
+            return false;
+        };
+        if self.requests.iter().any(|known| (&*known.0, &*known.1) == (method, path)) {
+            return false;
+        }
+        let fits =
+            has_room && self.requests.len() < MOST_REQUESTS && method.len() + path.len() <= LONGEST_NAME;
+        self.requests.extend(fits.then(|| (method.to_owned(), path.to_owned())));
+        self.has_more_requests |= !fits;
+        fits
+    }
+}

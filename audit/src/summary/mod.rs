@@ -1,0 +1,159 @@
+//! `log summary`: what was refused, which secret went where, and what is new.
+
+mod group;
+mod signs;
+mod tally;
+mod text;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+pub(crate) use self::group::{Class, Group};
+pub(crate) use self::signs::Sign;
+pub(crate) use self::tally::{Counts, Tally};
+use crate::review::{Moment, Records, ReviewError};
+use crate::text::inert_json;
+
+/// Displays as tables of the leading rows, or with `{:#}` of all.
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    #[serde(flatten)]
+    pub(crate) counts: Counts,
+    pub(crate) damaged_lines: u64,
+    /// Whether there were too many groups to keep every name.
+    pub(crate) merged: bool,
+    pub(crate) cells: BTreeMap<Arc<str>, Counts>,
+    /// Denials.
+    pub(crate) groups: Vec<Group>,
+    pub(crate) failures: Vec<Group>,
+    /// What was allowed.
+    pub(crate) routes: Vec<Group>,
+    pub(crate) secrets: Vec<SecretUse>,
+    pub(crate) hosts: Vec<HostTraffic>,
+    #[serde(skip)]
+    families: BTreeMap<String, String>,
+    #[serde(skip)]
+    is_compared: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct SecretUse {
+    secret: String,
+    host: String,
+    program: String,
+    uses: u64,
+    failed: u64,
+    first: Moment,
+    last: Moment,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct HostTraffic {
+    host: String,
+    count: u64,
+    bytes_out: u64,
+    bytes_in: u64,
+}
+
+/// A group as people are shown it: the hosts of a burst share one.
+pub(crate) struct Finding {
+    pub(crate) group: Group,
+    /// How many groups it stands for.
+    pub(crate) names: u64,
+}
+
+impl Summary {
+    /// Reads `records` to their end, in memory that does not grow with them.
+    pub fn of(records: &mut Records) -> Result<Self, ReviewError> {
+        let mut tally = Tally::default();
+        records.for_each(|seen| {
+            tally.add(seen);
+            Ok(())
+        })?;
+        Ok(tally.finish(records))
+    }
+
+    /// Marks each group that `earlier` does not have as new.
+    pub fn compare_with(&mut self, earlier: &Self) {
+        let known: HashSet<_> = earlier.all().map(Group::identity).collect();
+        for group in self.groups.iter_mut().chain(&mut self.failures).chain(&mut self.routes) {
+            group.is_new = Some(!known.contains(&group.identity()));
+        }
+        self.is_compared = true;
+    }
+
+    /// Writes one line of JSON that is safe to print.
+    pub fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
+        out.write_all(&inert_json(&serde_json::to_vec(self)?))?;
+        out.write_all(b"\n")
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Group> {
+        self.groups.iter().chain(&self.failures).chain(&self.routes)
+    }
+
+    /// Every group, the gravest first.
+    pub(crate) fn findings(&self) -> Vec<Finding> {
+        let (mut findings, mut bursts) = (Vec::new(), BTreeMap::<_, Finding>::new());
+        for group in self.all() {
+            if group.sign != Some(Sign::OddNames) {
+                findings.push(Finding { group: group.clone(), names: 1 });
+                continue;
+            }
+            let host = self.families.get(&group.host).unwrap_or(&group.host);
+            let burst = bursts.entry((group.who(), host, group.reason)).or_insert_with(|| {
+                let detail = format!("One of the names was {}.", group.host);
+                Finding { group: Group { host: host.clone(), count: 0, detail, ..group.clone() }, names: 0 }
+            });
+            burst.group.absorb(group);
+            burst.names += 1;
+        }
+        findings.extend(bursts.into_values());
+        findings.sort_by_key(|finding| rank(&finding.group));
+        findings
+    }
+}
+
+fn rank(group: &Group) -> impl Ord + use<> {
+    (group.class, group.sign, Reverse(group.count), group.first)
+}
+
+fn secret_uses(routes: &[Group]) -> Vec<SecretUse> {
+    let mut uses = BTreeMap::new();
+    for route in routes {
+        for secret in route.secret.split(',').filter(|name| !name.is_empty()) {
+            let one = uses.entry((secret, &route.host, route.who())).or_insert_with(|| SecretUse {
+                secret: secret.to_owned(),
+                host: route.host.clone(),
+                program: route.who().to_owned(),
+                uses: 0,
+                failed: 0,
+                first: route.first,
+                last: route.last,
+            });
+            one.uses += route.count;
+            one.failed += route.traffic.unwrap_or_default().failed;
+            (one.first, one.last) = (one.first.min(route.first), one.last.max(route.last));
+        }
+    }
+    uses.into_values().collect()
+}
+
+fn host_traffic(routes: &[Group]) -> Vec<HostTraffic> {
+    let mut hosts = BTreeMap::new();
+    for route in routes.iter().filter(|route| !route.host.is_empty()) {
+        let new = || HostTraffic { host: route.host.clone(), ..HostTraffic::default() };
+        let (host, traffic) =
+            (hosts.entry(&route.host).or_insert_with(new), route.traffic.unwrap_or_default());
+        host.count += route.count;
+        host.bytes_out = host.bytes_out.saturating_add(traffic.bytes_out);
+        host.bytes_in = host.bytes_in.saturating_add(traffic.bytes_in);
+    }
+    let mut hosts: Vec<_> = hosts.into_values().collect();
+    hosts.sort_by_key(|host| Reverse((host.bytes_out, host.count)));
+    hosts
+}

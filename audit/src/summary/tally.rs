@@ -1,0 +1,134 @@
+//! The one pass over the records from which a summary is made.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use cellgate_policy_lang::Reason;
+use serde::Serialize;
+
+use super::group::{Class, Groups, OTHERS};
+use super::signs::{Bursts, Sign};
+use super::{Summary, host_traffic, rank, secret_uses};
+use crate::Decision;
+use crate::review::{Entry, Moment, Records, Seen, Unanswered};
+use crate::text::clipped;
+
+const MOST_CELLS: usize = 50_000;
+const LONGEST_CELL: usize = 130;
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct Counts {
+    pub(crate) allowed: u64,
+    pub(crate) denied: u64,
+    pub(crate) failed: u64,
+    pub(crate) records: u64,
+    pub(crate) first: Option<Moment>,
+    pub(crate) last: Option<Moment>,
+}
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    counts: Counts,
+    cells: Vec<(Arc<str>, Counts)>,
+    cell_index: HashMap<Arc<str>, usize>,
+    groups: Groups,
+    bursts: Bursts,
+    /// The index of each allowed decision's group.
+    open: Unanswered<usize>,
+}
+
+impl Tally {
+    /// Gives the name under which the record's cell is counted.
+    pub(crate) fn add(&mut self, Seen { log, entry, .. }: &Seen<'_>) -> Option<&Arc<str>> {
+        self.counts.add(entry);
+        self.conclude(*log, entry);
+        let index = self.index_of(&clipped(&entry.cell, LONGEST_CELL));
+        let (cell, counts) = self.cells.get_mut(index)?;
+        counts.add(entry);
+        if let (Some(Reason::HostNotAllowed), Some(host)) = (entry.reason, &entry.host) {
+            self.bursts.add(*log, entry.time, host);
+        }
+        if entry.decision.is_some() {
+            let group = self.groups.count(entry, cell, &self.bursts);
+            if entry.is_allowed_traffic() {
+                self.open.insert(*log, entry.seq, group);
+            }
+        }
+        Some(cell)
+    }
+
+    fn index_of(&mut self, cell: &str) -> usize {
+        match self.cell_index.get(cell) {
+            Some(&index) => index,
+            None if self.cells.len() >= MOST_CELLS && cell != OTHERS => self.index_of(OTHERS),
+            None => {
+                let name = Arc::<str>::from(cell);
+                self.cell_index.insert(Arc::clone(&name), self.cells.len());
+                self.cells.push((name, Counts::default()));
+                self.cells.len() - 1
+            }
+        }
+    }
+
+    /// Credits an outcome, or a later failure, to the group of the decision that it answers.
+    fn conclude(&mut self, log: usize, entry: &Entry<'_>) {
+        let index = match entry.outcome_of() {
+            Some(seq) => self.open.take(log, seq),
+            None => entry.answers.and_then(|seq| self.open.get(log, seq).copied()),
+        };
+        let Some(traffic) = index.and_then(|index| self.groups.all.get_mut(index)?.traffic.as_mut()) else {
+            return;
+        };
+        traffic.bytes_out = traffic.bytes_out.saturating_add(entry.bytes_out.unwrap_or(0));
+        traffic.bytes_in = traffic.bytes_in.saturating_add(entry.bytes_in.unwrap_or(0));
+        traffic.scrubbed = traffic.scrubbed.saturating_add(entry.scrubbed.unwrap_or(0));
+        traffic.failed += u64::from(entry.reason.is_some());
+    }
+
+    pub(crate) fn finish(self, records: &Records) -> Summary {
+        let (mut groups, mut families) = (self.groups.all, BTreeMap::new());
+        let (mut routes, mut failures) = (Vec::new(), Vec::new());
+        routes.extend(groups.extract_if(.., |group| group.class == Class::Allowed));
+        failures.extend(groups.extract_if(.., |group| group.class == Class::Failed));
+        for route in
+            routes.iter_mut().filter(|route| route.traffic.is_some_and(|traffic| traffic.scrubbed > 0))
+        {
+            (route.class, route.sign) = (Class::Attack, Some(Sign::ScrubbedEcho));
+        }
+        let unexplained = groups.iter_mut().filter(|group| group.sign.is_none());
+        for group in unexplained.filter(|group| group.reason == Some(Reason::HostNotAllowed)) {
+            if let Some(family) = self.bursts.family(&group.host) {
+                (group.class, group.sign) = (Class::Attack, Some(Sign::OddNames));
+                families.insert(group.host.clone(), family);
+            }
+        }
+        [&mut groups, &mut failures, &mut routes].into_iter().for_each(|list| list.sort_by_key(rank));
+        Summary {
+            counts: self.counts,
+            damaged_lines: records.damaged_lines(),
+            merged: self.groups.has_merged,
+            cells: self.cells.into_iter().collect(),
+            secrets: secret_uses(&routes),
+            hosts: host_traffic(&routes),
+            groups,
+            failures,
+            routes,
+            families,
+            is_compared: false,
+        }
+    }
+}
+
+impl Counts {
+    fn add(&mut self, entry: &Entry<'_>) {
+        self.records += 1;
+        self.first = Some(self.first.map_or(entry.time, |first| first.min(entry.time)));
+        self.last = self.last.max(Some(entry.time));
+        match entry.decision {
+            Some(Decision::Allow) => self.allowed += 1,
+            Some(Decision::Deny) => self.denied += 1,
+            Some(Decision::Error) => self.failed += 1,
+            None => {}
+        }
+    }
+}
