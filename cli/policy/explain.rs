@@ -52,7 +52,7 @@ pub(super) fn explain(args: &Args) -> Answer {
 fn as_json(explanation: &Explanation<'_>) -> Value {
     let verdict = explanation.verdict();
     json!({
-        "decision": if verdict.is_allowed() { "allow" } else { "deny" },
+        "decision": verdict.decision(),
         "reason": verdict.reason(),
         "rule": verdict.rule(),
         "secret": Some(verdict.secrets().join(",")).filter(|names| !names.is_empty()),

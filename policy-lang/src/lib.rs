@@ -30,7 +30,7 @@ mod special_addresses;
 mod text;
 
 pub use advice::{Attempt, Explanation, Identify, InvalidTarget, Proposal, Target, TestOutcome, Verdict};
-pub use decide::{Denial, Destination, Permit, Request, Route, Scope, UploadLimit};
+pub use decide::{Denial, Destination, Permit, Question, Request, Route, Scope, UploadLimit};
 pub use diagnostic::Diagnostics;
 pub use diff::Diff;
 pub use host::{Address, DnsName, Host, InvalidHost, Origin};

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use crate::advice::TestCase;
-use crate::rule::Programs;
+use crate::rule::{Effect, Programs, Rule};
 use crate::rule_set::RuleSet;
 use crate::source::Place;
-use crate::{CellSettings, Diagnostics, Host, Secret, Selector, SelectorKind, Source, UpstreamSettings};
+use crate::{CellSettings, Diagnostics, Host, Origin, Secret, Selector, SelectorKind, Source, UpstreamSettings};
 
 /// A checked policy. It never changes, and holds no secret's value.
 #[derive(Debug)]
@@ -37,11 +37,28 @@ impl Policy {
 
     /// Whether some rule allows programs that it does not name: by `"*"`, a glob or `children`.
     pub fn allows_unnamed_programs(&self) -> bool {
-        self.rules.iter().filter(|rule| !rule.is_deny()).any(|rule| match &rule.covers.programs {
+        let allows_unnamed = |rule: &Rule| match &rule.covers.programs {
             Programs::Named { selectors, children } => {
                 *children || selectors.iter().any(|selector| matches!(selector.kind(), SelectorKind::Glob))
             }
             Programs::Any => true,
+        };
+        self.rules.asks_about_unmatched() || self.rules.iter().filter(|rule| !rule.is_deny()).any(allows_unnamed)
+    }
+
+    /// Whether some `[[allow]]` or `[[ask]]` means `host`, as opposed to covering it among all names.
+    pub fn names(&self, host: &Host) -> bool {
+        self.rules.for_host(host).any(|found| !found.rule.is_deny() && !found.pattern.is_open_to_strangers())
+    }
+
+    /// Whether a `[[deny]]` or `[[ask]]` for `origin` names a program that `earlier` did not. A caller that
+    /// was identified under `earlier` may be that program without showing it.
+    pub fn restricts_a_program_unknown_to(&self, earlier: &Self, origin: &Origin) -> bool {
+        let is_new = |selector: &Selector| earlier.selectors.binary_search(selector).is_err();
+        self.rules.for_host(&origin.host).map(|found| found.rule).any(|rule| {
+            rule.effect != Effect::Allow
+                && rule.covers.port(origin.port)
+                && matches!(&rule.covers.programs, Programs::Named { selectors, .. } if selectors.iter().any(is_new))
         })
     }
 

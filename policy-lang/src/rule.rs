@@ -1,4 +1,4 @@
-//! One `[[allow]]` or `[[deny]]`, and what it covers.
+//! One `[[allow]]`, `[[ask]]` or `[[deny]]`, and what it covers.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -23,6 +23,8 @@ pub(crate) struct Rule {
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Effect {
     Deny,
+    /// Allows, once the owner has approved.
+    Ask,
     Allow,
 }
 
@@ -59,6 +61,22 @@ impl Rule {
         self.effect == Effect::Deny
     }
 
+    pub(crate) fn is_ask(&self) -> bool {
+        self.effect == Effect::Ask
+    }
+
+    /// What `unmatched = "ask"` stands for: any traffic, with no secret and no private address.
+    pub(crate) fn for_unmatched(place: Place) -> Option<Self> {
+        let covers = Coverage {
+            programs: Programs::Any,
+            hosts: vec![HostPattern::parse("**").ok()?],
+            ports: vec![PortRange::ALL],
+            methods: Vec::new(),
+            paths: Vec::new(),
+        };
+        Some(Self { name: place.to_string().into(), place, effect: Effect::Ask, covers, terms: Terms::default() })
+    }
+
     /// Whether `pattern`, one of this rule's own, takes it to `host`.
     pub(crate) fn reaches(&self, pattern: &HostPattern, host: &Host) -> bool {
         pattern.matches(host)
@@ -79,6 +97,13 @@ impl Rule {
                 programs.include(program) && (self.is_deny() || program.tainted.is_none())
             }
         }
+    }
+
+    /// A tainted program gains nothing from a rule that names it, and must not slip its question either.
+    pub(crate) fn asks_about_tainted(&self, caller: &Caller) -> bool {
+        self.is_ask()
+            && !self.applies_to(caller)
+            && matches!(caller, Caller::Known(program) if self.covers.programs.include(program))
     }
 
     /// Whether the rule can be enforced only by reading the HTTP inside a connection.

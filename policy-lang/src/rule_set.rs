@@ -16,6 +16,8 @@ static NEXT_SCOPE: AtomicU64 = AtomicU64::new(0);
 #[derive(Debug, Default)]
 pub(crate) struct RuleSet {
     rules: Vec<Rule>,
+    /// Present for `unmatched = "ask"`. It ranks after all the others, and no lookup by host finds it.
+    unmatched: Option<Rule>,
     /// For each rule, a number shared only by those with the same grant and the same private addresses.
     scopes: Vec<u64>,
     by_name: HashMap<Box<str>, Vec<Entry>>,
@@ -40,7 +42,7 @@ pub(crate) struct Candidate<'a> {
 }
 
 impl RuleSet {
-    pub(crate) fn new(mut rules: Vec<Rule>) -> Self {
+    pub(crate) fn new(mut rules: Vec<Rule>, unmatched: Option<Rule>) -> Self {
         rules.sort_by_cached_key(precedence);
         let mut set = Self::default();
         let mut scopes = HashMap::new();
@@ -52,7 +54,8 @@ impl RuleSet {
                 set.bucket(host).push(Entry { rank, pattern });
             }
         }
-        Self { rules, ..set }
+        set.scopes.push(NEXT_SCOPE.fetch_add(1, Ordering::Relaxed));
+        Self { rules, unmatched, ..set }
     }
 
     fn bucket(&mut self, pattern: &HostPattern) -> &mut Vec<Entry> {
@@ -71,7 +74,17 @@ impl RuleSet {
     }
 
     pub(crate) fn get(&self, rank: usize) -> Option<&Rule> {
-        self.rules.get(rank)
+        self.rules.get(rank).or(self.unmatched.as_ref().filter(|_| rank == self.rules.len()))
+    }
+
+    pub(crate) fn asks_about_unmatched(&self) -> bool {
+        self.unmatched.is_some()
+    }
+
+    /// The rule for traffic to `host` that no other covers. Only a rule that names it opens the owner's loopback.
+    pub(crate) fn unmatched(&self, host: &Host) -> Option<Candidate<'_>> {
+        let rule = self.unmatched.as_ref().filter(|_| !host.is_owner_loopback())?;
+        Some(Candidate { rank: self.rules.len(), rule, pattern: rule.covers.hosts.first()? })
     }
 
     pub(crate) fn scope(&self, rank: usize) -> Option<u64> {

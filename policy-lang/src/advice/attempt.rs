@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Caller, Denial, Host, Permit, Policy, Program, Reason, Route, Target};
+use crate::{Caller, Denial, Host, Permit, Policy, Program, Question, Reason, Route, Target};
 
 /// Finds the installed program that a name or a path stands for, and the selectors that it matches.
 pub type Identify<'a> = &'a dyn Fn(&str) -> Option<Program>;
@@ -35,11 +35,12 @@ impl Policy {
         let origin = target.origin();
         let route = self.authorize_connection(caller, origin);
         let inspected = matches!(route, Ok(Route::Inspect));
-        let permit = route.and_then(|route| match (target.request(), route) {
+        let permit = match (target.request(), route) {
             (Some(request), _) => self.authorize_request(caller, origin, &request).map(Some),
-            (None, Route::PassThrough(permit)) => Ok(Some(permit)),
-            (None, Route::Inspect) => Ok(None),
-        });
+            (None, Ok(Route::PassThrough(permit))) => Ok(Some(permit)),
+            (None, Ok(Route::Inspect)) => Ok(None),
+            (None, Err(denial)) => Err(denial),
+        };
         let address = match &origin.host {
             Host::Address(address) => Some(address.ip()),
             // A parent proxy is sent the name, and resolves it itself.
@@ -83,6 +84,15 @@ impl Verdict {
         self.outcome.is_ok()
     }
 
+    /// `allow`, `ask` or `deny`.
+    pub fn decision(&self) -> &'static str {
+        match &self.outcome {
+            Ok(_) => "allow",
+            Err(denial) if denial.question().is_some() => "ask",
+            Err(_) => "deny",
+        }
+    }
+
     /// Why not, if it would not.
     pub fn reason(&self) -> Option<Reason> {
         self.outcome.as_ref().err().map(Denial::reason)
@@ -98,8 +108,11 @@ impl Verdict {
 
     /// The names of the secrets that would be added, sorted.
     pub fn secrets(&self) -> Vec<&str> {
-        let grants = self.outcome.iter().flatten().flat_map(Permit::grants);
-        let mut names: Vec<_> = grants.map(|grant| grant.secret().name()).collect();
+        let grants = match &self.outcome {
+            Ok(permit) => permit.as_ref().map(Permit::grants),
+            Err(denial) => denial.question().map(Question::grants),
+        };
+        let mut names: Vec<_> = grants.into_iter().flatten().map(|grant| grant.secret().name()).collect();
         names.sort_unstable();
         names.dedup();
         names

@@ -130,6 +130,7 @@ impl Explanation<'_> {
         let mut lines = vec![("reason", format!("{}: {}", denial.reason(), denial.why()))];
         lines.extend(denial.rule().map(|rule| ("rule", self.describe_rule(rule))));
         lines.extend(self.verdict.is_inspected().then(|| ("TLS", self.tls().into())));
+        lines.extend(self.verdict.secrets().into_iter().map(|name| ("secret", format!("{name}, once approved"))));
         lines.extend(self.nearest().map(|(rule, gaps)| {
             let keys = listed(gaps.iter().map(|(key, _)| format!("`{key}`")));
             ("nearest", format!("{}, which misses on {keys}", self.describe_rule(&rule.name)))
@@ -180,11 +181,11 @@ fn edit(rule: &Rule, gaps: &[Gap]) -> Option<String> {
 
 impl fmt::Display for Explanation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (decision, lines) = match &self.verdict.outcome {
-            Ok(permit) => ("allow", self.allowed_lines(permit.as_ref())),
-            Err(denial) => ("deny", self.denied_lines(denial)),
+        let lines = match &self.verdict.outcome {
+            Ok(permit) => self.allowed_lines(permit.as_ref()),
+            Err(denial) => self.denied_lines(denial),
         };
-        write!(f, "{decision}: {} {}", self.attempt.caller, self.attempt.target)?;
+        write!(f, "{}: {} {}", self.verdict.decision(), self.attempt.caller, self.attempt.target)?;
         for (label, text) in lines {
             write!(f, "\n  {label:<8} {}", text.trim_end().replace('\n', "\n           "))?;
         }

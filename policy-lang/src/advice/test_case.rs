@@ -15,7 +15,7 @@ pub(crate) struct TestCase {
     pub(crate) launched_by: Vec<String>,
     pub(crate) target: Target,
     pub(crate) resolves_to: Option<IpAddr>,
-    pub(crate) allowed: bool,
+    pub(crate) decision: &'static str,
     pub(crate) reason: Option<Reason>,
     pub(crate) rule: Option<String>,
     pub(crate) secrets: Option<Vec<String>>,
@@ -47,13 +47,13 @@ impl Policy {
 
 impl TestCase {
     fn failure(&self, verdict: &Verdict) -> Option<String> {
-        let (expected, got) = if verdict.is_allowed() != self.allowed {
+        let (expected, got) = if verdict.decision() != self.decision {
             let got = match (&verdict.outcome, verdict.rule()) {
-                (Err(denial), _) => format!("deny ({}): {}", denial.reason(), denial.why()),
+                (Err(denial), _) => format!("{} ({}): {}", verdict.decision(), denial.reason(), denial.why()),
                 (Ok(_), Some(rule)) => format!("allow, by rule `{rule}`"),
                 (Ok(_), None) => "allow".to_owned(),
             };
-            ((if self.allowed { "allow" } else { "deny" }).to_owned(), got)
+            (self.decision.to_owned(), got)
         } else if let Some(reason) = self.reason.filter(|reason| verdict.reason() != Some(*reason)) {
             (format!("reason {reason}"), or_none(verdict.reason()))
         } else if let Some(rule) = self.rule.as_deref().filter(|rule| verdict.rule() != Some(rule)) {

@@ -1,5 +1,6 @@
-//! The evaluator. Deny beats allow, anything unmatched is denied, and no step looks at the order of rules.
+//! The evaluator. Deny beats ask, ask beats allow, and no step looks at the order of rules.
 
+pub(crate) mod ask;
 mod denial;
 mod near_miss;
 mod permit;
@@ -9,6 +10,7 @@ use std::net::IpAddr;
 
 use smallvec::SmallVec;
 
+pub use self::ask::Question;
 use self::denial::Cause;
 pub use self::denial::Denial;
 pub use self::permit::{Destination, Permit, Scope, UploadLimit};
@@ -41,13 +43,15 @@ pub struct Request<'a> {
 }
 
 impl Policy {
-    /// Decides a new connection, before anything is resolved or dialled.
+    /// Decides a new connection, before anything is resolved or dialled. What must wait for the owner is a
+    /// denial too, which [`Denial::into_question`] opens.
     pub fn authorize_connection(&self, caller: &Caller, origin: &Origin) -> Result<Route, Denial> {
         let route = self.rules_for(caller, origin).and_then(|rules| {
             if needs_inspection(&rules) {
                 return Ok(Route::Inspect);
             }
-            Permit::new(&self.rules, origin, &rules).map(Route::PassThrough)
+            let permit = Permit::new(&self.rules, origin, &rules)?;
+            ask::hold_if(ask::about_connection(&rules), permit).map(Route::PassThrough)
         });
         route.map_err(|cause| Denial::new(cause, caller, origin))
     }
@@ -59,9 +63,14 @@ impl Policy {
         origin: &Origin,
         request: &Request<'_>,
     ) -> Result<Permit, Denial> {
-        self.rules_for(caller, origin)
-            .and_then(|rules| self.decide_request(rules, origin, request, || readings(request.path)))
-            .map_err(|cause| Denial::new(cause, caller, origin))
+        let permit = self.rules_for(caller, origin).and_then(|rules| {
+            let asking = ask::about_request(&rules, request.method, || readings(request.path));
+            match self.decide_request(rules, origin, request, || readings(request.path)) {
+                Err(cause) if cause.is_for_want_of_a_rule() => Err(self.ask_about_unmatched_request(origin, cause)),
+                decided => ask::hold_if(asking, decided?),
+            }
+        });
+        permit.map_err(|cause| Denial::new(cause, caller, origin))
     }
 
     /// Whether any allow rule for an inspected connection admits `ip`.
@@ -84,11 +93,17 @@ impl Policy {
         if matches!(caller, Caller::Unmarked) {
             return Err(Cause::Unmarked);
         }
-        applicable(self.rules.for_host(&origin.host), caller, origin.port)?
-            .ok_or_else(|| near_miss::most_specific(&self.rules, caller, origin))
+        let mut rules = applicable(self.rules.for_host(&origin.host), caller, origin.port)?;
+        if !allows_some(&rules) {
+            match (near_miss::most_specific(&self.rules, caller, origin), self.rules.unmatched(&origin.host)) {
+                (cause @ Cause::ProgramTainted, _) | (cause, None) => return Err(cause),
+                (_, Some(unmatched)) => rules.push(unmatched),
+            }
+        }
+        Ok(rules)
     }
 
-    /// `readings` is called only if some rule looks at the path.
+    /// Decides as though every question were approved. `readings` is called only if some rule looks at the path.
     pub(crate) fn decide_request<'p>(
         &self,
         mut rules: Candidates<'_>,
@@ -137,17 +152,18 @@ impl Policy {
     }
 }
 
-/// Those of a host's rules that apply to `caller` and `port`. `None` if no allow rule does.
+/// Those of a host's rules that apply to `caller` and `port`, unless one refuses the whole connection.
 pub(crate) fn applicable<'a>(
     for_host: impl Iterator<Item = Candidate<'a>>,
     caller: &Caller,
     port: u16,
-) -> Result<Option<Candidates<'a>>, Cause> {
-    let mut rules = Candidates::new();
-    for_host.for_each(|found| {
-        if found.rule.covers.port(port) && found.rule.applies_to(caller) {
+) -> Result<Candidates<'a>, Cause> {
+    let (mut rules, mut slips_a_question) = (Candidates::new(), false);
+    for_host.filter(|found| found.rule.covers.port(port)).for_each(|found| {
+        if found.rule.applies_to(caller) {
             rules.push(found);
         }
+        slips_a_question |= found.rule.asks_about_tainted(caller);
     });
     rules.sort_unstable_by_key(|found| found.rank);
     rules.dedup_by_key(|found| found.rank);
@@ -155,7 +171,11 @@ pub(crate) fn applicable<'a>(
     if let Some(rule) = denies(&rules).find(|rule| !rule.covers.filters_requests()) {
         return Err(Cause::Denied { rule: rule.name.clone() });
     }
-    Ok(rules.iter().any(|found| !found.rule.is_deny()).then_some(rules))
+    if slips_a_question { Err(Cause::ProgramTainted) } else { Ok(rules) }
+}
+
+pub(crate) fn allows_some(rules: &Candidates<'_>) -> bool {
+    rules.iter().any(|found| !found.rule.is_deny())
 }
 
 pub(crate) fn needs_inspection(rules: &Candidates<'_>) -> bool {

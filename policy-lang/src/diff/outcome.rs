@@ -10,7 +10,7 @@ use smallvec::smallvec;
 use super::samples::Sample;
 use super::{Direction, Topic};
 use crate::decide::readings::Reading;
-use crate::decide::{applicable, needs_inspection};
+use crate::decide::{allows_some, applicable, ask, needs_inspection};
 use crate::rule_set::Candidate;
 use crate::{Caller, Grant, Host, Origin, Permit, Policy, Request, UploadLimit};
 
@@ -27,6 +27,8 @@ pub(super) struct Question<'a> {
 pub(super) struct Outcome {
     connects: bool,
     allowed: bool,
+    /// Only once the owner has approved.
+    is_held: bool,
     passes_through: bool,
     secrets: BTreeSet<String>,
     /// The private ranges that the name may resolve into.
@@ -56,19 +58,29 @@ impl Outcome {
         };
         let is_closed =
             bare_address.is_some() && rules.iter().any(|found| found.rule.closes_hosts_to_all(origin.port));
-        let Ok(Some(rules)) = applicable(rules.iter().copied(), caller, origin.port) else {
+        let Ok(mut rules) = applicable(rules.iter().copied(), caller, origin.port) else {
             return Self { is_closed, ..Self::default() };
         };
+        let unmatched = policy.rules.unmatched(&origin.host);
+        if !allows_some(&rules) {
+            let Some(unmatched) = unmatched else { return Self { is_closed, ..Self::default() } };
+            rules.push(unmatched);
+        }
         let passes_through = !needs_inspection(&rules);
-        let request = Request { method, path: "", encrypted };
-        let Ok(permit) = policy.decide_request(rules, origin, &request, || Some(smallvec![path?.clone()]))
-        else {
-            return Self { connects: true, ..Self::default() };
+        let (request, readings) = (Request { method, path: "", encrypted }, || Some(smallvec![path?.clone()]));
+        let is_held = ask::about_request(&rules, method, readings).is_some();
+        let permit = match policy.decide_request(rules, origin, &request, readings) {
+            Ok(permit) => permit,
+            Err(cause) => {
+                let is_held = unmatched.is_some() && cause.is_for_want_of_a_rule();
+                return Self { connects: true, allowed: is_held, is_held, ..Self::default() };
+            }
         };
         let admits = |ip| Permit::rule_not_admitting(&permit, ip).is_none();
         Self {
             connects: true,
             allowed: true,
+            is_held,
             passes_through,
             secrets: permit.grants().iter().map(describe_grant).collect(),
             addresses: addresses
@@ -97,7 +109,10 @@ impl Outcome {
         let now = if direction == Direction::Wider { "now" } else { "no longer" };
         let mut gains = Vec::new();
         if self.allowed && !other.allowed {
-            gains.push((Topic::Reach, String::new()));
+            let lead_in = if self.is_held { "with the owner's approval: " } else { "" };
+            gains.push((Topic::Reach, lead_in.to_owned()));
+        } else if self.allowed && !self.is_held && other.is_held {
+            gains.push((Topic::Reach, "without asking: ".to_owned()));
         } else if self.connects && !other.connects {
             gains.push((Topic::Doubt, format!("a connection is {now} accepted for ")));
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::hosts::edges;
 use crate::decide::readings::Reading;
 use crate::pattern::{PathPattern, PortRange, Wildcard, samples};
-use crate::rule::{Programs, Rule};
+use crate::rule::{Effect, Programs, Rule};
 use crate::{Caller, Program};
 
 pub(super) struct Sample<T> {
@@ -83,6 +83,12 @@ fn callers(rules: &[&Rule]) -> Option<Vec<Sample<Caller>>> {
     let known = |program: Program| Caller::Known(Arc::new(program));
     let mut callers = vec![certain("other programs", Caller::Unknown)];
     callers.extend(singles.iter().map(|(label, program)| certain(label, known(program.clone()))));
+    // An `[[ask]]` refuses a tainted program outright, and so reaches requests that it does not cover.
+    if rules.iter().any(|rule| rule.is_ask()) {
+        callers.extend(distinct.values().map(|&(label, program)| {
+            doubtful(format!("a tainted {label}"), known(Program { tainted: Some(String::new()), ..program.clone() }))
+        }));
+    }
     for (index, (first, a)) in distinct.values().enumerate() {
         callers.extend(distinct.values().skip(index + 1).map(|(second, b)| {
             let (matched, descends) =
@@ -111,9 +117,9 @@ fn methods(rules: &[&Rule]) -> Vec<Sample<String>> {
     let named: BTreeSet<_> = rules.iter().flat_map(|rule| &rule.covers.methods).collect();
     let mut methods = vec![certain("other methods", String::new())];
     methods.extend(named.iter().map(|method| certain(method, (*method).clone())));
-    // A deny rule covers these too, and an allow rule does not.
+    // A deny or ask rule covers these too, and an allow rule does not.
     let denied: BTreeSet<_> =
-        rules.iter().filter(|rule| rule.is_deny()).flat_map(|rule| &rule.covers.methods).collect();
+        rules.iter().filter(|rule| rule.effect != Effect::Allow).flat_map(|rule| &rule.covers.methods).collect();
     methods.extend(denied.iter().map(|method| doubtful(method.to_lowercase(), method.to_lowercase())));
     methods
 }
@@ -121,7 +127,7 @@ fn methods(rules: &[&Rule]) -> Vec<Sample<String>> {
 fn paths(rules: &[&Rule]) -> Option<Vec<Sample<Option<Reading<'static>>>>> {
     let patterns: BTreeSet<_> = rules
         .iter()
-        .flat_map(|rule| rule.covers.paths.iter().map(|pattern| (pattern, rule.is_deny())))
+        .flat_map(|rule| rule.covers.paths.iter().map(|pattern| (pattern, rule.effect != Effect::Allow)))
         .collect();
     if patterns.is_empty() {
         return Some(vec![certain("other paths", None)]);

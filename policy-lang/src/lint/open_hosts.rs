@@ -22,7 +22,7 @@ static OPEN_HOSTS: LazyLock<Vec<HostPattern>> = LazyLock::new(|| {
 });
 
 pub(super) fn check(rule: &Rule) -> Option<Mistake> {
-    if rule.is_deny() || rule.terms.upload_limit.is_some() {
+    if rule.is_deny() || rule.is_ask() || rule.terms.upload_limit.is_some() {
         return None;
     }
     // The owner of a host reads even the URL of a GET.

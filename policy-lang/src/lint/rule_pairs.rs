@@ -3,7 +3,7 @@
 use crate::Host;
 use crate::diagnostic::Mistake;
 use crate::pattern::HostPattern;
-use crate::rule::{Programs, Rule, Terms};
+use crate::rule::{Effect, Programs, Rule, Terms};
 use crate::rule_set::RuleSet;
 use crate::source::Place;
 
@@ -33,8 +33,8 @@ fn denied_entirely<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Pla
 
 fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Place)> {
     let (ours, theirs) = (&narrow.covers, &wide.covers);
-    let shares_traffic = !narrow.is_deny()
-        && !wide.is_deny()
+    let shares_traffic = narrow.effect == Effect::Allow
+        && wide.effect == Effect::Allow
         && theirs.programs.overlap(&ours.programs)
         && theirs.contains_requests(ours)
         && theirs.overlaps_for_some_program(ours)
@@ -87,21 +87,23 @@ fn redundant<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
     })
 }
 
-/// A deny that names programs stops those files, and an allow for any program lets a copy through.
+/// A deny or ask that names programs stops those files, and an allow for any program lets a copy through.
 fn evaded<'a>(rules: &RuleSet, deny: &'a Rule) -> Option<(Mistake, &'a Place)> {
-    if !deny.is_deny() || deny.covers.programs == Programs::Any {
+    if deny.effect == Effect::Allow || deny.covers.programs == Programs::Any {
         return None;
     }
     let allow = rules.iter().find(|allow| {
-        !allow.is_deny()
+        allow.effect == Effect::Allow
             && matches!(allow.covers.programs, Programs::Any | Programs::Named { children: true, .. })
             && allow.covers.overlaps_for_some_program(&deny.covers)
     })?;
+    let table = if deny.is_ask() { "ask" } else { "deny" };
     let cause = format!(
-        "a copy of the program would evade this [[deny]], and be allowed by the rule at {}",
+        "a copy of the program would evade this [[{table}]], and be allowed by the rule at {}",
         allow.place
     );
-    Some((Mistake::new(cause, "deny programs = [\"*\"], or name the programs in the [[allow]]"), &deny.place))
+    let fix = format!("{table} programs = [\"*\"], or name the programs in the [[allow]]");
+    Some((Mistake::new(cause, fix), &deny.place))
 }
 
 /// Whether `pattern`, one of `rule`'s, does all for `host` that listing `host` itself would.

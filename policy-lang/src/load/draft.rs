@@ -21,6 +21,8 @@ pub(super) struct Draft {
     /// The secret is `None` if its table had a mistake.
     pub(super) secrets: BTreeMap<String, (Option<Arc<Secret>>, Place)>,
     pub(super) rules: Vec<RuleDraft>,
+    /// Each `unmatched` that is written, and whether it says "ask".
+    pub(super) unmatched: Vec<(bool, Place)>,
     pub(super) tests: Vec<TestCase>,
     pub(super) cell: CellDraft,
     pub(super) upstream: UpstreamDraft,
@@ -47,14 +49,14 @@ impl Draft {
             items(&mut root, "include").filter_map(|item| Some((item.text()?.to_owned(), item.place())));
         let includes = includes.collect();
         if let Some(unmatched) = root.take("unmatched") {
-            unmatched.parse(check_unmatched);
+            self.unmatched.extend(unmatched.parse(asks).map(|asks| (asks, unmatched.place())));
         }
         for (name, value) in
             root.take("secret").and_then(Value::table).into_iter().flat_map(Table::into_entries)
         {
             self.add_secret(name, value);
         }
-        for (key, effect) in [("allow", Effect::Allow), ("deny", Effect::Deny)] {
+        for (key, effect) in [("allow", Effect::Allow), ("ask", Effect::Ask), ("deny", Effect::Deny)] {
             self.add_rules(items(&mut root, key).collect(), effect);
         }
         if let Some(table) = root.take("cell").and_then(Value::table) {
@@ -67,8 +69,6 @@ impl Draft {
             self.upstream.read(table);
         }
         self.tests.extend(items(&mut root, "test").filter_map(|value| test_cases::read(value.table()?)));
-        root.refuse_unbuilt("ask", "use [[allow]] or [[deny]]");
-
         root.finish();
         includes
     }
@@ -122,11 +122,13 @@ fn version(text: &str) -> Result<(), Mistake> {
     Ok(())
 }
 
-fn check_unmatched(text: &str) -> Result<(), Mistake> {
-    let cause = match text.to_ascii_lowercase().as_str() {
-        "deny" => return Ok(()),
-        "ask" => "unmatched = \"ask\" is not supported by this version of cellgate".to_owned(),
-        _ => format!("`unmatched` cannot be `{text}`"),
-    };
-    Err(Mistake::new(cause, "write \"deny\", or leave it out; a rule with hosts = [\"**\"] allows any name"))
+fn asks(unmatched: &str) -> Result<bool, Mistake> {
+    match unmatched.to_ascii_lowercase().as_str() {
+        "deny" => Ok(false),
+        "ask" => Ok(true),
+        _ => Err(Mistake::new(
+            format!("`unmatched` cannot be `{unmatched}`"),
+            "write \"deny\" or \"ask\"; a rule with hosts = [\"**\"] allows any name",
+        )),
+    }
 }

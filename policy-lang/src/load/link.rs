@@ -27,7 +27,7 @@ pub(super) fn link(
     {
         report.push(Mistake::new("this rule could not be read", "check each of its keys").error_at(place));
     }
-    let rules = RuleSet::new(linked.into_iter().filter_map(|(_, rule)| rule).collect());
+    let rules = RuleSet::new(linked.into_iter().filter_map(|(_, rule)| rule).collect(), linker.unmatched());
     let proxy_secret =
         draft.upstream.proxy_secret.as_ref().and_then(|(name, place)| linker.secret(name, place));
     linker.check_placeholder_holders();
@@ -77,6 +77,15 @@ impl Linker<'_> {
             covers: draft.covers?,
             terms,
         })
+    }
+
+    fn unmatched(&self) -> Option<Rule> {
+        let ((asks, first), others) = self.draft.unmatched.split_first()?;
+        if let Some((_, place)) = others.iter().find(|(other, _)| other != asks) {
+            let cause = format!("`unmatched` has another value at {first}");
+            self.report.push(Mistake::new(cause, "set it in one file only").error_at(place));
+        }
+        Rule::for_unmatched(first.clone()).filter(|_| *asks)
     }
 
     fn unique_name(&mut self, draft: &RuleDraft) -> String {

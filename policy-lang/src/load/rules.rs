@@ -1,4 +1,4 @@
-//! Reads one `[[allow]]` or `[[deny]]` table.
+//! Reads one `[[allow]]`, `[[ask]]` or `[[deny]]` table.
 
 use bytesize::ByteSize;
 
@@ -35,7 +35,7 @@ pub(super) struct SecretUse {
 pub(super) fn read(mut table: Table<'_>, effect: Effect) -> RuleDraft {
     let name = table.take("name").and_then(|value| Some((value.parse(words::label)?, value.place())));
     let (terms, secret) = match effect {
-        Effect::Allow => terms(&mut table),
+        Effect::Allow | Effect::Ask => terms(&mut table),
         Effect::Deny => {
             for key in ALLOW_ONLY {
                 let fix = "remove it; a range of addresses to deny goes in `hosts`";

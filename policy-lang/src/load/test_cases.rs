@@ -21,9 +21,9 @@ pub(super) fn read(mut table: Table<'_>) -> Option<TestCase> {
         .require("request", r#"add request = "GET https://example.com/path", or "HOST:PORT""#)
         .and_then(|value| value.parse(target));
     let resolves_to = table.take("resolves_to").and_then(|value| value.parse(address));
-    let allowed = table
+    let decision = table
         .require("expect", r#"add expect = "allow" or expect = "deny""#)
-        .and_then(|value| value.choice(&[("allow", true), ("deny", false)]));
+        .and_then(|value| value.choice(&[("allow", "allow"), ("ask", "ask"), ("deny", "deny")]));
     let reason = table.take("reason").and_then(|value| value.parse(reason));
     let rule = table.take("rule").and_then(text);
     let secrets = table.take("secret").map(texts);
@@ -36,7 +36,7 @@ pub(super) fn read(mut table: Table<'_>) -> Option<TestCase> {
         launched_by,
         target: target?,
         resolves_to,
-        allowed: allowed?,
+        decision: decision?,
         reason,
         rule,
         secrets,

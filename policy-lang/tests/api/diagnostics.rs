@@ -99,8 +99,6 @@ fn a_bad_value_in_a_rule_is_named_with_its_fix() {
 fn a_bad_setting_is_named() {
     for (text, cause) in [
         ("version = 2\nfuture = 1", "unknown policy version 2"),
-        ("[[ask]]", "`ask` is not supported by this version of cellgate"),
-        ("unmatched = 'ask'", "unmatched = \"ask\" is not supported by this version of cellgate"),
         ("unmatched = 'allow'", "`unmatched` cannot be `allow`"),
         ("cell.exec = ['*']", "`exec` cannot list \"*\""),
         (

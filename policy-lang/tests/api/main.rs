@@ -4,6 +4,7 @@
 
 mod addresses;
 mod advice;
+mod asking;
 mod decisions;
 mod diagnostics;
 mod diff;

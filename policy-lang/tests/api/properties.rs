@@ -45,21 +45,21 @@ const CHOICES: [&[&str]; 7] = [
 
 #[derive(Clone, Debug)]
 struct Rule {
-    is_deny: bool,
+    effect: &'static str,
     keys: Vec<&'static str>,
 }
 
 impl Rule {
     fn text(&self, name: usize) -> String {
-        let (effect, count) = if self.is_deny { ("deny", 4) } else { ("allow", CHOICES.len()) };
+        let (effect, count) = (self.effect, if self.effect == "deny" { 4 } else { CHOICES.len() });
         let keys = self.keys[..count].iter().filter(|key| !key.is_empty());
         keys.fold(format!("{effect} name = 'r{name}'"), |text, key| format!("{text}, {key}"))
     }
 }
 
 fn rule(deny_share: f64) -> impl Strategy<Value = Rule> {
-    (prop::bool::weighted(deny_share), CHOICES.map(select).to_vec())
-        .prop_map(|(is_deny, keys)| Rule { is_deny, keys })
+    (prop::bool::weighted(deny_share), select(&["allow", "allow", "allow", "ask"]), CHOICES.map(select).to_vec())
+        .prop_map(|(is_deny, other, keys)| Rule { effect: if is_deny { "deny" } else { other }, keys })
 }
 
 fn texts(rules: &[Rule]) -> Vec<String> {
@@ -172,7 +172,7 @@ proptest! {
             if new.is_allowed() && (!old.is_allowed() || gains_secret) {
                 prop_assert!(diff.may_widen(), "{:?}\n{}", attempt, diff);
             }
-            if (old.is_allowed(), old.secrets()) != (new.is_allowed(), new.secrets()) {
+            if (old.decision(), old.secrets()) != (new.decision(), new.secrets()) {
                 prop_assert!(!diff.is_empty(), "{:?}", attempt);
             }
         }

@@ -18,10 +18,10 @@ pub(crate) fn errors(text: &str) -> String {
     Policy::parse(Path::new("p.toml"), text).unwrap_err().to_string()
 }
 
-/// Each rule is written `allow KEYS` or `deny KEYS`. Secrets `key`, `other` and `extra` exist.
+/// Each rule is written `allow KEYS`, `ask KEYS` or `deny KEYS`. Secrets `key`, `other` and `extra` exist.
 pub(crate) fn text_of(rules: &[impl AsRef<str>]) -> String {
     let mut text = String::new();
-    for effect in ["allow", "deny"] {
+    for effect in ["allow", "ask", "deny"] {
         text += &format!("{effect} = [");
         for rule in rules.iter().filter_map(|rule| rule.as_ref().strip_prefix(effect)) {
             text += &format!("{{{rule} }},\n");
