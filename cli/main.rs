@@ -2,20 +2,27 @@
 
 #![forbid(unsafe_code)]
 
+mod approvals;
+mod attach;
 mod demo;
 mod doctor;
 mod init;
+mod live;
 mod log;
 mod manual;
+mod output;
 mod policy;
 mod run;
 mod secret;
+mod serve;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use crate::output::conclude;
 
 /// Runs an AI agent in a cell whose only way out is an allowlist that adds the API keys for it.
 #[derive(Parser)]
@@ -41,6 +48,28 @@ enum Command {
     Log(log::Args),
     /// Manage the secrets in the embedded store
     Secret(secret::Args),
+    /// Be the gateway of many cells: containers, virtual machines and paired machines
+    Serve(serve::Args),
+    /// Make the gateway the way out of a sandbox that you made
+    Attach(attach::Args),
+    /// Print the certificate that a cell must trust
+    Ca(attach::CaArgs),
+    /// Print the variables that an attached cell needs: placeholders, and proxy settings
+    Env(attach::EnvArgs),
+    /// Undo `attach`
+    Detach(attach::DetachArgs),
+    /// List the cells that are running
+    Status(live::StatusArgs),
+    /// Read a running cell's policy again, and cut the connections that it forbids
+    Reload(live::ReloadArgs),
+    /// Cut a cell or a paired machine off, at once and for good
+    Revoke(live::RevokeArgs),
+    /// List what awaits your answer
+    Pending(approvals::PendingArgs),
+    /// Say yes to something that `pending` lists
+    Approve(approvals::AnswerArgs),
+    /// Say no to something that `pending` lists
+    Reject(approvals::AnswerArgs),
     /// Print a shell's completion script
     Completions(manual::CompletionsArgs),
     /// Print the manual page
@@ -59,6 +88,17 @@ fn main() -> ExitCode {
             Command::Policy(args) => policy::run(args),
             Command::Log(args) => log::run(args),
             Command::Secret(args) => secret::run(args),
+            Command::Serve(args) => serve::run(args),
+            Command::Attach(args) => conclude(attach::attach(args)),
+            Command::Ca(args) => conclude(attach::ca(&args)),
+            Command::Env(args) => conclude(attach::env(&args)),
+            Command::Detach(args) => conclude(attach::detach(&args)),
+            Command::Status(args) => conclude(live::status(&args)),
+            Command::Reload(args) => conclude(live::reload(args)),
+            Command::Revoke(args) => conclude(live::revoke(&args)),
+            Command::Pending(args) => conclude(approvals::pending(&args)),
+            Command::Approve(args) => conclude(approvals::answer(&args, true)),
+            Command::Reject(args) => conclude(approvals::answer(&args, false)),
             Command::Completions(args) => manual::completions(args, Cli::command()),
             Command::Man(args) => manual::man(args, Cli::command()),
         },

@@ -1,13 +1,14 @@
 //! `cellgate run`.
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use cellgate_gateway::{CellName, Report, Run, RunOptions};
-use cellgate_policy_lang::{Policy, printable};
+use cellgate_gateway::{CellName, PolicySource, Report, Run, RunOptions};
+use cellgate_policy_lang::printable;
+
+use crate::output::{self, say};
+use crate::serve::AskingArgs;
 
 pub(crate) const EXIT_FAILED: u8 = 125;
 const MOST_REFUSALS_SHOWN: usize = 20;
@@ -26,6 +27,8 @@ pub(crate) struct Args {
     /// Append the records here [default: logs/CELL.jsonl in the state directory]
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
+    #[command(flatten)]
+    asking: AskingArgs,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -35,20 +38,15 @@ pub(crate) fn run(args: Args) -> ExitCode {
     if args.policy.is_none() && args.preset.is_empty() {
         say("no --policy or --preset was given, so the cell can reach nothing");
     }
-    let mut options = match Policy::from_sources(args.policy.as_deref(), &args.preset) {
-        Ok(policy) => RunOptions::new(policy, args.command),
-        Err(mistakes) => {
-            to_stderr(mistakes);
-            return ExitCode::from(EXIT_FAILED);
-        }
-    };
+    let mut options = RunOptions::new(PolicySource::new(args.policy, args.preset), args.command);
+    options.asking = args.asking.into();
     options.name = args.name;
     options.log = args.log;
 
     let run = match Run::prepare(options) {
         Ok(run) => run,
         Err(error) => {
-            say(error);
+            output::report(error);
             return ExitCode::from(EXIT_FAILED);
         }
     };
@@ -82,13 +80,4 @@ fn summarize(report: &Report) {
     if let Some(failure) = &report.failure {
         say(failure);
     }
-}
-
-fn say(message: impl Display) {
-    to_stderr(format_args!("cellgate: {message}"));
-}
-
-/// A closed standard error must not change the exit status, as `eprintln!`'s panic would.
-fn to_stderr(text: impl Display) {
-    writeln!(io::stderr().lock(), "{text}").unwrap_or_default();
 }

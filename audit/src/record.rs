@@ -148,7 +148,7 @@ pub struct Record<'a> {
     /// The id of the question that was put to the owner about this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub question: Option<Cow<'a, str>>,
-    /// In `approval`: `asked`, `approved_once`, `approved`, `rejected` or `revoked`.
+    /// In `approval`: `asked`, `approved_once`, `approved`, `rejected_once`, `rejected` or `revoked`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answer: Option<Cow<'a, str>>,
     /// In `exec`, the process's id in the cell.

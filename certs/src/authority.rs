@@ -1,4 +1,5 @@
-//! A cell's own certificate authority. Its key is made in memory and has no way out of this module.
+//! A cell's own certificate authority. Its key is made in memory, and leaves it only for a cell that
+//! must outlive its gateway.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,15 +7,17 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
-    IsCa, KeyPair, KeyUsagePurpose, SerialNumber,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyPair, KeyUsagePurpose, SerialNumber,
 };
 use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
 use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 
-use crate::{CertError, PROVIDER};
+use crate::trust::to_pem;
+use crate::{CertError, PROVIDER, Problem};
 
 const DAY: Duration = Duration::from_hours(24);
 const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3650);
@@ -27,7 +30,8 @@ const LONGEST_COMMON_NAME: usize = 64;
 
 /// Signs a certificate for each host whose TLS the proxy ends.
 pub struct Authority {
-    issuer: CertifiedIssuer<'static, KeyPair>,
+    issuer: Issuer<'static, KeyPair>,
+    certificate: CertificateDer<'static>,
     /// One key serves every leaf: only the proxy ever holds it.
     leaf_key: KeyPair,
     leaf_signer: Arc<dyn SigningKey>,
@@ -43,6 +47,28 @@ struct Leaf {
 impl Authority {
     /// Makes a new authority, named after its cell.
     pub fn new(cell: &str) -> Result<Self, CertError> {
+        Self::with(cell, KeyPair::generate()?, None)
+    }
+
+    /// The authority that [`Self::save`] gave, for the cell of the same name.
+    pub fn restore(cell: &str, saved: &str) -> Result<Self, CertError> {
+        let key =
+            PrivatePkcs8KeyDer::from_pem_slice(saved.as_bytes()).map_err(|_| Problem::NotAnAuthority)?;
+        let certificate =
+            CertificateDer::from_pem_slice(saved.as_bytes()).map_err(|_| Problem::NotAnAuthority)?;
+        Self::with(cell, KeyPair::try_from(&key)?, Some(certificate))
+    }
+
+    /// The certificate and the private key, as PEM. No cell may ever read it.
+    pub fn save(&self) -> String {
+        self.certificate_pem() + &self.issuer.key().serialize_pem()
+    }
+
+    fn with(
+        cell: &str,
+        key: KeyPair,
+        certificate: Option<CertificateDer<'static>>,
+    ) -> Result<Self, CertError> {
         let mut params = params(Vec::new(), cell, AUTHORITY_LIFE)?;
         params.distinguished_name.push(DnType::OrganizationalUnitName, "cell authority");
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -51,7 +77,8 @@ impl Authority {
         let leaf_key = KeyPair::generate()?;
         let leaf_der = PrivatePkcs8KeyDer::from(leaf_key.serialize_der());
         Ok(Self {
-            issuer: CertifiedIssuer::self_signed(params, KeyPair::generate()?)?,
+            certificate: certificate.map_or_else(|| params.self_signed(&key).map(Into::into), Ok)?,
+            issuer: Issuer::new(params, key),
             leaf_signer: PROVIDER.key_provider.load_private_key(leaf_der.into())?,
             leaf_key,
             sessions: ServerSessionMemoryCache::new(MOST_SESSIONS),
@@ -60,12 +87,12 @@ impl Authority {
     }
 
     pub(crate) fn certificate(&self) -> &CertificateDer<'static> {
-        self.issuer.der()
+        &self.certificate
     }
 
     /// The authority's own certificate, which is public.
     pub fn certificate_pem(&self) -> String {
-        self.issuer.pem()
+        to_pem([&self.certificate].into_iter())
     }
 
     /// A TLS server for one name or address, offering HTTP/2 and HTTP/1.

@@ -39,6 +39,8 @@ enum Problem {
         path.display()
     )]
     NotPem { path: PathBuf },
+    #[error("the saved authority is not a certificate and its key")]
+    NotAnAuthority,
     #[error("cannot make a certificate: {0}")]
     Minting(#[from] rcgen::Error),
     #[error("cannot make a browser's trust store: {0}")]

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use rustls::client::WantsClientCert;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -24,7 +25,7 @@ pub(crate) const SYSTEM_BUNDLES: [&str; 6] = [
 /// What origins are verified against.
 pub struct Roots {
     /// The system's bundle as text. Most runs start before they need it parsed.
-    pub(crate) system: Vec<u8>,
+    pub(crate) system: Arc<[u8]>,
     pub(crate) private: Vec<CertificateDer<'static>>,
     files: Vec<PathBuf>,
     builder: ConfigBuilder<ClientConfig, WantsVerifier>,
@@ -45,7 +46,7 @@ impl Roots {
         }
         let builder = ClientConfig::builder_with_provider(Arc::clone(&PROVIDER))
             .with_safe_default_protocol_versions()?;
-        let system = bundle.map(read).transpose()?.unwrap_or_default();
+        let system = shared(bundle.map(read).transpose()?.unwrap_or_default());
         Ok(Self { system, private, files, builder, client: OnceLock::new() })
     }
 
@@ -68,6 +69,14 @@ impl Roots {
     pub(crate) fn all(&self) -> impl Iterator<Item = CertificateDer<'static>> {
         CertificateDer::pem_slice_iter(&self.system).flatten().chain(self.private.iter().cloned())
     }
+}
+
+/// The system's bundle is as large as all the rest of an idle cell, so cells share it until it changes.
+fn shared(bundle: Vec<u8>) -> Arc<[u8]> {
+    static LATEST: Mutex<Option<Arc<[u8]>>> = Mutex::new(None);
+    let mut latest = LATEST.lock();
+    latest.take_if(|latest| **latest != *bundle);
+    Arc::clone(latest.get_or_insert_with(|| bundle.into()))
 }
 
 fn certificates_in(path: &Path) -> Result<Vec<CertificateDer<'static>>, CertError> {

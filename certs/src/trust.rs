@@ -47,12 +47,23 @@ pub struct Trust {
 }
 
 impl Trust {
+    /// Every root that a cell should trust, as one PEM file.
+    pub fn bundle(authority: &Authority, roots: &Roots) -> String {
+        let all: Vec<_> = roots.all().chain([authority.certificate().clone()]).collect();
+        to_pem(all.iter())
+    }
+
+    /// The variables that make clients read such a bundle.
+    pub fn variable_names() -> impl Iterator<Item = &'static str> {
+        VARIABLES.iter().map(|(name, _)| *name)
+    }
+
     /// Extends each trust store on this machine with the owner's roots and the cell's authority.
     /// The store for browsers lies in the cell's home, which is otherwise left empty.
     pub fn new(authority: &Authority, roots: &Roots, for_browsers: bool) -> Result<Self, CertError> {
         let added = || [authority.certificate()].into_iter().chain(&roots.private);
-        let additions = to_pem(added());
-        let bundle = [&roots.system, b"\n".as_slice(), &additions].concat();
+        let additions = to_pem(added()).into_bytes();
+        let bundle = [&*roots.system, b"\n".as_slice(), &additions].concat();
 
         let mut files: Vec<(PathBuf, Vec<u8>)> = vec![(ADDITIONS.into(), additions)];
         files.extend(bundle_paths().into_iter().map(|path| (path, bundle.clone())));
@@ -81,7 +92,7 @@ fn bundle_paths() -> BTreeSet<PathBuf> {
     paths
 }
 
-fn to_pem<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'a>>) -> Vec<u8> {
+pub(crate) fn to_pem<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'a>>) -> String {
     let blocks: Vec<Pem> = certificates.map(|der| Pem::new("CERTIFICATE", der.as_ref())).collect();
-    pem::encode_many_config(&blocks, EncodeConfig::new().set_line_ending(LineEnding::LF)).into_bytes()
+    pem::encode_many_config(&blocks, EncodeConfig::new().set_line_ending(LineEnding::LF))
 }

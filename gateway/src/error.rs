@@ -1,11 +1,13 @@
 //! Why a cell could not be started, or could not go on.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use cellgate_audit::LogError;
 use cellgate_cell::CellError;
 use cellgate_certs::CertError;
+use cellgate_policy_lang::printable;
 use cellgate_vault_adapter::VaultError;
 
 /// A failure of cellgate itself, as opposed to the command that it runs.
@@ -16,6 +18,13 @@ pub struct GatewayError(Box<Problem>);
 impl<P: Into<Problem>> From<P> for GatewayError {
     fn from(problem: P) -> Self {
         Self(Box::new(problem.into()))
+    }
+}
+
+impl GatewayError {
+    /// Some process gave no answer at all, which says nothing about the others.
+    pub(crate) fn is_silence(&self) -> bool {
+        matches!(*self.0, Problem::Silent { .. })
     }
 }
 
@@ -41,6 +50,47 @@ pub(crate) enum Problem {
     LogKey { path: PathBuf, cause: io::Error },
     #[error("cannot publish port {port}: {cause}. Free it, or name another in `[cell] publish`")]
     Publish { port: u16, cause: io::Error },
+    #[error("{0}")]
+    Policy(String),
+    /// Another process's error, as its text.
+    #[error("{0}")]
+    Relayed(String),
+    #[error("`cellgate serve` is already running for {}. Use that one, or set CELLGATE_HOME to another folder", .0.display())]
+    AlreadyServing(PathBuf),
+    #[error("no gateway is running for {}. Start `cellgate serve` first, as this user and with the same CELLGATE_HOME", .0.display())]
+    NotServing(PathBuf),
+    #[error("the process behind {socket} did not answer: {cause}. If it was suspended, resume it")]
+    Silent { socket: String, cause: io::Error },
+    #[error("no cell is named `{}`. `cellgate status` lists them", printable(.0))]
+    NoSuchCell(String),
+    #[error("no question has the id `{}`. `cellgate pending` lists them", printable(.0))]
+    NoSuchQuestion(String),
+    #[error("a cell named `{0}` is already attached. Choose another name, or `cellgate detach {0}`")]
+    AlreadyAttached(String),
+    #[error("`{0}` belongs to `cellgate run`, and ends with its command. `cellgate revoke {0}` cuts it off")]
+    NotAttached(String),
+    #[error("the cell is closed: {0}")]
+    Closed(String),
+    #[error("its policy has changed since it was put in force, and none is reloaded unasked")]
+    PolicyChanged,
+    #[error(
+        "{changes}The cell could have written {}, so nothing was reloaded. If the above is your own change, \
+         add --accept {fingerprint}. A policy outside the cell's writable directories needs no such step",
+        path.display()
+    )]
+    CellCouldHaveWritten { path: PathBuf, changes: String, fingerprint: String },
+    #[error("the running cell can see {}, so it cannot become a secret. Move it, or start the cell again", .0.display())]
+    CellSeesSecret(PathBuf),
+    #[error("--notify {} is not a program outside the cell's writable directories. Give the path of one", .0.display())]
+    Notifier(PathBuf),
+    #[error("`{}` cannot be a search domain. Write a name such as corp.example", printable(.0))]
+    BadSearchDomain(String),
+    #[error("cannot listen on {address}: {cause}. Free it, or name another")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot write {}: {cause}. Without it, this would not outlast a restart", path.display())]
+    Unsaved { path: PathBuf, cause: io::Error },
+    #[error("cannot read {}: {cause}. It was left as it is; repair or remove it", path.display())]
+    Unrestored { path: PathBuf, cause: io::Error },
     #[error("cannot {step}: {cause}")]
     System { step: &'static str, cause: io::Error },
 }
@@ -48,4 +98,11 @@ pub(crate) enum Problem {
 /// For `map_err`: `step` completes "cannot".
 pub(crate) fn failed_to<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> GatewayError {
     move |cause| Problem::System { step, cause: cause.into() }.into()
+}
+
+/// Runs work that reads files or computes at length, off the threads that carry traffic.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, GatewayError> + Send + 'static,
+) -> Result<T, GatewayError> {
+    tokio::task::spawn_blocking(work).await.map_err(failed_to("finish a background task"))?
 }

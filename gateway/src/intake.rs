@@ -1,4 +1,4 @@
-//! Hands what a cell's network captures to its proxy: connections, DNS queries and refused packets.
+//! Hands what a cell's network captures to its outlet: connections, DNS queries and refused packets.
 
 use std::io::{self, ErrorKind::WouldBlock};
 use std::net::TcpListener;
@@ -6,14 +6,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_cell::{DnsSocket, Identity, Network, RefusedDatagrams};
-use cellgate_proxy::{Flow, Proxy};
+use cellgate_cell::{Capture, DnsSocket, Identity, Network, RefusedDatagrams};
 use rustix::net::{SocketFlags, accept_with};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+
+use crate::outlet::Outlet;
 
 const DNS_PORT: u16 = 53;
 const LONGEST_QUERY: usize = 4096;
@@ -26,16 +27,20 @@ pub(crate) struct Intake {
 }
 
 impl Intake {
-    pub(crate) fn start(network: Network, identity: &Identity, proxy: &Arc<Proxy>) -> io::Result<Self> {
+    pub(crate) fn start(
+        network: Network,
+        identity: &Identity,
+        outlet: &Arc<impl Outlet>,
+    ) -> io::Result<Self> {
         let mut intake = Self { sources: JoinSet::new(), cell_gone: CancellationToken::new() };
         for listener in network.listeners {
-            let (identity, proxy) = (identity.clone(), Arc::clone(proxy));
-            intake.watch(listener, move |listener| accept(listener, &identity, &proxy))?;
+            let (identity, capture) = (identity.clone(), network.capture);
+            intake.watch(listener, outlet, true, move |listener, outlet| {
+                accept(listener, capture, &identity, outlet)
+            })?;
         }
-        let for_dns = Arc::clone(proxy);
-        intake.watch(network.dns, move |socket| answer(socket, &for_dns))?;
-        let for_datagrams = Arc::clone(proxy);
-        intake.watch(network.refused, move |refused| record(refused, &for_datagrams))?;
+        intake.watch(network.dns, outlet, false, |socket, outlet| answer(socket, &**outlet))?;
+        intake.watch(network.refused, outlet, false, |refused, outlet| record(refused, &**outlet))?;
         Ok(intake)
     }
 
@@ -46,10 +51,12 @@ impl Intake {
     }
 
     /// Calls `take_one` whenever the source has something, and after the cell has gone until it has nothing.
-    fn watch<S>(
+    fn watch<S, O: Outlet>(
         &mut self,
         source: S,
-        mut take_one: impl FnMut(&mut S) -> io::Result<()> + Send + 'static,
+        outlet: &Arc<O>,
+        is_paced: bool,
+        mut take_one: impl FnMut(&mut S, &Arc<O>) -> io::Result<()> + Send + 'static,
     ) -> io::Result<()>
     where
         S: std::os::fd::AsRawFd + Send + Sync + 'static,
@@ -59,14 +66,18 @@ impl Intake {
             reason = "its successor is unsafe; each source owns one descriptor for its whole life"
         )]
         let mut source = AsyncFd::with_interest(source, Interest::READABLE)?;
-        let cell_gone = self.cell_gone.clone();
+        let (cell_gone, outlet) = (self.cell_gone.clone(), Arc::clone(outlet));
         self.sources.spawn(async move {
+            let mut take_one = |source: &mut S| take_one(source, &outlet);
             while let Some(taken) =
                 cell_gone.run_until_cancelled(source.async_io_mut(Interest::READABLE, &mut take_one)).await
             {
                 if let Err(error) = taken {
                     tracing::warn!(%error, "cannot take in the cell's traffic");
                     tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                }
+                if is_paced {
+                    cell_gone.run_until_cancelled(outlet.ready()).await;
                 }
             }
             while take_one(source.get_mut()).is_ok() {}
@@ -75,26 +86,31 @@ impl Intake {
     }
 }
 
-fn accept(listener: &TcpListener, identity: &Identity, proxy: &Arc<Proxy>) -> io::Result<()> {
+fn accept(
+    listener: &TcpListener,
+    capture: Capture,
+    identity: &Identity,
+    outlet: &Arc<impl Outlet>,
+) -> io::Result<()> {
     let socket = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
     let caller = identity.caller(socket.as_fd());
     let stream = TcpStream::from_std(socket.into())?;
-    let dialled = stream.local_addr()?;
+    let dialled = capture.dialled(stream.as_fd())?;
     if dialled.port() == DNS_PORT {
-        proxy.accept_dns(stream);
+        outlet.dns_connection(stream);
     } else if dialled.ip().to_canonical().is_loopback() {
         // The cell found the listener on its own localhost. That must not be taken for the host's.
         stream.set_zero_linger()?;
     } else {
-        proxy.accept(Flow::new(caller, proxy.origin_at(dialled), stream));
+        outlet.connection(caller, dialled, stream);
     }
     Ok(())
 }
 
-fn answer(socket: &DnsSocket, proxy: &Proxy) -> io::Result<()> {
+fn answer(socket: &DnsSocket, outlet: &impl Outlet) -> io::Result<()> {
     let mut query = [0; LONGEST_QUERY];
     let (length, asker) = socket.receive(&mut query)?;
-    let Some(reply) = query.get(..length).and_then(|query| proxy.answer_dns(query)) else { return Ok(()) };
+    let Some(reply) = query.get(..length).and_then(|query| outlet.dns_query(query)) else { return Ok(()) };
     // A reply that is lost is asked for again. Its error must not read as "no more queries".
     if let Err(error) = socket.reply(&asker, &reply) {
         tracing::debug!(%error, "a DNS reply was not sent");
@@ -102,13 +118,13 @@ fn answer(socket: &DnsSocket, proxy: &Proxy) -> io::Result<()> {
     Ok(())
 }
 
-fn record(refused: &mut RefusedDatagrams, proxy: &Proxy) -> io::Result<()> {
+fn record(refused: &mut RefusedDatagrams, outlet: &impl Outlet) -> io::Result<()> {
     let datagrams = refused.receive()?;
     if datagrams.is_empty() {
         return Err(WouldBlock.into());
     }
     for datagram in datagrams {
-        proxy.record_refused_datagram(datagram.caller, proxy.origin_at(datagram.destination));
+        outlet.refused_datagram(datagram.caller, datagram.destination);
     }
     Ok(())
 }

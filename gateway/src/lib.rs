@@ -1,17 +1,36 @@
-//! The life of a cell: joins it to its proxy, its secrets and its log.
+//! The life of cells: joins each to its proxy, its secrets and its log, and takes the owner's orders.
+//!
+//! A `Gate` is one cell's proxy, policy and log. [`Run`] puts one in front of a cell of its own making, and
+//! [`Gateway`] in front of each [`Source`] that is attached. [`Control`] reaches the gates of both.
 
 #![forbid(unsafe_code)]
 
+mod control;
 mod error;
+mod exposure;
+mod gate;
 mod intake;
 mod name;
+mod notify;
+mod outlet;
+mod own_limits;
+mod policy_source;
+mod port;
 mod publish;
 mod record;
 mod run;
+mod serve;
+mod source;
 mod state;
+mod stored;
 mod trajectory;
 
+pub use control::{CellState, CellStatus, Control, Kit, Question, Reloaded, Status};
 pub use error::GatewayError;
 pub use name::CellName;
+pub use notify::Asking;
+pub use policy_source::PolicySource;
 pub use run::{Report, Run, RunOptions};
+pub use serve::{Attached, Attachment, Gateway, ServeOptions};
+pub use source::{Listen, Source};
 pub use state::state_dir;

@@ -1,10 +1,12 @@
 //! A cell's name.
 
 use std::ffi::OsStr;
+use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{GatewayError, Problem};
 
@@ -12,7 +14,8 @@ const LONGEST: usize = 64;
 const LONGEST_STEM: usize = 24;
 
 /// Safe as a file name, a host name and a certificate's subject.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(try_from = "String")]
 pub struct CellName(String);
 
 impl CellName {
@@ -38,5 +41,19 @@ impl FromStr for CellName {
             && text.starts_with(|first: char| first.is_ascii_alphanumeric())
             && text.chars().all(|next| next.is_ascii_alphanumeric() || "-_.".contains(next));
         if is_valid { Ok(Self(text.to_owned())) } else { Err(Problem::BadName.into()) }
+    }
+}
+
+impl TryFrom<String> for CellName {
+    type Error = GatewayError;
+
+    fn try_from(text: String) -> Result<Self, GatewayError> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for CellName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
     }
 }

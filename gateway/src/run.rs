@@ -1,25 +1,25 @@
 //! One command in one cell, from the first record to the last.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cellgate_cell::{Cell, Declaration};
-use cellgate_certs::{Authority, Roots, Trust};
-use cellgate_policy_lang::{Policy, Selector, Source};
-use cellgate_proxy::{Parts, Proxy, RefusedSummary};
-use cellgate_vault_adapter::{Surroundings, Vault};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use cellgate_certs::{Authority, Trust};
+use cellgate_policy_lang::{Policy, Selector};
+use cellgate_proxy::RefusedSummary;
 use tokio::runtime::Runtime;
+use tokio::task::JoinSet;
 
+use crate::control::{ControlSocket, Desk, Order, Reply, obey_among};
 use crate::error::{GatewayError, failed_to};
+use crate::exposure::Exposure;
+use crate::gate::{Gate, Plan, Prepared, Start};
 use crate::intake::Intake;
-use crate::name::CellName;
 use crate::publish::Published;
-use crate::record::CellLog;
-use crate::state::state_dir;
 use crate::trajectory::Trajectory;
+use crate::{Asking, CellName, PolicySource, own_limits, state_dir};
 
 /// How long what the command sent just before it ended may take to reach its origin.
 const GRACE: Duration = Duration::from_secs(2);
@@ -29,19 +29,21 @@ const EXIT_FAILED: u8 = 125;
 #[non_exhaustive]
 pub struct RunOptions {
     /// What the cell may see and reach.
-    pub policy: Policy,
+    pub policy: PolicySource,
     /// The program and its arguments.
     pub command: Vec<OsString>,
     /// By default, made from the command and the time.
     pub name: Option<CellName>,
     /// By default, named after the cell, in the state directory.
     pub log: Option<PathBuf>,
+    /// How the cell's questions reach the owner.
+    pub asking: Asking,
 }
 
 impl RunOptions {
     /// With the default name and log.
-    pub fn new(policy: Policy, command: Vec<OsString>) -> Self {
-        Self { policy, command, name: None, log: None }
+    pub fn new(policy: PolicySource, command: Vec<OsString>) -> Self {
+        Self { policy, command, name: None, log: None, asking: Asking::default() }
     }
 }
 
@@ -61,10 +63,10 @@ pub struct Report {
 /// A cell that is confined, wired and on record, and whose command has not yet started.
 pub struct Run {
     cell: Cell,
+    gate: Arc<Gate>,
     intake: Intake,
     published: Published,
-    proxy: Arc<Proxy>,
-    log: CellLog,
+    control: JoinSet<()>,
     warnings: Vec<String>,
     runtime: Runtime,
 }
@@ -72,52 +74,55 @@ pub struct Run {
 impl Run {
     /// Call on the main thread: the cell dies with the thread that made it.
     pub fn prepare(options: RunOptions) -> Result<Self, GatewayError> {
-        let RunOptions { policy, command, name, log } = options;
+        let RunOptions { policy: source, command, name, log, asking } = options;
         let program = command.first().cloned().unwrap_or_default();
-        let (policy, name) = (Arc::new(policy), name.unwrap_or_else(|| CellName::after(&program)));
-        let state = state_dir()?;
+        let (policy, name) = (Arc::new(source.load()?), name.unwrap_or_else(|| CellName::after(&program)));
+        let (state, exposure) = (state_dir()?, Exposure::of_view(&policy)?);
+        let asking = asking.resolved(exposure.writable())?;
         let runtime = Runtime::new().map_err(failed_to("start the proxy's threads"))?;
+        let inside = runtime.enter();
 
-        let roots = Arc::new(Roots::load(policy.upstream().ca_files())?);
-        let vault = runtime.block_on(open_vault(&policy, &state, &roots))?;
         let authority = Authority::new(name.as_str())?;
-        let trust = Trust::new(&authority, &roots, may_allow_a_browser(&policy))?;
-        let log = CellLog::open(&state, log, &name, &policy)?;
-
-        let policy_files = policy.sources().filter_map(Source::path).map(Path::to_owned);
-        let (cell, network) = Cell::create(Declaration {
-            name: name.as_str().to_owned(),
-            command,
-            policy: Arc::clone(&policy),
-            variables: [trust.variables, vault.placeholder_variables()].concat(),
-            withheld_variables: vault.private_variables(),
-            hidden: [&vault.private_paths(), log.hidden()].concat(),
-            frozen: policy_files.chain(roots.files().iter().cloned()).collect(),
-            files: trust.files,
-            home_files: [trust.home_files, vault.placeholder_files()].concat(),
-        })?;
-        adjust_own_limits().map_err(failed_to("set the proxy's resource limits"))?;
-        let published = Published::open(policy.cell().publish(), &cell.inbound(), log.log(), &runtime)?;
-        log.start(Some(&program.to_string_lossy()), None, &policy, &roots, runtime.handle())?;
-
-        let warnings = [cell.warnings(), &vault.warnings(), log.warnings()].concat();
-        let (proxy, intake) = {
-            let _inside = runtime.enter();
-            let own_address = cellgate_cell::OWN_ADDRESS.into();
-            let proxy = Proxy::new(Parts {
-                policy: Arc::clone(&policy),
-                log: Arc::clone(log.log()),
-                authority,
-                roots,
-                vault,
-                own_address,
-            });
-            let intake = Intake::start(network, &cell.identity(), &proxy)
-                .map_err(failed_to("watch the cell's network"))?;
-            (proxy, intake)
+        let plan = Plan {
+            name,
+            kind: "run".to_owned(),
+            source,
+            policy,
+            log,
+            state: state.clone(),
+            authority,
+            exposure,
         };
-        Trajectory::new(log.log(), &proxy, &policy).follow(&cell);
-        Ok(Self { cell, intake, published, proxy, log, warnings, runtime })
+        let mut prepared = runtime.block_on(Prepared::new(plan))?;
+        let (cell, network) = Cell::create(declare(command, &mut prepared)?)?;
+        own_limits::adjust()?;
+        let ports = prepared.terms.policy.cell().publish();
+        let published = Published::open(ports, &cell.inbound(), prepared.log.log(), &runtime)?;
+
+        let mut warnings = [cell.warnings(), &prepared.warnings()].concat();
+        let (settings, identity) =
+            (asking.settings_for(&prepared.plan.name, !cell.has_terminal()), cell.identity());
+        let gate = prepared.start(Start {
+            settings,
+            adopt: Some(Arc::new(move |policy| identity.adopt(policy))),
+            program: Some(&program.to_string_lossy()),
+            machine: None,
+        })?;
+        let intake = Intake::start(network, &cell.identity(), &gate.proxy)
+            .map_err(failed_to("watch the cell's network"))?;
+        Trajectory::new(gate.log.log(), &gate.proxy, &gate.terms().policy).follow(&cell);
+        let mut control = JoinSet::new();
+        match ControlSocket::bind(
+            &state,
+            format!("run-{}-{:08x}.sock", std::process::id(), fastrand::u32(..)),
+        ) {
+            Ok(socket) => drop(control.spawn(socket.serve(Arc::clone(&gate)))),
+            Err(error) => {
+                warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}"))
+            }
+        }
+        drop(inside);
+        Ok(Self { cell, gate, intake, published, control, warnings, runtime })
     }
 
     /// What the owner should know before the command starts.
@@ -127,22 +132,23 @@ impl Run {
 
     /// Runs the command, settles every connection that it made, and closes the log.
     pub fn finish(self) -> Report {
-        let Self { cell, intake, published, proxy, log, runtime, .. } = self;
+        let Self { cell, gate, intake, published, mut control, runtime, .. } = self;
         let (exit, failure) = match cell.run() {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
             Err(error) => (EXIT_FAILED, Some(error.to_string())),
         };
         cell.kill();
         let refused = runtime.block_on(async {
+            control.shutdown().await;
             intake.drain().await;
             published.close(GRACE).await;
-            proxy.settle(GRACE).await
+            gate.proxy.settle(GRACE).await
         });
-        let closed = runtime.block_on(log.close(Some(exit)));
+        let closed = runtime.block_on(gate.log.close(Some(exit)));
         // A lookup that the system's resolver is still making cannot be cancelled, only left behind.
         runtime.shutdown_background();
 
-        let log = log.path().to_owned();
+        let log = gate.log.path().to_owned();
         match closed {
             Ok(()) => Report { exit, failure, refused, log },
             Err(error) => Report { exit: EXIT_FAILED, failure: Some(error.to_string()), refused, log },
@@ -150,17 +156,30 @@ impl Run {
     }
 }
 
-async fn open_vault(policy: &Arc<Policy>, state: &Path, roots: &Arc<Roots>) -> Result<Vault, GatewayError> {
-    let roots = Arc::clone(roots);
-    let surroundings = Surroundings {
-        state_dir: state.to_owned(),
-        cell_writable: cellgate_cell::writable_directories(policy)?,
-        tls: Arc::new(move || roots.client()),
-    };
-    Ok(Vault::open(Arc::clone(policy), surroundings).await?)
+impl Desk for Gate {
+    async fn obey(self: Arc<Self>, order: Order) -> Reply {
+        obey_among(&[self], order).await
+    }
 }
 
-fn may_allow_a_browser(policy: &Policy) -> bool {
+fn declare(command: Vec<OsString>, prepared: &mut Prepared) -> Result<Declaration, GatewayError> {
+    let Prepared { plan, terms, log } = prepared;
+    let trust = Trust::new(&plan.authority, &terms.roots, may_allow_a_browser(&terms.policy))?;
+    let hidden = [&terms.vault.private_paths(), log.hidden()].concat();
+    Ok(Declaration {
+        name: plan.name.to_string(),
+        command,
+        policy: Arc::clone(&terms.policy),
+        variables: [trust.variables, terms.vault.placeholder_variables()].concat(),
+        withheld_variables: terms.vault.private_variables(),
+        frozen: plan.exposure.guard(terms, &hidden),
+        hidden,
+        files: trust.files,
+        home_files: [trust.home_files, terms.vault.placeholder_files()].concat(),
+    })
+}
+
+pub(crate) fn may_allow_a_browser(policy: &Policy) -> bool {
     let is_browser = |selector: &Selector| {
         let name = selector.as_str().to_ascii_lowercase();
         ["brave", "chrom", "edge", "electron", "headless", "opera", "vivaldi"]
@@ -168,12 +187,4 @@ fn may_allow_a_browser(policy: &Policy) -> bool {
             .any(|part| name.contains(part))
     };
     policy.allows_unnamed_programs() || policy.selectors().iter().any(is_browser)
-}
-
-/// After the cell exists, so that it keeps the owner's limits.
-fn adjust_own_limits() -> rustix::io::Result<()> {
-    // A core dump would hold every secret, and land in the working directory.
-    setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
-    let most_files = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })
 }

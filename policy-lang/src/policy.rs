@@ -6,7 +6,9 @@ use crate::advice::TestCase;
 use crate::rule::{Effect, Programs, Rule};
 use crate::rule_set::RuleSet;
 use crate::source::Place;
-use crate::{CellSettings, Diagnostics, Host, Origin, Secret, Selector, SelectorKind, Source, UpstreamSettings};
+use crate::{
+    CellSettings, Diagnostics, Host, Origin, Secret, Selector, SelectorKind, Source, UpstreamSettings,
+};
 
 /// A checked policy. It never changes, and holds no secret's value.
 #[derive(Debug)]
@@ -43,7 +45,13 @@ impl Policy {
             }
             Programs::Any => true,
         };
-        self.rules.asks_about_unmatched() || self.rules.iter().filter(|rule| !rule.is_deny()).any(allows_unnamed)
+        self.rules.asks_about_unmatched()
+            || self.rules.iter().filter(|rule| !rule.is_deny()).any(allows_unnamed)
+    }
+
+    /// The rules that apply only where a cell can tell its programs apart.
+    pub fn rules_naming_programs(&self) -> impl Iterator<Item = &str> {
+        self.rules.iter().filter(|rule| rule.covers.programs != Programs::Any).map(|rule| &*rule.name)
     }
 
     /// Whether some `[[allow]]` or `[[ask]]` means `host`, as opposed to covering it among all names.

@@ -74,7 +74,13 @@ impl Rule {
             methods: Vec::new(),
             paths: Vec::new(),
         };
-        Some(Self { name: place.to_string().into(), place, effect: Effect::Ask, covers, terms: Terms::default() })
+        Some(Self {
+            name: place.to_string().into(),
+            place,
+            effect: Effect::Ask,
+            covers,
+            terms: Terms::default(),
+        })
     }
 
     /// Whether `pattern`, one of this rule's own, takes it to `host`.

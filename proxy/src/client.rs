@@ -6,36 +6,63 @@ use std::task::{Context, Poll};
 
 use bytes::BytesMut;
 use rustix::net::sockopt::set_socket_linger;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::sync::OwnedSemaphorePermit;
 
-use crate::opening::{self, Opening};
+use crate::flow::{Place, Tunnel};
+use crate::opening::{self, LONGEST_OPENING, Opening};
 
 /// A connection that ends in a reset unless it is shut down in good order, so that no error, cancelled
 /// task or crash can pass for the end of a stream.
 pub(crate) struct Client {
-    pub(crate) stream: TcpStream,
+    pub(crate) stream: Stream,
     /// Bytes that were read to classify the flow. Reading gives them again.
     pub(crate) held: BytesMut,
-    _place: Option<OwnedSemaphorePermit>,
+    pub(crate) is_for_one_request: bool,
+    /// Kept until the connection is closed.
+    pub(crate) place: Option<Place>,
+}
+
+pub(crate) enum Stream {
+    Socket(TcpStream),
+    Tunnel(Box<dyn Tunnel>),
 }
 
 impl Client {
-    pub(crate) fn new(stream: TcpStream) -> Self {
-        if let Err(error) = stream.set_nodelay(true).and_then(|()| stream.set_zero_linger()) {
+    pub(crate) fn new(stream: Stream) -> Self {
+        if let Stream::Socket(socket) = &stream
+            && let Err(error) = socket.set_nodelay(true).and_then(|()| socket.set_zero_linger())
+        {
             tracing::debug!(%error, "the client has already gone");
         }
-        Self { stream, held: BytesMut::new(), _place: None }
-    }
-
-    /// Keeps a place among the cell's connections until this one is closed.
-    pub(crate) fn holding(self, place: OwnedSemaphorePermit) -> Self {
-        Self { _place: Some(place), ..self }
+        Self { stream, held: BytesMut::new(), is_for_one_request: false, place: None }
     }
 
     pub(crate) async fn opening(&mut self) -> Opening {
-        opening::read(&self.stream, &mut self.held).await
+        opening::read(self.stream.either(), &mut self.held).await
+    }
+
+    /// Returns when the client hangs up. What it sends meanwhile is held.
+    pub(crate) async fn hung_up(&mut self) {
+        while self.held.len() < LONGEST_OPENING {
+            if !self.stream.either().read_buf(&mut self.held).await.is_ok_and(|length| length > 0) {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+impl Stream {
+    fn either(&mut self) -> &mut dyn Duplex {
+        match self {
+            Self::Socket(socket) => socket,
+            Self::Tunnel(tunnel) => tunnel,
+        }
     }
 }
 
@@ -51,7 +78,7 @@ impl AsyncRead for Client {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.held.is_empty() {
-            return Pin::new(&mut self.stream).poll_read(cx, buf);
+            return Pin::new(self.stream.either()).poll_read(cx, buf);
         }
         let length = self.held.len().min(buf.remaining());
         buf.put_slice(&self.held.split_to(length));
@@ -64,7 +91,7 @@ impl AsyncRead for Client {
 
 impl AsyncWrite for Client {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf)
+        Pin::new(self.stream.either()).poll_write(cx, buf)
     }
 
     fn poll_write_vectored(
@@ -72,19 +99,21 @@ impl AsyncWrite for Client {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
+        Pin::new(self.stream.either()).poll_write_vectored(cx, bufs)
     }
 
     fn is_write_vectored(&self) -> bool {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(self.stream.either()).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        close_in_order(&self.stream)?;
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        if let Stream::Socket(socket) = &self.stream {
+            close_in_order(socket)?;
+        }
+        Pin::new(self.stream.either()).poll_shutdown(cx)
     }
 }

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use cellgate_policy_lang::{Denial, Origin, Reason};
 use cellgate_vault_adapter::VaultError;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Fault {
     pub(crate) reason: Reason,
     pub(crate) rule: Option<String>,
@@ -18,11 +18,24 @@ pub(crate) struct Fault {
     pub(crate) for_owner: Option<String>,
     /// The resolved address, where that is what was refused.
     pub(crate) address: Option<IpAddr>,
+    /// The id of the question that the owner was asked about it.
+    pub(crate) question: Option<Box<str>>,
 }
 
 impl Fault {
     pub(crate) fn new(reason: Reason, explanation: impl Into<String>) -> Self {
-        Self { reason, rule: None, explanation: explanation.into(), for_owner: None, address: None }
+        Self {
+            reason,
+            rule: None,
+            explanation: explanation.into(),
+            for_owner: None,
+            address: None,
+            question: None,
+        }
+    }
+
+    pub(crate) fn about_question(reason: Reason, id: &str, rule: &str, explanation: String) -> Self {
+        Self { question: Some(id.into()), rule: Some(rule.to_owned()), ..Self::new(reason, explanation) }
     }
 
     /// `place` is where the client named the other host.

@@ -12,8 +12,9 @@ use tokio_rustls::server::TlsStream;
 
 use crate::client::Client;
 use crate::fault::{Fault, causes};
+use crate::flow::Subject;
 use crate::http::{self, Transport};
-use crate::journal::{Attempt, Subject};
+use crate::journal::Attempt;
 use crate::opening::Opening;
 use crate::{Proxy, refusal};
 
@@ -26,7 +27,7 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, mut client: 
         Opening::Nothing | Opening::Reset => return,
         opening @ (Opening::Http1 | Opening::Http2) => {
             let transport = Transport::plain(opening == Opening::Http2);
-            return Box::pin(http::serve(proxy, subject, transport, None, client)).await;
+            return Box::pin(http::serve_plain(proxy, subject, transport, None, client)).await;
         }
         Opening::Tls { server_name, offers_http: true } => {
             match server_name.as_ref().map_or(Ok(()), |name| check_server_name(name, origin)) {
@@ -47,7 +48,7 @@ async fn serve_tls(proxy: Arc<Proxy>, subject: Arc<Subject>, has_server_name: bo
         Ok((stream, is_http2)) => {
             // TLS has no way to name an address.
             let names_host = has_server_name || matches!(host, Host::Address(_));
-            let transport = Transport { encrypted: true, is_http2, names_host };
+            let transport = Transport { encrypted: true, is_http2, names_host, keeps_alive: true };
             http::serve(proxy, subject, transport, None, stream).await;
         }
         Err(error) => drop(proxy.journal.refuse(&Attempt::connection(&subject), failed_handshake(&error))),

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! Flow ─▶ decide ── deny ──▶ record ─▶ explain, or reset                          refusal.rs
+//!           ├─ ask ─▶ record ─▶ hold ─▶ decide again                              approval/
 //!           ├─ host and port only ─▶ record ─▶ dial ─▶ check SNI ─▶ splice        pass_through.rs
 //!           └─ secret or HTTP rule ─▶ end TLS ─▶ for each request:                intercept.rs
 //!                decide ─▶ record ─▶ dial, verify ─▶ inject ─▶ scrub              http/exchange.rs
@@ -12,25 +13,35 @@
 
 #![forbid(unsafe_code)]
 
+mod approval;
 mod budget;
 mod client;
+mod counts;
 mod dns;
 mod fault;
+mod flow;
 mod http;
 mod intercept;
 mod journal;
-mod loggable;
 mod opening;
+mod pace;
 mod pass_through;
 mod pipeline;
 mod refusal;
+mod regime;
+mod relay;
 mod scrub;
 mod splice;
 mod tally;
 mod tasks;
 mod upstream;
 
-pub use pipeline::{Flow, Parts, Proxy};
+pub use approval::{Answer, Pending};
+pub use counts::Counts;
+pub use dns::Dns;
+pub use flow::{Flow, Tunnel};
+pub use pipeline::{Proxy, Settings};
+pub use regime::Terms;
 pub use tally::{Refused, RefusedSummary};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

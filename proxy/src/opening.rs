@@ -6,12 +6,12 @@
 use bytes::BytesMut;
 use cellgate_policy_lang::Reason;
 use rustls::server::Acceptor;
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::fault::Fault;
 
 /// Above the largest ClientHello and request line that real clients send.
-const LONGEST_OPENING: usize = 64 * 1024;
+pub(crate) const LONGEST_OPENING: usize = 64 * 1024;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r";
 
 #[derive(Debug, Eq, PartialEq)]
@@ -57,7 +57,7 @@ impl From<Flaw> for Fault {
 }
 
 /// Reads into `held` until it can be classified, however long that takes. May be cancelled and called again.
-pub(crate) async fn read(stream: &TcpStream, held: &mut BytesMut) -> Opening {
+pub(crate) async fn read(stream: &mut (impl AsyncRead + Unpin + ?Sized), held: &mut BytesMut) -> Opening {
     let mut classifier = Classifier::default();
     loop {
         if let Some(opening) = classifier.classify(held) {
@@ -66,14 +66,11 @@ pub(crate) async fn read(stream: &TcpStream, held: &mut BytesMut) -> Opening {
         if held.len() >= LONGEST_OPENING {
             return Opening::Malformed(Flaw::TooLong);
         }
-        if stream.readable().await.is_err() {
-            return Opening::Reset;
-        }
         held.reserve(2048);
-        match stream.try_read_buf(held) {
+        match stream.read_buf(held).await {
             Ok(0) => return classifier.at_end(held),
-            Err(error) if error.kind() != std::io::ErrorKind::WouldBlock => return Opening::Reset,
-            _ => {}
+            Ok(_) => {}
+            Err(_) => return Opening::Reset,
         }
     }
 }
@@ -113,7 +110,9 @@ impl Classifier {
         self.seen = held.len();
         while !fresh.is_empty() {
             let accepted = acceptor.read_tls(&mut fresh).ok().and_then(|_| acceptor.accept().ok());
-            let Some(accepted) = accepted else { return Some(Opening::Malformed(Flaw::BadHello)) };
+            // The parser's own buffer fills a little before the limit here is reached.
+            let flaw = if held.len() >= LONGEST_OPENING - 4096 { Flaw::TooLong } else { Flaw::BadHello };
+            let Some(accepted) = accepted else { return Some(Opening::Malformed(flaw)) };
             if let Some(hello) = accepted.as_ref().map(|accepted| accepted.client_hello()) {
                 let is_http = |protocol: &[u8]| protocol == b"h2" || protocol.starts_with(b"http/1.");
                 let offers_http = hello.alpn().is_none_or(|mut protocols| protocols.any(is_http));

@@ -1,52 +1,51 @@
 //! A flow that its rules allow by host and port alone: relayed untouched, once its first bytes agree.
 
-use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use cellgate_policy_lang::{Origin, Permit};
+use cellgate_policy_lang::Route;
 use tokio::time::timeout;
 
+use crate::approval::{Halt, Pass};
 use crate::client::{Client, close_in_order};
-use crate::fault::Fault;
+use crate::flow::Subject;
 use crate::http::{self, Transport};
-use crate::intercept::check_server_name;
-use crate::journal::{Attempt, Clearance, Subject};
-use crate::opening::{self, Opening};
-use crate::splice::{self, Broken};
-use crate::upstream::Dialled;
-use crate::{Proxy, refusal};
+use crate::journal::{Attempt, Clearance};
+use crate::opening::Opening;
+use crate::refusal::wait_for_first_bytes;
+use crate::regime::Regime;
+use crate::relay::{Stop, relay};
+use crate::{Proxy, intercept, refusal};
 
-/// Why a relay stopped short.
-enum Stop {
-    /// Plain HTTP is always parsed, since its `Host` could name any site on the server.
-    Http {
-        is_http2: bool,
-    },
-    Refused(Fault),
-    Broken,
-}
+/// `None` if a policy that has just come into force wants the flow inspected.
+type Cleared = Option<(Arc<Clearance>, Arc<Regime>)>;
 
-impl From<io::Error> for Stop {
-    fn from(_: io::Error) -> Self {
-        Self::Broken
-    }
-}
-
-pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, permit: Permit, mut client: Client) {
-    if proxy.upstreams.parent_for(&subject.origin).is_some()
-        && is_plain_http(&mut client, &subject.origin).await
+pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, mut client: Client) {
+    if let Some(wait) = wait_for_plain_http(&proxy, &subject, &client)
+        && timeout(wait, client.opening()).await == Ok(Opening::Http1)
     {
-        return Box::pin(http::serve(proxy, subject, Transport::plain(false), None, client)).await;
+        return Box::pin(http::serve_plain(proxy, subject, Transport::plain(false), None, client)).await;
     }
 
-    let clearance = match proxy.journal.clear(Attempt::connection(&subject), permit) {
-        Ok(clearance) => clearance,
+    let cleared = match clear(&proxy, &subject, None) {
+        Ok(cleared) => Ok(cleared),
+        Err(Halt::Refused(refusal)) => Err(refusal),
+        Err(Halt::Held(waiter)) => tokio::select! {
+            biased;
+            () = client.hung_up() => return,
+            cleared = Box::pin(waiter.settle(|pass| clear(&proxy, &subject, pass))) => cleared,
+        },
+    };
+    let (clearance, regime) = match cleared {
+        Ok(Some(cleared)) => cleared,
+        Ok(None) => return Box::pin(intercept::serve(proxy, subject, client)).await,
         Err(refusal) => return Box::pin(refusal::explain(proxy, client, refusal)).await,
     };
-    let fault = match Box::pin(proxy.upstreams.tunnel(&clearance)).await {
+    let dialled = Box::pin(regime.upstreams.tunnel(&clearance)).await;
+    // A long relay must not keep a replaced policy and its secrets in memory.
+    drop(regime);
+    let fault = match dialled {
         Err(fault) => fault,
         Ok(origin) => match relay(&mut client, &origin, &clearance).await {
             Ok(()) => return clearance.outcome.complete.store(true, Relaxed),
@@ -56,62 +55,37 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, permit: Perm
                 let spare = close_in_order(&origin.stream).ok().map(|()| origin.spare(&clearance));
                 clearance.outcome.complete.store(true, Relaxed);
                 drop(clearance);
-                return Box::pin(http::serve(proxy, subject, Transport::plain(is_http2), spare, client))
-                    .await;
+                let transport = Transport::plain(is_http2);
+                return Box::pin(http::serve_plain(proxy, subject, transport, spare, client)).await;
             }
         },
     };
     Box::pin(refusal::explain(proxy, client, clearance.fail(fault))).await;
 }
 
-/// Parent proxies commonly refuse CONNECT to any port but 443, so plain HTTP must be spotted before dialling.
-async fn is_plain_http(client: &mut Client, origin: &Origin) -> bool {
-    let wait = if origin.port == 80 { Duration::from_secs(10) } else { Duration::from_millis(300) };
-    timeout(wait, client.opening()).await == Ok(Opening::Http1)
+/// How long to look out for plain HTTP before the decision, where that matters. Parent proxies commonly refuse
+/// CONNECT to any port but 443, and an owner who is asked should see the request.
+fn wait_for_plain_http(proxy: &Proxy, Subject { origin, .. }: &Subject, client: &Client) -> Option<Duration> {
+    let in_force = proxy.in_force.read();
+    let regime = in_force.regime().ok()?;
+    let matters = client.is_for_one_request
+        || regime.upstreams.parent_for(origin).is_some()
+        || regime.policy.may_ask_about(origin);
+    let longest = if origin.port == 80 { Duration::MAX } else { Duration::from_millis(300) };
+    matters.then(|| wait_for_first_bytes(origin.port).min(longest))
 }
 
-/// The origin may speak at once. The client's bytes wait until they have been classified.
-async fn relay(client: &mut Client, origin: &Dialled, clearance: &Clearance) -> Result<(), Stop> {
-    let (cell, held, outcome) = (&client.stream, &mut client.held, &clearance.outcome);
-    origin.stream.set_zero_linger()?;
-    // Writing consumes a reset, and a later read would then see a clean end.
-    let origin_has_reset = AtomicBool::new(false);
-
-    let outbound = async {
-        admit(opening::read(cell, held).await, clearance.origin())?;
-        let first = std::mem::take(held).freeze();
-        match splice::pump(first, cell, &origin.stream, &outcome.bytes_out).await {
-            Ok(()) => splice::finish(&origin.stream)?,
-            // What the origin said before its reset is still to be delivered.
-            Err(Broken::Sink) => origin_has_reset.store(true, Relaxed),
-            Err(Broken::Source) => return Err(Stop::Broken),
+fn clear(proxy: &Proxy, subject: &Arc<Subject>, pass: Option<Pass>) -> Result<Cleared, Halt> {
+    let attempt = Attempt::connection(subject);
+    let in_force = proxy.in_force.read();
+    let regime = in_force.regime().map_err(|fault| Halt::Refused(proxy.journal.refuse(&attempt, fault)))?;
+    let (permit, pass) = match regime.policy.authorize_connection(&subject.caller, &subject.origin) {
+        Ok(Route::Inspect) => return Ok(None),
+        Ok(Route::PassThrough(permit)) => (permit, None),
+        Err(denial) => {
+            proxy.approvals.consult(&attempt, denial, pass).map(|(permit, pass)| (permit, Some(pass)))?
         }
-        Ok(())
     };
-    let inbound = async {
-        let ended = splice::pump(origin.early.clone(), &origin.stream, cell, &outcome.bytes_in).await;
-        if ended.is_err() || origin_has_reset.load(Relaxed) {
-            return Err(Stop::Broken);
-        }
-        Ok(splice::finish(cell)?)
-    };
-    tokio::try_join!(outbound, inbound)?;
-
-    if origin_has_reset.into_inner() {
-        return Err(Stop::Broken);
-    }
-    Ok(close_in_order(cell).and(close_in_order(&origin.stream))?)
-}
-
-fn admit(opening: Opening, origin: &Origin) -> Result<(), Stop> {
-    match opening {
-        Opening::Tls { server_name: Some(name), .. } => {
-            check_server_name(&name, origin).map_err(Stop::Refused)
-        }
-        Opening::Tls { server_name: None, .. } | Opening::Other | Opening::Nothing => Ok(()),
-        Opening::Http1 => Err(Stop::Http { is_http2: false }),
-        Opening::Http2 => Err(Stop::Http { is_http2: true }),
-        Opening::Malformed(flaw) => Err(Stop::Refused(flaw.into())),
-        Opening::Reset => Err(Stop::Broken),
-    }
+    let clearance = proxy.journal.clear(attempt, permit, pass).map_err(Halt::Refused)?;
+    Ok(Some((clearance, Arc::clone(regime))))
 }

@@ -4,122 +4,136 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_audit::{Event, Log};
-use cellgate_certs::{Authority, Roots};
-use cellgate_policy_lang::{Caller, Host, Origin, Policy, Reason, Route};
-use cellgate_vault_adapter::Vault;
+use cellgate_audit::{Event, Log, LogError};
+use cellgate_certs::Authority;
+use cellgate_policy_lang::{Caller, DnsName, Host, Origin, Reason, Route};
+use parking_lot::RwLock;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::mpsc;
 
+use crate::approval::{Answer, Approvals, Pending};
 use crate::budget::Budgets;
-use crate::client::Client;
-use crate::dns::Dns;
+use crate::counts::Counts;
+use crate::dns::{Dns, OnFull};
 use crate::fault::Fault;
-use crate::journal::{Attempt, Journal, Subject};
+use crate::flow::{Flow, OpenFlows, Subject};
+use crate::journal::{Attempt, Journal};
+use crate::regime::{InForce, Terms};
 use crate::tally::RefusedSummary;
 use crate::tasks::Tasks;
-use crate::upstream::Upstreams;
-use crate::{intercept, pass_through, refusal};
+use crate::{intercept, pace, pass_through, refusal};
 
-const MOST_CONNECTIONS: usize = 16_384;
-
-/// One TCP connection from a cell, wherever it was captured.
-pub struct Flow {
-    subject: Arc<Subject>,
-    stream: TcpStream,
+/// What stays the same for a cell's life, whatever its policy becomes.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The cell's own address, which its DNS gives to no name.
+    pub own_address: IpAddr,
+    /// What the cell's resolver appends to names. Those that no rule means are answered NXDOMAIN.
+    pub search_domains: Vec<DnsName>,
+    /// The cell may still hold addresses that an earlier proxy gave to names.
+    pub is_resumed: bool,
+    /// How many connections it may have open.
+    pub most_connections: u32,
+    /// How long a connection or request is held for the owner's answer.
+    pub patience: Duration,
+    /// Is sent each new question.
+    pub on_question: Option<mpsc::Sender<Pending>>,
 }
 
-impl Flow {
-    /// `origin` is what the caller dialled.
-    pub fn new(caller: Caller, origin: Origin, stream: TcpStream) -> Self {
-        Self { subject: Arc::new(Subject { caller, origin }), stream }
+impl Settings {
+    /// The defaults.
+    pub fn new(own_address: IpAddr) -> Self {
+        Self {
+            own_address,
+            search_domains: Vec::new(),
+            is_resumed: false,
+            most_connections: 16_384,
+            patience: Duration::from_secs(30),
+            on_question: None,
+        }
     }
 }
 
-/// What a proxy is made of. No two cells share any of it.
-pub struct Parts {
-    /// Decides.
-    pub policy: Arc<Policy>,
-    /// Records.
-    pub log: Arc<Log>,
-    /// Signs what the cell is shown.
-    pub authority: Authority,
-    /// Verifies origins.
-    pub roots: Arc<Roots>,
-    /// Holds the secrets.
-    pub vault: Vault,
-    /// The cell's own address, which its DNS gives to no name.
-    pub own_address: IpAddr,
-}
-
-/// One cell's way out.
+/// One cell's way out. No two cells share any of it.
 pub struct Proxy {
-    pub(crate) policy: Arc<Policy>,
+    pub(crate) in_force: RwLock<InForce>,
     pub(crate) authority: Authority,
-    pub(crate) vault: Arc<Vault>,
     pub(crate) journal: Arc<Journal>,
-    pub(crate) upstreams: Upstreams,
+    pub(crate) approvals: Arc<Approvals>,
     pub(crate) budgets: Budgets,
+    pub(crate) flows: Arc<OpenFlows>,
     pub(crate) tasks: Tasks,
-    dns: Dns,
-    room: Arc<Semaphore>,
+    pub(crate) dns: Dns,
 }
 
 impl Proxy {
     /// Must be called inside a tokio runtime, which then runs all of the proxy's work.
-    pub fn new(parts: Parts) -> Arc<Self> {
-        let Parts { policy, log, authority, roots, vault, own_address } = parts;
-        let (tasks, vault) = (Tasks::default(), Arc::new(vault));
+    pub fn new(terms: Terms, log: Arc<Log>, authority: Authority, settings: Settings) -> Arc<Self> {
+        let tasks = Tasks::default();
+        let journal = Journal::new(log, Arc::clone(&terms.vault), &tasks);
         Arc::new(Self {
-            journal: Journal::new(log, Arc::clone(&vault), &tasks),
-            upstreams: Upstreams::new(Arc::clone(&policy), roots, Arc::clone(&vault), &tasks),
-            dns: Dns::new(policy.cell().address_pool(), own_address),
+            dns: Dns::for_cell(Arc::clone(&terms.policy), &settings, record_full_table(&journal, &tasks)),
+            in_force: RwLock::new(InForce::new(terms, &tasks)),
+            approvals: Approvals::new(Arc::clone(&journal), settings.patience, settings.on_question),
             budgets: Budgets::default(),
-            room: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
-            policy,
+            flows: OpenFlows::new(settings.most_connections),
             authority,
-            vault,
+            journal,
             tasks,
         })
     }
 
+    /// Signs what the cell is shown.
+    pub fn authority(&self) -> &Authority {
+        &self.authority
+    }
+
+    /// Await this before accepting each connection. It holds back a cell that floods its log with denials.
+    pub async fn ready(&self) {
+        pace::wait(self.journal.pace.debt(tokio::time::Instant::now())).await;
+    }
+
     /// Decides on a flow, and serves or refuses it in the background.
     pub fn accept(self: &Arc<Self>, flow: Flow) {
-        let Flow { subject, stream } = flow;
+        let Flow { caller, origin, mut client } = flow;
+        let subject = Subject::new(caller, origin, &self.tasks);
         let attempt = Attempt::connection(&subject);
-        let client = Client::new(stream);
-        let Ok(place) = Arc::clone(&self.room).try_acquire_owned() else {
+        client.place = self.flows.enter(Some(&subject));
+        if client.place.is_none() {
             let limit =
-                format!("The cell already has {MOST_CONNECTIONS} connections open, which is the limit.");
+                format!("The cell already has {} connections open, which is the limit.", self.flows.most());
             self.journal.refuse(&attempt, Fault::new(Reason::LimitExceeded, limit));
             return;
-        };
-        let client = client.holding(place);
+        }
 
-        let proxy = Arc::clone(self);
-        match self.policy.authorize_connection(&subject.caller, &subject.origin) {
-            Ok(Route::PassThrough(permit)) => {
-                self.tasks.spawn(pass_through::serve(proxy, subject, permit, client))
-            }
-            Ok(Route::Inspect) => self.tasks.spawn(intercept::serve(proxy, subject, client)),
-            Err(denial) => {
-                let refusal = self.journal.refuse(&attempt, denial.into());
-                self.tasks.spawn(refusal::explain(proxy, client, refusal));
-            }
+        let (proxy, tasks) = (Arc::clone(self), subject.tasks.clone());
+        match self.is_inspected(&subject) {
+            Ok(true) => tasks.spawn(intercept::serve(proxy, subject, client)),
+            Ok(false) => tasks.spawn(pass_through::serve(proxy, subject, client)),
+            Err(fault) => tasks.spawn(refusal::explain(proxy, client, self.journal.refuse(&attempt, fault))),
+        }
+    }
+
+    /// Only picks the way. The permit is asked for when it is about to be recorded.
+    fn is_inspected(&self, subject: &Subject) -> Result<bool, Fault> {
+        match self.in_force.read().regime()?.policy.authorize_connection(&subject.caller, &subject.origin) {
+            Ok(route) => Ok(matches!(route, Route::Inspect)),
+            Err(denial) if denial.reason() == Reason::AwaitingApproval => Ok(false),
+            Err(denial) => Err(denial.into()),
         }
     }
 
     /// Records a packet that the cell's kernel rules refused.
     pub fn record_refused_datagram(&self, caller: Caller, origin: Origin) {
-        let attempt = Attempt::of(Event::Datagram, &Arc::new(Subject { caller, origin }));
+        let attempt = Attempt::of(Event::Datagram, &Subject::new(caller, origin, &self.tasks));
         let why = "Only TCP leaves a cell, and no rule changes that. HTTP/3 clients fall back by themselves.";
         self.journal.refuse(&attempt, Fault::new(Reason::ProtocolNotAllowed, why));
     }
 
     /// What the cell meant by an address: the name that its DNS gave it to, or else the address itself.
     pub fn origin_at(&self, dialled: SocketAddr) -> Origin {
-        let host = self.dns.name_at(dialled.ip()).map_or_else(|| Host::from(dialled.ip()), Host::Name);
-        Origin { host, port: dialled.port() }
+        self.dns.origin_at(dialled)
     }
 
     /// Answers a DNS query from the cell. Nothing is ever forwarded.
@@ -129,7 +143,7 @@ impl Proxy {
 
     /// Answers DNS queries on a TCP connection, in the background.
     pub fn accept_dns(self: &Arc<Self>, stream: TcpStream) {
-        let Ok(place) = Arc::clone(&self.room).try_acquire_owned() else { return };
+        let Some(place) = self.flows.enter(None) else { return };
         let proxy = Arc::clone(self);
         self.tasks.spawn(async move {
             let _place = place;
@@ -139,14 +153,53 @@ impl Proxy {
         });
     }
 
+    /// The questions that await the owner, oldest first.
+    pub fn pending(&self) -> Vec<Pending> {
+        self.approvals.pending()
+    }
+
+    /// Records the owner's answer, and then acts on it. `None` if this cell has no such question.
+    pub fn answer(&self, id: &str, answer: Answer) -> Result<Option<Pending>, LogError> {
+        self.approvals.answer(id, answer)
+    }
+
+    /// `text` with any of the cell's secrets in it masked.
+    pub fn loggable(&self, text: &str) -> String {
+        self.in_force.read().vault().loggable_path(text).into_owned()
+    }
+
+    /// Totals so far.
+    pub fn counts(&self) -> Counts {
+        self.journal.counts()
+    }
+
+    /// How many connections the cell has open.
+    pub fn connections(&self) -> usize {
+        self.flows.count()
+    }
+
     /// Gives open flows time to finish, then cuts the rest. Afterwards the proxy writes no more records.
     pub async fn settle(&self, grace: Duration) -> RefusedSummary {
-        let all = u32::try_from(MOST_CONNECTIONS).unwrap_or(u32::MAX);
-        if tokio::time::timeout(grace, self.room.acquire_many(all)).await.is_err() {
+        if !self.flows.all_end_within(grace).await {
             tracing::debug!("cutting the flows that are still open");
         }
         self.tasks.cancel().await;
-        self.vault.settle().await;
+        self.approvals.forget_all();
+        let vault = self.in_force.read().vault();
+        vault.settle().await;
         self.journal.take_refused()
     }
+}
+
+/// A DNS answer cannot say why it failed, so the log does.
+fn record_full_table(journal: &Arc<Journal>, tasks: &Tasks) -> OnFull {
+    let (journal, tasks) = (Arc::clone(journal), tasks.clone());
+    Box::new(move |name, live| {
+        let subject = Subject::new(Caller::Unknown, Origin { host: Host::Name(name), port: 53 }, &tasks);
+        let why = format!(
+            "The cell has looked up {live} names in 30 minutes, which is the limit, so new names do not resolve. \
+             This is recorded once a minute."
+        );
+        journal.refuse(&Attempt::of(Event::Datagram, &subject), Fault::new(Reason::LimitExceeded, why));
+    })
 }

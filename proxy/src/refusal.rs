@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -19,38 +20,50 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use crate::Proxy;
 use crate::client::Client;
 use crate::fault::Fault;
+use crate::flow::Subject;
 use crate::intercept::end_tls;
-use crate::journal::Subject;
 use crate::opening::Opening;
 use crate::tasks::Tasks;
+use crate::{Proxy, pace};
 
 /// How long a refused client may take to hear why.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A refusal that is in the log, or that the log's failure caused.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Refusal {
     subject: Arc<Subject>,
     recorded: Option<(Reason, u64)>,
     explanation: Arc<str>,
+    /// Slows a cell that floods its log.
+    delay: Duration,
 }
 
 impl Refusal {
-    pub(crate) fn recorded(subject: &Arc<Subject>, fault: Fault, written: &Written) -> Self {
+    pub(crate) fn recorded(subject: &Arc<Subject>, fault: Fault, written: &Written, delay: Duration) -> Self {
         let recorded = Some((fault.reason, written.seq()));
-        Self { subject: Arc::clone(subject), recorded, explanation: fault.explanation.into() }
+        Self { subject: Arc::clone(subject), recorded, explanation: fault.explanation.into(), delay }
     }
 
     pub(crate) fn unrecorded(subject: &Arc<Subject>) -> Self {
         let explanation = "The log cannot be written, and nothing passes without its record. \
                            The owner could make room for it and start the cell again.";
-        Self { subject: Arc::clone(subject), recorded: None, explanation: explanation.into() }
+        Self {
+            subject: Arc::clone(subject),
+            recorded: None,
+            explanation: explanation.into(),
+            delay: Duration::ZERO,
+        }
     }
 
-    pub(crate) fn response(&self) -> Response<Full<Bytes>> {
+    pub(crate) async fn paced_response(&self) -> Response<Full<Bytes>> {
+        pace::wait(self.delay).await;
+        self.response()
+    }
+
+    fn response(&self) -> Response<Full<Bytes>> {
         let reason = self.recorded.map_or("log_unavailable", |(reason, _)| reason.as_str());
         let (status, proxy_error) = self.status();
         let program = match &self.subject.caller {
@@ -93,18 +106,19 @@ impl Refusal {
 
 /// Tells a refused flow why, if it turns out to speak HTTP. Any other gets a reset.
 pub(crate) async fn explain(proxy: Arc<Proxy>, mut client: Client, refusal: Refusal) {
-    let origin = &refusal.subject.origin;
+    let Subject { origin, tasks, is_refused, .. } = &*refusal.subject;
+    is_refused.store(true, Relaxed);
     let Ok(opening) = timeout(wait_for_first_bytes(origin.port), client.opening()).await else { return };
     let answer = async {
         match opening {
             Opening::Http1 | Opening::Http2 => {
-                answer_with(&refusal, &proxy.tasks, client, opening == Opening::Http2).await;
+                answer_with(&refusal, tasks, client, opening == Opening::Http2).await;
             }
             Opening::Tls { offers_http: true, server_name } => {
                 // The client checks the certificate against the name that it sent, whatever it dialled.
                 let name = server_name.unwrap_or_else(|| origin.host.to_string());
                 if let Ok((stream, is_http2)) = end_tls(&proxy.authority, &name, client).await {
-                    answer_with(&refusal, &proxy.tasks, stream, is_http2).await;
+                    answer_with(&refusal, tasks, stream, is_http2).await;
                 }
             }
             _ => {}
@@ -114,7 +128,7 @@ pub(crate) async fn explain(proxy: Arc<Proxy>, mut client: Client, refusal: Refu
 }
 
 /// Silence means either a client that is still loading its roots or a protocol whose server speaks first.
-fn wait_for_first_bytes(port: u16) -> Duration {
+pub(crate) fn wait_for_first_bytes(port: u16) -> Duration {
     match port {
         80 | 443 => PATIENCE,
         // FTP, SSH, SMTP, POP3, IMAP, mail submission, MySQL

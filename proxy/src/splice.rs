@@ -29,17 +29,12 @@ pub(crate) async fn pump(
 ) -> Result<(), Broken> {
     write_all(first, sink, count).await?;
     loop {
-        let read = || {
-            let mut chunk = Vec::with_capacity(COPY_SIZE);
-            rustix::io::read(source, rustix::buffer::spare_capacity(&mut chunk))?;
-            Ok(chunk)
-        };
-        let chunk = source.async_io(Interest::READABLE, read).await.map_err(|_| Broken::Source)?;
+        let chunk = read(source, COPY_SIZE).await?;
         let length = chunk.len();
         if length == 0 {
             return Ok(());
         }
-        write_all(chunk.into(), sink, count).await?;
+        write_all(chunk, sink, count).await?;
         if length >= COPY_SIZE
             && let Ok(pipe) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)
         {
@@ -53,7 +48,17 @@ pub(crate) fn finish(sink: &TcpStream) -> io::Result<()> {
     Ok(shutdown(sink, Shutdown::Write)?)
 }
 
-async fn write_all(mut chunk: Bytes, sink: &TcpStream, count: &AtomicU64) -> Result<(), Broken> {
+/// Empty at the stream's end.
+pub(crate) async fn read(source: &TcpStream, most: usize) -> Result<Bytes, Broken> {
+    let read = || {
+        let mut chunk = Vec::with_capacity(most);
+        rustix::io::read(source, rustix::buffer::spare_capacity(&mut chunk))?;
+        Ok(chunk.into())
+    };
+    source.async_io(Interest::READABLE, read).await.map_err(|_| Broken::Source)
+}
+
+pub(crate) async fn write_all(mut chunk: Bytes, sink: &TcpStream, count: &AtomicU64) -> Result<(), Broken> {
     while !chunk.is_empty() {
         sink.writable().await.map_err(|_| Broken::Sink)?;
         match sink.try_write(&chunk) {

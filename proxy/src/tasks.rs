@@ -1,4 +1,4 @@
-//! All of one cell's background work, so that it can be ended together.
+//! All of one cell's or one flow's background work, so that it can be ended together.
 
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -14,9 +14,18 @@ impl Tasks {
         self.tracker.spawn(self.cancelled.clone().run_until_cancelled_owned(work));
     }
 
+    /// Work that ends with the rest, and can be cut by itself.
+    pub(crate) fn child(&self) -> Self {
+        Self { tracker: self.tracker.clone(), cancelled: self.cancelled.child_token() }
+    }
+
+    pub(crate) fn cut(&self) {
+        self.cancelled.cancel();
+    }
+
     /// Returns once every task has been dropped, and so has written its last record.
     pub(crate) async fn cancel(&self) {
-        self.cancelled.cancel();
+        self.cut();
         self.tracker.close();
         self.tracker.wait().await;
     }

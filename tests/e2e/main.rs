@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod asking;
 mod authoring;
 mod bounds;
 mod cell_files;
@@ -13,6 +14,8 @@ mod cell_terminal;
 mod credentials;
 mod doctor;
 mod faults;
+mod gateway;
+mod live;
 mod main_job;
 mod pass_through;
 mod pool;
@@ -21,12 +24,14 @@ mod reasons;
 mod run;
 mod scrubbing;
 mod secret_store;
+mod serve;
 mod streams;
 mod trajectory;
 mod wire;
 
 fn main() -> std::process::ExitCode {
     let modules = [
+        asking::tests(),
         authoring::tests(),
         bounds::tests(),
         cell_files::tests(),
@@ -37,6 +42,7 @@ fn main() -> std::process::ExitCode {
         credentials::tests(),
         doctor::tests(),
         faults::tests(),
+        live::tests(),
         main_job::tests(),
         pass_through::tests(),
         pool::tests(),
@@ -45,6 +51,7 @@ fn main() -> std::process::ExitCode {
         run::tests(),
         scrubbing::tests(),
         secret_store::tests(),
+        serve::tests(),
         streams::tests(),
         trajectory::tests(),
     ];

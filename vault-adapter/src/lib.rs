@@ -35,7 +35,7 @@ pub use embedded::{EmbeddedStore, StoreError};
 pub use error::{ForeignCredential, VaultError};
 pub use outgoing::Outgoing;
 pub use scrub::{ScrubStream, Scrubber};
-pub use surroundings::Surroundings;
+pub use surroundings::{Surroundings, is_within_reach};
 pub use vault::Vault;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -1,7 +1,9 @@
 //! What a vault needs to know about the machine it runs on.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use crate::store::Reach;
 
 /// The owner's side of a cell.
 #[derive(Clone)]
@@ -12,4 +14,9 @@ pub struct Surroundings {
     pub cell_writable: Vec<PathBuf>,
     /// Verifies secret stores and token endpoints. Called only when one is first contacted.
     pub tls: Arc<dyn Fn() -> Arc<rustls::ClientConfig> + Send + Sync>,
+}
+
+/// Whether a cell that can write these directories could change the file at `path`, or where `path` leads.
+pub fn is_within_reach(cell_writable: &[PathBuf], path: &Path) -> bool {
+    Reach::new(cell_writable).covers(path)
 }

@@ -63,6 +63,11 @@ impl Vault {
         Ok(Self { policy, leases, stores, ledger, held_bodies: Semaphore::new(HELD_BODIES) })
     }
 
+    /// Takes over from the vault of a cell's earlier policy, whose values must stay masked.
+    pub fn succeed(&self, earlier: &Self) {
+        self.ledger.inherit(&earlier.ledger);
+    }
+
     /// False for an optional secret that was absent at the start. Its rules add nothing.
     pub fn holds(&self, secret: &Secret) -> bool {
         self.leases.contains_key(secret.name())

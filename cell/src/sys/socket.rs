@@ -24,6 +24,16 @@ pub(crate) fn mark(socket: impl AsFd) -> io::Result<u32> {
     Ok(mark)
 }
 
+/// A number that only sockets of the same network namespace share.
+pub(crate) fn network_cookie(socket: impl AsFd) -> io::Result<u64> {
+    const SO_NETNS_COOKIE: c_int = 71;
+    let (socket, mut cookie, mut length) = (socket.as_fd().as_raw_fd(), 0_u64, 2 * OPTION_LENGTH);
+    let value = ptr::from_mut(&mut cookie).cast();
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `cookie`.
+    checked(unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &mut length) })?;
+    Ok(cookie)
+}
+
 /// A datagram's sender, and the packet information that says where it was sent.
 #[derive(Clone, Debug)]
 pub(crate) struct Envelope {

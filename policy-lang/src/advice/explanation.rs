@@ -130,7 +130,9 @@ impl Explanation<'_> {
         let mut lines = vec![("reason", format!("{}: {}", denial.reason(), denial.why()))];
         lines.extend(denial.rule().map(|rule| ("rule", self.describe_rule(rule))));
         lines.extend(self.verdict.is_inspected().then(|| ("TLS", self.tls().into())));
-        lines.extend(self.verdict.secrets().into_iter().map(|name| ("secret", format!("{name}, once approved"))));
+        lines.extend(
+            self.verdict.secrets().into_iter().map(|name| ("secret", format!("{name}, once approved"))),
+        );
         lines.extend(self.nearest().map(|(rule, gaps)| {
             let keys = listed(gaps.iter().map(|(key, _)| format!("`{key}`")));
             ("nearest", format!("{}, which misses on {keys}", self.describe_rule(&rule.name)))

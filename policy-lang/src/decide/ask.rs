@@ -53,7 +53,9 @@ pub(crate) fn about_request<'a, 'p>(
     let could_cover = |rule: &&Rule| {
         let (methods, paths) = (&rule.covers.methods, &rule.covers.paths);
         let could_be_read_so = |all: Readings<'_>| {
-            paths.iter().any(|pattern| all.iter().any(|one| pattern.matches(one) || pattern.matches_loosely(one)))
+            paths
+                .iter()
+                .any(|pattern| all.iter().any(|one| pattern.matches(one) || pattern.matches_loosely(one)))
         };
         (methods.is_empty() || methods.iter().any(|listed| listed.eq_ignore_ascii_case(method)))
             && (paths.is_empty() || readings().is_none_or(could_be_read_so))

@@ -144,7 +144,9 @@ impl Denial {
             Cause::SecretInPlaintext { rule } => {
                 format!("Rule `{rule}` adds a secret, and this request is not encrypted")
             }
-            Cause::Held(question) => format!("Rule `{}` holds this for the owner's approval", question.rule()),
+            Cause::Held(question) => {
+                format!("Rule `{}` holds this for the owner's approval", question.rule())
+            }
         }
     }
 

@@ -66,7 +66,9 @@ impl Policy {
         let permit = self.rules_for(caller, origin).and_then(|rules| {
             let asking = ask::about_request(&rules, request.method, || readings(request.path));
             match self.decide_request(rules, origin, request, || readings(request.path)) {
-                Err(cause) if cause.is_for_want_of_a_rule() => Err(self.ask_about_unmatched_request(origin, cause)),
+                Err(cause) if cause.is_for_want_of_a_rule() => {
+                    Err(self.ask_about_unmatched_request(origin, cause))
+                }
                 decided => ask::hold_if(asking, decided?),
             }
         });
@@ -95,7 +97,8 @@ impl Policy {
         }
         let mut rules = applicable(self.rules.for_host(&origin.host), caller, origin.port)?;
         if !allows_some(&rules) {
-            match (near_miss::most_specific(&self.rules, caller, origin), self.rules.unmatched(&origin.host)) {
+            match (near_miss::most_specific(&self.rules, caller, origin), self.rules.unmatched(&origin.host))
+            {
                 (cause @ Cause::ProgramTainted, _) | (cause, None) => return Err(cause),
                 (_, Some(unmatched)) => rules.push(unmatched),
             }

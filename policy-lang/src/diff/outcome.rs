@@ -67,7 +67,8 @@ impl Outcome {
             rules.push(unmatched);
         }
         let passes_through = !needs_inspection(&rules);
-        let (request, readings) = (Request { method, path: "", encrypted }, || Some(smallvec![path?.clone()]));
+        let (request, readings) =
+            (Request { method, path: "", encrypted }, || Some(smallvec![path?.clone()]));
         let is_held = ask::about_request(&rules, method, readings).is_some();
         let permit = match policy.decide_request(rules, origin, &request, readings) {
             Ok(permit) => permit,

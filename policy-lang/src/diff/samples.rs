@@ -86,7 +86,10 @@ fn callers(rules: &[&Rule]) -> Option<Vec<Sample<Caller>>> {
     // An `[[ask]]` refuses a tainted program outright, and so reaches requests that it does not cover.
     if rules.iter().any(|rule| rule.is_ask()) {
         callers.extend(distinct.values().map(|&(label, program)| {
-            doubtful(format!("a tainted {label}"), known(Program { tainted: Some(String::new()), ..program.clone() }))
+            doubtful(
+                format!("a tainted {label}"),
+                known(Program { tainted: Some(String::new()), ..program.clone() }),
+            )
         }));
     }
     for (index, (first, a)) in distinct.values().enumerate() {
@@ -118,8 +121,11 @@ fn methods(rules: &[&Rule]) -> Vec<Sample<String>> {
     let mut methods = vec![certain("other methods", String::new())];
     methods.extend(named.iter().map(|method| certain(method, (*method).clone())));
     // A deny or ask rule covers these too, and an allow rule does not.
-    let denied: BTreeSet<_> =
-        rules.iter().filter(|rule| rule.effect != Effect::Allow).flat_map(|rule| &rule.covers.methods).collect();
+    let denied: BTreeSet<_> = rules
+        .iter()
+        .filter(|rule| rule.effect != Effect::Allow)
+        .flat_map(|rule| &rule.covers.methods)
+        .collect();
     methods.extend(denied.iter().map(|method| doubtful(method.to_lowercase(), method.to_lowercase())));
     methods
 }

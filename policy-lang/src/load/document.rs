@@ -120,12 +120,6 @@ impl<'a> Table<'a> {
         }
     }
 
-    pub(crate) fn refuse_unbuilt(&mut self, key: &'static str, fix: &str) {
-        self.refuse(key, || {
-            Mistake::new(format!("`{key}` is not supported by this version of cellgate"), fix)
-        });
-    }
-
     /// All entries, for a table whose keys are names that the owner chose.
     pub(crate) fn into_entries(self) -> impl Iterator<Item = (&'a str, Value<'a>)> {
         self.entries.iter().map(move |(key, node)| (&**key.get_ref(), self.value(key.get_ref(), node)))

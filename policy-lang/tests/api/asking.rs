@@ -38,7 +38,8 @@ fn deny_beats_ask_and_ask_beats_allow() {
 
 #[test]
 fn a_tainted_program_neither_slips_a_question_nor_is_asked_about() {
-    let policy = rules(&["allow programs = '*', hosts = '*.a.test'", "ask programs = 'git', hosts = 'x.a.test'"]);
+    let policy =
+        rules(&["allow programs = '*', hosts = '*.a.test'", "ask programs = 'git', hosts = 'x.a.test'"]);
     let Caller::Known(git) = caller(&policy, "git") else { unreachable!() };
     let tainted = Caller::Known(Program { tainted: Some("why".into()), ..Program::clone(&git) }.into());
     let decide = |target| {
@@ -86,9 +87,12 @@ fn approving_unmatched_traffic_opens_no_private_address() {
 
 #[test]
 fn diff_ranks_ask_between_deny_and_allow() {
-    let [none, asks, allows] =
-        [vec![], vec!["ask programs = '*', hosts = 'a.test'"], vec!["allow programs = '*', hosts = 'a.test'"]]
-            .map(|texts| rules(&texts));
+    let [none, asks, allows] = [
+        vec![],
+        vec!["ask programs = '*', hosts = 'a.test'"],
+        vec!["allow programs = '*', hosts = 'a.test'"],
+    ]
+    .map(|texts| rules(&texts));
     assert_eq!(
         Diff::between(&none, &asks).to_string(),
         "Newly reachable:\n  + with the owner's approval: any program -> a.test  port 443\n"

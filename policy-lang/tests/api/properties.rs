@@ -58,7 +58,11 @@ impl Rule {
 }
 
 fn rule(deny_share: f64) -> impl Strategy<Value = Rule> {
-    (prop::bool::weighted(deny_share), select(&["allow", "allow", "allow", "ask"]), CHOICES.map(select).to_vec())
+    (
+        prop::bool::weighted(deny_share),
+        select(&["allow", "allow", "allow", "ask"]),
+        CHOICES.map(select).to_vec(),
+    )
         .prop_map(|(is_deny, other, keys)| Rule { effect: if is_deny { "deny" } else { other }, keys })
 }
 

@@ -21,7 +21,7 @@ pub(crate) fn errors(text: &str) -> String {
 /// Each rule is written `allow KEYS`, `ask KEYS` or `deny KEYS`. Secrets `key`, `other` and `extra` exist.
 pub(crate) fn text_of(rules: &[impl AsRef<str>]) -> String {
     let mut text = String::new();
-    for effect in ["allow", "ask", "deny"] {
+    for effect in ["allow", "deny", "ask"] {
         text += &format!("{effect} = [");
         for rule in rules.iter().filter_map(|rule| rule.as_ref().strip_prefix(effect)) {
             text += &format!("{{{rule} }},\n");

@@ -4,10 +4,11 @@
 mod names;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
-use std::time::Instant;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use cellgate_policy_lang::{DnsName, Host};
+use cellgate_policy_lang::{DnsName, Host, Origin, Policy};
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use ipnet::Ipv4Net;
@@ -16,21 +17,65 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-const TTL_SECONDS: u32 = 60;
+use crate::Settings;
 
-pub(crate) struct Dns(Mutex<Names>);
+const TTL_SECONDS: u32 = 60;
+const REMINDER: Duration = Duration::from_mins(1);
+
+/// Answers a cell's queries, and remembers which name each address stands for.
+pub struct Dns {
+    names: Mutex<Names>,
+    search: Mutex<Option<Search>>,
+    /// With the time that it was last called.
+    on_full: Option<Mutex<(OnFull, Option<Instant>)>>,
+}
+
+/// Is told a name that got no address, and how many have one.
+pub(crate) type OnFull = Box<dyn Fn(DnsName, usize) + Send + Sync>;
+
+/// What a guest's resolver appends to names, and the policy that tells a real name under those from a guess.
+struct Search {
+    domains: Vec<DnsName>,
+    policy: Arc<Policy>,
+}
 
 impl Dns {
-    pub(crate) fn new(pool: Ipv4Net, own_address: IpAddr) -> Self {
-        Self(Mutex::new(Names::new(pool, own_address)))
+    /// Gives out the addresses of `pool`, other than the cell's own.
+    pub fn new(pool: Ipv4Net, own_address: IpAddr) -> Self {
+        Self { names: Mutex::new(Names::new(pool, own_address, 0)), search: Mutex::default(), on_full: None }
     }
 
-    pub(crate) fn name_at(&self, address: IpAddr) -> Option<DnsName> {
+    pub(crate) fn for_cell(policy: Arc<Policy>, settings: &Settings, on_full: OnFull) -> Self {
+        // An address that the cell kept from before should then lead nowhere, and not to another name.
+        let start = if settings.is_resumed { fastrand::u32(..) } else { 0 };
+        let names = Names::new(policy.cell().address_pool(), settings.own_address, start);
+        let domains = settings.search_domains.clone();
+        Self {
+            names: names.into(),
+            on_full: Some(Mutex::new((on_full, None))),
+            search: (!domains.is_empty()).then_some(Search { domains, policy }).into(),
+        }
+    }
+
+    pub(crate) fn adopt(&self, policy: &Arc<Policy>) {
+        if let Some(search) = &mut *self.search.lock() {
+            search.policy = Arc::clone(policy);
+        }
+    }
+
+    /// What the cell meant by an address: the name that it was given to, or else the address itself.
+    pub fn origin_at(&self, dialled: SocketAddr) -> Origin {
+        let host = self.name_at(dialled.ip()).map_or_else(|| Host::from(dialled.ip()), Host::Name);
+        Origin { host, port: dialled.port() }
+    }
+
+    fn name_at(&self, address: IpAddr) -> Option<DnsName> {
         let IpAddr::V4(address) = address.to_canonical() else { return None };
-        self.0.lock().name_at(address, Instant::now())
+        self.names.lock().name_at(address, Instant::now())
     }
 
-    pub(crate) async fn serve(&self, mut stream: TcpStream) -> io::Result<()> {
+    /// Answers the queries on a TCP connection until it ends.
+    pub async fn serve(&self, mut stream: TcpStream) -> io::Result<()> {
         loop {
             let mut query = vec![0; stream.read_u16().await?.into()];
             stream.read_exact(&mut query).await?;
@@ -40,7 +85,8 @@ impl Dns {
         }
     }
 
-    pub(crate) fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
+    /// `None` if `query` is not one. Nothing is ever forwarded.
+    pub fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
         let query = Message::from_vec(query)
             .ok()
             .filter(|query| query.metadata.message_type == MessageType::Query)?;
@@ -65,6 +111,9 @@ impl Dns {
 
     /// Other types than A get an empty answer: NXDOMAIN would make clients give up on the name.
     fn address_for(&self, question: &Query) -> Result<Option<Ipv4Addr>, ResponseCode> {
+        if self.is_a_guess(&question.name) {
+            return Err(ResponseCode::NXDomain);
+        }
         if (question.query_class, question.query_type) != (DNSClass::IN, RecordType::A) {
             return Ok(None);
         }
@@ -72,7 +121,26 @@ impl Dns {
             return Ok(Some(Ipv4Addr::LOCALHOST));
         }
         let name = host_name(&question.name).ok_or(ResponseCode::NXDomain)?;
-        self.0.lock().address_of(name, Instant::now()).map(Some).ok_or(ResponseCode::ServFail)
+        let (now, mut names) = (Instant::now(), self.names.lock());
+        let address = names.address_of(name.clone(), now);
+        if let (None, Some(on_full)) = (address, &self.on_full) {
+            let (tell, told) = &mut *on_full.lock();
+            if told.is_none_or(|told| now - told >= REMINDER) {
+                *told = Some(now);
+                tell(name, names.count());
+            }
+        }
+        address.map(Some).ok_or(ResponseCode::ServFail)
+    }
+
+    /// A resolver moves on to the name as it was typed only after NXDOMAIN, for every type that it asked for.
+    fn is_a_guess(&self, name: &Name) -> bool {
+        let Some(Search { domains, policy }) = &*self.search.lock() else { return false };
+        let Some(name) = host_name(name) else { return false };
+        let is_under = |domain: &DnsName| {
+            name.as_str().strip_suffix(domain.as_str()).is_some_and(|rest| rest.ends_with('.'))
+        };
+        domains.iter().any(is_under) && !policy.names(&Host::Name(name))
     }
 }
 
@@ -131,6 +199,28 @@ mod tests {
     fn what_is_not_a_host_name_does_not_exist() {
         for labels in [&["api.test"][..], &["a\x1b[2J", "test"], &["0x7f", "1"], &["%61pi", "test"], &[]] {
             assert_eq!(ask(&dns(), labels, RecordType::A), (ResponseCode::NXDomain, vec![]), "{labels:?}");
+        }
+    }
+
+    #[test]
+    fn a_search_domains_guesses_do_not_exist_unless_a_rule_means_them() {
+        let rules = "allow = [{ programs = '*', hosts = ['**', 'db.corp.test'] }]";
+        let mut settings = Settings::new("198.18.0.1".parse().unwrap());
+        let Ok(Host::Name(domain)) = "corp.test".parse() else { panic!() };
+        settings.search_domains = vec![domain];
+        settings.is_resumed = true;
+        let dns = Dns::for_cell(
+            Policy::parse("p.toml".as_ref(), rules).unwrap().into(),
+            &settings,
+            Box::new(|_, _| ()),
+        );
+
+        for kind in [RecordType::A, RecordType::AAAA] {
+            assert_eq!(ask(&dns, &["api", "test", "corp", "test"], kind).0, ResponseCode::NXDomain);
+        }
+        for name in ["db.corp.test", "corp.test", "mycorp.test"] {
+            let (_, addresses) = ask(&dns, &name.split('.').collect::<Vec<_>>(), RecordType::A);
+            assert_eq!(dns.name_at(addresses[0]).unwrap().as_str(), name);
         }
     }
 

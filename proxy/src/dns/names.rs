@@ -16,7 +16,9 @@ const SWEEP: usize = 256;
 pub(super) struct Names {
     pool: Ipv4Net,
     own_address: IpAddr,
-    /// By offset in the pool. An address that is never given out has no entry.
+    /// Where in the pool offsets begin. They wrap round at its end.
+    start: u32,
+    /// By offset. An address that is never given out has no entry.
     entries: Vec<Option<Entry>>,
     offsets: HashMap<DnsName, usize>,
     hand: usize,
@@ -28,12 +30,13 @@ struct Entry {
 }
 
 impl Names {
-    pub(super) fn new(pool: Ipv4Net, own_address: IpAddr) -> Self {
-        Self { pool, own_address, entries: Vec::new(), offsets: HashMap::new(), hand: 0 }
+    pub(super) fn new(pool: Ipv4Net, own_address: IpAddr, start: u32) -> Self {
+        Self { pool, own_address, start, entries: Vec::new(), offsets: HashMap::new(), hand: 0 }
     }
 
     pub(super) fn name_at(&mut self, address: Ipv4Addr, now: Instant) -> Option<DnsName> {
-        let offset = address.to_bits().checked_sub(self.pool.network().to_bits())?;
+        let offset = address.to_bits().wrapping_sub(self.start) & self.pool.hostmask().to_bits();
+        self.pool.contains(&address).then_some(())?;
         let entry = self.entries.get_mut(offset as usize)?.as_mut()?;
         entry.used = now;
         Some(entry.name.clone())
@@ -46,6 +49,10 @@ impl Names {
         *self.entries.get_mut(offset)? = Some(Entry { name: name.clone(), used: now });
         self.offsets.insert(name, offset);
         self.address_at(offset)
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.offsets.len()
     }
 
     fn unused_offset(&mut self) -> Option<usize> {
@@ -70,8 +77,9 @@ impl Names {
     }
 
     fn address_at(&self, offset: usize) -> Option<Ipv4Addr> {
-        let bits = self.pool.network().to_bits().checked_add(offset.try_into().ok()?)?;
-        Some(Ipv4Addr::from_bits(bits)).filter(|address| self.pool.contains(address))
+        let last = self.pool.hostmask().to_bits();
+        let offset = u32::try_from(offset).ok().filter(|offset| *offset <= last)?;
+        Some(Ipv4Addr::from_bits(self.pool.network().to_bits() | (offset.wrapping_add(self.start) & last)))
     }
 }
 
@@ -90,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_full_table_refuses_new_names_until_an_old_one_is_dead() {
-        let mut names = Names::new("198.18.0.0/24".parse().unwrap(), "198.18.0.1".parse().unwrap());
+        let mut names = Names::new("198.18.0.0/24".parse().unwrap(), "198.18.0.1".parse().unwrap(), 1000);
         let start = Instant::now();
         let given: Vec<Ipv4Addr> =
             (0..253).map(|number| names.address_of(name(number), start).unwrap()).collect();

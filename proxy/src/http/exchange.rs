@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use cellgate_policy_lang::{Permit, Reason};
+use cellgate_policy_lang::{Denial, Permit, Reason};
 use cellgate_vault_adapter::Scrubber;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
@@ -18,10 +18,13 @@ use parking_lot::Mutex;
 use super::download::Download;
 use super::head::{self, Upgrade};
 use super::{Transport, Upload, websocket};
+use crate::approval::{Halt, Pass};
 use crate::budget::{Budget, size_of_fields};
 use crate::fault::Fault;
-use crate::journal::{Attempt, Clearance, RequestLine, Subject};
+use crate::flow::Subject;
+use crate::journal::{Attempt, Clearance, RequestLine};
 use crate::refusal::{Refusal, discard_body};
+use crate::regime::Regime;
 use crate::scrub::{Offered, Scrubbed};
 use crate::upstream::{Lease, Spare, Wire};
 use crate::{Proxy, scrub};
@@ -40,6 +43,7 @@ pub(super) struct Session {
 /// A request that is allowed and recorded, and how it is to travel.
 struct Passage {
     clearance: Arc<Clearance>,
+    regime: Arc<Regime>,
     budget: Budget,
     wire: Wire,
     websocket: Option<OnUpgrade>,
@@ -60,89 +64,140 @@ impl Session {
     pub(super) fn exchange(self: Arc<Self>, request: Request<Incoming>) -> impl Future<Output = Reply> {
         self.has_spoken_http.store(true, Relaxed);
         let (mut head, body) = request.into_parts();
-        let passage = self.clear(&mut head, &body);
-        let request = Request::from_parts(head, body);
+        let (method, target, encrypted) = (head.method.clone(), head.uri.clone(), self.transport.encrypted);
+        let attempt = Attempt::request(&self.subject, RequestLine { method, target, encrypted });
+        let decided = match head::normalize(&mut head, &self.subject.origin) {
+            Ok(upgrade) => {
+                self.clear(attempt, &mut head, &body, upgrade, None).map_err(|halt| (halt, upgrade))
+            }
+            Err(fault) => Err((Halt::Refused(self.proxy.journal.refuse(&attempt, fault)), Upgrade::None)),
+        };
         async move {
+            let passage = match decided {
+                Ok(passage) => Ok(passage),
+                Err((Halt::Refused(refusal), _)) => Err(refusal),
+                Err((Halt::Held(waiter), upgrade)) => {
+                    let attempt = waiter.attempt().clone();
+                    Box::pin(
+                        waiter.settle(|pass| self.clear(attempt.clone(), &mut head, &body, upgrade, pass)),
+                    )
+                    .await
+                }
+            };
+            let request = Request::from_parts(head, body);
             let refusal = match passage {
                 Ok(passage) => match self.forward(passage, request).await {
                     Ok(reply) => return reply,
                     Err(refusal) => refusal,
                 },
                 Err(refusal) => {
-                    discard_body(&self.proxy.tasks, request);
+                    discard_body(&self.subject.tasks, request);
                     refusal
                 }
             };
-            refusal.response().map(Either::Right)
+            refusal.paced_response().await.map(Either::Right)
         }
     }
 
-    fn clear(&self, head: &mut Parts, body: &Incoming) -> Result<Passage, Refusal> {
-        let Transport { encrypted, is_http2, .. } = self.transport;
-        let line = RequestLine { method: head.method.clone(), target: head.uri.clone(), encrypted };
-        let attempt = Attempt::request(&self.subject, line);
-        let (permit, budget, upgrade) =
-            self.decide(head, body).map_err(|fault| self.proxy.journal.refuse(&attempt, fault))?;
-        let clearance = self.proxy.journal.clear(attempt, permit)?;
+    fn clear(
+        &self,
+        attempt: Attempt,
+        head: &mut Parts,
+        body: &Incoming,
+        upgrade: Upgrade,
+        pass: Option<Pass>,
+    ) -> Result<Passage, Halt> {
+        let refuse = |fault| Halt::Refused(self.proxy.journal.refuse(&attempt, fault));
+        let in_force = self.proxy.in_force.read();
+        let regime = Arc::clone(in_force.regime().map_err(refuse)?);
+        let decided = self.authorize(&regime, head.method.as_str(), head);
+        if decided.as_ref().err().is_none_or(|denial| denial.reason() == Reason::AwaitingApproval) {
+            self.check_method_overrides(&regime, head).map_err(refuse)?;
+        }
+        let (permit, pass) = match decided {
+            Ok(permit) => (permit, None),
+            Err(denial) => self
+                .proxy
+                .approvals
+                .consult(&attempt, denial, pass)
+                .map(|(permit, pass)| (permit, Some(pass)))?,
+        };
+        let budget = self.screen(&regime, &permit, head, body).map_err(refuse)?;
+        let clearance = self.proxy.journal.clear(attempt, permit, pass).map_err(Halt::Refused)?;
+        drop(in_force);
 
         let websocket = head.extensions.remove::<OnUpgrade>().filter(|_| upgrade == Upgrade::WebSocket);
-        let wire = match (encrypted, is_http2, &websocket) {
+        let wire = match (self.transport.encrypted, self.transport.is_http2, &websocket) {
             (true, _, None) => Wire::Tls,
             (true, _, Some(_)) => Wire::TlsHttp1,
             (false, true, _) => Wire::PlainHttp2,
             (false, false, _) => Wire::PlainHttp1,
         };
-        let will_be_scrubbed = !clearance.permit().grants().is_empty() || self.scrubber(wire).is_some();
+        let will_be_scrubbed =
+            !clearance.permit().grants().is_empty() || self.scrubber(&regime, wire).is_some();
         let offered = if will_be_scrubbed {
             scrub::ask_for_what_can_be_scanned(&mut head.headers)
         } else {
             Offered::default()
         };
-        Ok(Passage { clearance, budget, wire, websocket, offered })
+        Ok(Passage { clearance, regime, budget, wire, websocket, offered })
     }
 
-    fn decide(&self, head: &mut Parts, body: &Incoming) -> Result<(Permit, Budget, Upgrade), Fault> {
-        let origin = &self.subject.origin;
-        let upgrade = head::normalize(head, origin)?;
-        let permit = self.authorize(head.method.as_str(), head)?;
-        for method in head::method_overrides(&head.headers) {
-            // An origin that honours the header and one that ignores it must both be within the policy.
-            drop(self.authorize(&method?, head)?);
-        }
-        if !permit.grants().is_empty() && !self.transport.names_host {
-            return Err(Fault::host_mismatch(origin, "TLS server name, which is missing,"));
-        }
-        self.proxy.vault.screen(&permit, head).map_err(|foreign| Fault {
-            rule: Some(permit.rule().to_owned()),
-            ..Fault::new(Reason::ForeignCredential, foreign.to_string())
-        })?;
-
-        let budget = self.proxy.budgets.of(&permit);
-        let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
-        budget.spend(
-            || head.method.as_str().len() + target + size_of_fields(&head.headers),
-            body.size_hint().lower(),
-        )?;
-        Ok((permit, budget, upgrade))
-    }
-
-    fn authorize(&self, method: &str, head: &Parts) -> Result<Permit, Fault> {
+    fn authorize(&self, regime: &Regime, method: &str, head: &Parts) -> Result<Permit, Denial> {
         let request = cellgate_policy_lang::Request {
             method,
             path: head.uri.path(),
             encrypted: self.transport.encrypted,
         };
-        Ok(self.proxy.policy.authorize_request(&self.subject.caller, &self.subject.origin, &request)?)
+        regime.policy.authorize_request(&self.subject.caller, &self.subject.origin, &request)
+    }
+
+    /// An origin that honours such a header and one that ignores it must both be within the policy.
+    fn check_method_overrides(&self, regime: &Regime, head: &Parts) -> Result<(), Fault> {
+        for method in head::method_overrides(&head.headers) {
+            let Err(denial) = self.authorize(regime, &method?, head) else { continue };
+            if !denial.into_question()?.is_about_connection() {
+                let why = "A header gives this request a second method, and the owner would be asked about only one. \
+                           Send it with the method that it means.";
+                return Err(Fault::new(Reason::AmbiguousRequest, why));
+            }
+        }
+        Ok(())
+    }
+
+    /// The checks that no rule and no approval lifts.
+    fn screen(
+        &self,
+        regime: &Regime,
+        permit: &Permit,
+        head: &Parts,
+        body: &Incoming,
+    ) -> Result<Budget, Fault> {
+        if !permit.grants().is_empty() && !self.transport.names_host {
+            return Err(Fault::host_mismatch(&self.subject.origin, "TLS server name, which is missing,"));
+        }
+        regime.vault.screen(permit, head).map_err(|foreign| Fault {
+            rule: Some(permit.rule().to_owned()),
+            ..Fault::new(Reason::ForeignCredential, foreign.to_string())
+        })?;
+
+        let budget = self.proxy.budgets.of(permit);
+        let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
+        budget.spend(
+            || head.method.as_str().len() + target + size_of_fields(&head.headers),
+            body.size_hint().lower(),
+        )?;
+        Ok(budget)
     }
 
     async fn forward(&self, passage: Passage, request: Request<Incoming>) -> Result<Reply, Refusal> {
         let clearance = Arc::clone(&passage.clearance);
         // Connect first, so that no secret is fetched for a server that fails verification.
         let spare = self.spare.lock().take();
-        let lease = match self.proxy.upstreams.lease(&clearance, passage.wire, spare).await {
+        let lease = match passage.regime.upstreams.lease(&clearance, passage.wire, spare).await {
             Ok(lease) => lease,
             Err(fault) => {
-                discard_body(&self.proxy.tasks, request);
+                discard_body(&self.subject.tasks, request);
                 return Err(clearance.fail(fault));
             }
         };
@@ -159,13 +214,13 @@ impl Session {
         lease: Lease,
         request: Request<Incoming>,
     ) -> Result<(Response<Incoming>, Lease), Fault> {
-        let Passage { clearance, budget, wire, .. } = passage;
+        let Passage { clearance, regime, budget, wire, .. } = passage;
         let mut request = request.map(|body| Upload::new(body, clearance, budget));
         if lease.is_http1() {
             Upload::await_continue(&mut request);
         }
-        let request = self.proxy.vault.inject(clearance.permit(), request).await?;
-        self.proxy.upstreams.send(clearance, *wire, lease, request).await
+        let request = regime.vault.inject(clearance.permit(), request).await?;
+        regime.upstreams.send(clearance, *wire, lease, request).await
     }
 
     async fn reply(
@@ -174,19 +229,19 @@ impl Session {
         lease: Lease,
         mut response: Response<Incoming>,
     ) -> Result<Reply, Fault> {
-        let Passage { clearance, budget, wire, websocket, offered } = passage;
+        let Passage { clearance, regime, budget, wire, websocket, offered } = passage;
         clearance.outcome.status.store(response.status().as_u16(), Relaxed);
         if response.status() == StatusCode::UNAUTHORIZED {
-            self.proxy.vault.rejected(clearance.permit());
+            regime.vault.rejected(clearance.permit());
         }
-        let scrubber = self.scrubber(wire);
+        let scrubber = self.scrubber(&regime, wire);
         if let Some(scrubber) = &scrubber {
             clearance.outcome.scrubbed.fetch_add(scrub::head(scrubber, &mut response), Relaxed);
         }
 
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let relay = websocket::accept(websocket, &mut response, clearance, budget, scrubber)?;
-            self.proxy.tasks.spawn(relay);
+            self.subject.tasks.spawn(relay);
             return Ok(response.map(|_| Either::Right(Full::default())));
         }
         let (mut head, body) = response.into_parts();
@@ -202,11 +257,11 @@ impl Session {
 
     /// Covers every secret bound to this host, whichever rule allowed the request: what one request
     /// stored there, another could read back.
-    fn scrubber(&self, wire: Wire) -> Option<Arc<Scrubber>> {
+    fn scrubber(&self, regime: &Regime, wire: Wire) -> Option<Arc<Scrubber>> {
         let origin = &self.subject.origin;
-        match self.proxy.upstreams.forwarder_for(origin, wire) {
-            Some(_) => self.proxy.vault.scrubber_via_parent(&origin.host),
-            None => self.proxy.vault.scrubber(&origin.host),
+        match regime.upstreams.forwarder_for(origin, wire) {
+            Some(_) => regime.vault.scrubber_via_parent(&origin.host),
+            None => regime.vault.scrubber(&origin.host),
         }
     }
 }

@@ -21,9 +21,11 @@ use tokio::io::{AsyncRead, AsyncWrite};
 pub(crate) use upload::Upload;
 
 use crate::Proxy;
+use crate::client::Client;
 use crate::fault::Fault;
+use crate::flow::Subject;
 use crate::intercept::not_http;
-use crate::journal::{Attempt, Subject};
+use crate::journal::Attempt;
 use crate::upstream::Spare;
 
 /// The limit on a request's headers, and on an HTTP/2 response's.
@@ -39,12 +41,24 @@ pub(crate) struct Transport {
     pub(crate) is_http2: bool,
     /// False for TLS without SNI, which no secret may ride on.
     pub(crate) names_host: bool,
+    pub(crate) keeps_alive: bool,
 }
 
 impl Transport {
     pub(crate) fn plain(is_http2: bool) -> Self {
-        Self { encrypted: false, is_http2, names_host: true }
+        Self { encrypted: false, is_http2, names_host: true, keeps_alive: true }
     }
+}
+
+pub(crate) async fn serve_plain(
+    proxy: Arc<Proxy>,
+    subject: Arc<Subject>,
+    transport: Transport,
+    spare: Option<Spare>,
+    client: Client,
+) {
+    serve(proxy, subject, Transport { keeps_alive: !client.is_for_one_request, ..transport }, spare, client)
+        .await;
 }
 
 pub(crate) async fn serve(
@@ -60,7 +74,7 @@ pub(crate) async fn serve(
         async move { Ok::<_, Infallible>(response.await) }
     });
     let ended = if transport.is_http2 {
-        let mut server = http2::Builder::new(session.proxy.tasks.clone());
+        let mut server = http2::Builder::new(session.subject.tasks.clone());
         server
             .auto_date_header(false)
             .max_concurrent_streams(MOST_STREAMS)
@@ -74,8 +88,10 @@ pub(crate) async fn serve(
             .auto_date_header(false)
             .preserve_header_case(true)
             .max_header_size(LARGEST_HEAD as usize)
+            .keep_alive(transport.keeps_alive)
             // Under TLS a close means that the client has gone, and its request is cancelled at the origin.
-            .half_close(!transport.encrypted);
+            // Nor may a request whose client has gone use up the owner's approval.
+            .half_close(!transport.encrypted && !session.may_be_held());
         Box::pin(server.serve_connection(TokioIo::new(stream), service).with_upgrades()).await
     };
     match ended {
@@ -86,6 +102,14 @@ pub(crate) async fn serve(
 }
 
 impl Session {
+    fn may_be_held(&self) -> bool {
+        self.proxy
+            .in_force
+            .read()
+            .regime()
+            .is_ok_and(|regime| regime.policy.may_ask_about(&self.subject.origin))
+    }
+
     /// hyper has already answered 400 or 431.
     fn record_unparsed(&self, error: &hyper::Error) {
         let fault = if error.is_parse_too_large() {

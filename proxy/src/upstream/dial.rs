@@ -1,13 +1,15 @@
 //! The only code that resolves a name or opens a connection for a cell.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use cellgate_policy_lang::{Destination, Host, Origin, ParentProxy, Permit};
 use rustix::net::sockopt;
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use super::Dialled;
@@ -18,22 +20,31 @@ use crate::journal::Clearance;
 const STAGGER: Duration = Duration::from_millis(250);
 /// Keeps a silent stream alive in address translators, and finds an origin that has vanished.
 const KEEPALIVE: Duration = Duration::from_secs(60);
+/// Each lookup holds a thread that other cells share, and one that hangs cannot be cancelled.
+const MOST_LOOKUPS: usize = 64;
 
 /// Resolves once, and dials only those of the addresses that the permit admits.
-pub(super) async fn origin(clearance: &Clearance) -> Result<Dialled, Fault> {
+pub(super) async fn origin(resolver: &Resolver, clearance: &Clearance) -> Result<Dialled, Fault> {
     let origin = clearance.origin();
     let unreachable = |cause: io::Error| Fault::unreachable(origin, cause);
-    let destinations = admitted(clearance.permit(), &resolve(origin).await.map_err(unreachable)?)?;
+    let destinations = admitted(clearance.permit(), &resolver.resolve(origin).await.map_err(unreachable)?)?;
     let stream =
         first_to_answer(destinations.iter().map(Destination::socket_addr)).await.map_err(unreachable)?;
     Ok(Dialled { address: stream.peer_addr().ok().map(|peer| peer.ip()), stream, early: Bytes::new() })
 }
 
 /// The owner named the parent, so its address needs no guard.
-pub(super) async fn parent(clearance: &Clearance, parent: &ParentProxy) -> Result<Dialled, Fault> {
+pub(super) async fn parent(
+    resolver: &Resolver,
+    clearance: &Clearance,
+    parent: &ParentProxy,
+) -> Result<Dialled, Fault> {
     let proxy = parent.origin();
     let connect = async {
-        first_to_answer(resolve(proxy).await?.into_iter().map(|address| (address, proxy.port).into())).await
+        first_to_answer(
+            resolver.resolve(proxy).await?.into_iter().map(|address| (address, proxy.port).into()),
+        )
+        .await
     };
     let stream = connect.await.map_err(|cause| {
         Fault::unreachable(
@@ -44,18 +55,32 @@ pub(super) async fn parent(clearance: &Clearance, parent: &ParentProxy) -> Resul
     Ok(Dialled { stream, early: Bytes::new(), address: None })
 }
 
-/// Through the system's resolver, so that hosts files, VPN split DNS and NSS modules all apply.
-async fn resolve(origin: &Origin) -> io::Result<Vec<IpAddr>> {
-    Ok(match &origin.host {
-        host if host.is_owner_loopback() => vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
-        Host::Address(address) => vec![address.ip()],
-        Host::Name(name) => {
-            lookup_host((name.as_str(), origin.port)).await?.map(|found| found.ip()).collect()
-        }
-    })
+/// Asks the system's resolver, so that hosts files, VPN split DNS and NSS modules all apply.
+pub(super) struct Resolver(Arc<Semaphore>);
+
+impl Resolver {
+    pub(super) fn new() -> Self {
+        Self(Arc::new(Semaphore::new(MOST_LOOKUPS)))
+    }
+
+    async fn resolve(&self, origin: &Origin) -> io::Result<Vec<IpAddr>> {
+        let name = match &origin.host {
+            host if host.is_owner_loopback() => {
+                return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
+            }
+            Host::Address(address) => return Ok(vec![address.ip()]),
+            Host::Name(name) => name.clone(),
+        };
+        let turn = Arc::clone(&self.0).acquire_owned().await.map_err(io::Error::other)?;
+        let look_up = move || {
+            let _turn = turn;
+            Ok((name.as_str(), 0).to_socket_addrs()?.map(|found| found.ip()).collect())
+        };
+        tokio::task::spawn_blocking(look_up).await?
+    }
 }
 
-fn admitted(permit: &Permit, addresses: &[IpAddr]) -> Result<Vec<Destination>, Fault> {
+pub(crate) fn admitted(permit: &Permit, addresses: &[IpAddr]) -> Result<Vec<Destination>, Fault> {
     // Listing the host's interfaces is slow, and needless where the rule would admit even one of those.
     if let Ok(all) = addresses.iter().map(|&address| permit.admit(address, true)).collect() {
         return Ok(all);

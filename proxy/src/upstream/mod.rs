@@ -15,6 +15,8 @@ use bytes::Bytes;
 use cellgate_certs::Roots;
 use cellgate_policy_lang::{Origin, ParentProxy, Policy, Scope};
 use cellgate_vault_adapter::Vault;
+use dial::Resolver;
+pub(crate) use dial::admitted;
 use handshake::TlsClients;
 pub(crate) use pool::Lease;
 use pool::{Lane, Pool};
@@ -69,6 +71,7 @@ impl Dialled {
 pub(crate) struct Upstreams {
     policy: Arc<Policy>,
     vault: Arc<Vault>,
+    resolver: Resolver,
     tls: TlsClients,
     pool: Arc<Pool>,
     tasks: Tasks,
@@ -76,7 +79,14 @@ pub(crate) struct Upstreams {
 
 impl Upstreams {
     pub(crate) fn new(policy: Arc<Policy>, roots: Arc<Roots>, vault: Arc<Vault>, tasks: &Tasks) -> Self {
-        Self { policy, vault, tls: TlsClients::new(roots), pool: Pool::new(tasks), tasks: tasks.clone() }
+        Self {
+            policy,
+            vault,
+            resolver: Resolver::new(),
+            tls: TlsClients::new(roots),
+            pool: Pool::new(tasks),
+            tasks: tasks.clone(),
+        }
     }
 
     pub(crate) fn parent_for(&self, origin: &Origin) -> Option<&ParentProxy> {
@@ -92,7 +102,7 @@ impl Upstreams {
     /// A byte stream to the cleared origin.
     pub(crate) async fn tunnel(&self, clearance: &Clearance) -> Result<Dialled, Fault> {
         let dialled = in_time(clearance, self.dial(clearance)).await?;
-        note_address(clearance, dialled.address);
+        clearance.reaches(dialled.address)?;
         Ok(dialled)
     }
 
@@ -115,7 +125,7 @@ impl Upstreams {
                 None => Box::pin(in_time(clearance, self.connect(clearance, lane))).await?,
             },
         };
-        note_address(clearance, lease.address);
+        clearance.reaches(lease.address)?;
         Ok(lease)
     }
 
@@ -126,7 +136,7 @@ impl Upstreams {
             return Ok(lease);
         }
         let dialled = match self.forwarder_for(&lane.origin, lane.wire) {
-            Some(parent) => dial::parent(clearance, parent).await?,
+            Some(parent) => dial::parent(&self.resolver, clearance, parent).await?,
             None => self.dial(clearance).await?,
         };
         let connection = self.handshake(dialled, clearance, lane.wire).await?;
@@ -134,9 +144,16 @@ impl Upstreams {
     }
 
     async fn dial(&self, clearance: &Clearance) -> Result<Dialled, Fault> {
-        let Some(proxy) = self.parent_for(clearance.origin()) else { return dial::origin(clearance).await };
+        let Some(proxy) = self.parent_for(clearance.origin()) else {
+            return dial::origin(&self.resolver, clearance).await;
+        };
         let authorization = self.vault.parent_authorization().await?;
-        parent::tunnel(dial::parent(clearance, proxy).await?, clearance.origin(), authorization).await
+        parent::tunnel(
+            dial::parent(&self.resolver, clearance, proxy).await?,
+            clearance.origin(),
+            authorization,
+        )
+        .await
     }
 }
 
@@ -144,10 +161,4 @@ async fn in_time<T>(clearance: &Clearance, work: impl Future<Output = Result<T, 
     timeout(CONNECT_TIMEOUT, work).await.unwrap_or_else(|_| {
         Err(Fault::unreachable(clearance.origin(), format_args!("no connection in {CONNECT_TIMEOUT:?}")))
     })
-}
-
-fn note_address(clearance: &Clearance, address: Option<IpAddr>) {
-    if let Some(address) = address {
-        clearance.outcome.address.get_or_init(|| address);
-    }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use cellgate_policy_lang::{Origin, Scope};
@@ -102,7 +102,7 @@ pub(crate) struct Lease {
 impl Pool {
     pub(super) fn new(tasks: &Tasks) -> Arc<Self> {
         let pool = Arc::new(Self::default());
-        tasks.spawn(Arc::clone(&pool).sweep());
+        tasks.spawn(Self::sweep(Arc::downgrade(&pool)));
         pool
     }
 
@@ -144,10 +144,11 @@ impl Pool {
         Arc::clone(self.0.lock().entry(lane).or_default())
     }
 
-    async fn sweep(self: Arc<Self>) {
+    async fn sweep(pool: Weak<Self>) {
         loop {
             tokio::time::sleep(SWEEP_PERIOD).await;
-            self.0.lock().retain(|_, stock| {
+            let Some(pool) = pool.upgrade() else { return };
+            pool.0.lock().retain(|_, stock| {
                 let mut locked = stock.lock();
                 locked.kept.retain_mut(|Kept { connection, used_since_sweep }| {
                     let is_busy =

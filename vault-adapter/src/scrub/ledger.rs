@@ -2,7 +2,7 @@
 
 #![expect(clippy::disallowed_methods, reason = "a scrubber must know the values it looks for")]
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use cellgate_policy_lang::{Host, Policy, Secret};
@@ -20,6 +20,11 @@ const CACHED_HOSTS: usize = 1024;
 /// Below this length a value is likely to occur in ordinary content.
 const SHORT_VALUE: usize = 8;
 
+/// An origin may echo what it was sent under any of this many earlier policies.
+const INHERITED_POLICIES: usize = 8;
+
+/// By the secret's name, newest first.
+type Values = HashMap<String, VecDeque<SecretString>>;
 type ByHost = HashMap<Host, Option<Arc<Scrubber>>>;
 
 pub(crate) struct Ledger {
@@ -30,8 +35,9 @@ pub(crate) struct Ledger {
 
 #[derive(Default)]
 struct State {
-    /// By the secret's name, newest first.
-    values: HashMap<String, VecDeque<SecretString>>,
+    values: Values,
+    /// From before a reload, each with the policy that says where they were sent. Newest first.
+    inherited: Vec<(Arc<Policy>, Values)>,
     by_host: ByHost,
     by_host_via_parent: ByHost,
     for_everything: Option<Arc<Scrubber>>,
@@ -52,10 +58,18 @@ impl Ledger {
         values.push_front(value.clone());
         values.truncate(VALUES_PER_SECRET);
         if is_new {
-            state.by_host.clear();
-            state.by_host_via_parent.clear();
-            state.for_everything = None;
+            state.forget_scrubbers();
         }
+    }
+
+    /// Goes on masking what was sent under `earlier`, whatever the new policy makes of those secrets.
+    pub(crate) fn inherit(&self, earlier: &Self) {
+        let (theirs, state) = (earlier.state.read(), &mut *self.state.write());
+        let latest =
+            (!theirs.values.is_empty()).then(|| (Arc::clone(&earlier.policy), theirs.values.clone()));
+        state.inherited =
+            latest.into_iter().chain(theirs.inherited.iter().cloned()).take(INHERITED_POLICIES).collect();
+        state.forget_scrubbers();
     }
 
     pub(crate) fn has_short_value(&self, secret: &Arc<Secret>) -> bool {
@@ -69,7 +83,8 @@ impl Ledger {
             return cached.clone();
         }
         let state = &mut *self.state.write();
-        let scrubber = build(state.values_of(&self.policy.secrets_bound_to(host)));
+        let scrubber =
+            build(state.values_of(&self.policy.secrets_bound_to(host)).chain(state.inherited(Some(host))));
         cache(&mut state.by_host, host, scrubber)
     }
 
@@ -82,7 +97,9 @@ impl Ledger {
         let parent = self.policy.upstream().proxy().and_then(|proxy| proxy.secret());
         let state = &mut *self.state.write();
         let passwords = state.values_of(parent).filter_map(|login| Some(login.split_once(':')?.1));
-        let scrubber = build(state.values_of(bound.iter().chain(parent)).chain(passwords));
+        let scrubber = build(
+            state.values_of(bound.iter().chain(parent)).chain(passwords).chain(state.inherited(Some(host))),
+        );
         cache(&mut state.by_host_via_parent, host, scrubber)
     }
 
@@ -90,17 +107,36 @@ impl Ledger {
     pub(crate) fn scrubber_for_everything(&self) -> Option<Arc<Scrubber>> {
         {
             let state = self.state.read();
-            if state.for_everything.is_some() || state.values.is_empty() {
+            if state.for_everything.is_some() || (state.values.is_empty() && state.inherited.is_empty()) {
                 return state.for_everything.clone();
             }
         }
         let state = &mut *self.state.write();
-        state.for_everything = build(state.values_of(self.policy.secrets()));
+        state.for_everything = build(state.values_of(self.policy.secrets()).chain(state.inherited(None)));
         state.for_everything.clone()
     }
 }
 
 impl State {
+    fn forget_scrubbers(&mut self) {
+        self.by_host.clear();
+        self.by_host_via_parent.clear();
+        self.for_everything = None;
+    }
+
+    /// The inherited values that could have been sent to `host`, or to any.
+    fn inherited<'a>(&'a self, host: Option<&'a Host>) -> impl Iterator<Item = &'a str> {
+        self.inherited.iter().flat_map(move |(policy, values)| {
+            let secrets =
+                host.map_or_else(|| policy.secrets().to_vec(), |host| policy.secrets_bound_to(host));
+            secrets
+                .into_iter()
+                .filter_map(|secret| values.get(secret.name()))
+                .flatten()
+                .map(ExposeSecret::expose_secret)
+        })
+    }
+
     fn values_of<'a>(
         &'a self,
         secrets: impl IntoIterator<Item = &'a Arc<Secret>>,
@@ -111,8 +147,8 @@ impl State {
 }
 
 fn build<'a>(values: impl Iterator<Item = &'a str>) -> Option<Arc<Scrubber>> {
-    let mut values = values.peekable();
-    values.peek().is_some().then(|| Arc::new(Scrubber::new(values)))
+    let values: BTreeSet<&str> = values.collect();
+    (!values.is_empty()).then(|| Arc::new(Scrubber::new(values)))
 }
 
 fn cache(hosts: &mut ByHost, host: &Host, scrubber: Option<Arc<Scrubber>>) -> Option<Arc<Scrubber>> {

@@ -15,7 +15,7 @@ impl Reach {
     }
 
     /// True also if the way to `path` leads through a writable place, where the cell could redirect it.
-    pub(super) fn covers(&self, path: &Path) -> bool {
+    pub(crate) fn covers(&self, path: &Path) -> bool {
         self.covers_within(path, LONGEST_LINK_CHAIN)
     }
 

@@ -1,0 +1,111 @@
+//! `cellgate attach`, and the commands that go with it: `ca`, `env` and `detach`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use cellgate_gateway::{Attachment, CellName, Control, Listen, PolicySource, Source};
+
+use crate::output::{Outcome, print, say};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The cell's name
+    cell: CellName,
+    /// The policy file
+    #[arg(long, value_name = "FILE", required_unless_present = "preset")]
+    policy: Option<PathBuf>,
+    /// Add a built-in policy
+    #[arg(long, value_name = "NAME")]
+    preset: Vec<String>,
+    /// Append the records here [default: logs/CELL.jsonl in the state directory]
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    #[command(flatten)]
+    source: SourceArgs,
+    /// With --listen: require the cell's token on loopback too
+    #[arg(long, requires = "listen")]
+    token: bool,
+    /// A domain that the cell's resolver appends to names
+    #[arg(long, value_name = "DOMAIN")]
+    search_domain: Vec<String>,
+    /// How many connections the cell may have open [default: 4096, or less if descriptors are short]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    max_connections: Option<u32>,
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct SourceArgs {
+    /// Be an HTTP and SOCKS5 proxy here, for a sandbox that is confined by other means
+    #[arg(long, value_name = "ADDR:PORT")]
+    listen: Option<SocketAddr>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct CaArgs {
+    /// The cell's name
+    cell: String,
+    /// Add every root that the gateway trusts, for clients that replace their own list with the file
+    #[arg(long)]
+    bundle: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct EnvArgs {
+    /// The cell's name
+    cell: String,
+    /// Also point clients at this file, where the cell has the output of `ca --bundle`
+    #[arg(long, value_name = "PATH")]
+    bundle: Option<String>,
+    /// Print `export` commands for a shell, not NAME=VALUE lines
+    #[arg(long)]
+    export: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct DetachArgs {
+    /// The cell's name
+    cell: String,
+}
+
+pub(crate) fn attach(args: Args) -> Outcome {
+    let SourceArgs { listen } = args.source;
+    let source = listen.map(|address| Source::Listen(Listen::new(address, args.token)));
+    let (name, policy) = (args.cell, PolicySource::new(args.policy, args.preset));
+    let mut attachment = Attachment::new(name.clone(), policy, source.ok_or("name the cell's source")?);
+    attachment.log = args.log;
+    attachment.search_domains = args.search_domain;
+    attachment.most_connections = args.max_connections;
+
+    let attached = Control::new()?.attach(attachment)?;
+    attached.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    print(format_args!(
+        "{name} is attached ({}), and logs to {}\n\
+         Give it the certificate from `cellgate ca {name}`, and the variables from `cellgate env {name}`.\n",
+        attached.source,
+        attached.log.display()
+    ))
+}
+
+pub(crate) fn ca(args: &CaArgs) -> Outcome {
+    let kit = Control::new()?.kit(&args.cell)?;
+    print(if args.bundle { kit.bundle } else { kit.ca })
+}
+
+pub(crate) fn env(args: &EnvArgs) -> Outcome {
+    let kit = Control::new()?.kit(&args.cell)?;
+    let trust = args.bundle.iter().flat_map(|path| kit.bundle_variables.iter().map(move |name| (name, path)));
+    for (name, value) in kit.variables.iter().map(|(name, value)| (name, value)).chain(trust) {
+        if args.export {
+            print(format_args!("export {name}='{}'\n", value.replace('\'', r"'\''")))?;
+        } else {
+            print(format_args!("{name}={value}\n"))?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn detach(args: &DetachArgs) -> Outcome {
+    Control::new()?.detach(&args.cell)?;
+    print(format_args!("{} is detached\n", args.cell))
+}

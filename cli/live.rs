@@ -1,0 +1,73 @@
+//! `cellgate status`, `reload` and `revoke`: the owner's hold on cells that are running.
+
+use cellgate_gateway::{CellStatus, Control};
+use cellgate_policy_lang::printable;
+
+use crate::output::{Outcome, counted, print, print_json, print_table, say};
+
+#[derive(clap::Args)]
+pub(crate) struct StatusArgs {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ReloadArgs {
+    /// The cell's name
+    cell: String,
+    /// Take a wider policy from a file that the cell could have written. The refusal gives this value
+    #[arg(long, value_name = "FINGERPRINT")]
+    accept: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct RevokeArgs {
+    /// The name of a cell or of a paired machine
+    #[arg(value_name = "CELL|MACHINE")]
+    name: String,
+}
+
+pub(crate) fn status(args: &StatusArgs) -> Outcome {
+    let status = Control::new()?.status()?;
+    status.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    if args.json {
+        return print_json(&status);
+    }
+    if status.cells.is_empty() {
+        let gateway = if status.serving { "The gateway is serving, and no" } else { "No" };
+        return print(format_args!("{gateway} cell is running.\n"));
+    }
+    let heading =
+        ["CELL", "STATE", "SOURCE", "OPEN", "ALLOWED", "REFUSED", "PENDING", "POLICY"].map(str::to_owned);
+    print_table(&[heading].into_iter().chain(status.cells.iter().map(row)).collect::<Vec<_>>())?;
+    for cell in &status.cells {
+        cell.message.iter().try_for_each(|why| print(format_args!("\n{} is closed: {why}\n", cell.name)))?;
+    }
+    Ok(())
+}
+
+fn row(cell: &CellStatus) -> [String; 8] {
+    [
+        cell.name.clone(),
+        cell.state.as_str().to_owned(),
+        printable(&cell.source).into_owned(),
+        cell.connections.to_string(),
+        cell.counts.allowed.to_string(),
+        cell.counts.refused.values().sum::<u64>().to_string(),
+        cell.pending.to_string(),
+        printable(&cell.policy).into_owned(),
+    ]
+}
+
+pub(crate) fn reload(args: ReloadArgs) -> Outcome {
+    let reloaded = Control::new()?.reload(&args.cell, args.accept)?;
+    reloaded.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    let cut = counted(reloaded.cut, "connection");
+    print(format_args!("{}{} is reloaded; {cut} cut\n", reloaded.changes, args.cell))
+}
+
+pub(crate) fn revoke(args: &RevokeArgs) -> Outcome {
+    let cut = counted(Control::new()?.revoke(&args.name)?, "connection");
+    print(format_args!("{} is revoked; {cut} cut\n", args.name))
+}

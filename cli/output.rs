@@ -1,0 +1,58 @@
+//! How commands print, and how those that either work or do not end.
+
+use std::error::Error;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+pub(crate) const UNUSABLE: u8 = 2;
+
+pub(crate) type Outcome = Result<(), Box<dyn Error>>;
+
+pub(crate) fn conclude(outcome: Outcome) -> ExitCode {
+    outcome.map_or_else(
+        |error| {
+            report(error);
+            ExitCode::from(UNUSABLE)
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+pub(crate) fn print(text: impl Display) -> Outcome {
+    Ok(crate::policy::print(text)?)
+}
+
+pub(crate) fn print_json(value: &impl serde::Serialize) -> Outcome {
+    print(format_args!("{}\n", serde_json::to_string(value)?))
+}
+
+/// The mistakes in a policy come with their own heading.
+pub(crate) fn report(error: impl Display) {
+    let text = error.to_string();
+    if text.starts_with("error: ") { to_stderr(text) } else { say(text) }
+}
+
+pub(crate) fn say(message: impl Display) {
+    to_stderr(format_args!("cellgate: {message}"));
+}
+
+/// A closed standard error must not change the exit status, as `eprintln!`'s panic would.
+fn to_stderr(text: impl Display) {
+    writeln!(io::stderr().lock(), "{text}").unwrap_or_default();
+}
+
+/// Left-aligned columns. The last is not padded.
+pub(crate) fn print_table<const N: usize>(rows: &[[String; N]]) -> Outcome {
+    let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or_default());
+    let line = |row: &[String; N]| {
+        let padded: String = row.iter().zip(widths).map(|(text, width)| format!("{text:width$}  ")).collect();
+        format!("{}\n", padded.trim_end())
+    };
+    print(rows.iter().map(line).collect::<String>())
+}
+
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

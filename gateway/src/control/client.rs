@@ -1,0 +1,170 @@
+//! Gives an order to whichever process holds the cell that it is about.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use super::{Folder, GATEWAY_SOCKET, Kit, Order, Question, Reloaded, Status};
+use crate::error::{GatewayError, Problem};
+use crate::{Attached, Attachment, state_dir};
+
+/// For orders that need no file or secret read. A `run` that was stopped by Ctrl-Z does not answer at all.
+const QUICK: Duration = Duration::from_secs(5);
+const SLOW: Duration = Duration::from_mins(5);
+/// Younger sockets may belong to a process that is about to listen.
+const STALE_AFTER: Duration = Duration::from_mins(1);
+
+/// The owner's way to the cells under one state directory.
+pub struct Control {
+    state: PathBuf,
+}
+
+impl Control {
+    /// For the usual state directory.
+    pub fn new() -> Result<Self, GatewayError> {
+        Ok(Self::at(&state_dir()?))
+    }
+
+    /// For another.
+    pub fn at(state: &Path) -> Self {
+        Self { state: state.to_owned() }
+    }
+
+    /// Every cell, whether of `run` or of `serve`.
+    pub fn status(&self) -> Result<Status, GatewayError> {
+        let (mut all, mut others) = (Status::default(), Status::default());
+        for (socket, answer) in self.ask_each::<Status>(&Order::Status) {
+            match answer {
+                Ok(status) if socket == GATEWAY_SOCKET => all = status,
+                Ok(status) => others.cells.extend(status.cells),
+                Err(error) if error.is_silence() => others.warnings.push(error.to_string()),
+                Err(error) => return Err(error),
+            }
+        }
+        all.cells.extend(others.cells);
+        all.cells.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Status { warnings: others.warnings, ..all })
+    }
+
+    /// Every question that awaits the owner.
+    pub fn pending(&self) -> Result<Vec<Question>, GatewayError> {
+        let answers = self.ask_each::<Vec<Question>>(&Order::Pending).into_iter().map(|(_, answer)| answer);
+        let answers = answers.filter(|answer| !answer.as_ref().is_err_and(GatewayError::is_silence));
+        Ok(answers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    }
+
+    /// Settles a question, once or for its cell's life, and gives it back.
+    pub fn answer(&self, id: &str, approves: bool, always: bool) -> Result<Question, GatewayError> {
+        self.ask_holder(
+            &Order::Answer { id: id.into(), approves, always },
+            Problem::NoSuchQuestion(id.into()),
+        )
+    }
+
+    /// Has a cell's policy read again. `accepted` is the fingerprint that an earlier refusal gave.
+    pub fn reload(&self, cell: &str, accepted: Option<String>) -> Result<Reloaded, GatewayError> {
+        self.ask_holder(&Order::Reload { cell: cell.into(), accepted }, Problem::NoSuchCell(cell.into()))
+    }
+
+    /// Cuts a cell off, and says how many connections were open.
+    pub fn revoke(&self, cell: &str) -> Result<usize, GatewayError> {
+        self.ask_holder(&Order::Revoke { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
+    }
+
+    /// A cell's certificates and placeholders.
+    pub fn kit(&self, cell: &str) -> Result<Kit, GatewayError> {
+        self.ask_holder(&Order::Kit { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
+    }
+
+    /// Has `serve` become a sandbox's way out.
+    pub fn attach(&self, attachment: Attachment) -> Result<Attached, GatewayError> {
+        self.ask_gateway(&Order::Attach(Box::new(attachment.with_absolute_paths())))
+    }
+
+    /// Undoes [`Self::attach`]. The cell's log stays.
+    pub fn detach(&self, cell: &str) -> Result<(), GatewayError> {
+        self.ask_holder::<bool>(&Order::Detach { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
+            .map(drop)
+    }
+
+    pub(crate) fn ask_gateway<T: DeserializeOwned>(&self, order: &Order) -> Result<T, GatewayError> {
+        self.ask(GATEWAY_SOCKET, order)?.ok_or_else(|| Problem::NotServing(self.state.clone()).into())
+    }
+
+    /// Every process gets the order, so a revocation reaches namesakes too.
+    fn ask_holder<T: DeserializeOwned>(&self, order: &Order, otherwise: Problem) -> Result<T, GatewayError> {
+        let answers = self.ask_each(order).into_iter().map(|(_, answer)| answer);
+        let best = answers.min_by_key(|answer| answer.as_ref().err().map(GatewayError::is_silence));
+        best.unwrap_or_else(|| Err(otherwise.into()))
+    }
+
+    /// All at once, so that one process that hangs delays no order to another.
+    fn ask_each<T: DeserializeOwned>(&self, order: &Order) -> Vec<(String, Result<T, GatewayError>)> {
+        let entries = fs::read_dir(Folder::path_in(&self.state)).into_iter().flatten().flatten();
+        let names =
+            entries.flat_map(|entry| entry.file_name().into_string()).filter(|name| name.ends_with(".sock"));
+        let mut names: Vec<String> = names.collect();
+        names.sort();
+        let sent: Vec<_> = names.into_iter().map(|name| (self.send(&name, order), name)).collect();
+        let answer = |(stream, name): (Result<Option<UnixStream>, GatewayError>, String)| {
+            let answer = stream.and_then(|stream| stream.map_or(Ok(None), |stream| receive(stream, &name)));
+            Some((name, answer.transpose()?))
+        };
+        sent.into_iter().filter_map(answer).collect()
+    }
+
+    fn ask<T: DeserializeOwned>(&self, socket: &str, order: &Order) -> Result<Option<T>, GatewayError> {
+        self.send(socket, order)?.map_or(Ok(None), |stream| receive(stream, socket))
+    }
+
+    /// `None` if nothing listens there.
+    fn send(&self, socket: &str, order: &Order) -> Result<Option<UnixStream>, GatewayError> {
+        let send = || {
+            let folder = Folder::open(&self.state)?;
+            let mut stream = UnixStream::connect(folder.socket(socket)).inspect_err(|error| {
+                if error.kind() == ErrorKind::ConnectionRefused && socket != GATEWAY_SOCKET {
+                    remove_if_stale(&folder.socket(socket));
+                }
+            })?;
+            let is_quick =
+                matches!(order, Order::Status | Order::Pending | Order::Answer { .. } | Order::Revoke { .. });
+            stream.set_read_timeout(Some(if is_quick && socket != GATEWAY_SOCKET { QUICK } else { SLOW }))?;
+            // A process that refuses this client has already answered, and closed.
+            writeln!(stream, "{}", serde_json::to_string(order)?).unwrap_or_default();
+            io::Result::Ok(stream)
+        };
+        match send() {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+                Ok(None)
+            }
+            sent => Ok(Some(sent.map_err(|cause| Problem::Silent { socket: socket.into(), cause })?)),
+        }
+    }
+}
+
+fn receive<T: DeserializeOwned>(stream: UnixStream, socket: &str) -> Result<Option<T>, GatewayError> {
+    let receive = || {
+        let mut line = String::new();
+        // A `run` that has just ended holds no cell.
+        match BufReader::new(stream).read_line(&mut line) {
+            Err(error) if error.kind() != ErrorKind::ConnectionReset => Err(error),
+            _ if line.is_empty() && socket != GATEWAY_SOCKET => Ok(Ok(None)),
+            _ if line.is_empty() => Err(io::Error::other("it ended first")),
+            _ => Ok(serde_json::from_str::<Result<Option<T>, String>>(&line)?),
+        }
+    };
+    Ok(receive()
+        .map_err(|cause| Problem::Silent { socket: socket.into(), cause })?
+        .map_err(Problem::Relayed)?)
+}
+
+fn remove_if_stale(socket: &Path) {
+    let age = socket.metadata().and_then(|file| file.modified()).ok().and_then(|made| made.elapsed().ok());
+    if age.is_some_and(|age| age > STALE_AFTER) {
+        fs::remove_file(socket).unwrap_or_default();
+    }
+}

@@ -1,0 +1,212 @@
+//! One cell as its gateway knows it, wherever its traffic comes from: what the owner can see and order.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cellgate_audit::{Event, Record};
+use cellgate_certs::{Authority, Roots, Trust};
+use cellgate_policy_lang::{Diff, Policy};
+use cellgate_proxy::{Proxy, Settings, Terms};
+use cellgate_vault_adapter::{Surroundings, Vault};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use crate::control::{CellState, CellStatus, Kit, Reloaded};
+use crate::error::{GatewayError, blocking};
+use crate::exposure::Exposure;
+use crate::name::CellName;
+use crate::policy_source::{PolicySource, fingerprint};
+use crate::record::CellLog;
+
+/// Tells whatever identifies a cell's programs about a new policy, and gives warnings. It may block.
+pub(crate) type Adopt = Arc<dyn Fn(&Arc<Policy>) -> Vec<String> + Send + Sync>;
+
+/// What a gate is made from.
+pub(crate) struct Plan {
+    pub(crate) name: CellName,
+    /// `run`, or how the cell is attached.
+    pub(crate) kind: String,
+    pub(crate) source: PolicySource,
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) log: Option<PathBuf>,
+    pub(crate) state: PathBuf,
+    pub(crate) authority: Authority,
+    pub(crate) exposure: Exposure,
+}
+
+/// A gate whose secrets are fetched and whose log is open, and which has recorded nothing yet.
+pub(crate) struct Prepared {
+    pub(crate) plan: Plan,
+    pub(crate) terms: Terms,
+    pub(crate) log: CellLog,
+}
+
+/// What is known only once the cell has been wired.
+pub(crate) struct Start<'a> {
+    pub(crate) settings: Settings,
+    pub(crate) adopt: Option<Adopt>,
+    pub(crate) program: Option<&'a str>,
+    pub(crate) machine: Option<&'a str>,
+}
+
+pub(crate) struct Gate {
+    pub(crate) name: CellName,
+    pub(crate) proxy: Arc<Proxy>,
+    pub(crate) log: CellLog,
+    kind: String,
+    machine: Option<String>,
+    started: Timestamp,
+    source: PolicySource,
+    state: PathBuf,
+    exposure: Exposure,
+    adopt: Option<Adopt>,
+    terms: Mutex<Terms>,
+    reloading: tokio::sync::Mutex<()>,
+}
+
+impl Prepared {
+    pub(crate) async fn new(mut plan: Plan) -> Result<Self, GatewayError> {
+        let roots = Arc::new(Roots::load(plan.policy.upstream().ca_files())?);
+        let terms = open_terms(Arc::clone(&plan.policy), roots, &plan.state, &plan.exposure).await?;
+        let log = CellLog::open(&plan.state, plan.log.take(), &plan.name, &plan.policy)?;
+        Ok(Self { plan, terms, log })
+    }
+
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        [&self.terms.vault.warnings(), self.log.warnings()].concat()
+    }
+
+    /// Records the start. Call it inside the runtime that is to serve the cell.
+    pub(crate) fn start(self, start: Start<'_>) -> Result<Arc<Gate>, GatewayError> {
+        let Self { plan: Plan { name, kind, source, state, authority, exposure, .. }, terms, log } = self;
+        log.start(start.program, start.machine, &terms.policy, &terms.roots, &Handle::current())?;
+        Ok(Arc::new(Gate {
+            proxy: Proxy::new(terms.clone(), Arc::clone(log.log()), authority, start.settings),
+            machine: start.machine.map(str::to_owned),
+            started: Timestamp::now(),
+            adopt: start.adopt,
+            terms: Mutex::new(terms),
+            reloading: tokio::sync::Mutex::default(),
+            name,
+            log,
+            kind,
+            source,
+            state,
+            exposure,
+        }))
+    }
+}
+
+async fn open_terms(
+    policy: Arc<Policy>,
+    roots: Arc<Roots>,
+    state: &Path,
+    exposure: &Exposure,
+) -> Result<Terms, GatewayError> {
+    let for_stores = Arc::clone(&roots);
+    let surroundings = Surroundings {
+        state_dir: state.to_owned(),
+        cell_writable: exposure.writable().to_vec(),
+        tls: Arc::new(move || for_stores.client()),
+    };
+    let vault = Arc::new(Vault::open(Arc::clone(&policy), surroundings).await?);
+    Ok(Terms { policy, roots, vault })
+}
+
+impl Gate {
+    pub(crate) fn terms(&self) -> Terms {
+        self.terms.lock().clone()
+    }
+
+    pub(crate) fn knows_programs(&self) -> bool {
+        self.adopt.is_some()
+    }
+
+    /// Reads the policy again. Nothing changes unless all of it, and every secret, can be read.
+    pub(crate) async fn reload(&self, accepted: Option<&str>) -> Result<Reloaded, GatewayError> {
+        let _one_at_a_time = self.reloading.lock().await;
+        let (earlier, source) = (self.terms(), self.source.clone());
+        let compared = Arc::clone(&earlier.policy);
+        let (policy, roots, diff) = blocking(move || {
+            let policy = Arc::new(source.load()?);
+            let roots = Arc::new(Roots::load(policy.upstream().ca_files())?);
+            let diff = Diff::between(&compared, &policy);
+            Ok((policy, roots, diff))
+        })
+        .await?;
+        // Before any secret is fetched, since a policy can name commands to run.
+        let bundle = |roots| Trust::bundle(self.proxy.authority(), roots);
+        let changes_roots = bundle(&roots) != bundle(&earlier.roots);
+        let fingerprint = fingerprint(&policy, &bundle(&roots));
+        if (diff.may_widen() || changes_roots) && accepted != Some(&fingerprint) {
+            self.exposure.refuse_if_cell_wrote(&policy, &roots, &diff, fingerprint)?;
+        }
+        let terms = open_terms(policy, roots, &self.state, &self.exposure).await?;
+        self.exposure.refuse_if_cell_sees(&terms.vault)?;
+        terms.vault.succeed(&earlier.vault);
+
+        let mut warnings = terms.vault.warnings();
+        warnings.extend(unapplied(&earlier, &terms));
+        self.log.record_policy(&terms.policy)?;
+        if let Some(adopt) = self.adopt.clone() {
+            let policy = Arc::clone(&terms.policy);
+            warnings.extend(blocking(move || Ok(adopt(&policy))).await?);
+        }
+        *self.terms.lock() = terms.clone();
+        let cut = self.proxy.reload(terms);
+        earlier.vault.settle().await;
+        Ok(Reloaded { changes: diff.to_string(), cut, warnings })
+    }
+
+    /// Returns how many connections were cut. They are cut even if the order cannot be recorded.
+    pub(crate) fn revoke(&self) -> usize {
+        let mut record = Record::new(Event::Approval);
+        record.answer = Some("revoked".into());
+        self.log.log().write(record).map(drop).unwrap_or_default();
+        self.proxy.revoke()
+    }
+
+    pub(crate) fn status(&self) -> CellStatus {
+        let failure = self.log.log().flush().err();
+        let state = match &failure {
+            Some(_) => CellState::Closed,
+            None if self.proxy.is_revoked() => CellState::Revoked,
+            None => CellState::Running,
+        };
+        CellStatus {
+            state,
+            message: failure.map(|failure| failure.to_string()),
+            machine: self.machine.clone(),
+            log: Some(self.log.path().to_owned()),
+            started: Some(format!("{:.0}", self.started)),
+            connections: self.proxy.connections(),
+            pending: self.proxy.pending().len(),
+            counts: self.proxy.counts(),
+            ..CellStatus::closed(&self.name, self.kind.clone(), &self.source, String::new())
+        }
+    }
+
+    pub(crate) fn kit(&self) -> Kit {
+        let Terms { roots, vault, .. } = self.terms();
+        Kit {
+            ca: self.proxy.authority().certificate_pem(),
+            bundle: Trust::bundle(self.proxy.authority(), &roots),
+            bundle_variables: Trust::variable_names().map(str::to_owned).collect(),
+            variables: vault.placeholder_variables(),
+            home_files: vault.placeholder_files(),
+        }
+    }
+}
+
+/// What a reload cannot change in a cell that already exists.
+fn unapplied(earlier: &Terms, now: &Terms) -> impl Iterator<Item = String> {
+    let settings = |terms: &Terms| format!("{:?} {:?}", terms.policy.cell(), terms.policy.log());
+    let placeholders = |terms: &Terms| (terms.vault.placeholder_variables(), terms.vault.placeholder_files());
+    let settings = (settings(earlier) != settings(now))
+        .then_some("[cell] and [log] stay as they were when the cell started");
+    let placeholders = (placeholders(earlier) != placeholders(now)).then_some(
+        "the cell keeps the placeholders that it was given; a new secret fills a slot that is left empty",
+    );
+    settings.into_iter().chain(placeholders).map(str::to_owned)
+}

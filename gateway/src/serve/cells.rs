@@ -1,0 +1,126 @@
+//! The gateway's cells, and the orders that only a gateway takes.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cellgate_proxy::Counts;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+
+use super::attached::AttachedCell;
+use super::{Attached, Attachment, Premises};
+use crate::control::{Desk, Order, Reply, Status, obey_among, reply};
+use crate::error::{GatewayError, Problem};
+use crate::gate::Gate;
+use crate::stored;
+
+/// A cell whose secret store is slow goes on opening after this, while the gateway takes orders.
+const RESTORING_TIME: Duration = Duration::from_secs(10);
+
+pub(super) struct Cells {
+    premises: Premises,
+    attached: Mutex<BTreeMap<String, Arc<AttachedCell>>>,
+    /// Of cells that have gone, so that no metric ever falls.
+    departed: Mutex<Counts>,
+}
+
+impl Cells {
+    pub(super) fn new(premises: Premises) -> Arc<Self> {
+        Arc::new(Self { premises, attached: Mutex::default(), departed: Mutex::default() })
+    }
+
+    /// Opens the cells of the last run, and says which stay closed.
+    pub(super) async fn restore(self: &Arc<Self>) -> Vec<String> {
+        let (mut notices, mut opening) = (Vec::new(), JoinSet::new());
+        for path in stored::files_in(&AttachedCell::folder(&self.premises.state)) {
+            match AttachedCell::read(path).map(Arc::new) {
+                Err(error) => notices.push(error.to_string()),
+                Ok(cell) => {
+                    self.attached.lock().insert(cell.name(), Arc::clone(&cell));
+                    let cells = Arc::clone(self);
+                    opening.spawn(async move { cell.open(&cells.premises, false).await.is_ok() });
+                }
+            }
+        }
+        let all = async { while opening.join_next().await.is_some() {} };
+        tokio::time::timeout(RESTORING_TIME, all).await.unwrap_or_default();
+        opening.detach_all();
+        let closed = self.status().cells.into_iter().filter_map(|cell| Some((cell.name, cell.message?)));
+        notices.extend(closed.map(|(name, why)| format!("cell {name} is closed: {why}")));
+        notices
+    }
+
+    pub(super) async fn suspend(&self, grace: Duration) -> Vec<GatewayError> {
+        let open = self.all().into_iter().filter(|cell| cell.gate().is_some());
+        let closing: JoinSet<_> = open.map(|cell| async move { cell.suspend(grace).await }).collect();
+        closing.join_all().await.into_iter().filter_map(Result::err).collect()
+    }
+
+    pub(super) fn status(&self) -> Status {
+        Status {
+            serving: true,
+            cells: self.all().iter().map(|cell| cell.status()).collect(),
+            ..Status::default()
+        }
+    }
+
+    pub(super) fn departed(&self) -> Counts {
+        self.departed.lock().clone()
+    }
+
+    fn all(&self) -> Vec<Arc<AttachedCell>> {
+        self.attached.lock().values().cloned().collect()
+    }
+
+    fn gates(&self) -> Vec<Arc<Gate>> {
+        self.all().iter().filter_map(|cell| cell.gate()).collect()
+    }
+
+    async fn attach(&self, attachment: Attachment) -> Result<Attached, GatewayError> {
+        let name = attachment.name.to_string();
+        let cell = match self.attached.lock().entry(name.clone()) {
+            Entry::Occupied(_) => return Err(Problem::AlreadyAttached(name).into()),
+            Entry::Vacant(place) => {
+                Arc::clone(place.insert(AttachedCell::new(&self.premises.state, attachment).into()))
+            }
+        };
+        let attached = cell.open(&self.premises, true).await;
+        if attached.is_err() {
+            self.detach(&cell).await?;
+        }
+        attached
+    }
+
+    async fn detach(&self, cell: &AttachedCell) -> Result<(), GatewayError> {
+        let suspended = cell.suspend(Duration::ZERO).await;
+        if let Ok(Some(gate)) = &suspended {
+            *self.departed.lock() += &gate.proxy.counts();
+        }
+        cell.remove().await?;
+        self.attached.lock().remove(&cell.name());
+        suspended.map(drop)
+    }
+}
+
+impl Desk for Cells {
+    async fn obey(self: Arc<Self>, order: Order) -> Reply {
+        let named = match &order {
+            Order::Reload { cell, .. }
+            | Order::Revoke { cell }
+            | Order::Kit { cell }
+            | Order::Detach { cell } => self.attached.lock().get(cell).cloned(),
+            _ => None,
+        };
+        match (order, named) {
+            (Order::Status, _) => reply(self.status()),
+            (Order::Attach(attachment), _) => reply(self.attach(*attachment).await?),
+            (Order::Detach { .. }, Some(cell)) => reply(self.detach(&cell).await.map(|()| true)?),
+            (Order::Reload { .. }, Some(cell)) => reply(cell.reload(&self.premises).await?),
+            (Order::Revoke { .. }, Some(cell)) => reply(cell.revoke()?),
+            (Order::Kit { .. }, Some(cell)) => reply(cell.kit()?),
+            (order, _) => obey_among(&self.gates(), order).await,
+        }
+    }
+}

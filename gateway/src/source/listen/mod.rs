@@ -1,0 +1,142 @@
+//! A proxy port, for a sandbox that is confined by other means: HTTP, CONNECT and SOCKS5 on one socket.
+
+mod http;
+mod socks;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use cellgate_policy_lang::Caller;
+use cellgate_proxy::{Flow, Proxy};
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::error::{GatewayError, Problem, failed_to};
+use crate::name::CellName;
+use crate::port;
+
+/// Connections that have not yet said where they are going, and how long each may take.
+const MOST_GREETINGS: usize = 512;
+const GREETING_TIME: Duration = Duration::from_secs(10);
+
+/// Where to listen, and what clients must show.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Listen {
+    address: SocketAddr,
+    token: Option<String>,
+}
+
+impl Listen {
+    /// Port 0 picks a free one. Any address but loopback gets a token, whether or not one is asked for.
+    pub fn new(address: SocketAddr, with_token: bool) -> Self {
+        Self { address, token: with_token.then(String::new) }
+    }
+
+    pub(super) fn bind(&mut self) -> Result<Bound, GatewayError> {
+        let needs_token = self.token.is_some() || !self.address.ip().to_canonical().is_loopback();
+        if needs_token && self.token.as_ref().is_none_or(String::is_empty) {
+            let mut random = [0; 16];
+            aws_lc_rs::rand::fill(&mut random)
+                .map_err(|_| io::Error::other("no randomness"))
+                .map_err(failed_to("make a token"))?;
+            self.token = Some(hex::encode(random));
+        }
+        let listener =
+            port::listen(self.address).map_err(|cause| Problem::Listen { address: self.address, cause })?;
+        self.address = listener.local_addr().map_err(failed_to("find the port"))?;
+        Ok(Bound { listener, token: Token(self.token.as_deref().map(Arc::from)) })
+    }
+
+    pub(super) fn variables(&self, cell: &CellName) -> Vec<(String, String)> {
+        let login = self.token.as_ref().map(|token| format!("{cell}:{token}@")).unwrap_or_default();
+        let url = format!("http://{login}{}", port::as_dialled(self.address));
+        let names = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+        let mut variables = Vec::from(names.map(|name| (name.to_owned(), url.clone())));
+        // Node's own `fetch` ignores the above without this.
+        variables.push(("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned()));
+        variables
+    }
+}
+
+/// Both leave the token out.
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}
+
+impl fmt::Debug for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// What a client must give as its password, if anything.
+#[derive(Clone)]
+struct Token(Option<Arc<str>>);
+
+impl Token {
+    fn admits(&self, offered: Option<&[u8]>) -> bool {
+        let Some(token) = &self.0 else { return true };
+        offered.is_some_and(|offered| verify_slices_are_equal(offered, token.as_bytes()).is_ok())
+    }
+}
+
+pub(crate) struct Bound {
+    listener: TcpListener,
+    token: Token,
+}
+
+pub(crate) struct Accepting(AbortOnDropHandle<()>);
+
+impl Bound {
+    pub(super) fn start(self, proxy: &Arc<Proxy>) -> Accepting {
+        Accepting(AbortOnDropHandle::new(tokio::spawn(self.accept(Arc::clone(proxy)))))
+    }
+
+    /// Flows are handed on from this task alone, so none reaches the proxy after it has stopped.
+    async fn accept(self, proxy: Arc<Proxy>) {
+        let mut greetings = JoinSet::new();
+        loop {
+            let next = async {
+                proxy.ready().await;
+                port::accept(&self.listener).await.0
+            };
+            tokio::select! {
+                stream = next, if greetings.len() < MOST_GREETINGS => {
+                    greetings.spawn(tokio::time::timeout(GREETING_TIME, greet(stream, self.token.clone())));
+                }
+                Some(greeted) = greetings.join_next() => match greeted {
+                    Ok(Ok(Ok(flow))) => proxy.accept(flow),
+                    Ok(Ok(Err(error))) => tracing::debug!(%error, "a client of the proxy port was turned away"),
+                    _ => {}
+                },
+            }
+        }
+    }
+}
+
+impl Accepting {
+    pub(super) async fn stop(self) {
+        self.0.abort();
+        self.0.await.unwrap_or_default();
+    }
+}
+
+/// Success is reported before the decision, so that a refusal can explain itself inside the tunnel.
+async fn greet(mut stream: TcpStream, token: Token) -> io::Result<Flow> {
+    let first = stream.read_u8().await?;
+    if first == socks::VERSION {
+        let origin = socks::greet(&mut stream, &token).await?;
+        return Ok(Flow::new(Caller::Unknown, origin, stream));
+    }
+    let http::Greeting { origin, unread, is_tunnel } = http::greet(&mut stream, first, &token).await?;
+    let flow = Flow::new(Caller::Unknown, origin, stream).starting_with(&unread);
+    Ok(if is_tunnel { flow } else { flow.for_one_request() })
+}

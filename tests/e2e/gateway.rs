@@ -1,0 +1,157 @@
+//! Helpers for tests of `serve`, and of the orders that an owner gives to running cells.
+
+use std::io::{BufRead, BufReader, Lines};
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cellgate_lab::{Answer, Connection, Finished, Http, Lab, allow};
+use rustix::process::{Pid, Signal, kill_process};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use crate::wire::read_head;
+
+pub(crate) const STATE: &str = "home/.local/state/cellgate";
+
+/// An `[[allow]]` rule for a cell whose programs cannot be known.
+pub(crate) fn allow_any(lines: &str) -> String {
+    allow(&format!("programs = ['*']\n{lines}"))
+}
+
+/// Runs a command to its end, without holding up the test's own servers and clients.
+pub(crate) async fn finish(mut command: Command) -> Finished {
+    tokio::task::spawn_blocking(move || Finished::of(&mut command)).await.unwrap()
+}
+
+/// `cellgate` with these words.
+pub(crate) async fn order(lab: &Lab, line: &str) -> Finished {
+    finish(lab.cellgate(&line.split_whitespace().collect::<Vec<_>>())).await
+}
+
+pub(crate) async fn json(lab: &Lab, line: &str) -> Value {
+    serde_json::from_str(&order(lab, line).await.ok()).unwrap()
+}
+
+/// Asks until the answer passes `check`. The harness's time limit bounds this.
+pub(crate) async fn until(lab: &Lab, line: &str, check: impl Fn(&Value) -> bool) -> Value {
+    loop {
+        let answer = json(lab, line).await;
+        if check(&answer) {
+            return answer;
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// The records of a log in the state directory.
+pub(crate) fn records(lab: &Lab, cell: &str) -> Vec<Value> {
+    let text = std::fs::read_to_string(lab.path(&format!("{STATE}/logs/{cell}.jsonl"))).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// `cellgate serve`, which is killed when this is dropped.
+pub(crate) struct Gateway {
+    process: Child,
+    /// What it said before it began to serve.
+    pub(crate) notices: String,
+    _stderr: Lines<BufReader<ChildStderr>>,
+}
+
+impl Gateway {
+    pub(crate) fn start(lab: &Lab, arguments: &[&str]) -> Self {
+        Self::of(lab.cellgate(&[&["serve"], arguments].concat()))
+    }
+
+    pub(crate) fn of(mut serve: Command) -> Self {
+        let mut process = serve.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut stderr, mut notices) =
+            (BufReader::new(process.stderr.take().unwrap()).lines(), String::new());
+        loop {
+            match stderr.next().unwrap_or_else(|| panic!("serve ended: {notices}")).unwrap() {
+                line if line == "cellgate: serving" => return Self { process, notices, _stderr: stderr },
+                line => notices += &format!("{line}\n"),
+            }
+        }
+    }
+
+    pub(crate) fn terminate(&self) {
+        kill_process(Pid::from_child(&self.process), Signal::TERM).unwrap();
+    }
+
+    pub(crate) async fn exit_code(mut self) -> Option<i32> {
+        loop {
+            if let Some(status) = self.process.try_wait().unwrap() {
+                return status.code();
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait().map(drop)).unwrap_or_default();
+    }
+}
+
+/// A cell that was attached with `--listen`, as its sandbox knows it.
+pub(crate) struct Port {
+    pub(crate) address: String,
+    pub(crate) ca: String,
+}
+
+impl Port {
+    /// Writes the policy to `work/NAME.toml`, and attaches it on a free loopback port.
+    pub(crate) async fn attach(lab: &Lab, name: &str, policy: &str, flags: &str) -> Self {
+        std::fs::rename(lab.policy(policy), lab.path(&format!("work/{name}.toml"))).unwrap();
+        let said = order(lab, &format!("attach {name} --policy {name}.toml --listen 127.0.0.1:0 {flags}"))
+            .await
+            .ok();
+        let address = said.split_once("(listen ").unwrap().1.split_once(')').unwrap().0.to_owned();
+        Self { address, ca: order(lab, &format!("ca {name}")).await.ok() }
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "the test is the proxy's client")]
+    pub(crate) async fn dial(&self) -> std::io::Result<TcpStream> {
+        TcpStream::connect(&self.address).await
+    }
+
+    pub(crate) async fn tunnel(&self, target: &str) -> TcpStream {
+        let mut stream = self.dial().await.unwrap();
+        stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+        assert!(read_head(&mut stream).await.starts_with("HTTP/1.1 200"));
+        stream
+    }
+
+    /// TLS that trusts this cell's authority alone.
+    pub(crate) async fn secure(
+        &self,
+        stream: TcpStream,
+        host: &str,
+    ) -> std::io::Result<TlsStream<TcpStream>> {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(self.ca.as_bytes()).unwrap()).unwrap();
+        let config =
+            rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+                .with_safe_default_protocol_versions()
+                .unwrap()
+                .with_root_certificates(roots)
+                .with_no_client_auth();
+        TlsConnector::from(Arc::new(config)).connect(host.to_owned().try_into().unwrap(), stream).await
+    }
+
+    pub(crate) async fn connect(&self, host: &str) -> Connection {
+        let stream = self.tunnel(&format!("{host}:443")).await;
+        Connection::over(self.secure(stream, host).await.unwrap(), Http::V1).await
+    }
+
+    pub(crate) async fn get(&self, host: &str) -> Answer {
+        self.connect(host).await.fetch(&format!("GET https://{host}/")).await
+    }
+}
