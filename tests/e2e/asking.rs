@@ -6,7 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::gateway::{finish, json, order, until};
 
-const DELETE: &str = "DELETE https://api.test/repos/a?token=hidden";
+const DELETE: &str = "DELETE https://api.test/repos/a?q=hidden";
 
 fn ask(lines: &str) -> String {
     allow(lines).replace("[[allow]]", "[[ask]]")
