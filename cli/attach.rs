@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use cellgate_gateway::{Attachment, CellName, Control, Listen, PolicySource, Source};
+use cellgate_gateway::{Attachment, CellName, Control, Listen, Netns, PolicySource, Source};
 
 use crate::output::{Outcome, print, say};
 
@@ -36,6 +36,12 @@ pub(crate) struct Args {
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 struct SourceArgs {
+    /// Be the only way out of this network namespace, such as /run/netns/NAME or /proc/PID/ns/net
+    #[arg(long, value_name = "PATH")]
+    netns: Option<PathBuf>,
+    /// Be the default gateway and resolver of the guests behind this tap, veth or bridge
+    #[arg(long, value_name = "IF")]
+    interface: Option<String>,
     /// Be an HTTP and SOCKS5 proxy here, for a sandbox that is confined by other means
     #[arg(long, value_name = "ADDR:PORT")]
     listen: Option<SocketAddr>,
@@ -69,8 +75,10 @@ pub(crate) struct DetachArgs {
 }
 
 pub(crate) fn attach(args: Args) -> Outcome {
-    let SourceArgs { listen } = args.source;
+    let SourceArgs { netns, interface, listen } = args.source;
     let source = listen.map(|address| Source::Listen(Listen::new(address, args.token)));
+    let source =
+        source.or(netns.map(|path| Source::Netns(Netns::at(&path)))).or(interface.map(Source::Interface));
     let (name, policy) = (args.cell, PolicySource::new(args.policy, args.preset));
     let mut attachment = Attachment::new(name.clone(), policy, source.ok_or("name the cell's source")?);
     attachment.log = args.log;

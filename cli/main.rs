@@ -4,6 +4,7 @@
 
 mod approvals;
 mod attach;
+mod cni;
 mod demo;
 mod doctor;
 mod init;
@@ -13,6 +14,7 @@ mod manual;
 mod output;
 mod policy;
 mod run;
+mod runtime;
 mod secret;
 mod serve;
 
@@ -58,6 +60,8 @@ enum Command {
     Env(attach::EnvArgs),
     /// Undo `attach`
     Detach(attach::DetachArgs),
+    /// Be the OCI runtime of Docker, Podman or containerd: runc, with each container in a cell
+    Runtime(runtime::Args),
     /// List the cells that are running
     Status(live::StatusArgs),
     /// Read a running cell's policy again, and cut the connections that it forbids
@@ -79,7 +83,10 @@ enum Command {
 fn main() -> ExitCode {
     cellgate_cell::run_helper_if_asked();
     trace_if_asked();
-    match Cli::try_parse() {
+    if cni::is_asked() {
+        return cni::run();
+    }
+    match Cli::try_parse_from(runtime::command_line()) {
         Ok(cli) => match cli.command {
             Command::Demo(args) => demo::run(args),
             Command::Doctor(args) => doctor::run(args),
@@ -93,6 +100,7 @@ fn main() -> ExitCode {
             Command::Ca(args) => conclude(attach::ca(&args)),
             Command::Env(args) => conclude(attach::env(&args)),
             Command::Detach(args) => conclude(attach::detach(&args)),
+            Command::Runtime(args) => runtime::run(args),
             Command::Status(args) => conclude(live::status(&args)),
             Command::Reload(args) => conclude(live::reload(args)),
             Command::Revoke(args) => conclude(live::revoke(&args)),

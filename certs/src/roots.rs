@@ -33,6 +33,11 @@ pub struct Roots {
 }
 
 impl Roots {
+    /// Where distributions keep their bundle of roots.
+    pub fn usual_bundles() -> impl Iterator<Item = &'static Path> {
+        SYSTEM_BUNDLES.iter().map(Path::new)
+    }
+
     /// Reads the system's bundle, the owner's `SSL_CERT_FILE` and the given PEM files.
     pub fn load(ca_files: &[PathBuf]) -> Result<Self, CertError> {
         let bundle = SYSTEM_BUNDLES.iter().map(Path::new).find(|path| path.exists());

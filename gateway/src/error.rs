@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use cellgate_audit::LogError;
-use cellgate_cell::CellError;
+use cellgate_cell::{AttachError, CellError};
 use cellgate_certs::CertError;
 use cellgate_policy_lang::printable;
 use cellgate_vault_adapter::VaultError;
@@ -26,12 +26,24 @@ impl GatewayError {
     pub(crate) fn is_silence(&self) -> bool {
         matches!(*self.0, Problem::Silent { .. })
     }
+
+    pub(crate) fn is_no_such_cell(&self) -> bool {
+        matches!(*self.0, Problem::NoSuchCell(_))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Problem {
     #[error(transparent)]
     Cell(#[from] CellError),
+    #[error(transparent)]
+    Attach(#[from] AttachError),
+    #[error("the process behind {} has ended, so the path no longer leads to the cell", .0.display())]
+    ProcessGone(PathBuf),
+    #[error("the gateway that watched its programs has stopped, so it can start none. Restart the container")]
+    ContainerOrphaned,
+    #[error("the container could {access} {}. Move that out of the folders that it is given", path.display())]
+    SharedWithContainer { access: &'static str, path: PathBuf },
     #[error(transparent)]
     Certificates(#[from] CertError),
     #[error(transparent)]

@@ -18,6 +18,8 @@ pub(crate) struct Exposure {
     /// The policy that the cell's view was built from.
     view: Option<Arc<Policy>>,
     writable: Vec<PathBuf>,
+    /// What a container is given, writable or not. Nothing in it can be hidden or frozen.
+    mounted: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
     /// Held open, so that no other file can get the inode of one.
     frozen: Vec<File>,
@@ -27,6 +29,22 @@ impl Exposure {
     pub(crate) fn of_view(policy: &Arc<Policy>) -> Result<Self, GatewayError> {
         let writable = cellgate_cell::writable_directories(policy)?;
         Ok(Self { view: Some(Arc::clone(policy)), writable, ..Self::default() })
+    }
+
+    /// For a container with these folders, each writable or not, unless it could change `policy`.
+    pub(crate) fn of_mounts(mounts: &[(PathBuf, bool)], policy: &Policy) -> Result<Self, GatewayError> {
+        let paths = |only_writable: bool| -> Vec<PathBuf> {
+            let chosen = mounts.iter().filter(|(_, is_writable)| *is_writable || !only_writable);
+            chosen.map(|(path, _)| path.clone()).collect()
+        };
+        let exposure = Self { writable: paths(true), mounted: paths(false), ..Self::default() };
+        let ca_files = policy.upstream().ca_files().iter().map(PathBuf::as_path);
+        refuse_any_within(
+            &exposure.writable,
+            policy.sources().filter_map(Source::path).chain(ca_files),
+            "change",
+        )?;
+        Ok(exposure)
     }
 
     pub(crate) fn writable(&self) -> &[PathBuf] {
@@ -68,6 +86,7 @@ impl Exposure {
     }
 
     pub(crate) fn refuse_if_cell_sees(&self, vault: &Vault) -> Result<(), GatewayError> {
+        refuse_any_within(&self.mounted, vault.private_paths().iter().map(PathBuf::as_path), "read")?;
         let Some(view) = &self.view else { return Ok(()) };
         let is_seen = |path: &PathBuf| {
             !self.hidden.iter().any(|hidden| path.starts_with(hidden)) && cellgate_cell::can_see(view, path)
@@ -78,6 +97,15 @@ impl Exposure {
             .find(is_seen)
             .map_or(Ok(()), |path| Err(Problem::CellSeesSecret(path).into()))
     }
+}
+
+fn refuse_any_within<'a>(
+    mounts: &[PathBuf],
+    mut files: impl Iterator<Item = &'a Path>,
+    access: &'static str,
+) -> Result<(), Problem> {
+    let reached = files.find(|file| is_within_reach(mounts, file));
+    reached.map_or(Ok(()), |path| Err(Problem::SharedWithContainer { access, path: path.to_owned() }))
 }
 
 fn deciding_files<'a>(policy: &'a Policy, roots: &'a Roots) -> impl Iterator<Item = &'a Path> {

@@ -50,6 +50,11 @@ impl Intake {
         self.sources.join_all().await;
     }
 
+    /// Closes the sockets of a cell that goes on running, and might never stop sending.
+    pub(crate) async fn close(mut self) {
+        self.sources.shutdown().await;
+    }
+
     /// Calls `take_one` whenever the source has something, and after the cell has gone until it has nothing.
     fn watch<S, O: Outlet>(
         &mut self,
@@ -76,6 +81,8 @@ impl Intake {
                     tracing::warn!(%error, "cannot take in the cell's traffic");
                     tokio::time::sleep(PAUSE_AFTER_ERROR).await;
                 }
+                // A socket that is never empty must not keep this thread from other cells.
+                tokio::task::coop::consume_budget().await;
                 if is_paced {
                     cell_gone.run_until_cancelled(outlet.ready()).await;
                 }

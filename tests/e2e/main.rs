@@ -4,6 +4,7 @@
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod asking;
+mod attach;
 mod authoring;
 mod bounds;
 mod cell_files;
@@ -32,6 +33,7 @@ mod wire;
 fn main() -> std::process::ExitCode {
     let modules = [
         asking::tests(),
+        attach::tests(),
         authoring::tests(),
         bounds::tests(),
         cell_files::tests(),

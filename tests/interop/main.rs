@@ -12,6 +12,7 @@ mod curl;
 mod packages;
 mod parent_proxy;
 mod protocols;
+mod sandboxes;
 mod site;
 mod stand_in;
 mod trust;
@@ -25,6 +26,7 @@ fn main() -> std::process::ExitCode {
         packages::tests(),
         parent_proxy::tests(),
         protocols::tests(),
+        sandboxes::tests(),
         trust::tests(),
         credentials::tests(),
         curl::tests(), //

@@ -62,7 +62,8 @@ impl Identity {
         Ok(Self { shared: Some(shared), containers: None })
     }
 
-    pub(crate) fn unavailable() -> Self {
+    /// For a cell whose programs cannot be known.
+    pub fn unavailable() -> Self {
         Self { shared: None, containers: None }
     }
 

@@ -49,7 +49,7 @@ impl AttachedCell {
     }
 
     pub(super) fn new(state: &Path, attachment: Attachment) -> Self {
-        let path = Self::folder(state).join(format!("{}.json", attachment.name));
+        let path = saved_at(state, attachment.name.as_str());
         Self::with(path, Saved { attachment, authority: None, fingerprint: String::new(), revoked: false })
     }
 
@@ -132,9 +132,10 @@ impl AttachedCell {
             state: premises.state.clone(),
             authority: authority
                 .map_or_else(|| Authority::new(name), |saved| Authority::restore(name, &saved))?,
-            exposure: Exposure::default(),
+            exposure: Exposure::of_mounts(attachment.source.mounts(), &policy)?,
         })
         .await?;
+        prepared.plan.exposure.refuse_if_cell_sees(&prepared.terms.vault)?;
 
         let wired = attachment.source.wire(&policy).await?;
         prepared.plan.kind = attachment.source.to_string();
@@ -219,6 +220,15 @@ impl AttachedCell {
             if state.is_detached { Ok(()) } else { stored::write(&self.path, &state.saved) }
         })
     }
+}
+
+/// Keeps a cell whose sandbox is gone from coming back, when there is no gateway to detach it.
+pub(crate) fn forget(state: &Path, cell: &str) -> Result<(), GatewayError> {
+    stored::remove(&saved_at(state, cell))
+}
+
+fn saved_at(state: &Path, cell: &str) -> PathBuf {
+    AttachedCell::folder(state).join(format!("{cell}.json"))
 }
 
 fn unknowable_programs(policy: &Policy) -> Vec<String> {

@@ -16,6 +16,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
+pub(crate) use self::attached::forget;
 pub use self::attachment::{Attached, Attachment};
 use self::cells::Cells;
 use crate::control::{ControlSocket, GATEWAY_SOCKET};

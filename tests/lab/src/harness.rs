@@ -9,7 +9,7 @@ use std::{env, io, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 
-use crate::{Lab, agent, seal};
+use crate::{Lab, agent, guest, seal};
 
 const TIME_LIMIT: Duration = Duration::from_mins(3);
 
@@ -48,6 +48,7 @@ pub fn main_needing(reason: &str, cellgate: &str, modules: impl IntoIterator<Ite
         [agent::SERVE, path] => agent::serve_at(path),
         [agent::SERVE] => agent::serve(io::stdin().as_fd()),
         [seal::AS_NOBODY, command @ ..] => seal::exec_as_nobody(command),
+        [guest::UNSHARED, resolver, command @ ..] => guest::exec_unshared(resolver, command),
         ["--seal", name, folder] => seal::enter(&["--inside", name, folder]),
         ["--inside", name, folder] => run_inside(
             &tests.find(|test| test.name == *name).unwrap(),

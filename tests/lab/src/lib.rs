@@ -24,6 +24,7 @@ mod agent;
 mod cell;
 mod client;
 mod dns;
+mod guest;
 mod harness;
 mod lab;
 mod origin;
@@ -32,6 +33,7 @@ mod seal;
 
 pub use cell::Cell;
 pub use client::{Answer, Connection, Http, request};
+pub use guest::Net;
 pub use harness::{Test, main, main_needing};
 pub use lab::{Finished, KEY, Lab, Owner, Server, allow};
 pub use origin::{Body, Origin, Seen, full, streamed};

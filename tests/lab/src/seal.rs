@@ -42,7 +42,7 @@ pub(crate) fn exec_as_nobody(words: &[&str]) -> ExitCode {
     panic!("cannot start {}: {}", words[0], command.args(&words[1..]).exec());
 }
 
-fn become_in_new_user_namespace(id: u32) {
+pub(crate) fn become_in_new_user_namespace(id: u32) {
     let (user, group) = (geteuid().as_raw(), getegid().as_raw());
     unshare(CloneFlags::CLONE_NEWUSER).expect("the lab needs user namespaces: see `cellgate doctor`");
     fs::write("/proc/self/setgroups", "deny").unwrap();

@@ -1,0 +1,58 @@
+//! A cell's CA and placeholders, as the files and variables that a container is given.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use super::error::{Problem, at};
+use crate::Kit;
+
+/// Where a container finds the files.
+pub(super) const INSIDE: &str = "/run/cellgate";
+pub(super) const BUNDLE: &str = "ca-bundle.pem";
+
+pub(super) fn variables(kit: &Kit) -> Vec<(String, String)> {
+    let trust = kit.bundle_variables.iter().map(|name| (name.clone(), format!("{INSIDE}/{BUNDLE}")));
+    trust.chain(kit.variables.iter().cloned()).collect()
+}
+
+/// Writes the certificates, and the variables as a shell script. `folder` may be a pod's to change.
+pub(super) fn write(kit: &Kit, folder: &Path) -> Result<(), Problem> {
+    let export =
+        |(name, value): (String, String)| format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
+    let script: String = variables(kit).into_iter().map(export).collect();
+    [("ca.pem", &kit.ca), (BUNDLE, &kit.bundle), ("env", &script)]
+        .into_iter()
+        .try_for_each(|(name, text)| write_readable(&folder.join(name), text.as_bytes()))
+}
+
+/// The same and the placeholder files, in a new folder that only cellgate can change.
+pub(super) fn write_all(kit: &Kit, folder: &Path) -> Result<(), Problem> {
+    create_readable(folder)?;
+    for (name, content) in &kit.home_files {
+        let path = folder.join("home").join(name);
+        let mut above: Vec<&Path> = path.ancestors().skip(1).take_while(|above| *above != folder).collect();
+        above.reverse();
+        above.into_iter().try_for_each(create_readable)?;
+        write_readable(&path, content)?;
+    }
+    write(kit, folder)
+}
+
+fn create_readable(folder: &Path) -> Result<(), Problem> {
+    let created = fs::create_dir_all(folder);
+    created.and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755))).map_err(at(folder))
+}
+
+/// Never follows a link that is there already.
+pub(super) fn write_readable(path: &Path, content: &[u8]) -> Result<(), Problem> {
+    let write = || {
+        fs::remove_file(path).unwrap_or_default();
+        let mut file = File::create_new(path)?;
+        file.set_permissions(Permissions::from_mode(0o644))?;
+        file.write_all(content)?;
+        io::Result::Ok(())
+    };
+    write().map_err(at(path))
+}

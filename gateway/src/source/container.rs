@@ -1,0 +1,62 @@
+//! A container or a pod that the OCI runtime started.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use cellgate_policy_lang::Policy;
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use super::Netns;
+use super::captured::{Captured, Holder};
+use crate::error::{GatewayError, Problem};
+
+/// What `cellgate runtime` tells `serve` about a container.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Container {
+    /// Where the runtime reports.
+    socket: PathBuf,
+    /// A pod's outlasts its containers. A lone container's does not exist yet.
+    namespace: Option<Netns>,
+    /// The host's files that it is given, and whether it can write them.
+    pub(super) shared: Vec<(PathBuf, bool)>,
+    was_expected: bool,
+}
+
+impl Container {
+    pub(crate) fn alone(socket: PathBuf, shared: Vec<(PathBuf, bool)>) -> Self {
+        Self { socket, namespace: None, shared, was_expected: false }
+    }
+
+    pub(crate) fn pod(socket: PathBuf, namespace: Netns) -> Self {
+        Self { namespace: Some(namespace), ..Self::alone(socket, Vec::new()) }
+    }
+
+    /// A container's seccomp listener dies with the gateway, and cannot be had again. A pod comes
+    /// back, for the containers that will be started in it.
+    pub(super) fn expect(&mut self) -> Result<Self, Problem> {
+        if std::mem::replace(&mut self.was_expected, true) && self.namespace.is_none() {
+            return Err(Problem::ContainerOrphaned);
+        }
+        Ok(self.clone())
+    }
+
+    pub(super) fn wire(&self, policy: &Policy) -> Result<Captured, GatewayError> {
+        let namespace = self.namespace.as_ref().map(Netns::path).transpose()?;
+        let (sender, network) = oneshot::channel();
+        // Nobody receives once the cell is detached, and the network then closes.
+        let deliver = move |network| drop(sender.send(network));
+        let (reception, identity) =
+            cellgate_cell::Container::expect(&self.socket, policy, namespace, deliver)?;
+        Ok(Captured::awaited(network, identity, Holder::Container(reception)))
+    }
+}
+
+impl fmt::Display for Container {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.namespace {
+            Some(namespace) => write!(f, "pod {namespace}"),
+            None => f.write_str("container"),
+        }
+    }
+}

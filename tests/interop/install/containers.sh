@@ -1,0 +1,22 @@
+# shellcheck shell=bash
+from_debian busybox-static containernetworking-plugins cpio curl iproute2 podman runc
+from_pypi kubernetes kubernetes-validate
+
+# unpacked_from_debian NAME PACKAGE...: with whatever they lack, into $CELLGATE_TOOLS/NAME/root.
+# For packages that would start a service, change the boot loader or displace another if installed.
+unpacked_from_debian() {
+    needs_installing "$@" || return 0
+    local folder=$CELLGATE_TOOLS/$1 package lacking
+    mkdir -p "$folder/packages"
+    as_root apt-get -qq -o DPkg::Lock::Timeout=300 update
+    mapfile -t lacking < <(apt-get -s --no-install-recommends install "${@:2}" | awk '$1 == "Inst" { print $2 }')
+    (cd "$folder/packages" && apt-get -qq download "${@:2}" "${lacking[@]}" 2>/dev/null)
+    for package in "$folder"/packages/*.deb; do
+        dpkg -x "$package" "$folder/root"
+    done
+    rm -r "$folder/packages"
+    mark_installed "$@"
+}
+
+unpacked_from_debian docker docker.io containerd
+unpacked_from_debian qemu qemu-system-x86 qemu-system-data seabios linux-image-cloud-amd64

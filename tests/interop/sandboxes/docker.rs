@@ -1,0 +1,46 @@
+//! Docker, on its default bridge and on a network with its own resolver.
+
+use cellgate_lab::Lab;
+
+use super::{
+    Host, SCENE, assert_nothing_is_left, assert_refused, assert_scene, policy_for_curl, prepare,
+    write_runc_for_one_id,
+};
+
+async fn a_variable_is_all_it_takes_and_the_image_cannot_set_it(lab: Lab) {
+    prepare(&lab);
+    write_runc_for_one_id(&lab);
+    let (api, policy, host) = (lab.https(443).await, policy_for_curl(&lab), Host::new(&lab));
+    let _gateway = host.gateway(&lab);
+    let daemon = format!(
+        "env XDG_RUNTIME_DIR=/run ROOTLESSKIT_STATE_DIR=/run dockerd --rootless -H unix:///run/docker.sock \
+         --group root --storage-driver vfs --iptables=false --userland-proxy=false --add-runtime cellgate={}",
+        lab.path("bin/cellgate-runtime").display()
+    );
+    let _docker = host.start(&lab, &daemon, "docker ps");
+    let images = format!(
+        "tar -C rootfs -cf rootfs.tar .; docker import rootfs.tar plain; docker network create own
+        docker import --change 'ENV CELLGATE_POLICY={policy}' rootfs.tar choosing"
+    );
+    host.sh(&lab, &images).ok();
+    let run = |line: &str| host.sh(&lab, &format!("docker run --runtime cellgate {line}"));
+    let named = format!("-e CELLGATE_POLICY={policy}");
+
+    assert_scene(&lab, &api, &run(&format!("--rm {named} plain sh -c '{SCENE}'")).ok(), 1);
+
+    run(&format!("-d --name one --network own --read-only {named} plain sleep 170")).ok();
+    assert_scene(&lab, &api, &host.sh(&lab, &format!("docker exec one sh -c '{SCENE}'")).ok(), 2);
+    let device = host.sh(&lab, "docker exec one ip link show eth0").ok();
+    assert!(device.contains("NO-CARRIER"), "{device}");
+    let lookup = "nslookup -type=a -timeout=1 one 127.0.0.11";
+    assert_ne!(host.sh(&lab, &format!("docker exec one {lookup}")).code, Some(0));
+    host.sh(&lab, &format!("docker run --rm --network own plain {lookup}")).ok();
+    host.sh(&lab, "docker rm --force one").ok();
+
+    assert_refused(&run("--rm choosing echo started"), "an image cannot choose");
+    assert_refused(&run("--rm plain echo started"), "names no policy");
+    assert_refused(&run(&format!("--rm --network host {named} plain echo started")), "network namespace");
+    assert_nothing_is_left(&lab);
+}
+
+cellgate_lab::tests![a_variable_is_all_it_takes_and_the_image_cannot_set_it];

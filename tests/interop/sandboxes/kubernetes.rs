@@ -1,0 +1,3 @@
+pub(crate) fn tests() -> Vec<cellgate_lab::Test> {
+    vec![]
+}

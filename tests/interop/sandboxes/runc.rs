@@ -1,0 +1,137 @@
+//! The OCI runtime by itself, without root, on the configuration that `runc spec` writes.
+
+use std::fs;
+
+use cellgate_lab::{Finished, Lab};
+use serde_json::{Value, json};
+
+use super::{
+    Daemon, SCENE, assert_nothing_is_left, assert_refused, assert_scene, policy_for_curl, prepare, sh, status,
+};
+
+const RUNTIME: &str = "cellgate-runtime --root runc";
+
+/// Writes `work/config.json` for a container with a network namespace that runs `script`.
+pub(super) fn configure(lab: &Lab, script: &str, edit: impl FnOnce(&mut Value)) {
+    let mut config: Value =
+        serde_json::from_str(&sh(lab, "rm -f config.json; runc spec --rootless; cat config.json").ok())
+            .unwrap();
+    config["process"]["terminal"] = json!(false);
+    config["process"]["args"] = json!(["sh", "-c", script]);
+    config["annotations"] = json!({"cellgate.policy": lab.path("work/policy.toml")});
+    push(&mut config["linux"]["namespaces"], json!({"type": "network"}));
+    config["mounts"]
+        .as_array_mut()
+        .unwrap()
+        .retain(|mount| !mount["destination"].as_str().unwrap().starts_with("/sys"));
+    edit(&mut config);
+    lab.write("work/config.json", config.to_string());
+}
+
+pub(super) fn push(list: &mut Value, item: Value) {
+    list.as_array_mut().unwrap().push(item);
+}
+
+fn run(lab: &Lab, script: &str, edit: impl FnOnce(&mut Value)) -> Finished {
+    configure(lab, script, edit);
+    sh(lab, &format!("{RUNTIME} run one"))
+}
+
+fn start(lab: &Lab) {
+    configure(lab, "sleep 170", |_| ());
+    sh(lab, &format!("{RUNTIME} create one >/dev/null 2>&1; {RUNTIME} start one")).ok();
+}
+
+async fn curl_gets_the_key_and_its_copy_is_refused(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    let (api, _gateway) = (lab.https(443).await, Daemon::gateway(&lab));
+
+    assert_scene(&lab, &api, &run(&lab, SCENE, |_| ()).ok(), 1);
+    assert!(!fs::read_to_string(lab.path("work/config.json")).unwrap().contains("listenerPath"));
+    assert_nothing_is_left(&lab);
+
+    start(&lab);
+    assert_refused(&sh(&lab, &format!("{RUNTIME} create one")), "exists already");
+    assert_scene(&lab, &api, &sh(&lab, &format!("{RUNTIME} exec one sh -c '{SCENE}'")).ok(), 2);
+    sh(&lab, &format!("{RUNTIME} delete --force one")).ok();
+    assert_nothing_is_left(&lab);
+}
+
+async fn a_program_that_the_container_changed_or_preloads_is_not_trusted(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    let (api, _gateway) = (lab.https(443).await, Daemon::gateway(&lab));
+    let writable = |config: &mut Value| config["root"]["readonly"] = json!(false);
+    let fetch = "curl -s https://api.test/";
+
+    assert_eq!(run(&lab, fetch, writable).ok(), "ok");
+    for change in
+        ["export LD_PRELOAD=/tmp/own.so", "cat /bin/stranger > /tools/curl", "mv /bin/stranger /tools/curl"]
+    {
+        let answer = run(&lab, &format!("{change}; {fetch}"), writable).ok();
+        assert!(answer.contains("program_tainted"), "{change}: {answer}");
+    }
+    assert_eq!(api.seen().len(), 1);
+}
+
+async fn a_container_that_cannot_be_confined_does_not_start(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    assert_refused(&run(&lab, "echo started", |_| ()), "cellgate serve");
+    let _gateway = Daemon::gateway(&lab);
+    assert_eq!(run(&lab, "echo started", |_| ()).ok(), "started\n");
+
+    let share =
+        |folder: &str| json!({"destination": "/tmp", "source": lab.path(folder), "options": ["rbind"]});
+    let edits: [(&str, &dyn Fn(&mut Value)); 8] = [
+        ("names no policy", &|config| config["annotations"] = json!({})),
+        ("absent.toml", &|config| config["annotations"]["cellgate.policy"] = json!("absent")),
+        ("no policy's name", &|config| config["annotations"]["cellgate.policy"] = json!("../policy")),
+        ("host's network namespace", &|config| {
+            _ = config["linux"]["namespaces"].as_array_mut().unwrap().pop()
+        }),
+        ("CAP_NET_ADMIN", &|config| {
+            push(&mut config["process"]["capabilities"]["bounding"], json!("CAP_NET_ADMIN"))
+        }),
+        ("control socket", &|config| push(&mut config["mounts"], share("home"))),
+        ("policy.toml", &|config| push(&mut config["mounts"], share("work"))),
+        ("cannot read the container's image", &|config| {
+            config["annotations"] = json!({});
+            push(&mut config["process"]["env"], json!("CELLGATE_POLICY=any"));
+        }),
+    ];
+    for (why, edit) in edits {
+        assert_refused(&run(&lab, "echo started", edit), why);
+        assert_nothing_is_left(&lab);
+    }
+}
+
+async fn a_container_stays_closed_once_its_gateway_has_died(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    let (api, gateway) = (lab.https(443).await, Daemon::gateway(&lab));
+    let exec = || sh(&lab, &format!("{RUNTIME} exec one curl -s https://api.test/"));
+    start(&lab);
+    assert_eq!(exec().ok(), "ok");
+
+    drop(gateway);
+    assert_ne!(exec().code, Some(0));
+    let gateway = Daemon::gateway(&lab);
+    assert_ne!(exec().code, Some(0));
+    assert!(status(&lab)["cells"][0]["message"].as_str().unwrap().contains("Restart the container"));
+
+    drop(gateway);
+    sh(&lab, &format!("{RUNTIME} delete --force one")).ok();
+    let _gateway = Daemon::gateway(&lab);
+    assert_nothing_is_left(&lab);
+    start(&lab);
+    assert_eq!((exec().ok().as_str(), api.seen().len()), ("ok", 2));
+}
+
+cellgate_lab::tests![
+    curl_gets_the_key_and_its_copy_is_refused,
+    a_program_that_the_container_changed_or_preloads_is_not_trusted,
+    a_container_that_cannot_be_confined_does_not_start,
+    a_container_stays_closed_once_its_gateway_has_died,
+];
