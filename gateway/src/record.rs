@@ -118,7 +118,7 @@ impl CellLog {
 }
 
 /// For what cannot wait until the cell ends. A closed standard error must not stop the gateway.
-fn tell_owner(message: impl Display) {
+pub(crate) fn tell_owner(message: impl Display) {
     writeln!(io::stderr().lock(), "cellgate: {message}").unwrap_or_default();
 }
 

@@ -13,6 +13,7 @@ use crate::{Host, Origin, Secret, Selector};
 /// What a cell may see and do, apart from its network rules.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct CellSettings {
+    pub(crate) keys_for_run: Vec<String>,
     pub(crate) read: Vec<PathBuf>,
     pub(crate) write: Vec<PathBuf>,
     pub(crate) write_is_default: bool,
@@ -71,6 +72,11 @@ pub struct ParentProxy {
 }
 
 impl CellSettings {
+    /// The keys that were written, and that mean nothing in a sandbox that cellgate did not make.
+    pub fn keys_for_run(&self) -> &[String] {
+        &self.keys_for_run
+    }
+
     /// Paths that the cell may read, beyond the system directories and installed tools.
     pub fn read(&self) -> &[PathBuf] {
         &self.read

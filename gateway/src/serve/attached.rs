@@ -140,7 +140,7 @@ impl AttachedCell {
         let wired = attachment.source.wire(&policy).await?;
         prepared.plan.kind = attachment.source.to_string();
         let (source, mut warnings, adopt) = (prepared.plan.kind.clone(), prepared.warnings(), wired.adopt());
-        warnings.extend(adopt.is_none().then(|| unknowable_programs(&policy)).into_iter().flatten());
+        warnings.extend(without_effect(&policy, adopt.is_some()));
         self.save(|saved| {
             saved.attachment = attachment;
             saved.authority = Some(prepared.plan.authority.save());
@@ -160,7 +160,11 @@ impl AttachedCell {
     }
 
     /// Opens the cell if it is closed.
-    pub(super) async fn reload(&self, premises: &Premises) -> Result<Reloaded, GatewayError> {
+    pub(super) async fn reload(
+        &self,
+        premises: &Premises,
+        accepted: Option<&str>,
+    ) -> Result<Reloaded, GatewayError> {
         let one_at_a_time = self.running.lock().await;
         let Some(gate) = self.gate() else {
             drop(one_at_a_time);
@@ -169,11 +173,9 @@ impl AttachedCell {
                 ..Reloaded::default()
             });
         };
-        let mut reloaded = gate.reload(None).await?;
+        let mut reloaded = gate.reload(accepted).await?;
         let policy = gate.terms().policy;
-        reloaded
-            .warnings
-            .extend((!gate.knows_programs()).then(|| unknowable_programs(&policy)).into_iter().flatten());
+        reloaded.warnings.extend(without_effect(&policy, gate.knows_programs()));
         let unsaved = self.save(|saved| saved.fingerprint = fingerprint(&policy, "")).err();
         reloaded
             .warnings
@@ -231,14 +233,23 @@ fn saved_at(state: &Path, cell: &str) -> PathBuf {
     AttachedCell::folder(state).join(format!("{cell}.json"))
 }
 
-fn unknowable_programs(policy: &Policy) -> Vec<String> {
-    let warning = |rule| {
+/// A warning for each part of `policy` that cannot apply to an attached cell.
+fn without_effect(policy: &Policy, knows_programs: bool) -> Vec<String> {
+    let unmatchable = |rule| {
         format!(
             "rule `{rule}` can never match: it names programs, and this cell's cannot be known. \
              Write programs = [\"*\"]"
         )
     };
-    policy.rules_naming_programs().map(warning).collect()
+    let mut warnings: Vec<_> =
+        policy.rules_naming_programs().filter(|_| !knows_programs).map(unmatchable).collect();
+    if let keys @ [_, ..] = policy.cell().keys_for_run() {
+        warnings.push(format!(
+            "only `cellgate run` applies these keys of [cell]: {}. Set the same in the sandbox itself",
+            keys.join(", ")
+        ));
+    }
+    warnings
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ use super::{Attached, Attachment, Premises};
 use crate::control::{Desk, Order, Reply, Status, obey_among, reply};
 use crate::error::{GatewayError, Problem};
 use crate::gate::Gate;
+use crate::record::tell_owner;
 use crate::stored;
 
 /// A cell whose secret store is slow goes on opening after this, while the gateway takes orders.
@@ -87,8 +88,12 @@ impl Cells {
             }
         };
         let attached = cell.open(&self.premises, true).await;
-        if attached.is_err() {
-            self.detach(&cell).await?;
+        match &attached {
+            // A container engine shows nobody what its plugins are told.
+            Ok(Attached { warnings, .. }) => {
+                warnings.iter().for_each(|it| tell_owner(format_args!("cell {name}: warning: {it}")));
+            }
+            Err(_) => self.detach(&cell).await?,
         }
         attached
     }
@@ -117,7 +122,9 @@ impl Desk for Cells {
             (Order::Status, _) => reply(self.status()),
             (Order::Attach(attachment), _) => reply(self.attach(*attachment).await?),
             (Order::Detach { .. }, Some(cell)) => reply(self.detach(&cell).await.map(|()| true)?),
-            (Order::Reload { .. }, Some(cell)) => reply(cell.reload(&self.premises).await?),
+            (Order::Reload { accepted, .. }, Some(cell)) => {
+                reply(cell.reload(&self.premises, accepted.as_deref()).await?)
+            }
             (Order::Revoke { .. }, Some(cell)) => reply(cell.revoke()?),
             (Order::Kit { .. }, Some(cell)) => reply(cell.kit()?),
             (order, _) => obey_among(&self.gates(), order).await,

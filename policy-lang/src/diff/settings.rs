@@ -57,6 +57,7 @@ fn compare_secrets(old: &Policy, new: &Policy) -> Vec<Finding> {
 /// The structs are taken apart in full, so that a new setting cannot be left out by mistake.
 fn settings(policy: &Policy) -> BTreeSet<Setting> {
     let CellSettings {
+        keys_for_run: _,
         read,
         write,
         write_is_default,

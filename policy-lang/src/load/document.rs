@@ -98,6 +98,10 @@ impl<'a> Table<'a> {
         &self.place
     }
 
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &'a str> {
+        self.entries.keys().map(|key| &**key.get_ref())
+    }
+
     pub(crate) fn take(&mut self, key: &'static str) -> Option<Value<'a>> {
         self.known.push(key);
         self.entries.get(key).map(|node| self.value(key, node))

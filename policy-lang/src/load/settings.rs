@@ -27,6 +27,7 @@ const LARGEST_COUNT: u64 = 1 << 22;
 
 #[derive(Default)]
 pub(super) struct CellDraft {
+    keys_for_run: Vec<String>,
     read: Vec<PathBuf>,
     write: Option<Vec<PathBuf>>,
     writes_to_dot: bool,
@@ -63,6 +64,7 @@ pub(super) type Single<T> = Option<(T, Place)>;
 
 impl CellDraft {
     pub(super) fn read(&mut self, mut table: Table<'_>) {
+        self.keys_for_run.extend(table.keys().filter(|key| *key != "address_pool").map(str::to_owned));
         let path = |value: Value<'_>| value.parse(|text| paths::absolute(text, Path::new(".")));
         self.read.extend(items(&mut table, "read").filter_map(path));
         if let Some(list) = table.take("write") {
@@ -114,6 +116,7 @@ impl CellDraft {
             report.push(Mistake::new(cause, "remove one of the two").error_at(place));
         }
         CellSettings {
+            keys_for_run: distinct(self.keys_for_run),
             read: distinct(self.read),
             write: distinct(write),
             write_is_default,
