@@ -39,6 +39,9 @@ spec:
       hostNetwork: true
       hostPID: true
       dnsPolicy: ClusterFirstWithHostNet
+      # A name in a policy is tried as it is written, before any service that it might abbreviate.
+      dnsConfig:
+        options: [{name: ndots, value: "1"}]
       initContainers:
         - name: prepare-node
           image: cellgate:0.1.0
@@ -60,7 +63,7 @@ spec:
             requests: {cpu: 100m, memory: 128Mi}
           readinessProbe:
             exec:
-              command: [cellgate, status]
+              command: [sh, -c, "cellgate status --json | jq --exit-status .serving"]
           volumeMounts:
             # The plugin and the runtime name these by their paths on the node.
             - {name: state, mountPath: /var/lib/cellgate}

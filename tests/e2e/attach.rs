@@ -68,7 +68,10 @@ async fn a_users_own_namespace_is_wired_without_privilege_and_left_as_it_was(lab
     let warnings = attach(&lab, "one", &policy, &format!("--netns /proc/{}/ns/net", guest.pid())).await;
 
     assert!(warnings.contains("`by-program` can never match"), "{warnings}");
-    assert!(warnings.contains("only `cellgate run` applies these keys of [cell]: exec, write."), "{warnings}");
+    assert!(
+        warnings.contains("only `cellgate run` applies these keys of [cell]: exec, write."),
+        "{warnings}"
+    );
     assert_eq!(guest.fetch(API).await.verdict(), "200");
     assert_eq!(guest.fetch("GET https://other.test/").await.verdict(), "403 program_unknown");
     assert_eq!(guest.udp("api.test:443").send(b"x").unwrap_err().kind(), ErrorKind::PermissionDenied);

@@ -29,7 +29,6 @@ fn main() -> std::process::ExitCode {
         sandboxes::tests(),
         trust::tests(),
         credentials::tests(),
-        curl::tests(), //
     ];
     cellgate_lab::main_needing(
         "needs other programs: use tests/interop/run",

@@ -1,3 +1,174 @@
-pub(crate) fn tests() -> Vec<cellgate_lab::Test> {
-    vec![]
+//! The manifests in `deploy/kubernetes`, against Kubernetes' schemas and in a cluster of one node.
+
+use cellgate_lab::{Finished, KEY, Lab, allow};
+use serde_json::{Value, json};
+
+use super::{Daemon, Host, assert_refused, copy_deploy, prepare, sh, write_runc_for_one_id};
+
+const FETCH: &str = r#"curl -sS -H "Authorization: Bearer $OPENAI_API_KEY""#;
+
+struct Cluster<'a> {
+    lab: &'a Lab,
+    host: Host,
+    _programs: Daemon,
 }
+
+impl<'a> Cluster<'a> {
+    fn start(lab: &'a Lab) -> Self {
+        prepare(lab);
+        copy_deploy(lab);
+        write_runc_for_one_id(lab);
+        lab.write("bin/cluster", include_str!("cluster.sh"));
+        let host = Host::new(lab);
+        let programs =
+            host.start(lab, "unshare --pid --kill-child --mount-proc cluster", "test -e cluster-is-up");
+        Self { lab, host, _programs: programs }
+    }
+
+    fn kubectl(&self, line: &str) -> Finished {
+        self.host.sh(self.lab, &format!("kubectl {line}"))
+    }
+
+    fn until(&self, line: &str) -> String {
+        self.host.until(self.lab, &format!("kubectl {line}"))
+    }
+
+    /// Makes a pod that waits, from one of the examples.
+    fn create(&self, example: &str, namespace: &str, name: &str, edit: impl FnOnce(&mut Value)) -> Finished {
+        let read = format!(
+            "create --dry-run=client -o json -f deploy/kubernetes/example/pods.yaml | jq 'select(.metadata.name == \"{example}\")'"
+        );
+        let mut pod: Value = serde_json::from_str(&self.kubectl(&read).ok()).unwrap();
+        (pod["metadata"]["namespace"], pod["metadata"]["name"]) = (json!(namespace), json!(name));
+        pod["spec"]["containers"][0]["command"] = json!(["sleep", "170"]);
+        pod["spec"]["terminationGracePeriodSeconds"] = json!(1);
+        pod["spec"]["restartPolicy"] = json!("Always");
+        edit(&mut pod);
+        self.lab.write("work/pod.json", pod.to_string());
+        self.kubectl("create -f pod.json")
+    }
+
+    fn exec(&self, pod: &str, script: &str) -> Finished {
+        self.kubectl(&format!("-n agents exec {pod} -- sh -c '{script}'"))
+    }
+
+    fn order(&self, line: &str) -> String {
+        self.kubectl(&format!("-n cellgate exec daemonset/cellgate -- {line}")).ok()
+    }
+
+    fn await_gateway(&self) {
+        self.until("-n cellgate exec daemonset/cellgate -- cellgate status --json | jq -e .serving");
+    }
+
+    fn await_start(&self, pod: &str) {
+        self.until(&format!("-n agents exec {pod} -- true"));
+    }
+
+    #[track_caller]
+    fn assert_unstarted(&self, namespace: &str, pod: &str, why: &str) {
+        self.until(&format!("-n {namespace} events --for pod/{pod} | grep 'cellgate: .*{why}'"));
+        let phase = self.kubectl(&format!("-n {namespace} get pod {pod} -o jsonpath={{.status.phase}}")).ok();
+        assert_eq!(phase, "Pending");
+        self.kubectl(&format!("-n {namespace} delete pod {pod} --wait=false")).ok();
+    }
+}
+
+/// As the operator would: the manifests, the namespace `agents`, its policies and their secret.
+fn install(cluster: &Cluster<'_>) {
+    let secret =
+        "[secret.key]\nfrom = 'file:/etc/cellgate/secrets/key'\ninject = 'bearer'\nenv = 'OPENAI_API_KEY'";
+    let head = format!(
+        "version = 1\n{secret}\n[upstream]\nca_files = ['lab-ca.pem']\n\
+         [log]\notlp = 'http://collector.monitoring.svc.cluster.local:4318'\n"
+    );
+    for (name, programs) in [("model", "*"), ("curl", "curl")] {
+        let rules = [
+            "hosts = ['api.test']\nsecret = 'key'",
+            "hosts = ['search.tools.svc.cluster.local']\ninspect = true",
+        ];
+        let rules = rules.map(|rule| allow(&format!("programs = ['{programs}']\n{rule}"))).concat();
+        cluster.lab.write(&format!("work/policies/agents.{name}.toml"), head.clone() + &rules);
+    }
+    for line in [
+        "apply -f deploy/kubernetes -f deploy/kubernetes/example/namespace.yaml",
+        "-n cellgate create secret generic secrets --from-literal key=$LAB_KEY",
+        "-n cellgate create configmap policies --from-file policies --from-file ../etc/lab-ca.pem",
+        "create namespace other",
+    ] {
+        cluster.kubectl(line).ok();
+    }
+    cluster.await_gateway();
+}
+
+/// One test, because a cluster takes most of a minute to start.
+async fn pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart(lab: Lab) {
+    let (api, collector, cluster) = (lab.https(443).await, lab.http(4318).await, Cluster::start(&lab));
+    install(&cluster);
+    let by_curl = |pod: &mut Value| pod["metadata"]["annotations"]["cellgate.policy"] = json!("curl");
+    cluster.create("with-the-plugin", "agents", "plugin", |_| ()).ok();
+    cluster.create("with-the-runtime", "agents", "runtime", by_curl).ok();
+    only_pods_that_can_be_confined_start(&cluster);
+
+    let by_plugin = |url: &str| cluster.exec("plugin", &format!(". /run/cellgate/env; {FETCH} {url}"));
+    let by_runtime = || cluster.exec("runtime", &format!("{FETCH} https://api.test/"));
+    ["plugin", "runtime"].iter().for_each(|pod| cluster.await_start(pod));
+    assert_eq!([by_plugin("https://api.test/").ok(), by_runtime().ok()], ["ok"; 2]);
+    assert_eq!(cluster.exec("runtime", "curl -sS https://search.tools.svc.cluster.local/").ok(), "ok");
+    assert!(by_plugin("https://other.test/").ok().contains("host_not_allowed"));
+    assert!(by_plugin("https://10.77.0.1:6443/").ok().contains("host_not_allowed"));
+    assert!(cluster.exec("runtime", "stranger -sS https://api.test/").ok().contains("program_not_allowed"));
+
+    cluster.kubectl("-n cellgate delete pod --all").ok();
+    cluster.await_gateway();
+    assert_eq!(by_plugin("https://api.test/").ok(), "ok");
+    assert_ne!(by_runtime().code, Some(0), "its programs can no longer be told apart");
+    let script = "ctr -n k8s.io task kill --signal KILL $(kubectl -n agents get pod runtime -o json \
+                  | jq -r '.status.containerStatuses[0].containerID | ltrimstr(\"containerd://\")')";
+    cluster.host.sh(&lab, script).ok();
+    cluster.await_start("runtime");
+    assert_eq!(by_runtime().ok(), "ok");
+
+    cluster.kubectl("-n agents delete pod --all").ok();
+    cluster.until("-n cellgate exec daemonset/cellgate -- cellgate status --json | jq -e '.cells == []'");
+    let keys: Vec<String> = api.seen().iter().map(|seen| seen.header("authorization")).collect();
+    assert_eq!(keys.iter().filter(|key| **key == format!("Bearer {KEY}")).count(), 4, "{keys:?}");
+    let denied = cluster.order("cellgate log show --denied");
+    assert!(denied.contains("other.test") && denied.contains("/bin/stranger"), "{denied}");
+    assert!(collector.lines().contains(&"POST /v1/logs".to_owned()));
+}
+
+fn only_pods_that_can_be_confined_start(cluster: &Cluster<'_>) {
+    assert_refused(&cluster.create("with-the-plugin", "other", "any", |_| ()), "Label its namespace");
+    cluster.kubectl("label namespace other pod-security.kubernetes.io/enforce=baseline").ok();
+    let on_the_host = |pod: &mut Value| pod["spec"]["hostNetwork"] = json!(true);
+    assert_refused(&cluster.create("with-the-plugin", "agents", "host", on_the_host), "hostNetwork");
+
+    let lying = |pod: &mut Value| {
+        pod["metadata"]["annotations"]["io.kubernetes.cri.sandbox-namespace"] = json!("agents")
+    };
+    cluster.until("-n other get serviceaccount default");
+    cluster.create("with-the-plugin", "other", "borrower", |_| ()).ok();
+    cluster.create("with-the-runtime", "other", "liar", lying).ok();
+    cluster
+        .create("with-the-plugin", "agents", "unnamed", |pod| pod["metadata"]["annotations"] = json!({}))
+        .ok();
+    cluster.assert_unstarted("other", "borrower", "other.model.toml");
+    cluster.assert_unstarted("other", "liar", "other.model.toml");
+    cluster.assert_unstarted("agents", "unnamed", "must name a policy");
+}
+
+async fn the_manifests_fit_kubernetes_schemas_and_their_policy_is_sound(lab: Lab) {
+    copy_deploy(&lab);
+    let validate = |files: &str| sh(&lab, &format!("kubernetes-validate --strict -k 1.34 {files}"));
+    let said = validate("deploy/kubernetes/*.yaml deploy/kubernetes/example/*.yaml").ok();
+    assert_eq!(said.matches("Validated").count(), 11, "{said}");
+
+    sh(&lab, "sed s/hostPID/hostPid/ deploy/kubernetes/gateway.yaml > misspelt.yaml").ok();
+    assert_refused(&validate("misspelt.yaml"), "hostPid");
+    sh(&lab, "sed -n 's/^    //p' deploy/kubernetes/example/policies.yaml > policy.toml; cellgate policy check policy.toml").ok();
+}
+
+cellgate_lab::tests![
+    pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart,
+    the_manifests_fit_kubernetes_schemas_and_their_policy_is_sound,
+];

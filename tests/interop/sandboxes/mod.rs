@@ -1,10 +1,12 @@
 //! Sandboxes that others make: containers under runc, Podman and Docker, pods, and a virtual machine.
 
+mod cni;
 mod docker;
 mod kubernetes;
 mod podman;
 mod qemu;
 mod runc;
+mod systemd;
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -21,11 +23,20 @@ const STATE: &str = "home/.local/state/cellgate";
 const SCENE: &str =
     "curl -sS -H \"Authorization: Bearer $API_KEY\" https://api.test/; stranger -sS https://api.test/";
 
+const SERVING: &str = "cellgate status --json | jq -e .serving";
+const SERVICES: &str = "search.tools.svc.cluster.local collector.monitoring.svc.cluster.local";
+
 pub(crate) fn tests() -> Vec<Test> {
-    [docker::tests(), kubernetes::tests(), podman::tests(), qemu::tests(), runc::tests()]
-        .into_iter()
-        .flatten()
-        .collect()
+    let modules = [
+        cni::tests,
+        docker::tests,
+        kubernetes::tests,
+        podman::tests,
+        qemu::tests,
+        runc::tests,
+        systemd::tests,
+    ];
+    modules.into_iter().flat_map(|tests| tests()).collect()
 }
 
 /// A program that runs until this is dropped.
@@ -86,6 +97,12 @@ fn prepare(lab: &Lab) {
     sh(lab, script).ok();
 }
 
+/// Copies the repository's `deploy` to `work/deploy`, since the lab's user may be unable to read the checkout.
+fn copy_deploy(lab: &Lab) {
+    let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy");
+    Finished::of(Command::new("cp").arg("-r").arg(deploy).arg(lab.path("work"))).ok();
+}
+
 fn policy_for_curl(lab: &Lab) -> String {
     lab.policy(&allow("programs = ['curl']\nhosts = ['api.test']\nsecret = 'key'")).display().to_string()
 }
@@ -125,7 +142,8 @@ fn assert_nothing_is_left(lab: &Lab) {
     }
 }
 
-/// Namespaces in which the lab's user is root, and an engine can make bridges. `api.test` is reachable there.
+/// Namespaces in which the lab's user is root, and an engine can make bridges. The lab's ports 443 and 4318
+/// are reachable there, as `api.test` and as two services of a cluster.
 struct Host {
     _holder: Daemon,
     pid: u32,
@@ -133,7 +151,7 @@ struct Host {
 
 impl Host {
     fn new(lab: &Lab) -> Self {
-        let hosts = lab.write("etc/inner-hosts", "127.0.0.1 localhost api.test\n");
+        let hosts = lab.write("etc/inner-hosts", format!("127.0.0.1 localhost api.test {SERVICES}\n"));
         let script = format!(
             "ip link set lo up; mount --bind {hosts:?} /etc/hosts
             for folder in /run /var/lib; do mount -t tmpfs tmpfs $folder; done
@@ -143,9 +161,11 @@ impl Host {
         unshare.args(["--map-root-user", "--net", "--mount", "--uts", "--ipc", "sh", "-ec", &script]);
         let holder = Daemon::start(lab, "host", &mut unshare, || lab.path("work/ready").exists());
         let pid = holder.0.id();
-        let listener = Net::of(pid).within(|| std::net::TcpListener::bind("127.0.0.1:443").unwrap());
-        listener.set_nonblocking(true).unwrap();
-        tokio::spawn(relay_to_lab(tokio::net::TcpListener::from_std(listener).unwrap()));
+        for port in [443, 4318] {
+            let listener = Net::of(pid).within(|| std::net::TcpListener::bind(("127.0.0.1", port)).unwrap());
+            listener.set_nonblocking(true).unwrap();
+            tokio::spawn(relay_to_lab(tokio::net::TcpListener::from_std(listener).unwrap()));
+        }
         Self { _holder: holder, pid }
     }
 
@@ -162,6 +182,12 @@ impl Host {
         Finished::of(&mut self.command(lab, script))
     }
 
+    /// Repeats `script` until it succeeds. The harness's time limit bounds this.
+    fn until(&self, lab: &Lab, script: &str) -> String {
+        eprintln!("waiting for: {script}");
+        self.sh(lab, &format!("until output=$({script}); do sleep 0.3; done; printf %s \"$output\"")).ok()
+    }
+
     /// Starts a program, and waits until the script `probe` succeeds.
     fn start(&self, lab: &Lab, line: &str, probe: &str) -> Daemon {
         let (name, mut command) =
@@ -170,14 +196,14 @@ impl Host {
     }
 
     fn gateway(&self, lab: &Lab) -> Daemon {
-        self.start(lab, "cellgate serve", "cellgate status --json | grep '\"serving\":true'")
+        self.start(lab, "cellgate serve", SERVING)
     }
 }
 
 #[expect(clippy::disallowed_methods, reason = "the test dials its own origin")]
 async fn relay_to_lab(listener: tokio::net::TcpListener) {
     while let Ok((mut inner, _)) = listener.accept().await {
-        let mut outer = tokio::net::TcpStream::connect("127.0.0.1:443").await.unwrap();
+        let mut outer = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         tokio::spawn(async move { tokio::io::copy_bidirectional(&mut inner, &mut outer).await });
     }
 }

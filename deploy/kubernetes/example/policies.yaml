@@ -8,6 +8,9 @@ data:
   agents.model.toml: |
     version = 1
 
+    [log]
+    otlp = "http://collector.monitoring.svc.cluster.local:4318"
+
     [secret.openai]
     from = "file:/etc/cellgate/secrets/openai"
     inject = "bearer"

@@ -1,4 +1,5 @@
 # Wired by the CNI plugin alone, which puts the CA and the placeholders in the volume named `cellgate`.
+# On a node that has no plugin yet the volume stays empty, and the command stops at its first word.
 apiVersion: v1
 kind: Pod
 metadata:

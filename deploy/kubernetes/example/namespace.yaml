@@ -1,0 +1,17 @@
+# A namespace whose pods are all cells. List it in the DaemonSet's REQUIRED_NAMESPACES.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: agents
+  labels:
+    pod-security.kubernetes.io/enforce: baseline
+---
+# Cells do not use the pod network. This closes a pod that starts on a new node before the plugin is there.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: only-through-cellgate
+  namespace: agents
+spec:
+  podSelector: {}
+  policyTypes: [Ingress, Egress]
