@@ -6,6 +6,7 @@ from pathlib import Path
 
 import cost
 import endurance
+import soak
 import startup
 from lab import Lab
 
@@ -17,12 +18,19 @@ def main() -> None:
     parser.add_argument(
         "--endurance", action="store_true", help="instead: 4 GB each way, and a stream silent for 610 s"
     )
+    parser.add_argument(
+        "--soak", type=int, nargs="?", const=1_000_000, metavar="N", help="instead: N mixed requests (a million)"
+    )
     options = parser.parse_args()
+    if options.soak is not None and options.soak < soak.FEWEST:
+        parser.error(f"--soak needs at least {soak.FEWEST} requests, to make some of each kind in each round")
 
     with tempfile.TemporaryDirectory(prefix="cellgate-bench-") as folder:
         lab = Lab(Path(folder), options.cellgate.resolve())
         if options.endurance:
             endurance.report(lab)
+        elif options.soak:
+            soak.report(lab, options.soak)
         else:
             cost.report(lab, options.rounds)
             startup.report(lab)

@@ -14,6 +14,8 @@ mod channel;
 mod doctor;
 mod environment;
 mod error;
+#[cfg(fuzzing)]
+mod fuzzing;
 mod identity;
 mod init;
 mod limits;
@@ -32,6 +34,8 @@ pub use attach::{AttachError, Container, Interface, Namespace, OciConfig, OciPro
 pub use cell::{Cell, Declaration, Inbound};
 pub use doctor::{Check, Finding, examine_host};
 pub use error::{CellError, Step};
+#[cfg(fuzzing)]
+pub use fuzzing::parse_as_everything;
 pub use identity::Identity;
 pub use neighbours::{can_see, share_a_network};
 pub use network::{Capture, DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo};

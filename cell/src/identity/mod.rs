@@ -102,3 +102,8 @@ impl Identity {
         marks.lock().peek(mark).map_or(Caller::Unmarked, Caller::Known)
     }
 }
+
+#[cfg(fuzzing)]
+pub(crate) fn parse_any(input: &[u8]) {
+    thread::Stat::parse(input);
+}

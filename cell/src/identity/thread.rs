@@ -161,7 +161,7 @@ impl Stat {
         line.get(..length).and_then(Self::parse).ok_or(io::ErrorKind::InvalidData.into())
     }
 
-    fn parse(line: &[u8]) -> Option<Self> {
+    pub(super) fn parse(line: &[u8]) -> Option<Self> {
         // The second field is a name that the process chooses, and may hold anything.
         let after_name = str::from_utf8(line.rsplit(|&byte| byte == b')').next()?).ok()?;
         let fields: Vec<&str> = after_name.split_ascii_whitespace().collect();

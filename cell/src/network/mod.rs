@@ -194,3 +194,9 @@ fn octets(address: IpAddr) -> Vec<u8> {
         IpAddr::V6(address) => address.octets().into(),
     }
 }
+
+#[cfg(fuzzing)]
+pub(crate) fn parse_any(input: &[u8]) {
+    refused::destination(input);
+    netlink::messages(input).for_each(|(kind, body)| _ = netlink::attribute(body, kind));
+}

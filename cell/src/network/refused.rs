@@ -92,7 +92,7 @@ pub(super) fn subscribe(socket: &OwnedFd, group: u16) -> io::Result<()> {
     netlink::request(socket, &[netlink::message(CONFIGURE, 0, &header, &settings)])
 }
 
-fn destination(packet: &[u8]) -> Option<SocketAddr> {
+pub(super) fn destination(packet: &[u8]) -> Option<SocketAddr> {
     let first = packet.first()?;
     let (address, protocol, header_length) = match first >> 4 {
         4 => (IpAddr::from(field::<4>(packet, 16)?), packet.get(9)?, usize::from(first & 0xf) * 4),

@@ -172,3 +172,11 @@ impl Programs {
         })
     }
 }
+
+#[cfg(fuzzing)]
+pub(crate) fn parse_any(input: &[u8]) {
+    elf::loader_of(input);
+    script::split_first_line(input);
+    let variable = std::os::unix::ffi::OsStringExt::from_vec(input.to_vec());
+    taint::by_environment(&[variable], script::Language::of_interpreter("node".as_ref()), &Layout::system());
+}

@@ -125,6 +125,10 @@ fn first_line(script: &Path) -> Option<(PathBuf, String)> {
         .take(FIRST_LINE_LIMIT)
         .read_to_end(&mut start)
         .ok()?;
+    split_first_line(&start)
+}
+
+pub(super) fn split_first_line(start: &[u8]) -> Option<(PathBuf, String)> {
     let text = String::from_utf8_lossy(start.strip_prefix(b"#!")?);
     let line = text.lines().next()?.trim();
     let (program, argument) = line.split_once([' ', '\t']).unwrap_or((line, ""));

@@ -66,7 +66,7 @@ impl HostMounts {
         Ok(Self::parse(&fs::read(path).at(path).during(Step::Plan)?))
     }
 
-    fn parse(table: &[u8]) -> Self {
+    pub(super) fn parse(table: &[u8]) -> Self {
         let mount = |line: &[u8]| {
             let mut fields = line.split(|&byte| byte == b' ').skip(2);
             Some(HostMount {

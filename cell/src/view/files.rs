@@ -139,7 +139,7 @@ fn git_identity() -> Option<String> {
     (!lines.is_empty()).then(|| format!("[user]\n{lines}"))
 }
 
-fn identity_lines(settings: &str) -> String {
+pub(super) fn identity_lines(settings: &str) -> String {
     let mut in_user = false;
     let mut lines = String::new();
     for line in settings.lines().map(str::trim) {

@@ -52,3 +52,11 @@ pub(crate) fn copy_tree(path: &Path) -> io::Result<OwnedFd> {
         | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
     Ok(rustix::mount::open_tree(rustix::fs::CWD, path, flags)?)
 }
+
+#[cfg(fuzzing)]
+pub(crate) fn parse_any(input: &[u8]) {
+    let text = String::from_utf8_lossy(input);
+    aliases::HostMounts::parse(input);
+    git_config::entries(&text).for_each(drop);
+    assert!(files::identity_lines(&text).lines().all(|line| line.starts_with('\t')));
+}
