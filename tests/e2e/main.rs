@@ -18,6 +18,7 @@ mod faults;
 mod gateway;
 mod live;
 mod main_job;
+mod one_reading;
 mod pass_through;
 mod pool;
 mod promises;
@@ -46,6 +47,7 @@ fn main() -> std::process::ExitCode {
         faults::tests(),
         live::tests(),
         main_job::tests(),
+        one_reading::tests(),
         pass_through::tests(),
         pool::tests(),
         promises::tests(),
