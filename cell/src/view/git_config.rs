@@ -1,12 +1,13 @@
-//! Reads git's settings, as git itself writes them: a section or a key on each line.
+//! Reads git's settings: on each line a section, a key, or one after the other.
 
 /// The section and key, in lower case, and the value, of each setting.
 pub(super) fn entries(text: &str) -> impl Iterator<Item = (String, String, &str)> {
     let mut section = String::new();
-    text.lines().map(str::trim).filter_map(move |line| {
+    text.lines().map(str::trim).filter_map(move |mut line| {
         if let Some(header) = line.strip_prefix('[') {
-            section = header.split([']', ' ']).next()?.to_ascii_lowercase();
-            return None;
+            let (name, rest) = header.split_at(header.find([']', ' '])?);
+            section = name.to_ascii_lowercase();
+            line = rest.split_once(if rest.starts_with(']') { "]" } else { "\"]" })?.1;
         }
         let (key, value) = line.split_once('=')?;
         let value = match value.trim_start().strip_prefix('"') {
@@ -15,4 +16,18 @@ pub(super) fn entries(text: &str) -> impl Iterator<Item = (String, String, &str)
         };
         (!value.is_empty()).then(|| (section.clone(), key.trim().to_ascii_lowercase(), value))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_found_below_its_section_and_beside_it() {
+        let text =
+            "[Core]\n\thooksPath = a # note\n[core] worktree = \"b;\"\n[includeIf \"gitdir:[x]=\"] path=c";
+        let found: Vec<_> =
+            entries(text).map(|(section, key, value)| format!("{section}.{key}={value}")).collect();
+        assert_eq!(found, ["core.hookspath=a", "core.worktree=b;", "includeif.path=c"]);
+    }
 }
