@@ -1,6 +1,6 @@
 //! `upload_limit`, and the fixed limits on what a cell sends: each is named when it is passed.
 
-use cellgate_lab::{Http, Lab, allow, full, request, streamed};
+use cellgate_lab::{Answer, Http, Lab, allow, full, request, streamed};
 use http::{HeaderMap, Response};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -122,7 +122,7 @@ async fn a_client_hello_may_be_large_but_not_endless(lab: Lab) {
         origin.read_to_end(&mut arrived).await.unwrap_or_default();
         assert_eq!(arrived.len(), arrives);
     }
-    until("it was refused", || lab.decisions().iter().any(|decision| decision.starts_with("deny"))).await;
+    until("the limit was named", || limit_named(&lab, "65536 bytes")).await;
 }
 
 async fn names_run_out_with_the_pool_and_those_given_stay(lab: Lab) {
@@ -132,6 +132,7 @@ async fn names_run_out_with_the_pool_and_those_given_stay(lab: Lab) {
     cell.resolve("api.test").unwrap();
     let given = (0..300).take_while(|number| cell.resolve(&format!("n{number}.test")).is_ok()).count();
     assert_eq!(given, 253);
+    until("the limit was named", || limit_named(&lab, "254 names")).await;
     assert_eq!((cell.fetch("GET https://api.test/").await.verdict(), api.seen().len()), ("200".into(), 1));
 }
 
@@ -165,6 +166,31 @@ async fn connections_past_the_limit_are_refused(lab: Lab) {
     held.drain(..).for_each(|stream| stream.set_zero_linger().unwrap());
 }
 
+async fn a_body_inflates_to_any_size_but_only_in_a_bounded_window(lab: Lab) {
+    const BLOCKS: usize = 100;
+    const BLOCK_BYTES: u32 = 128 << 10;
+    // A zstd frame (RFC 8878) whose window is 2 to the power that the path gives. Each block repeats one byte.
+    let compressed = async |request: http::Request<_>| {
+        let window_log: u8 = request.uri().path().trim_start_matches('/').parse().unwrap();
+        let mut frame = vec![0x28, 0xb5, 0x2f, 0xfd, 0, (window_log - 10) << 3];
+        for number in 1..=BLOCKS {
+            frame.extend(&(BLOCK_BYTES << 3 | 2 | u32::from(number == BLOCKS)).to_le_bytes()[..3]);
+            frame.push(b'.');
+        }
+        Response::builder().header("content-encoding", "zstd").body(full(frame)).unwrap()
+    };
+    lab.https_with(443, &Http::BOTH, compressed).await;
+    let cell = lab.start(&allow("hosts = ['api.test']\nsecret = 'key'"));
+
+    for (window_log, length) in [(23, Some(BLOCKS * BLOCK_BYTES as usize)), (24, None)] {
+        let sent = request(&format!("GET https://api.test/{window_log}"), &[("accept-encoding", "zstd")], "");
+        let response = cell.connect("https://api.test/", Http::V1).await.begin(sent).await.unwrap();
+        assert_eq!(Answer::read(response).await.ok().map(|answer| answer.body.len()), length);
+    }
+    cell.finish();
+    assert_eq!(lab.log().iter().filter(|record| record["broken"] == true).count(), 1);
+}
+
 cellgate_lab::tests![
     a_reader_takes_in_any_amount_and_sends_little_by_any_field,
     a_name_past_the_limit_is_not_even_looked_up,
@@ -174,4 +200,5 @@ cellgate_lab::tests![
     names_run_out_with_the_pool_and_those_given_stay,
     streams_past_the_limit_wait_their_turn,
     connections_past_the_limit_are_refused,
+    a_body_inflates_to_any_size_but_only_in_a_bounded_window,
 ];

@@ -120,7 +120,9 @@ async fn a_cell_ends_with_its_lifetime(lab: Lab) {
 async fn doctor_says_which_limits_hold(lab: Lab) {
     let report = Finished::of(&mut lab.cellgate(&["doctor"])).ok();
     assert!(report.contains("note    limit memory: an rlimit holds each process"), "{report}");
-    assert!(report.contains("ok      limit processes\n"), "{report}");
+    for subject in ["processes", "processors", "scratch space and lifetime", "which programs start"] {
+        assert!(report.contains(&format!("ok      limit {subject}\n")), "{report}");
+    }
 }
 
 cellgate_lab::tests![

@@ -257,6 +257,23 @@ async fn where_programs_cannot_be_known_only_rules_for_all_apply(lab: Lab) {
     }
 }
 
+async fn a_connection_keeps_its_program_after_an_exit(lab: Lab) {
+    let _api = lab.http(80).await;
+    copy_bash(&lab, "bin/tool");
+    let connect = "-c 'exec 3<>/dev/tcp/api.test/80; kill -KILL $$'";
+    let script = format!("for n in $(seq 50); do tool {connect} & bash {connect} & done; wait");
+    lab.run(&rule_for("'tool'"), &["sh", "-c", &script]).ok();
+
+    let log = lab.log();
+    let count = |program: &str, decision: &str| {
+        let is_by = |path: &str| path.ends_with(program);
+        log.iter()
+            .filter(|it| it["decision"] == decision && it["program"].as_str().is_some_and(is_by))
+            .count()
+    };
+    assert_eq!([count("/tool", "allow"), count("/bash", "deny"), count("/bash", "allow")], [50, 50, 0]);
+}
+
 cellgate_lab::tests![
     the_file_counts_and_not_its_name,
     a_name_never_means_a_file_that_the_cell_can_write,
@@ -269,4 +286,5 @@ cellgate_lab::tests![
     children_are_those_that_the_program_itself_started,
     a_shim_stands_for_each_installed_version,
     where_programs_cannot_be_known_only_rules_for_all_apply,
+    a_connection_keeps_its_program_after_an_exit,
 ];

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cellgate_lab::{KEY, Lab, Owner, allow};
+use cellgate_lab::{Finished, KEY, Lab, Owner, allow};
 use serde_json::Value;
 
 /// The last name in a path field.
@@ -143,6 +143,11 @@ async fn programs_files_and_traffic_come_in_the_order_they_happened(lab: Lab) {
     let events: Vec<&str> = events.filter(|event| !["connection", "outcome"].contains(event)).collect();
     assert_eq!(events, ["start", "policy", "exec", "file", "request", "file", "exec", "stop"]);
     assert_eq!(api.seen().len(), 1);
+
+    let shown = Finished::of(&mut lab.cellgate(&["log", "show", "../home/cell.jsonl"])).ok();
+    let places =
+        [" exec ", "/before", "GET api.test:80/", "/after", " ended "].map(|words| shown.find(words));
+    assert!(places[0].is_some() && places.is_sorted(), "{shown}");
 }
 
 async fn a_flood_is_recorded_whole_or_owned_up_to(lab: Lab) {

@@ -131,6 +131,29 @@ async fn node_options_taint_a_named_script(lab: Lab) {
     assert_eq!(api.seen().len(), 1);
 }
 
+async fn tools_in_a_virtual_environment_and_node_modules_work_until_they_change(lab: Lab) {
+    let api = lab.https(443).await;
+    let python = lab.path("work/.venv/bin/python").display().to_string();
+    outside(&lab, "python3 -m venv --without-pip .venv");
+    lab.write(
+        "work/.venv/bin/fetch",
+        format!("#!{python}\nimport urllib.request\nurllib.request.urlopen('https://api.test/')\n"),
+    );
+    lab.write(
+        "work/node_modules/fetch/cli.js",
+        "#!/usr/bin/env node\nrequire('https').get('https://api.test/', it => it.resume())\n",
+    );
+    outside(&lab, "mkdir node_modules/.bin; ln -s ../fetch/cli.js node_modules/.bin/fetch");
+
+    for tool in ["./.venv/bin/fetch", "./node_modules/.bin/fetch"] {
+        let policy = allow(&format!("programs = ['{tool}']\nhosts = ['api.test']"));
+        assert_eq!(lab.run(&policy, &[tool]).stderr, "");
+        let changed = lab.run(&policy, &["sh", "-c", &format!("echo >> {tool}; {tool}")]);
+        assert!(changed.stderr.contains("program_tainted"), "{changed:?}");
+    }
+    assert_eq!(api.seen().len(), 2);
+}
+
 cellgate_lab::tests![
     the_four_checks_pass_and_the_log_is_out_of_reach,
     git_commits_and_its_hooks_and_settings_stay_the_owners,
@@ -139,4 +162,5 @@ cellgate_lab::tests![
     exec_covers_a_tools_helpers,
     a_program_without_a_c_library_is_recorded_too,
     node_options_taint_a_named_script,
+    tools_in_a_virtual_environment_and_node_modules_work_until_they_change,
 ];
