@@ -1,8 +1,10 @@
 //! `cellgate pending`, `approve` and `reject`.
 
-use cellgate_gateway::{Control, Question};
+use std::path::PathBuf;
 
-use crate::output::{Outcome, print, print_json, print_table};
+use cellgate_gateway::{Control, PolicySource, Question};
+
+use crate::output::{Outcome, print, print_json, print_table, say};
 
 #[derive(clap::Args)]
 pub(crate) struct PendingArgs {
@@ -23,6 +25,22 @@ pub(crate) struct AnswerArgs {
     once: bool,
 }
 
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("terms").multiple(true).conflicts_with_all(["always", "once"]))]
+pub(crate) struct ApproveArgs {
+    #[command(flatten)]
+    answer: AnswerArgs,
+    /// For a machine that asks to join: the policy of every cell on it
+    #[arg(long, value_name = "FILE", group = "terms")]
+    policy: Option<PathBuf>,
+    /// For a machine: add a built-in policy
+    #[arg(long, value_name = "NAME", group = "terms")]
+    preset: Vec<String>,
+    /// For a machine: append its records here [default: logs/MACHINE.jsonl in the state directory]
+    #[arg(long, value_name = "FILE", requires = "terms")]
+    log: Option<PathBuf>,
+}
+
 pub(crate) fn pending(args: &PendingArgs) -> Outcome {
     let questions = Control::new()?.pending()?;
     if args.json {
@@ -32,20 +50,33 @@ pub(crate) fn pending(args: &PendingArgs) -> Outcome {
         return print("Nothing awaits an answer.\n");
     }
     let row = |question: &Question| {
-        let (cell, about) = (question.cell.clone().unwrap_or_default(), &question.about);
-        [about.id.clone(), cell, about.count.to_string(), about.waiting.to_string(), question.to_string()]
+        let (tried, held) = match question {
+            Question::Traffic { about, .. } => (about.count.to_string(), about.waiting.to_string()),
+            _ => ("-".to_owned(), "-".to_owned()),
+        };
+        [question.id().to_owned(), question.asker().to_owned(), tried, held, question.to_string()]
     };
-    let heading = ["ID", "CELL", "TRIED", "HELD", "ASKS FOR"].map(str::to_owned);
+    let heading = ["ID", "FROM", "TRIED", "HELD", "ASKS FOR"].map(str::to_owned);
     print_table(&[heading].into_iter().chain(questions.iter().map(row)).collect::<Vec<_>>())
+}
+
+pub(crate) fn approve(args: ApproveArgs) -> Outcome {
+    if args.policy.is_none() && args.preset.is_empty() {
+        return answer(&args.answer, true);
+    }
+    let policy = PolicySource::new(args.policy, args.preset);
+    let admitted = Control::new()?.admit(&args.answer.id, &policy, args.log.as_deref())?;
+    admitted.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    print(format_args!("{} is approved; its log is {}\n", admitted.name, admitted.log.display()))
 }
 
 pub(crate) fn answer(args: &AnswerArgs, approves: bool) -> Outcome {
     let question = Control::new()?.answer(&args.id, approves, args.always)?;
-    let extent = match (approves, args.always, question.about.waiting) {
-        (_, true, _) => " for the cell's life",
-        (true, false, 0) => " for the next attempt",
-        (true, false, _) => " once",
-        (false, false, _) => "",
+    let extent = match &question {
+        Question::Traffic { .. } if args.always => " for the cell's life",
+        Question::Traffic { about, .. } if approves && about.waiting == 0 => " for the next attempt",
+        _ if approves => " once",
+        _ => "",
     };
     print(format_args!("{}{extent}: {question}\n", if approves { "approved" } else { "rejected" }))
 }

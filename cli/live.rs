@@ -1,6 +1,6 @@
 //! `cellgate status`, `reload` and `revoke`: the owner's hold on cells that are running.
 
-use cellgate_gateway::{CellStatus, Control};
+use cellgate_gateway::{CellStatus, Control, MachineStatus};
 use cellgate_policy_lang::printable;
 
 use crate::output::{Outcome, counted, print, print_json, print_table, say};
@@ -14,7 +14,8 @@ pub(crate) struct StatusArgs {
 
 #[derive(clap::Args)]
 pub(crate) struct ReloadArgs {
-    /// The cell's name
+    /// The name of a cell or of a paired machine
+    #[arg(value_name = "CELL|MACHINE")]
     cell: String,
     /// Take a wider policy from a file that the cell could have written. The refusal gives this value
     #[arg(long, value_name = "FINGERPRINT")]
@@ -34,17 +35,30 @@ pub(crate) fn status(args: &StatusArgs) -> Outcome {
     if args.json {
         return print_json(&status);
     }
-    if status.cells.is_empty() {
+    if !status.cells.is_empty() {
+        let heading = ["CELL", "STATE", "SOURCE", "OPEN", "ALLOWED", "REFUSED", "PENDING", "POLICY"];
+        print_table(&[vec![heading.map(str::to_owned)], status.cells.iter().map(row).collect()].concat())?;
+    } else if status.machines.is_empty() {
         let gateway = if status.serving { "The gateway is serving, and no" } else { "No" };
-        return print(format_args!("{gateway} cell is running.\n"));
+        print(format_args!("{gateway} cell is running.\n"))?;
     }
-    let heading =
-        ["CELL", "STATE", "SOURCE", "OPEN", "ALLOWED", "REFUSED", "PENDING", "POLICY"].map(str::to_owned);
-    print_table(&[heading].into_iter().chain(status.cells.iter().map(row)).collect::<Vec<_>>())?;
-    for cell in &status.cells {
+    if !status.machines.is_empty() {
+        print(if status.cells.is_empty() { "" } else { "\n" })?;
+        let heading = ["MACHINE", "STATE", "CELLS", "ALLOWED", "REFUSED", "LAST SEEN", "POLICY"];
+        let rows = status.machines.iter().map(machine_row).collect();
+        print_table(&[vec![heading.map(str::to_owned)], rows].concat())?;
+    }
+    for cell in status.cells.iter().chain(status.machines.iter().flat_map(|machine| &machine.traffic)) {
         cell.message.iter().try_for_each(|why| print(format_args!("\n{} is closed: {why}\n", cell.name)))?;
     }
-    Ok(())
+    status.pairing_url.iter().try_for_each(|url| print(format_args!("\nMachines pair with {url}\n")))
+}
+
+fn machine_row(machine: &MachineStatus) -> [String; 7] {
+    let [.., allowed, refused, _, policy] = machine.traffic.as_ref().map(row).unwrap_or_default();
+    let (state, last_seen) =
+        (machine.state.as_str().to_owned(), machine.last_seen.clone().unwrap_or_default());
+    [machine.name.clone(), state, machine.cells.len().to_string(), allowed, refused, last_seen, policy]
 }
 
 fn row(cell: &CellStatus) -> [String; 8] {

@@ -12,6 +12,7 @@ mod live;
 mod log;
 mod manual;
 mod output;
+mod pair;
 mod policy;
 mod run;
 mod runtime;
@@ -62,6 +63,8 @@ enum Command {
     Detach(attach::DetachArgs),
     /// Be the OCI runtime of Docker, Podman or containerd: runc, with each container in a cell
     Runtime(runtime::Args),
+    /// Ask a gateway to take this machine on, so that its cells need no secret here
+    Pair(pair::Args),
     /// List the cells that are running
     Status(live::StatusArgs),
     /// Read a running cell's policy again, and cut the connections that it forbids
@@ -71,7 +74,7 @@ enum Command {
     /// List what awaits your answer
     Pending(approvals::PendingArgs),
     /// Say yes to something that `pending` lists
-    Approve(approvals::AnswerArgs),
+    Approve(approvals::ApproveArgs),
     /// Say no to something that `pending` lists
     Reject(approvals::AnswerArgs),
     /// Print a shell's completion script
@@ -101,11 +104,12 @@ fn main() -> ExitCode {
             Command::Env(args) => conclude(attach::env(&args)),
             Command::Detach(args) => conclude(attach::detach(&args)),
             Command::Runtime(args) => runtime::run(args),
+            Command::Pair(args) => conclude(pair::run(args)),
             Command::Status(args) => conclude(live::status(&args)),
             Command::Reload(args) => conclude(live::reload(args)),
             Command::Revoke(args) => conclude(live::revoke(&args)),
             Command::Pending(args) => conclude(approvals::pending(&args)),
-            Command::Approve(args) => conclude(approvals::answer(&args, true)),
+            Command::Approve(args) => conclude(approvals::approve(args)),
             Command::Reject(args) => conclude(approvals::answer(&args, false)),
             Command::Completions(args) => manual::completions(args, Cli::command()),
             Command::Man(args) => manual::man(args, Cli::command()),

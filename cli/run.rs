@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use cellgate_gateway::{CellName, PolicySource, Report, Run, RunOptions};
+use cellgate_gateway::{CellName, PairingUrl, PolicySource, Report, Run, RunOptions};
 use cellgate_policy_lang::printable;
 
 use crate::output::{self, say};
@@ -27,6 +27,9 @@ pub(crate) struct Args {
     /// Append the records here [default: logs/CELL.jsonl in the state directory]
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
+    /// Use a gateway that this machine is paired with. It holds the policy, the secrets and the log
+    #[arg(long, value_name = "URL", conflicts_with_all = ["policy", "preset", "log", "ask_timeout", "notify"])]
+    gateway: Option<PairingUrl>,
     #[command(flatten)]
     asking: AskingArgs,
     /// The command and its arguments
@@ -35,13 +38,14 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
-    if args.policy.is_none() && args.preset.is_empty() {
+    if args.policy.is_none() && args.preset.is_empty() && args.gateway.is_none() {
         say("no --policy or --preset was given, so the cell can reach nothing");
     }
     let mut options = RunOptions::new(PolicySource::new(args.policy, args.preset), args.command);
     options.asking = args.asking.into();
     options.name = args.name;
     options.log = args.log;
+    options.gateway = args.gateway;
 
     let run = match Run::prepare(options) {
         Ok(run) => run,
@@ -74,10 +78,8 @@ fn summarize(report: &Report) {
     if total > shown {
         say(format_args!("and {} more", total - shown));
     }
-    if total > 0 {
-        say(format_args!("the log is {}", printable(&report.log.to_string_lossy())));
+    if let Some(log) = report.log.as_ref().filter(|_| total > 0) {
+        say(format_args!("the log is {}", printable(&log.to_string_lossy())));
     }
-    if let Some(failure) = &report.failure {
-        say(failure);
-    }
+    report.warning.iter().chain(&report.failure).for_each(say);
 }

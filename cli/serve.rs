@@ -11,6 +11,9 @@ use crate::output::{UNUSABLE, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// Also accept paired machines here; `cellgate status` then shows the URL to pair with
+    #[arg(long, value_name = "ADDR:PORT")]
+    pairing: Option<SocketAddr>,
     /// Offer Prometheus metrics at http://ADDR:PORT/metrics
     #[arg(long, value_name = "ADDR:PORT")]
     metrics: Option<SocketAddr>,
@@ -43,6 +46,7 @@ impl From<AskingArgs> for Asking {
 pub(crate) fn run(args: Args) -> ExitCode {
     let mut options = ServeOptions::default();
     options.asking = args.asking.into();
+    options.pairing = args.pairing;
     options.metrics = args.metrics;
     options.grace = args.grace.unwrap_or(options.grace);
     let gateway = match Gateway::start(options) {

@@ -63,7 +63,7 @@ pub struct Record<'a> {
     pub seq: u64,
     /// RFC 3339, in UTC, to the millisecond.
     pub time: Cow<'a, str>,
-    /// The cell's name.
+    /// The cell's name, or `MACHINE/CELL`. Left empty, it becomes the log's own.
     pub cell: Cow<'a, str>,
     /// What the record is about.
     pub event: Event,
@@ -145,6 +145,12 @@ pub struct Record<'a> {
     /// In `start`, the paired machine that the cell is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub machine: Option<Cow<'a, str>>,
+    /// In an event that a paired machine reported, a random id of the `run` that it belongs to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<Cow<'a, str>>,
+    /// The number that the machine gave the event, from 1 in each run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_seq: Option<u64>,
     /// The id of the question that was put to the owner about this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub question: Option<Cow<'a, str>>,

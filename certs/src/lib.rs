@@ -5,6 +5,7 @@
 mod authority;
 mod java;
 mod nss;
+mod peer;
 mod roots;
 mod trust;
 
@@ -12,6 +13,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 pub use authority::Authority;
+pub use peer::PeerKey;
 pub use roots::Roots;
 use rustls::crypto::CryptoProvider;
 pub use trust::Trust;

@@ -72,7 +72,11 @@ impl Roots {
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = CertificateDer<'static>> {
-        CertificateDer::pem_slice_iter(&self.system).flatten().chain(self.private.iter().cloned())
+        self.of_the_system().chain(self.private.iter().cloned())
+    }
+
+    pub(crate) fn of_the_system(&self) -> impl Iterator<Item = CertificateDer<'static>> {
+        CertificateDer::pem_slice_iter(&self.system).flatten()
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 
 use crate::roots::SYSTEM_BUNDLES;
 use crate::{Authority, CertError, Roots, java, nss};
@@ -61,8 +62,19 @@ impl Trust {
     /// Extends each trust store on this machine with the owner's roots and the cell's authority.
     /// The store for browsers lies in the cell's home, which is otherwise left empty.
     pub fn new(authority: &Authority, roots: &Roots, for_browsers: bool) -> Result<Self, CertError> {
-        let added = || [authority.certificate()].into_iter().chain(&roots.private);
-        let additions = to_pem(added()).into_bytes();
+        Self::adding(&Self::additions(authority, roots), roots, for_browsers)
+    }
+
+    /// What a cell must trust beyond its system's roots, as PEM.
+    pub fn additions(authority: &Authority, roots: &Roots) -> String {
+        to_pem([authority.certificate()].into_iter().chain(&roots.private))
+    }
+
+    /// As [`Self::new`], for a cell whose authority is on another machine.
+    pub fn adding(additions: &str, roots: &Roots, for_browsers: bool) -> Result<Self, CertError> {
+        let additions = additions.as_bytes().to_vec();
+        let added: Vec<CertificateDer<'static>> =
+            CertificateDer::pem_slice_iter(&additions).flatten().collect();
         let bundle = [&*roots.system, b"\n".as_slice(), &additions].concat();
 
         let mut files: Vec<(PathBuf, Vec<u8>)> = vec![(ADDITIONS.into(), additions)];
@@ -70,11 +82,11 @@ impl Trust {
 
         let keystores = java::keystore_paths();
         if !keystores.is_empty() {
-            let keystore = java::keystore(roots.all().chain([authority.certificate().clone()]));
+            let keystore = java::keystore(roots.of_the_system().chain(added.iter().cloned()));
             files.extend(keystores.into_iter().map(|path| (path, keystore.clone())));
         }
 
-        let browsers = for_browsers.then(|| nss::database(added())).transpose()?;
+        let browsers = for_browsers.then(|| nss::database(added.iter())).transpose()?;
         let home_files = browsers.map(|database| (nss::DATABASE.into(), database)).into_iter().collect();
         let variables = VARIABLES.map(|(name, path)| (name.to_owned(), path.to_owned())).into();
         Ok(Self { files, home_files, variables })

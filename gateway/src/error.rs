@@ -10,6 +10,8 @@ use cellgate_certs::CertError;
 use cellgate_policy_lang::printable;
 use cellgate_vault_adapter::VaultError;
 
+use crate::pairing::Standing;
+
 /// A failure of cellgate itself, as opposed to the command that it runs.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
@@ -25,6 +27,11 @@ impl GatewayError {
     /// Some process gave no answer at all, which says nothing about the others.
     pub(crate) fn is_silence(&self) -> bool {
         matches!(*self.0, Problem::Silent { .. })
+    }
+
+    /// The gateway will not have this machine, however often it tries.
+    pub(crate) fn turns_machine_away(&self) -> bool {
+        matches!(*self.0, Problem::Turned(Standing::Revoked | Standing::Unknown))
     }
 
     pub(crate) fn is_no_such_cell(&self) -> bool {
@@ -103,6 +110,22 @@ pub(crate) enum Problem {
     Unsaved { path: PathBuf, cause: io::Error },
     #[error("cannot read {}: {cause}. It was left as it is; repair or remove it", path.display())]
     Unrestored { path: PathBuf, cause: io::Error },
+    #[error(
+        "a pairing URL is cellgate://HOST:PORT/ and 64 hexadecimal digits. `cellgate status` on the gateway shows it"
+    )]
+    BadPairingUrl,
+    #[error("cannot reach the gateway at {at}: {}. Check that `cellgate serve --pairing` runs there", printable(.cause))]
+    GatewayOutOfReach { at: String, cause: String },
+    #[error(
+        "the server at {0} does not hold the key that the URL names. Take the URL from `cellgate status` on the gateway"
+    )]
+    WrongGateway(String),
+    #[error("{0}")]
+    Turned(Standing),
+    #[error("`{0}` is a machine, and needs a policy. Add --policy FILE")]
+    MachineNeedsPolicy(String),
+    #[error("no machine is asking to join under the id `{}`, and only a machine is given a policy. `cellgate pending` lists what waits", printable(.0))]
+    NoSuchMachineRequest(String),
     #[error("cannot {step}: {cause}")]
     System { step: &'static str, cause: io::Error },
 }

@@ -11,6 +11,7 @@ use cellgate_vault_adapter::{Surroundings, Vault};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 
 use crate::control::{CellState, CellStatus, Kit, Reloaded};
 use crate::error::{GatewayError, blocking};
@@ -54,8 +55,8 @@ pub(crate) struct Gate {
     pub(crate) name: CellName,
     pub(crate) proxy: Arc<Proxy>,
     pub(crate) log: CellLog,
+    pub(crate) reloaded: Notify,
     kind: String,
-    machine: Option<String>,
     started: Timestamp,
     source: PolicySource,
     state: PathBuf,
@@ -83,7 +84,7 @@ impl Prepared {
         log.start(start.program, start.machine, &terms.policy, &terms.roots, &Handle::current())?;
         Ok(Arc::new(Gate {
             proxy: Proxy::new(terms.clone(), Arc::clone(log.log()), authority, start.settings),
-            machine: start.machine.map(str::to_owned),
+            reloaded: Notify::new(),
             started: Timestamp::now(),
             adopt: start.adopt,
             terms: Mutex::new(terms),
@@ -117,6 +118,16 @@ async fn open_terms(
 impl Gate {
     pub(crate) fn terms(&self) -> Terms {
         self.terms.lock().clone()
+    }
+
+    /// No reload comes between the start and the end of `work`.
+    pub(crate) fn under_one_policy<T>(&self, work: impl FnOnce(&Policy) -> T) -> T {
+        work(&self.terms.lock().policy)
+    }
+
+    /// What the records call one of a paired machine's cells.
+    pub(crate) fn cell_on_machine(&self, cell: &CellName) -> Arc<str> {
+        format!("{}/{cell}", self.name).into()
     }
 
     pub(crate) fn knows_programs(&self) -> bool {
@@ -155,6 +166,7 @@ impl Gate {
         }
         *self.terms.lock() = terms.clone();
         let cut = self.proxy.reload(terms);
+        self.reloaded.notify_waiters();
         earlier.vault.settle().await;
         Ok(Reloaded { changes: diff.to_string(), cut, warnings })
     }
@@ -177,7 +189,6 @@ impl Gate {
         CellStatus {
             state,
             message: failure.map(|failure| failure.to_string()),
-            machine: self.machine.clone(),
             log: Some(self.log.path().to_owned()),
             started: Some(format!("{:.0}", self.started)),
             connections: self.proxy.connections(),

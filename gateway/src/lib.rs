@@ -2,6 +2,7 @@
 //!
 //! A `Gate` is one cell's proxy, policy and log. [`Run`] puts one in front of a cell of its own making, and
 //! [`Gateway`] in front of each [`Source`] that is attached. [`Control`] reaches the gates of both.
+//! On a paired machine, [`Run`] makes the cell and its gate is on the gateway.
 
 #![forbid(unsafe_code)]
 
@@ -10,10 +11,12 @@ mod error;
 mod exposure;
 mod gate;
 mod intake;
+mod machine;
 mod name;
 mod notify;
 mod outlet;
 mod own_limits;
+mod pairing;
 mod policy_source;
 mod port;
 mod publish;
@@ -26,10 +29,14 @@ mod state;
 mod stored;
 mod trajectory;
 
-pub use control::{CellState, CellStatus, Control, Kit, Question, Reloaded, Status};
+pub use control::{
+    CellState, CellStatus, Control, JoinRequest, Kit, MachineState, MachineStatus, Question, Reloaded, Status,
+};
 pub use error::GatewayError;
+pub use machine::{Pairing, pair};
 pub use name::CellName;
 pub use notify::Asking;
+pub use pairing::PairingUrl;
 pub use policy_source::PolicySource;
 pub use run::{Report, Run, RunOptions};
 pub use sandbox::{Runtime, RuntimeOptions, SandboxError, answer_cni};

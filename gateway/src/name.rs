@@ -14,7 +14,7 @@ const LONGEST: usize = 64;
 const LONGEST_STEM: usize = 24;
 
 /// Safe as a file name, a host name and a certificate's subject.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(try_from = "String")]
 pub struct CellName(String);
 
@@ -26,6 +26,12 @@ impl CellName {
         let stem = if stem.is_empty() { "cell" } else { &stem };
         let time: String = format!("{:.0}", Timestamp::now()).replace(['-', ':', 'Z'], "").replace('T', "-");
         Self(format!("{stem}-{time}-{}", std::process::id()))
+    }
+
+    /// The host name, if it will do.
+    pub(crate) fn of_this_machine() -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        host.parse().unwrap_or_else(|_| Self("machine".to_owned()))
     }
 
     pub(crate) fn as_str(&self) -> &str {

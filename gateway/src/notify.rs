@@ -51,11 +51,9 @@ impl Asking {
         let (cell, program) = (cell.to_string(), self.notify.clone());
         tokio::spawn(async move {
             while let Some(pending) = questions.recv().await {
-                let question = Question { cell: Some(cell.clone()), about: pending };
-                let line = format!(
-                    "cell {cell} asks: {question}; answer with `cellgate approve {}`",
-                    question.about.id
-                );
+                let question = Question::Traffic { cell: cell.clone(), about: pending.into() };
+                let line =
+                    format!("cell {cell} asks: {question}; answer with `cellgate approve {}`", question.id());
                 if may_print {
                     writeln!(io::stderr().lock(), "cellgate: {line}").unwrap_or_default();
                 }
@@ -78,7 +76,7 @@ impl Asking {
 /// No shell is involved, and the one argument begins with cellgate's own words, so it cannot pass for an option.
 async fn notify(program: &Path, line: &str, question: &Question) -> io::Result<()> {
     let mut command = Command::new(program);
-    command.arg(line).env("CELLGATE_QUESTION", &question.about.id).current_dir("/").kill_on_drop(true);
+    command.arg(line).env("CELLGATE_QUESTION", question.id()).current_dir("/").kill_on_drop(true);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
     let finish = async {
         if let Some(mut input) = child.stdin.take() {

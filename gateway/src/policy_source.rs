@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use aws_lc_rs::digest::{Context, SHA256};
-use cellgate_policy_lang::Policy;
+use cellgate_policy_lang::{Policy, Selector};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{GatewayError, Problem};
@@ -45,9 +45,18 @@ impl fmt::Display for PolicySource {
 
 /// Stands for the text of the owner's files together with `more`. Presets come with the binary, and are left out.
 pub(crate) fn fingerprint(policy: &Policy, more: &str) -> String {
-    let mut digest = Context::new(&SHA256);
     let files = policy.sources().filter(|source| source.path().is_some());
-    for text in files.map(|source| source.text()).chain([more]) {
+    digest_of(files.map(|source| source.text()).chain([more]))
+}
+
+/// Stands for the programs that a policy names. A paired machine must have told its own apart by the same list.
+pub(crate) fn edition(policy: &Policy) -> String {
+    digest_of(policy.selectors().iter().map(Selector::as_str))
+}
+
+fn digest_of<'a>(texts: impl Iterator<Item = &'a str>) -> String {
+    let mut digest = Context::new(&SHA256);
+    for text in texts {
         digest.update(&text.len().to_be_bytes());
         digest.update(text.as_bytes());
     }

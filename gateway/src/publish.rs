@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_audit::{Event, Log, Record};
+use cellgate_audit::{Event, Record};
 use cellgate_cell::Inbound;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Runtime;
@@ -19,6 +19,15 @@ const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6
 const MOST_VISITORS: usize = 256;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
+/// Records a visit to a port. False if it could not.
+pub(crate) type RecordVisit = Arc<dyn Fn(u16) -> bool + Send + Sync>;
+
+pub(crate) fn inbound_record(port: u16) -> Record<'static> {
+    let mut record = Record::new(Event::Inbound);
+    record.port = Some(port);
+    record
+}
+
 pub(crate) struct Published {
     doors: JoinSet<()>,
     closing: CancellationToken,
@@ -28,14 +37,14 @@ impl Published {
     pub(crate) fn open(
         ports: &[u16],
         cell: &Inbound,
-        log: &Arc<Log>,
+        record: &RecordVisit,
         runtime: &Runtime,
     ) -> Result<Self, GatewayError> {
         let (mut doors, closing) = (JoinSet::new(), CancellationToken::new());
         for (&port, address) in ports.iter().flat_map(|port| LOOPBACKS.map(|address| (port, address))) {
             match runtime.block_on(TcpListener::bind((address, port))) {
                 Ok(listener) => {
-                    let door = Door { port, cell: cell.clone(), log: Arc::clone(log) };
+                    let door = Door { port, cell: cell.clone(), record: Arc::clone(record) };
                     doors.spawn_on(door.serve(listener, closing.clone()), runtime.handle());
                 }
                 // The host has no IPv6.
@@ -57,7 +66,7 @@ impl Published {
 struct Door {
     port: u16,
     cell: Inbound,
-    log: Arc<Log>,
+    record: RecordVisit,
 }
 
 impl Door {
@@ -67,7 +76,7 @@ impl Door {
             while visits.try_join_next().is_some() {}
             match accepted {
                 // No log, no traffic.
-                Ok((visitor, _)) if visits.len() < MOST_VISITORS && self.record().is_ok() => {
+                Ok((visitor, _)) if visits.len() < MOST_VISITORS && (self.record)(self.port) => {
                     visits.spawn(self.clone().relay(visitor));
                 }
                 Ok(_) => {}
@@ -75,12 +84,6 @@ impl Door {
             }
         }
         visits.join_all().await;
-    }
-
-    fn record(&self) -> Result<(), cellgate_audit::LogError> {
-        let mut record = Record::new(Event::Inbound);
-        record.port = Some(self.port);
-        self.log.write(record).map(drop)
     }
 
     async fn relay(self, mut visitor: TcpStream) -> io::Result<()> {

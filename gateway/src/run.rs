@@ -15,11 +15,12 @@ use tokio::task::JoinSet;
 use crate::control::{ControlSocket, Desk, Order, Reply, obey_among};
 use crate::error::{GatewayError, failed_to};
 use crate::exposure::Exposure;
-use crate::gate::{Gate, Plan, Prepared, Start};
+use crate::gate::{Adopt, Gate, Plan, Prepared, Start};
 use crate::intake::Intake;
-use crate::publish::Published;
+use crate::machine::Uplink;
+use crate::publish::{Published, RecordVisit, inbound_record};
 use crate::trajectory::Trajectory;
-use crate::{Asking, CellName, PolicySource, own_limits, state_dir};
+use crate::{Asking, CellName, PairingUrl, PolicySource, own_limits, state_dir};
 
 /// How long what the command sent just before it ended may take to reach its origin.
 const GRACE: Duration = Duration::from_secs(2);
@@ -38,12 +39,14 @@ pub struct RunOptions {
     pub log: Option<PathBuf>,
     /// How the cell's questions reach the owner.
     pub asking: Asking,
+    /// A gateway that this machine is paired with. It then has the policy, the log and the questions.
+    pub gateway: Option<PairingUrl>,
 }
 
 impl RunOptions {
     /// With the default name and log.
     pub fn new(policy: PolicySource, command: Vec<OsString>) -> Self {
-        Self { policy, command, name: None, log: None, asking: Asking::default() }
+        Self { policy, command, name: None, log: None, asking: Asking::default(), gateway: None }
     }
 }
 
@@ -56,73 +59,101 @@ pub struct Report {
     pub failure: Option<String>,
     /// What the cell was refused.
     pub refused: RefusedSummary,
-    /// Where the records are.
-    pub log: PathBuf,
+    /// Where the records are, unless a gateway has them.
+    pub log: Option<PathBuf>,
+    /// What went wrong between a paired machine and its gateway.
+    pub warning: Option<String>,
 }
 
 /// A cell that is confined, wired and on record, and whose command has not yet started.
 pub struct Run {
     cell: Cell,
-    gate: Arc<Gate>,
+    keeper: Keeper,
     intake: Intake,
     published: Published,
-    control: JoinSet<()>,
     warnings: Vec<String>,
     runtime: Runtime,
 }
 
+/// What decides the cell's traffic and keeps its log.
+enum Keeper {
+    ThisProcess { gate: Arc<Gate>, control: JoinSet<()> },
+    Gateway(Arc<Uplink>),
+}
+
 impl Run {
     /// Call on the main thread: the cell dies with the thread that made it.
-    pub fn prepare(options: RunOptions) -> Result<Self, GatewayError> {
-        let RunOptions { policy: source, command, name, log, asking } = options;
-        let program = command.first().cloned().unwrap_or_default();
-        let (policy, name) = (Arc::new(source.load()?), name.unwrap_or_else(|| CellName::after(&program)));
+    pub fn prepare(mut options: RunOptions) -> Result<Self, GatewayError> {
+        let program = options.command.first().cloned().unwrap_or_default();
+        let name = options.name.take().unwrap_or_else(|| CellName::after(&program));
+        let runtime = Runtime::new().map_err(failed_to("start the proxy's threads"))?;
+        let handle = runtime.handle().clone();
+        let _inside = handle.enter();
+        match options.gateway.take() {
+            Some(gateway) => Self::behind(&gateway, &name, options.command, runtime),
+            None => Self::alone(options, name, &program.to_string_lossy(), runtime),
+        }
+    }
+
+    fn alone(
+        options: RunOptions,
+        name: CellName,
+        program: &str,
+        runtime: Runtime,
+    ) -> Result<Self, GatewayError> {
+        let RunOptions { policy: source, command, log, asking, .. } = options;
+        let policy = Arc::new(source.load()?);
         let (state, exposure) = (state_dir()?, Exposure::of_view(&policy)?);
         let asking = asking.resolved(exposure.writable())?;
-        let runtime = Runtime::new().map_err(failed_to("start the proxy's threads"))?;
-        let inside = runtime.enter();
-
-        let authority = Authority::new(name.as_str())?;
-        let plan = Plan {
-            name,
-            kind: "run".to_owned(),
-            source,
-            policy,
-            log,
-            state: state.clone(),
-            authority,
-            exposure,
-        };
+        let (authority, kind) = (Authority::new(name.as_str())?, "run".to_owned());
+        let plan = Plan { name, kind, source, policy, log, state: state.clone(), authority, exposure };
         let mut prepared = runtime.block_on(Prepared::new(plan))?;
+
         let (cell, network) = Cell::create(declare(command, &mut prepared)?)?;
         own_limits::adjust()?;
-        let ports = prepared.terms.policy.cell().publish();
-        let published = Published::open(ports, &cell.inbound(), prepared.log.log(), &runtime)?;
+        let log = Arc::clone(prepared.log.log());
+        let record: RecordVisit = Arc::new(move |port| log.write(inbound_record(port)).is_ok());
+        let published =
+            Published::open(prepared.terms.policy.cell().publish(), &cell.inbound(), &record, &runtime)?;
 
         let mut warnings = [cell.warnings(), &prepared.warnings()].concat();
         let (settings, identity) =
             (asking.settings_for(&prepared.plan.name, !cell.has_terminal()), cell.identity());
-        let gate = prepared.start(Start {
-            settings,
-            adopt: Some(Arc::new(move |policy| identity.adopt(policy))),
-            program: Some(&program.to_string_lossy()),
-            machine: None,
-        })?;
+        let adopt: Adopt = Arc::new(move |policy| identity.adopt(policy));
+        let gate =
+            prepared.start(Start { settings, adopt: Some(adopt), program: Some(program), machine: None })?;
         let intake = Intake::start(network, &cell.identity(), &gate.proxy)
             .map_err(failed_to("watch the cell's network"))?;
         Trajectory::new(gate.log.log(), &gate.proxy, &gate.terms().policy).follow(&cell);
         let mut control = JoinSet::new();
-        match ControlSocket::bind(
-            &state,
-            format!("run-{}-{:08x}.sock", std::process::id(), fastrand::u32(..)),
-        ) {
+        let socket = format!("run-{}-{:08x}.sock", std::process::id(), fastrand::u32(..));
+        match ControlSocket::bind(&state, socket) {
             Ok(socket) => drop(control.spawn(socket.serve(Arc::clone(&gate)))),
             Err(error) => {
                 warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}"))
             }
         }
-        drop(inside);
-        Ok(Self { cell, gate, intake, published, control, warnings, runtime })
+        Ok(Self { cell, keeper: Keeper::ThisProcess { gate, control }, intake, published, warnings, runtime })
+    }
+
+    fn behind(
+        gateway: &PairingUrl,
+        name: &CellName,
+        command: Vec<OsString>,
+        runtime: Runtime,
+    ) -> Result<Self, GatewayError> {
+        let (uplink, declaration) = runtime.block_on(Uplink::open(gateway, &state_dir()?, name, command))?;
+        let policy = Arc::clone(&declaration.policy);
+        let (cell, network) = Cell::create(declaration)?;
+        own_limits::adjust()?;
+        let reporter = Arc::clone(&uplink);
+        let record: RecordVisit = Arc::new(move |port| reporter.record_visit(port));
+        let published = Published::open(policy.cell().publish(), &cell.inbound(), &record, &runtime)?;
+        let intake = Intake::start(network, &cell.identity(), &uplink)
+            .map_err(failed_to("watch the cell's network"))?;
+        uplink.follow(&cell);
+        let warnings = cell.warnings().to_vec();
+        Ok(Self { cell, keeper: Keeper::Gateway(uplink), intake, published, warnings, runtime })
     }
 
     /// What the owner should know before the command starts.
@@ -132,26 +163,38 @@ impl Run {
 
     /// Runs the command, settles every connection that it made, and closes the log.
     pub fn finish(self) -> Report {
-        let Self { cell, gate, intake, published, mut control, runtime, .. } = self;
+        let Self { cell, keeper, intake, published, runtime, .. } = self;
         let (exit, failure) = match cell.run() {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
             Err(error) => (EXIT_FAILED, Some(error.to_string())),
         };
         cell.kill();
-        let refused = runtime.block_on(async {
-            control.shutdown().await;
+        let mut report =
+            Report { exit, failure, refused: RefusedSummary::default(), log: None, warning: None };
+        let closed = runtime.block_on(async {
             intake.drain().await;
             published.close(GRACE).await;
-            gate.proxy.settle(GRACE).await
+            keeper.close(&mut report).await
         });
-        let closed = runtime.block_on(gate.log.close(Some(exit)));
         // A lookup that the system's resolver is still making cannot be cancelled, only left behind.
         runtime.shutdown_background();
-
-        let log = gate.log.path().to_owned();
         match closed {
-            Ok(()) => Report { exit, failure, refused, log },
-            Err(error) => Report { exit: EXIT_FAILED, failure: Some(error.to_string()), refused, log },
+            Ok(()) => report,
+            Err(error) => Report { exit: EXIT_FAILED, failure: Some(error.to_string()), ..report },
+        }
+    }
+}
+
+impl Keeper {
+    async fn close(self, report: &mut Report) -> Result<(), GatewayError> {
+        match self {
+            Self::ThisProcess { gate, mut control } => {
+                control.shutdown().await;
+                report.refused = gate.proxy.settle(GRACE).await;
+                report.log = Some(gate.log.path().to_owned());
+                gate.log.close(Some(report.exit)).await
+            }
+            Self::Gateway(uplink) => uplink.close(GRACE).await.map(|warning| report.warning = warning),
         }
     }
 }

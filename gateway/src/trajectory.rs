@@ -28,14 +28,14 @@ impl Trajectory {
         cell.record(move |activity| self.write(&activity));
     }
 
-    pub(crate) fn write(&self, activity: &Activity) {
+    fn write(&self, activity: &Activity) {
         // A log that has failed stays so: it stops the cell's traffic, and is reported when the cell ends.
         if let Err(error) = self.log.write(self.record(activity)) {
             tracing::debug!(%error, "an activity was not recorded");
         }
     }
 
-    fn record(&self, activity: &Activity) -> Record<'static> {
+    pub(crate) fn record(&self, activity: &Activity) -> Record<'static> {
         let masked = |text: &String| self.masked(text);
         let mut record = Record::new(if activity.kind.is_about_files() { Event::File } else { Event::Exec });
         record.change = Some(activity.kind.verb().into());

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod advice;
+mod cell_part;
 mod decide;
 mod diagnostic;
 mod diff;
@@ -30,6 +31,7 @@ mod special_addresses;
 mod text;
 
 pub use advice::{Attempt, Explanation, Identify, InvalidTarget, Proposal, Target, TestOutcome, Verdict};
+pub use cell_part::CellPart;
 pub use decide::{Denial, Destination, Permit, Question, Request, Route, Scope, UploadLimit};
 pub use diagnostic::Diagnostics;
 pub use diff::Diff;

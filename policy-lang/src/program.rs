@@ -48,6 +48,7 @@ pub struct Program {
 #[derive(Clone)]
 pub struct Selector {
     text: Arc<str>,
+    written: Arc<str>,
     glob: Option<Arc<GlobMatcher>>,
 }
 
@@ -87,7 +88,7 @@ impl Selector {
             if text.contains([' ', ',']) {
                 return Err(invalid("is not one name", "list each program by itself, without arguments"));
             }
-            return Ok(Self { text: text.into(), glob: None });
+            return Ok(Self { text: text.into(), written: text.into(), glob: None });
         }
 
         let (base, rest) = paths::split_base(text, Path::new("."))?;
@@ -100,7 +101,13 @@ impl Selector {
             .map_err(|error| {
             invalid(&format!("is not a glob: {}", error.kind()), "correct the pattern")
         })?;
-        Ok(Self { text: absolute.into(), glob: glob.map(|glob| Arc::new(glob.compile_matcher())) })
+        let glob = glob.map(|glob| Arc::new(glob.compile_matcher()));
+        Ok(Self { text: absolute.into(), written: text.into(), glob })
+    }
+
+    /// For another machine, which has a home and a working directory of its own.
+    pub(crate) fn as_written(&self) -> &str {
+        &self.written
     }
 
     /// The selector's text, with `~/` and a relative path made absolute.

@@ -20,6 +20,7 @@ use crate::tasks::Tasks;
 pub struct Flow {
     pub(crate) caller: Caller,
     pub(crate) origin: Origin,
+    pub(crate) cell: Option<Arc<str>>,
     pub(crate) client: Client,
 }
 
@@ -30,12 +31,12 @@ pub trait Tunnel: AsyncRead + AsyncWrite + Send + Sync + Unpin + 'static {}
 impl Flow {
     /// `origin` is what the caller dialled.
     pub fn new(caller: Caller, origin: Origin, stream: TcpStream) -> Self {
-        Self { caller, origin, client: Client::new(Stream::Socket(stream)) }
+        Self { caller, origin, cell: None, client: Client::new(Stream::Socket(stream)) }
     }
 
-    /// The same, for a connection that another machine captured.
-    pub fn tunnelled(caller: Caller, origin: Origin, stream: impl Tunnel) -> Self {
-        Self { caller, origin, client: Client::new(Stream::Tunnel(Box::new(stream))) }
+    /// The same, for a connection that another machine captured. `cell` is what its records call its cell.
+    pub fn tunnelled(cell: Arc<str>, caller: Caller, origin: Origin, stream: impl Tunnel) -> Self {
+        Self { caller, origin, cell: Some(cell), client: Client::new(Stream::Tunnel(Box::new(stream))) }
     }
 
     /// Puts back bytes that were read from the stream before it became a flow.
@@ -57,6 +58,8 @@ impl Flow {
 pub(crate) struct Subject {
     pub(crate) caller: Caller,
     pub(crate) origin: Origin,
+    /// Which of a paired machine's cells it came from.
+    pub(crate) cell: Option<Arc<str>>,
     /// Cutting these drops the connection, which resets it.
     pub(crate) tasks: Tasks,
     /// It only lives on to be told why.
@@ -65,11 +68,12 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    pub(crate) fn new(caller: Caller, origin: Origin, cell: &Tasks) -> Arc<Self> {
+    pub(crate) fn new(caller: Caller, origin: Origin, cell: Option<Arc<str>>, tasks: &Tasks) -> Arc<Self> {
         Arc::new(Self {
             caller,
             origin,
-            tasks: cell.child(),
+            cell,
+            tasks: tasks.child(),
             is_refused: false.into(),
             cleared: Mutex::default(),
         })

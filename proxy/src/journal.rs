@@ -169,6 +169,7 @@ impl Journal {
 
     fn describe<'a>(&self, attempt: &'a Attempt) -> Record<'a> {
         let mut record = Record::of_attempt(attempt.event, &attempt.subject.caller, &attempt.subject.origin);
+        record.cell = attempt.subject.cell.as_deref().unwrap_or_default().into();
         if let Some(line) = &attempt.request {
             record.method = Some(line.method.as_str().into());
             record.path = Some(self.vault.read().loggable_path(line.target.path()));
@@ -269,6 +270,7 @@ impl Drop for Clearance {
     fn drop(&mut self) {
         let outcome = &self.outcome;
         let mut record = Record::new(Event::Outcome);
+        record.cell = self.attempt.subject.cell.as_deref().unwrap_or_default().into();
         record.answers = Some(self.written.seq());
         record.address = outcome.address.get().copied();
         record.status = Some(outcome.status.load(Relaxed)).filter(|&status| status > 0);

@@ -94,10 +94,18 @@ impl Proxy {
         pace::wait(self.journal.pace.debt(tokio::time::Instant::now())).await;
     }
 
+    /// Whether [`Self::ready`] would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.journal.pace.debt(tokio::time::Instant::now()).is_zero()
+    }
+
     /// Decides on a flow, and serves or refuses it in the background.
     pub fn accept(self: &Arc<Self>, flow: Flow) {
-        let Flow { caller, origin, mut client } = flow;
-        let subject = Subject::new(caller, origin, &self.tasks);
+        if self.is_settled() {
+            return;
+        }
+        let Flow { caller, origin, cell, mut client } = flow;
+        let subject = Subject::new(caller, origin, cell, &self.tasks);
         let attempt = Attempt::connection(&subject);
         client.place = self.flows.enter(Some(&subject));
         if client.place.is_none() {
@@ -126,7 +134,7 @@ impl Proxy {
 
     /// Records a packet that the cell's kernel rules refused.
     pub fn record_refused_datagram(&self, caller: Caller, origin: Origin) {
-        let attempt = Attempt::of(Event::Datagram, &Subject::new(caller, origin, &self.tasks));
+        let attempt = Attempt::of(Event::Datagram, &Subject::new(caller, origin, None, &self.tasks));
         let why = "Only TCP leaves a cell, and no rule changes that. HTTP/3 clients fall back by themselves.";
         self.journal.refuse(&attempt, Fault::new(Reason::ProtocolNotAllowed, why));
     }
@@ -189,13 +197,24 @@ impl Proxy {
         vault.settle().await;
         self.journal.take_refused()
     }
+
+    /// Returns when [`Self::settle`] cuts what is left. Later flows are dropped.
+    pub async fn settled(&self) {
+        self.tasks.until_cut().await;
+    }
+
+    /// Whether that has happened.
+    pub fn is_settled(&self) -> bool {
+        self.tasks.is_cut()
+    }
 }
 
 /// A DNS answer cannot say why it failed, so the log does.
 fn record_full_table(journal: &Arc<Journal>, tasks: &Tasks) -> OnFull {
     let (journal, tasks) = (Arc::clone(journal), tasks.clone());
     Box::new(move |name, live| {
-        let subject = Subject::new(Caller::Unknown, Origin { host: Host::Name(name), port: 53 }, &tasks);
+        let subject =
+            Subject::new(Caller::Unknown, Origin { host: Host::Name(name), port: 53 }, None, &tasks);
         let why = format!(
             "The cell has looked up {live} names in 30 minutes, which is the limit, so new names do not resolve. \
              This is recorded once a minute."

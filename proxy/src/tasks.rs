@@ -23,6 +23,14 @@ impl Tasks {
         self.cancelled.cancel();
     }
 
+    pub(crate) fn is_cut(&self) -> bool {
+        self.cancelled.is_cancelled()
+    }
+
+    pub(crate) async fn until_cut(&self) {
+        self.cancelled.cancelled().await;
+    }
+
     /// Returns once every task has been dropped, and so has written its last record.
     pub(crate) async fn cancel(&self) {
         self.cut();

@@ -16,7 +16,7 @@ const WITH_KEY: &str = "hosts = ['api.test']\nsecret = 'key'";
 const RAW: &str = "hosts = ['db.test']\nports = [5432]";
 
 /// `/stream` never ends. Other paths echo the key.
-async fn endless(request: Request<Incoming>) -> Response<cellgate_lab::Body> {
+pub(crate) async fn endless(request: Request<Incoming>) -> Response<cellgate_lab::Body> {
     if request.uri().path() != "/stream" {
         return Response::new(full(KEY));
     }
@@ -29,7 +29,7 @@ async fn endless(request: Request<Incoming>) -> Response<cellgate_lab::Body> {
     Response::new(body)
 }
 
-async fn open_stream(cell: &Cell, http: Http) -> Response<Incoming> {
+pub(crate) async fn open_stream(cell: &Cell, http: Http) -> Response<Incoming> {
     let mut connection = cell.connect("https://api.test", http).await;
     let mut response = connection.begin(request("GET https://api.test/stream", &[], "")).await.unwrap();
     response.frame().await.unwrap().unwrap();
@@ -37,7 +37,7 @@ async fn open_stream(cell: &Cell, http: Http) -> Response<Incoming> {
 }
 
 /// Both ends of a connection that is passed through.
-async fn open_raw(lab: &Lab, cell: &Cell) -> (TcpStream, TcpStream) {
+pub(crate) async fn open_raw(lab: &Lab, cell: &Cell) -> (TcpStream, TcpStream) {
     let listener = lab.listen(5432).await;
     let mut client = cell.tcp("db.test:5432").unwrap();
     client.write_all(b"\0").await.unwrap();
@@ -46,7 +46,7 @@ async fn open_raw(lab: &Lab, cell: &Cell) -> (TcpStream, TcpStream) {
     (client, origin)
 }
 
-async fn still_flows(response: &mut Response<Incoming>) {
+pub(crate) async fn still_flows(response: &mut Response<Incoming>) {
     for _ in 0..20 {
         response.frame().await.unwrap().unwrap();
     }

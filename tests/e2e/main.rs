@@ -19,6 +19,7 @@ mod gateway;
 mod live;
 mod main_job;
 mod one_reading;
+mod pairing;
 mod pass_through;
 mod pool;
 mod promises;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         live::tests(),
         main_job::tests(),
         one_reading::tests(),
+        pairing::tests(),
         pass_through::tests(),
         pool::tests(),
         promises::tests(),

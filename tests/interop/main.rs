@@ -16,6 +16,7 @@ mod sandboxes;
 mod site;
 mod stand_in;
 mod trust;
+mod two_machines;
 
 fn main() -> std::process::ExitCode {
     let modules = [
@@ -28,6 +29,7 @@ fn main() -> std::process::ExitCode {
         protocols::tests(),
         sandboxes::tests(),
         trust::tests(),
+        two_machines::tests(),
         credentials::tests(),
     ];
     cellgate_lab::main_needing(

@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::process::Command;
 
-use cellgate_lab::{Finished, Lab, Owner};
+use cellgate_lab::{Finished, Lab, Owner, Server};
 
 use crate::site::{self, assert_nothing_refused, prepare, rule_for};
 
-fn publish_wheel(lab: &Lab) {
+pub(crate) fn publish_wheel(lab: &Lab) {
     lab.write("site/wheel/greeting.py", "print('hello')\n");
     lab.write(
         "site/wheel/greeting-1.0.dist-info/METADATA",
@@ -25,7 +25,7 @@ fn publish_wheel(lab: &Lab) {
     prepare(lab, "cd wheel; python3 -m zipfile -c ../greeting-1.0-py3-none-any.whl *");
 }
 
-const FROM_INDEX: &str =
+pub(crate) const FROM_INDEX: &str =
     "--index-url https://api.test/simple --target installed greeting && python3 installed/greeting.py";
 
 async fn pip(lab: Lab) {
@@ -129,18 +129,24 @@ async fn apt(lab: Lab) {
     assert_nothing_refused(&lab);
 }
 
-async fn git_clones_and_pushes_through_http_backend(lab: Lab) {
+/// The site, with an empty `project.git` and these further directives.
+pub(crate) async fn serve_git(lab: &Lab, directives: &str) -> [Server; 2] {
     let backend = format!(
         "location /project.git {{ include /etc/nginx/fastcgi_params; fastcgi_pass 127.0.0.1:9000; \
          fastcgi_param SCRIPT_FILENAME /usr/lib/git-core/git-http-backend; fastcgi_param PATH_INFO $uri; \
          fastcgi_param GIT_PROJECT_ROOT $document_root; fastcgi_param GIT_HTTP_EXPORT_ALL 1; \
-         fastcgi_param HOME {:?}; }}",
+         fastcgi_param HOME {:?}; }} {directives}",
         lab.path("etc")
     );
-    let _site = site::start(&lab, &backend).await;
-    let _cgi = lab.serve(Command::new("/usr/sbin/fcgiwrap").args(["-s", "tcp:127.0.0.1:9000"]), 9000).await;
-    prepare(&lab, "git init -q --bare -b main project.git; git -C project.git config http.receivepack true");
+    let site = site::start(lab, &backend).await;
+    let cgi = lab.serve(Command::new("/usr/sbin/fcgiwrap").args(["-s", "tcp:127.0.0.1:9000"]), 9000).await;
+    prepare(lab, "git init -q --bare -b main project.git; git -C project.git config http.receivepack true");
     lab.write("home/.gitconfig", "[user]\nname = Agent\nemail = agent@example.test\n");
+    [site, cgi]
+}
+
+async fn git_clones_and_pushes_through_http_backend(lab: Lab) {
+    let _servers = serve_git(&lab, "").await;
 
     // More than git's 1 MiB buffer, so that the push is chunked.
     let script = "git clone -q https://api.test/project.git one && cd one && head -c 3000000 /dev/urandom >large && git add large \

@@ -16,7 +16,7 @@ pub(crate) async fn start(lab: &Lab) -> Origin {
     lab.https_with(443, &Http::BOTH, answer).await
 }
 
-async fn answer(request: Request<Incoming>) -> Response<Body> {
+pub(crate) async fn answer(request: Request<Incoming>) -> Response<Body> {
     let (head, body) = request.into_parts();
     let has_key = [("x-api-key", KEY.to_owned()), ("authorization", format!("Bearer {KEY}"))]
         .iter()

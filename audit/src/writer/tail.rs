@@ -81,7 +81,8 @@ impl Tail {
 
     fn chain(&mut self, record: Record<'_>, kept_from: Option<u64>) -> io::Result<()> {
         let (start, seq, event) = (self.backlog.len(), self.seq + 1, record.event);
-        let (time, cell) = (self.clock.now().into(), self.terms.cell.as_str().into());
+        let cell = if record.cell.is_empty() { self.terms.cell.as_str().into() } else { record.cell };
+        let time = self.clock.now().into();
         let record = Record { v: VERSION, seq, time, cell, prev: self.link.as_str().into(), ..record };
         serde_json::to_writer(&mut self.backlog, &record)?;
         if let Cow::Owned(inert) = inert_json(self.backlog.split_at(start).1) {

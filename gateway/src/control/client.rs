@@ -9,8 +9,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::{Folder, GATEWAY_SOCKET, Kit, Order, Question, Reloaded, Status};
-use crate::error::{GatewayError, Problem};
-use crate::{Attached, Attachment, state_dir};
+use crate::error::{GatewayError, Problem, failed_to};
+use crate::{Attached, Attachment, PolicySource, state_dir};
 
 /// For orders that need no file or secret read. A `run` that was stopped by Ctrl-Z does not answer at all.
 const QUICK: Duration = Duration::from_secs(5);
@@ -63,6 +63,19 @@ impl Control {
             &Order::Answer { id: id.into(), approves, always },
             Problem::NoSuchQuestion(id.into()),
         )
+    }
+
+    /// Approves a machine's request to join, and gives it its policy and log.
+    pub fn admit(
+        &self,
+        id: &str,
+        policy: &PolicySource,
+        log: Option<&Path>,
+    ) -> Result<Attached, GatewayError> {
+        let log =
+            log.map(std::path::absolute).transpose().map_err(failed_to("find the working directory"))?;
+        let order = Order::Admit { id: id.into(), policy: policy.absolute(), log };
+        self.ask_holder(&order, Problem::NoSuchMachineRequest(id.into()))
     }
 
     /// Has a cell's policy read again. `accepted` is the fingerprint that an earlier refusal gave.

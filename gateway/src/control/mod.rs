@@ -2,7 +2,9 @@
 //! takes one order as a line of JSON, and answers with another.
 
 mod client;
+mod machine_status;
 mod orders;
+mod question;
 mod reports;
 mod server;
 
@@ -12,8 +14,10 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 pub use self::client::Control;
-pub(crate) use self::orders::{Order, Reply, obey_among, reply};
-pub use self::reports::{CellState, CellStatus, Kit, Question, Reloaded, Status};
+pub use self::machine_status::{MachineState, MachineStatus};
+pub(crate) use self::orders::{Order, Reply, obey_among, questions_of, reply};
+pub use self::question::{JoinRequest, Question};
+pub use self::reports::{CellState, CellStatus, Kit, Reloaded, Status};
 pub(crate) use self::server::{ControlSocket, Desk};
 
 /// The socket of `serve`. Those of `run` lie beside it.

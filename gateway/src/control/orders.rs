@@ -1,14 +1,15 @@
 //! What the owner can order, and how any process that holds cells carries it out.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use cellgate_proxy::Answer;
 use serde::{Deserialize, Serialize};
 
 use super::{Question, Status};
-use crate::Attachment;
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::gate::Gate;
+use crate::{Attachment, PolicySource};
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -16,6 +17,7 @@ pub(crate) enum Order {
     Status,
     Pending,
     Answer { id: String, approves: bool, always: bool },
+    Admit { id: String, policy: PolicySource, log: Option<PathBuf> },
     Reload { cell: String, accepted: Option<String> },
     Revoke { cell: String },
     Kit { cell: String },
@@ -36,11 +38,7 @@ pub(crate) async fn obey_among(gates: &[Arc<Gate>], order: Order) -> Reply {
         Order::Status => {
             reply(Status { cells: gates.iter().map(|gate| gate.status()).collect(), ..Status::default() })
         }
-        Order::Pending => {
-            let questions =
-                gates.iter().flat_map(|gate| gate.proxy.pending().into_iter().map(|it| of(gate, it)));
-            reply(questions.collect::<Vec<_>>())
-        }
+        Order::Pending => reply(questions_of(gates)),
         Order::Answer { id, approves, always } => {
             for gate in gates {
                 if let Some(pending) = gate.proxy.answer(&id, Answer { approves, always })? {
@@ -56,10 +54,14 @@ pub(crate) async fn obey_among(gates: &[Arc<Gate>], order: Order) -> Reply {
         Order::Revoke { cell } => named(&cell).map_or(Ok(None), |gate| reply(gate.revoke())),
         Order::Kit { cell } => named(&cell).map_or(Ok(None), |gate| reply(gate.kit())),
         Order::Detach { cell } if named(&cell).is_some() => Err(Problem::NotAttached(cell).into()),
-        Order::Attach(_) | Order::Detach { .. } => Ok(None),
+        Order::Admit { .. } | Order::Attach(_) | Order::Detach { .. } => Ok(None),
     }
 }
 
+pub(crate) fn questions_of(gates: &[Arc<Gate>]) -> Vec<Question> {
+    gates.iter().flat_map(|gate| gate.proxy.pending().into_iter().map(|it| of(gate, it))).collect()
+}
+
 fn of(gate: &Gate, about: cellgate_proxy::Pending) -> Question {
-    Question { cell: Some(gate.name.to_string()), about }
+    Question::Traffic { cell: gate.name.to_string(), about: about.into() }
 }

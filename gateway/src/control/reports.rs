@@ -1,12 +1,11 @@
 //! What the owner is told. `--json` prints these as they are.
 
-use std::fmt;
 use std::path::PathBuf;
 
-use cellgate_policy_lang::printable;
-use cellgate_proxy::{Counts, Pending};
+use cellgate_proxy::Counts;
 use serde::{Deserialize, Serialize};
 
+use super::MachineStatus;
 use crate::{CellName, PolicySource};
 
 /// All that is running under one state directory.
@@ -17,6 +16,10 @@ pub struct Status {
     pub serving: bool,
     /// Those of `run` and of `serve`, by name.
     pub cells: Vec<CellStatus>,
+    /// Where machines can ask to join, if `serve` accepts any.
+    pub pairing_url: Option<String>,
+    /// Those that have asked to join, or have been approved.
+    pub machines: Vec<MachineStatus>,
     /// Processes that did not answer, whose cells are missing above.
     pub warnings: Vec<String>,
 }
@@ -29,8 +32,6 @@ pub struct CellStatus {
     pub name: String,
     /// `run`, or how it is attached.
     pub source: String,
-    /// The paired machine that it is on.
-    pub machine: Option<String>,
     /// Whether traffic can pass.
     pub state: CellState,
     /// Why it is closed, and what to do.
@@ -79,7 +80,6 @@ impl CellStatus {
         Self {
             name: name.to_string(),
             source,
-            machine: None,
             state: CellState::Closed,
             message: Some(why),
             policy: policy.absolute().to_string(),
@@ -89,31 +89,6 @@ impl CellStatus {
             pending: 0,
             counts: Counts::default(),
         }
-    }
-}
-
-/// Something that awaits the owner. It displays as one line that is safe for a terminal.
-#[derive(Debug, Deserialize, Serialize)]
-#[non_exhaustive]
-pub struct Question {
-    /// The cell that asks.
-    pub cell: Option<String>,
-    /// What it asks for.
-    #[serde(flatten)]
-    pub about: Pending,
-}
-
-impl fmt::Display for Question {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Pending { program, script, tainted, host, port, method, path, secret, .. } = &self.about;
-        let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-        // What the cell chose comes last, so that it cannot push the destination out of sight.
-        let mut text = format!("{host}:{port}");
-        text.extend(secret.iter().map(|secret| format!(" with secret {secret}")));
-        text.extend(tainted.iter().map(|_| " (tainted)"));
-        text += &format!(" <- {program}");
-        text.extend(script.iter().chain(method).chain(path).map(|part| format!(" {part}")));
-        f.write_str(&printable(&text))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::error::{GatewayError, Problem, blocking};
 use crate::exposure::Exposure;
 use crate::gate::{Gate, Plan, Prepared, Start};
 use crate::policy_source::fingerprint;
-use crate::source::Running;
+use crate::source::{Running, Source};
 use crate::stored;
 
 /// All that is needed to bring the cell back.
@@ -64,6 +64,17 @@ impl AttachedCell {
 
     pub(super) fn name(&self) -> String {
         self.state.lock().saved.attachment.name.to_string()
+    }
+
+    pub(super) fn paired_key(&self) -> Option<String> {
+        match &self.state.lock().saved.attachment.source {
+            Source::Paired { key } => Some(key.clone()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_revoked(&self) -> bool {
+        self.state.lock().saved.revoked
     }
 
     pub(super) fn gate(&self) -> Option<Arc<Gate>> {
@@ -147,7 +158,8 @@ impl AttachedCell {
             saved.fingerprint = fingerprint(&policy, "");
         })?;
 
-        let gate = prepared.start(Start { settings, adopt, program: None, machine: None })?;
+        let (name, machine) = (self.name(), self.paired_key().map(|_| self.name()));
+        let gate = prepared.start(Start { settings, adopt, program: None, machine: machine.as_deref() })?;
         {
             let mut state = self.state.lock();
             if state.saved.revoked {
@@ -156,7 +168,7 @@ impl AttachedCell {
             *running = Some(wired.start(&gate.proxy)?);
             state.gate = Ok(Arc::clone(&gate));
         }
-        Ok(Attached { source, log: gate.log.path().to_owned(), kit: self.kit()?, warnings })
+        Ok(Attached { name, source, log: gate.log.path().to_owned(), kit: self.kit()?, warnings })
     }
 
     /// Opens the cell if it is closed.

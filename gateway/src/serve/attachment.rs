@@ -31,6 +31,8 @@ pub struct Attachment {
 #[derive(Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Attached {
+    /// Its name.
+    pub name: String,
     /// Where its traffic comes from, with any port that the gateway chose.
     pub source: String,
     /// Where its records go.

@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::attached::AttachedCell;
+use super::machines::Machines;
 use super::{Attached, Attachment, Premises};
-use crate::control::{Desk, Order, Reply, Status, obey_among, reply};
+use crate::control::{CellStatus, Desk, Order, Question, Reply, Status, obey_among, questions_of, reply};
 use crate::error::{GatewayError, Problem};
 use crate::gate::Gate;
 use crate::record::tell_owner;
@@ -21,7 +22,8 @@ use crate::stored;
 const RESTORING_TIME: Duration = Duration::from_secs(10);
 
 pub(super) struct Cells {
-    premises: Premises,
+    pub(super) premises: Premises,
+    pub(super) machines: Machines,
     attached: Mutex<BTreeMap<String, Arc<AttachedCell>>>,
     /// Of cells that have gone, so that no metric ever falls.
     departed: Mutex<Counts>,
@@ -29,7 +31,12 @@ pub(super) struct Cells {
 
 impl Cells {
     pub(super) fn new(premises: Premises) -> Arc<Self> {
-        Arc::new(Self { premises, attached: Mutex::default(), departed: Mutex::default() })
+        Arc::new(Self {
+            premises,
+            machines: Machines::default(),
+            attached: Mutex::default(),
+            departed: Mutex::default(),
+        })
     }
 
     /// Opens the cells of the last run, and says which stay closed.
@@ -48,7 +55,7 @@ impl Cells {
         let all = async { while opening.join_next().await.is_some() {} };
         tokio::time::timeout(RESTORING_TIME, all).await.unwrap_or_default();
         opening.detach_all();
-        let closed = self.status().cells.into_iter().filter_map(|cell| Some((cell.name, cell.message?)));
+        let closed = self.each_status().into_iter().filter_map(|cell| Some((cell.name, cell.message?)));
         notices.extend(closed.map(|(name, why)| format!("cell {name} is closed: {why}")));
         notices
     }
@@ -59,12 +66,25 @@ impl Cells {
         closing.join_all().await.into_iter().filter_map(Result::err).collect()
     }
 
-    pub(super) fn status(&self) -> Status {
-        Status {
-            serving: true,
-            cells: self.all().iter().map(|cell| cell.status()).collect(),
-            ..Status::default()
+    fn status(&self) -> Status {
+        let mut status = Status { serving: true, pairing_url: self.machines.url(), ..Status::default() };
+        for cell in self.all() {
+            match cell.paired_key() {
+                Some(key) => status.machines.push(self.machines.status(&key, cell.status())),
+                None => status.cells.push(cell.status()),
+            }
         }
+        status.machines.extend(self.machines.waiting().into_iter().map(Into::into));
+        status
+    }
+
+    /// A paired machine counts as one cell.
+    pub(super) fn each_status(&self) -> Vec<CellStatus> {
+        self.all().iter().map(|cell| cell.status()).collect()
+    }
+
+    pub(super) fn named(&self, name: &str) -> Option<Arc<AttachedCell>> {
+        self.attached.lock().get(name).cloned()
     }
 
     pub(super) fn departed(&self) -> Counts {
@@ -79,7 +99,7 @@ impl Cells {
         self.all().iter().filter_map(|cell| cell.gate()).collect()
     }
 
-    async fn attach(&self, attachment: Attachment) -> Result<Attached, GatewayError> {
+    pub(super) async fn attach(&self, attachment: Attachment) -> Result<Attached, GatewayError> {
         let name = attachment.name.to_string();
         let cell = match self.attached.lock().entry(name.clone()) {
             Entry::Occupied(_) => return Err(Problem::AlreadyAttached(name).into()),
@@ -98,7 +118,7 @@ impl Cells {
         attached
     }
 
-    async fn detach(&self, cell: &AttachedCell) -> Result<(), GatewayError> {
+    pub(super) async fn detach(&self, cell: &AttachedCell) -> Result<(), GatewayError> {
         let suspended = cell.suspend(Duration::ZERO).await;
         if let Ok(Some(gate)) = &suspended {
             *self.departed.lock() += &gate.proxy.counts();
@@ -115,11 +135,22 @@ impl Desk for Cells {
             Order::Reload { cell, .. }
             | Order::Revoke { cell }
             | Order::Kit { cell }
-            | Order::Detach { cell } => self.attached.lock().get(cell).cloned(),
+            | Order::Detach { cell } => self.named(cell),
             _ => None,
         };
         match (order, named) {
             (Order::Status, _) => reply(self.status()),
+            (Order::Pending, _) => {
+                let joins = self.machines.waiting().into_iter().map(Question::Machine);
+                reply(questions_of(&self.gates()).into_iter().chain(joins).collect::<Vec<_>>())
+            }
+            (Order::Admit { id, policy, log }, _) => {
+                self.approve_machine(&id, policy, log).await?.map_or(Ok(None), reply)
+            }
+            (Order::Answer { id, approves, always }, _) => match self.answer_machine(&id, approves)? {
+                Some(request) => reply(Question::Machine(request)),
+                None => obey_among(&self.gates(), Order::Answer { id, approves, always }).await,
+            },
             (Order::Attach(attachment), _) => reply(self.attach(*attachment).await?),
             (Order::Detach { .. }, Some(cell)) => reply(self.detach(&cell).await.map(|()| true)?),
             (Order::Reload { accepted, .. }, Some(cell)) => {

@@ -60,14 +60,14 @@ fn respond(request: &Request<Incoming>, cells: &Cells) -> Response<Full<Bytes>> 
 }
 
 fn gather(cells: &Cells) -> Registry {
-    let (mut counts, status) = (cells.departed(), cells.status());
+    let (mut counts, cells) = (cells.departed(), cells.each_status());
     let (states, connections, questions) =
         (Labelled::<Gauge>::default(), Gauge::<i64>::default(), Gauge::<i64>::default());
     for state in [CellState::Running, CellState::Revoked, CellState::Closed] {
-        let count = status.cells.iter().filter(|cell| cell.state == state).count();
+        let count = cells.iter().filter(|cell| cell.state == state).count();
         states.get_or_create(&vec![("state", state.as_str())]).set(count.try_into().unwrap_or_default());
     }
-    for cell in &status.cells {
+    for cell in &cells {
         counts += &cell.counts;
         connections.inc_by(cell.connections.try_into().unwrap_or_default());
         questions.inc_by(cell.pending.try_into().unwrap_or_default());

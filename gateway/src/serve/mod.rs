@@ -3,6 +3,7 @@
 mod attached;
 mod attachment;
 mod cells;
+mod machines;
 mod metrics;
 
 use std::fs::{File, TryLockError};
@@ -33,6 +34,8 @@ const MOST_BLOCKING_THREADS: usize = 4096;
 pub struct ServeOptions {
     /// How cells' questions reach the owner.
     pub asking: Asking,
+    /// Where to accept paired machines.
+    pub pairing: Option<SocketAddr>,
     /// Where to offer Prometheus metrics.
     pub metrics: Option<SocketAddr>,
     /// How long open connections may take to end at shutdown.
@@ -41,7 +44,7 @@ pub struct ServeOptions {
 
 impl Default for ServeOptions {
     fn default() -> Self {
-        Self { asking: Asking::default(), metrics: None, grace: Duration::from_secs(10) }
+        Self { asking: Asking::default(), pairing: None, metrics: None, grace: Duration::from_secs(10) }
     }
 }
 
@@ -89,7 +92,11 @@ impl Gateway {
             );
             services.spawn(metrics::serve(listener, Arc::clone(&cells)));
         }
+        let pairing = options.pairing.map(|address| machines::open(address, &cells)).transpose()?;
+        notices.extend(cells.machines.url().map(|url| format!("machines pair with {url}")));
         notices.extend(runtime.block_on(cells.restore()));
+        // Only now, or a machine that has not yet been restored would be told that it is unknown.
+        services.extend(pairing);
         services.spawn(control.serve(Arc::clone(&cells)));
         drop(inside);
         Ok(Self { cells, services, stop_signals, grace: options.grace, notices, runtime, _lock: lock })

@@ -35,18 +35,26 @@ pub enum Source {
     Interface(String),
     /// A container or a pod under [`Runtime`](crate::Runtime).
     Container(Container),
+    /// A paired machine, which brings its own flows to the pairing port.
+    #[non_exhaustive]
+    Paired {
+        /// The SHA-256 of its public key.
+        key: String,
+    },
 }
 
 /// A source whose sockets exist, and are not yet read.
 pub(crate) enum Wired {
     Listen(listen::Bound),
     Captured(Captured),
+    Paired,
 }
 
 /// A source that is being read.
 pub(crate) enum Running {
     Listen(listen::Accepting),
     Captured(Reading),
+    Paired,
 }
 
 impl Source {
@@ -54,6 +62,7 @@ impl Source {
     pub(crate) async fn wire(&mut self, policy: &Arc<Policy>) -> Result<Wired, GatewayError> {
         let captured = match self {
             Self::Listen(listen) => return listen.bind().map(Wired::Listen),
+            Self::Paired { .. } => return Ok(Wired::Paired),
             Self::Netns(netns) => {
                 let netns = netns.clone();
                 Captured::ready(blocking(move || netns.wire()).await?, Holder::Nothing)
@@ -75,7 +84,7 @@ impl Source {
     pub(crate) async fn remove(&self) -> Result<(), GatewayError> {
         match self.clone() {
             // A container's rules keep it closed until it ends, and end with it.
-            Self::Listen(_) | Self::Container(_) => Ok(()),
+            Self::Listen(_) | Self::Container(_) | Self::Paired { .. } => Ok(()),
             Self::Netns(netns) => blocking(move || netns.unwire()).await,
             Self::Interface(name) => blocking(move || Ok(Interface::unwire(&name)?)).await,
         }
@@ -85,7 +94,7 @@ impl Source {
     pub(crate) fn variables(&self, cell: &CellName) -> Vec<(String, String)> {
         match self {
             Self::Listen(listen) => listen.variables(cell),
-            Self::Netns(_) | Self::Interface(_) | Self::Container(_) => Vec::new(),
+            Self::Netns(_) | Self::Interface(_) | Self::Container(_) | Self::Paired { .. } => Vec::new(),
         }
     }
 
@@ -93,7 +102,7 @@ impl Source {
     pub(crate) fn mounts(&self) -> &[(PathBuf, bool)] {
         match self {
             Self::Container(container) => &container.shared,
-            Self::Listen(_) | Self::Netns(_) | Self::Interface(_) => &[],
+            Self::Listen(_) | Self::Netns(_) | Self::Interface(_) | Self::Paired { .. } => &[],
         }
     }
 }
@@ -105,6 +114,7 @@ impl fmt::Display for Source {
             Self::Netns(netns) => write!(f, "netns {netns}"),
             Self::Interface(name) => write!(f, "interface {name}"),
             Self::Container(container) => container.fmt(f),
+            Self::Paired { .. } => f.write_str("paired"),
         }
     }
 }
@@ -115,6 +125,8 @@ impl Wired {
         match self {
             Self::Listen(_) => None,
             Self::Captured(captured) => captured.adopt(),
+            // The machine learns of a new policy from its heartbeat.
+            Self::Paired => Some(Arc::new(|_| Vec::new())),
         }
     }
 
@@ -122,6 +134,7 @@ impl Wired {
         match self {
             Self::Listen(bound) => Ok(Running::Listen(bound.start(proxy))),
             Self::Captured(captured) => captured.start(proxy).map(Running::Captured),
+            Self::Paired => Ok(Running::Paired),
         }
     }
 }
@@ -132,6 +145,7 @@ impl Running {
         match self {
             Self::Listen(accepting) => accepting.stop().await,
             Self::Captured(reading) => reading.stop().await,
+            Self::Paired => {}
         }
     }
 }

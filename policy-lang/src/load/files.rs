@@ -75,6 +75,10 @@ impl Loader {
         }
     }
 
+    pub(super) fn add_unfiled(&mut self, name: &str, text: String) {
+        self.add_source(Source::new(name.to_owned(), None, text), name.into(), None);
+    }
+
     pub(super) fn finish(self) -> Result<Policy, Diagnostics> {
         link::link(self.draft, self.sources, self.report)
     }

@@ -34,6 +34,13 @@ impl Policy {
         loader.finish()
     }
 
+    /// Joins texts that name no file of this machine's.
+    pub(crate) fn from_gateway(texts: impl Iterator<Item = String>) -> Result<Self, Diagnostics> {
+        let mut loader = Loader::default();
+        texts.for_each(|text| loader.add_unfiled("the gateway's policy", text));
+        loader.finish()
+    }
+
     /// Reads `text` as though it were the file `name`.
     pub fn parse(name: &Path, text: &str) -> Result<Self, Diagnostics> {
         let mut loader = Loader::default();
