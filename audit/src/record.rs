@@ -163,7 +163,8 @@ pub struct Record<'a> {
     /// In `exec`, the arguments, if the policy asks for them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub arguments: Vec<Cow<'a, str>>,
-    /// In `file`: `created`, `changed`, `removed` or `read`. In `exec`: `started` or `ended`.
+    /// In `file`: `created`, `changed`, `removed` or `read`. In `exec`: `started`, `ended` or `refused`.
+    /// In either, `missed`: something was not recorded, and `detail` says what.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub change: Option<Cow<'a, str>>,
     /// In `policy`, the file or preset. In `file`, its path.

@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use cellgate_audit::{Archive, Records, ReviewError};
-use cellgate_policy_lang::printable;
+use cellgate_policy_lang::{Policy, printable};
 
-use crate::policy::exit_code;
+use crate::policy::{Answer, exit_code, print};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -35,6 +35,12 @@ enum Command {
     Verify(verify::Args),
     /// Print the public key that verifies this machine's logs
     Key,
+    /// Send an OTLP collector the records that ended cells could not deliver
+    Ship {
+        /// The policy whose [log] otlp names the collector [default: OTEL_EXPORTER_OTLP_ENDPOINT]
+        #[arg(long, value_name = "FILE")]
+        policy: Option<PathBuf>,
+    },
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
@@ -45,7 +51,14 @@ pub(crate) fn run(args: Args) -> ExitCode {
         Command::Export(args) => digest::export(&args),
         Command::Verify(args) => verify::verify(&args),
         Command::Key => verify::key(),
+        Command::Ship { policy } => ship(policy.as_deref()),
     })
+}
+
+fn ship(policy: Option<&Path>) -> Answer {
+    let policy = Policy::from_sources(policy, &[]).map_err(|mistakes| mistakes.to_string())?;
+    let logs = cellgate_gateway::ship_logs(&policy).map_err(failure)?;
+    print(format_args!("Up to date. Logs that were behind: {logs}\n")).map(|()| true)
 }
 
 fn archive() -> Result<Archive, String> {

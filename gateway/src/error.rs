@@ -67,6 +67,8 @@ pub(crate) enum Problem {
     LogIsStdio(PathBuf),
     #[error("cannot use {}, the key that signs logs: {cause}", path.display())]
     LogKey { path: PathBuf, cause: io::Error },
+    #[error("{0}")]
+    Unshipped(String),
     #[error("cannot publish port {port}: {cause}. Free it, or name another in `[cell] publish`")]
     Publish { port: u16, cause: io::Error },
     #[error("{0}")]

@@ -38,6 +38,7 @@ pub use name::CellName;
 pub use notify::Asking;
 pub use pairing::PairingUrl;
 pub use policy_source::PolicySource;
+pub use record::ship_logs;
 pub use run::{Report, Run, RunOptions};
 pub use sandbox::{Runtime, RuntimeOptions, SandboxError, answer_cni};
 pub use serve::{Attached, Attachment, Gateway, ServeOptions};

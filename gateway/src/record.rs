@@ -1,5 +1,10 @@
 //! A cell's log, from `start` to `stop`.
 
+mod collector;
+mod environment;
+mod outbox;
+mod shipper;
+
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -9,12 +14,17 @@ use std::sync::Arc;
 use cellgate_audit::{Archive, Event, Log, LogOptions, Record};
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
+use parking_lot::Mutex;
 use rustix::fs::{Access, access, fstat, stat};
-use tokio::runtime::Handle;
+use tokio::runtime::{Handle, Runtime};
+use tokio::sync::Notify;
 
+use self::collector::Collector;
+use self::environment::Endpoint;
+use self::shipper::{Shipment, Shipper};
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::name::CellName;
-use crate::state::create_private;
+use crate::state::{create_private, state_dir};
 
 /// One cell's open log. Call `open`, hide `hidden` from the cell, then `start`, and `close` at the end.
 pub(crate) struct CellLog {
@@ -22,6 +32,9 @@ pub(crate) struct CellLog {
     path: PathBuf,
     hidden: Vec<PathBuf>,
     warnings: Vec<String>,
+    state: PathBuf,
+    written: Arc<Notify>,
+    shipper: Mutex<Option<Shipper>>,
 }
 
 impl CellLog {
@@ -32,36 +45,26 @@ impl CellLog {
         name: &CellName,
         policy: &Policy,
     ) -> Result<Self, GatewayError> {
-        let (archive, mut options, mut warnings) = (Archive::new(state), LogOptions::default(), Vec::new());
+        let (archive, mut options) = (Archive::new(state), LogOptions::default());
         options.is_archived = chosen.is_none();
         // Made even when the log goes elsewhere: only what exists can be hidden, and the cell must not create it.
         let path = match (chosen, create_private(&archive.folder())) {
             (Some(chosen), _) => path::absolute(chosen).map_err(failed_to("find the working directory"))?,
             (None, created) => created.map(|()| archive.folder().join(format!("{}.jsonl", name.as_str())))?,
         };
-        match archive.key_or_new() {
-            Ok(key) if access(state, Access::WRITE_OK).is_err() => options.key = Some(key),
-            Ok(key) => {
-                let failure = archive.expire().err();
-                warnings.extend(failure.map(|cause| format!("cannot remove expired logs: {cause}")));
-                (options.key, options.archive) = (Some(key), Some(archive));
-            }
-            Err(cause) if options.is_archived || archive.key_path().exists() => {
-                return Err(Problem::LogKey { path: archive.key_path(), cause }.into());
-            }
-            Err(cause) => warnings.push(format!(
-                "the log will be unsigned, since no key can be kept in {}: {cause}. \
-                 Set CELLGATE_HOME to a folder that you can write",
-                state.display()
-            )),
-        }
+        let warnings = add_key(&mut options, archive, state)?.into_iter().collect();
         options.settings = policy.log().clone();
-        options.observer = Some(Box::new(|written| written.unwrap_or_else(|error| tell_owner(error))));
+        let written = Arc::new(Notify::new());
+        let shipper = Arc::clone(&written);
+        options.observer = Some(Box::new(move |result| match result {
+            Ok(()) => shipper.notify_one(),
+            Err(error) => tell_owner(error),
+        }));
 
-        let log = Log::open_with(&path, name.as_str(), options)?;
+        let log = Arc::new(Log::open_with(&path, name.as_str(), options)?);
         refuse_stdio(&path)?;
         let hidden = [path.clone(), state.to_owned()].into_iter().chain(log.parts_folder()).collect();
-        Ok(Self { log: Arc::new(log), path, hidden, warnings })
+        Ok(Self { log, path, hidden, warnings, state: state.to_owned(), written, shipper: Mutex::default() })
     }
 
     pub(crate) fn log(&self) -> &Arc<Log> {
@@ -88,9 +91,18 @@ impl CellLog {
         program: Option<&str>,
         machine: Option<&str>,
         policy: &Policy,
-        _roots: &Arc<Roots>,
-        _runtime: &Handle,
+        roots: &Arc<Roots>,
+        runtime: &Handle,
     ) -> Result<(), GatewayError> {
+        let written = Arc::clone(&self.written);
+        let shipment = Shipment { state: &self.state, log: &self.path, from: self.log.position(), written };
+        let shipper = Endpoint::find(policy.log().otlp(), &variable).and_then(|found| {
+            found.map(|endpoint| Shipper::start(shipment, endpoint, roots, runtime)).transpose()
+        });
+        // The variables may be meant for another program, so they do not stop the cell.
+        *self.shipper.lock() =
+            shipper.inspect_err(|cause| tell_owner(format_args!("warning: {cause}"))).ok().flatten();
+
         let mut start = Record::new(Event::Start);
         start.program = program.map(Into::into);
         start.machine = machine.map(Into::into);
@@ -112,9 +124,52 @@ impl CellLog {
     pub(crate) async fn close(&self, exit: Option<u8>) -> Result<(), GatewayError> {
         let mut stop = Record::new(Event::Stop);
         stop.exit = exit;
-        self.log.write(stop)?;
-        Ok(())
+        let (stopped, shipper) = (self.log.write(stop), self.shipper.lock().take());
+        if let Some(shipper) = shipper {
+            shipper.finish(&self.path).await;
+        }
+        Ok(stopped.map(drop)?)
     }
+}
+
+/// Sends what ended cells left unshipped to the collector that `policy` or the environment names.
+/// Gives the number of logs that were behind.
+pub fn ship_logs(policy: &Policy) -> Result<usize, GatewayError> {
+    let unshipped = |cause: &dyn Display| Problem::Unshipped(cause.to_string());
+    let endpoint = Endpoint::find(policy.log().otlp(), &variable).map_err(|cause| unshipped(&cause))?;
+    let advice = "no collector is named. Give the --policy that names it, or set OTEL_EXPORTER_OTLP_ENDPOINT";
+    let (endpoint, roots) =
+        (endpoint.ok_or_else(|| unshipped(&advice))?, Roots::load(policy.upstream().ca_files())?);
+    let collector =
+        Collector::new(endpoint, &state_dir()?, &Arc::new(roots)).map_err(|cause| unshipped(&cause))?;
+    let runtime = Runtime::new().map_err(failed_to("start threads"))?;
+    Ok(runtime
+        .block_on(collector.sweep())
+        .map_err(|cause| unshipped(&format_args!("logs are still waiting: {cause}")))?)
+}
+
+/// Gives a warning, if there is one. Only a file that the owner named may go unsigned.
+fn add_key(options: &mut LogOptions, archive: Archive, state: &Path) -> Result<Option<String>, Problem> {
+    match archive.key_or_new() {
+        Ok(key) => options.key = Some(key),
+        Err(cause) if options.is_archived || archive.key_path().exists() => {
+            return Err(Problem::LogKey { path: archive.key_path(), cause });
+        }
+        Err(cause) => {
+            return Ok(Some(format!(
+                "the log will be unsigned, since no key can be kept in {}: {cause}. \
+                 Set CELLGATE_HOME to a folder that you can write",
+                state.display()
+            )));
+        }
+    }
+    options.archive = Some(archive).filter(|_| access(state, Access::WRITE_OK).is_ok());
+    let failure = options.archive.as_ref().and_then(|archive| archive.expire().err());
+    Ok(failure.map(|cause| format!("cannot remove expired logs: {cause}")))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok()
 }
 
 /// For what cannot wait until the cell ends. A closed standard error must not stop the gateway.

@@ -17,6 +17,8 @@ mod doctor;
 mod faults;
 mod gateway;
 mod live;
+mod log;
+mod log_shipping;
 mod main_job;
 mod one_reading;
 mod pairing;
@@ -50,6 +52,8 @@ fn main() -> std::process::ExitCode {
         main_job::tests(),
         one_reading::tests(),
         pairing::tests(),
+        log::tests(),
+        log_shipping::tests(),
         pass_through::tests(),
         pool::tests(),
         promises::tests(),

@@ -9,6 +9,7 @@ mod cell;
 mod containment;
 mod credentials;
 mod curl;
+mod log;
 mod packages;
 mod parent_proxy;
 mod protocols;
@@ -24,6 +25,7 @@ fn main() -> std::process::ExitCode {
         containment::tests(),
         agents::tests(),
         curl::tests(),
+        log::tests(),
         packages::tests(),
         parent_proxy::tests(),
         protocols::tests(),

@@ -53,12 +53,13 @@ impl Report {
         let room = (STEPS / records.paths().len().max(1)).clamp(2, 150);
         records.for_each(|seen| {
             let tone = Tone::of(&seen.entry);
-            timeline.add(&seen.entry, tone);
+
             let has_room =
                 |cell: &&Arc<str>| trajectories.len() < MOST_TRAJECTORIES || trajectories.contains_key(*cell);
             if let Some(cell) = tally.add(seen).filter(has_room) {
                 trajectories.entry(Arc::clone(cell)).or_default().add(&seen.entry, tone, room);
             }
+            timeline.add(&seen.entry, tone == Tone::Attack || tally.is_in_burst(&seen.entry));
             Ok(())
         })?;
         let chains = records.paths().map(|log| chain(log, trust)).collect();
@@ -119,8 +120,9 @@ impl Report {
     }
 }
 
-fn row(Finding { group, names }: &Finding) -> Value {
-    json!({ "group": group, "names": names, "meaning": group.sign.map(Sign::meaning), "remedy": Remedy::of(group) })
+fn row(finding: &Finding) -> Value {
+    let group = &finding.group;
+    json!({ "group": group, "why": finding.why(), "meaning": group.sign.map(Sign::meaning), "remedy": Remedy::of(group) })
 }
 
 fn chain(log: &Path, trust: &Trust) -> Value {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::review::{Entry, Tone};
+use crate::Decision;
+use crate::review::Entry;
 
 const MOST_INTERVALS: i64 = 150;
 /// From one width to the next: 0.1 s, 0.5 s, 1 s, 5 s, 15 s, 30 s, 1, 5, 15 and 30 min, 1, 3, 6, 12 and 24 h.
@@ -26,13 +27,12 @@ impl Default for Timeline {
 }
 
 impl Timeline {
-    pub(super) fn add(&mut self, entry: &Entry<'_>, tone: Tone) {
-        let counts = match tone {
-            Tone::Attack => [0, 0, 1],
-            Tone::Denied | Tone::Failed => [0, 1, 0],
-            Tone::Allowed if entry.decision.is_some() => [1, 0, 0],
-            _ => return,
-        };
+    pub(super) fn add(&mut self, entry: &Entry<'_>, is_sign: bool) {
+        let is_allowed = entry.decision.map(|decision| decision == Decision::Allow);
+        let counts = [is_allowed == Some(true), is_allowed == Some(false), is_sign].map(u64::from);
+        if counts == [0; 3] {
+            return;
+        }
         self.count(entry.time.millisecond().div_euclid(self.milliseconds), counts);
         while self.span() > MOST_INTERVALS {
             let factor = WIDENINGS.get(self.widenings).copied().unwrap_or(2);

@@ -85,6 +85,11 @@ impl<'a> Entry<'a> {
         self.is_traffic() && self.decision == Some(Decision::Allow)
     }
 
+    /// Whether `[cell] exec` kept a program from starting.
+    pub(crate) fn is_refused_program(&self) -> bool {
+        self.event == Event::Exec && self.change.as_deref() == Some("refused")
+    }
+
     /// The `seq` of the decision, if this is its outcome.
     pub(crate) fn outcome_of(&self) -> Option<u64> {
         self.answers.filter(|_| self.event == Event::Outcome)

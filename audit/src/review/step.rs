@@ -57,8 +57,10 @@ impl Tone {
     pub(crate) fn of(entry: &Entry<'_>) -> Self {
         match (entry.decision, entry.event) {
             _ if Sign::of(entry).is_some() => Self::Attack,
+            _ if entry.is_refused_program() => Self::Denied,
             (Some(Decision::Deny), _) => Self::Denied,
             (Some(Decision::Error), _) => Self::Failed,
+            _ if entry.change.as_deref() == Some("missed") => Self::Failed,
             (_, Event::Connection | Event::Request | Event::Outcome) => Self::Allowed,
             (_, Event::Start | Event::Policy | Event::Approval | Event::Stop) => Self::Life,
             _ => Self::Activity,
@@ -69,6 +71,7 @@ impl Tone {
 fn words<'a>(entry: &'a Entry<'_>) -> (&'a str, Option<String>, Option<String>) {
     let labelled = |label: &str, text: Option<&str>| text.map(|text| format!("{label} {text}"));
     let file = || entry.file.as_deref().map(str::to_owned);
+    let detail = || entry.detail.as_deref().map(str::to_owned);
     let exit = entry.exit.map(|status| format!("exit {status}"));
     match entry.event {
         Event::Start => {
@@ -85,12 +88,14 @@ fn words<'a>(entry: &'a Entry<'_>) -> (&'a str, Option<String>, Option<String>) 
         Event::Inbound => ("inbound", entry.port.map(|port| format!("port {port}")), None),
         Event::Exec => {
             let arguments: Vec<&str> = entry.arguments.iter().map(|argument| &**argument).collect();
-            let verb = if entry.change.as_deref() == Some("ended") { "ended" } else { "exec" };
-            (verb, Some(arguments.join(" ")), joined([entry.pid.map(|pid| format!("pid {pid}")), exit]))
+            let verb = entry.change.as_deref().filter(|change| *change != "started").unwrap_or("exec");
+            (
+                verb,
+                Some(arguments.join(" ")),
+                joined([entry.pid.map(|pid| format!("pid {pid}")), exit, detail()]),
+            )
         }
-        Event::File => {
-            (entry.change.as_deref().unwrap_or("file"), file(), entry.detail.as_deref().map(Into::into))
-        }
+        Event::File => (entry.change.as_deref().unwrap_or("file"), file(), detail()),
         Event::Approval => {
             let verb = entry.answer.as_deref().unwrap_or("approval");
             let once = verb.ends_with("_once").then(|| "once".to_owned());

@@ -70,7 +70,7 @@ pub(crate) struct Group {
 pub(crate) struct Traffic {
     pub(crate) bytes_out: u64,
     pub(crate) bytes_in: u64,
-    pub(crate) scrubbed: u64,
+
     /// How many were then refused, or failed.
     pub(crate) failed: u64,
 }
@@ -113,9 +113,7 @@ impl Groups {
     pub(super) fn count(&mut self, entry: &Entry<'_>, cell: &Arc<str>, bursts: &Bursts) -> usize {
         let index = self.find_or_add(entry, bursts);
         if let Some(group) = self.all.get_mut(index) {
-            group.count += 1;
-            (group.first, group.last) = (group.first.min(entry.time), group.last.max(entry.time));
-            group.add_cell(cell);
+            group.add(entry, cell);
             if group.class == Class::MissingRule {
                 self.requests += usize::from(group.attempts.add(entry, self.requests < MOST_REQUESTS_IN_ALL));
             }
@@ -213,6 +211,20 @@ impl Group {
             is_new: None,
             attempts: Attempted { is_inexact, ..Attempted::default() },
         }
+    }
+
+    /// An empty group for the responses to `route` in which a secret was masked.
+    pub(super) fn of_echoes(route: Option<&Self>, entry: &Entry<'_>) -> Self {
+        let unknown = (OTHERS, "", OTHERS, None, None, "");
+        let (program, script, host, port, reason, secret) = route.map_or(unknown, Self::identity);
+        let key = Key { program, script, host, port, reason, secret };
+        Self::new(key, entry, Class::Attack, Some(Sign::ScrubbedEcho))
+    }
+
+    pub(super) fn add(&mut self, entry: &Entry<'_>, cell: &Arc<str>) {
+        self.count += 1;
+        (self.first, self.last) = (self.first.min(entry.time), self.last.max(entry.time));
+        self.add_cell(cell);
     }
 
     /// What a rule's `programs` would name.

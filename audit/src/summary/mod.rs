@@ -10,13 +10,14 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
 use std::sync::Arc;
 
+use cellgate_policy_lang::Reason;
 use serde::Serialize;
 
 pub(crate) use self::group::{Class, Group};
 pub(crate) use self::signs::Sign;
 pub(crate) use self::tally::{Counts, Tally};
 use crate::review::{Moment, Records, ReviewError};
-use crate::text::inert_json;
+use crate::text::{grouped, inert_json};
 
 /// Displays as tables of the leading rows, or with `{:#}` of all.
 #[derive(Debug, Serialize)]
@@ -29,6 +30,10 @@ pub struct Summary {
     pub(crate) cells: BTreeMap<Arc<str>, Counts>,
     /// Denials.
     pub(crate) groups: Vec<Group>,
+    /// Responses in which a secret was masked.
+    pub(crate) echoes: Vec<Group>,
+    /// What `[cell] exec` kept from starting.
+    pub(crate) refused_programs: Vec<Group>,
     pub(crate) failures: Vec<Group>,
     /// What was allowed.
     pub(crate) routes: Vec<Group>,
@@ -66,6 +71,26 @@ pub(crate) struct Finding {
     pub(crate) names: u64,
 }
 
+impl Finding {
+    /// What became of these attempts, in a few words.
+    pub(crate) fn why(&self) -> String {
+        let Group { class, sign, reason, secret, rule, .. } = &self.group;
+        match (reason, sign) {
+            (Some(reason), Some(Sign::OddNames)) => {
+                format!("{reason}: a burst of odd names ({})", grouped(self.names))
+            }
+            (Some(Reason::PrivateAddress), _) => Reason::PrivateAddress.to_string(),
+            (Some(reason), Some(Sign::PrivateAddress)) => format!("{reason}: a private address"),
+            (Some(reason), _) => reason.to_string(),
+            (None, Some(_)) if secret.is_empty() => "a secret was scrubbed from the response".to_owned(),
+            (None, Some(_)) => format!("secret {secret} scrubbed from the response"),
+            (None, None) if *class != Class::Allowed => "not in [cell] exec".to_owned(),
+            (None, None) if secret.is_empty() => format!("allowed by {rule}"),
+            (None, None) => format!("allowed by {rule}, with secret {secret}"),
+        }
+    }
+}
+
 impl Summary {
     /// Reads `records` to their end, in memory that does not grow with them.
     pub fn of(records: &mut Records) -> Result<Self, ReviewError> {
@@ -79,9 +104,11 @@ impl Summary {
 
     /// Marks each group that `earlier` does not have as new.
     pub fn compare_with(&mut self, earlier: &Self) {
-        let known: HashSet<_> = earlier.all().map(Group::identity).collect();
-        for group in self.groups.iter_mut().chain(&mut self.failures).chain(&mut self.routes) {
-            group.is_new = Some(!known.contains(&group.identity()));
+        let known: HashSet<_> =
+            earlier.all().map(|group| (group.identity(), group.traffic.is_some())).collect();
+        let Self { groups, echoes, refused_programs, failures, routes, .. } = self;
+        for group in [groups, echoes, refused_programs, failures, routes].into_iter().flatten() {
+            group.is_new = Some(!known.contains(&(group.identity(), group.traffic.is_some())));
         }
         self.is_compared = true;
     }
@@ -93,7 +120,9 @@ impl Summary {
     }
 
     fn all(&self) -> impl Iterator<Item = &Group> {
-        self.groups.iter().chain(&self.failures).chain(&self.routes)
+        [&self.groups, &self.echoes, &self.refused_programs, &self.failures, &self.routes]
+            .into_iter()
+            .flatten()
     }
 
     /// Every group, the gravest first.

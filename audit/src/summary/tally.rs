@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cellgate_policy_lang::Reason;
 use serde::Serialize;
 
-use super::group::{Class, Groups, OTHERS};
+use super::group::{Class, Group, Groups, OTHERS};
 use super::signs::{Bursts, Sign};
 use super::{Summary, host_traffic, rank, secret_uses};
 use crate::Decision;
@@ -33,6 +33,8 @@ pub(crate) struct Tally {
     cell_index: HashMap<Arc<str>, usize>,
     groups: Groups,
     bursts: Bursts,
+    /// By the index of the group of the requests.
+    echoes: BTreeMap<Option<usize>, Group>,
     /// The index of each allowed decision's group.
     open: Unanswered<usize>,
 }
@@ -41,20 +43,30 @@ impl Tally {
     /// Gives the name under which the record's cell is counted.
     pub(crate) fn add(&mut self, Seen { log, entry, .. }: &Seen<'_>) -> Option<&Arc<str>> {
         self.counts.add(entry);
-        self.conclude(*log, entry);
+        let route = self.conclude(*log, entry);
         let index = self.index_of(&clipped(&entry.cell, LONGEST_CELL));
         let (cell, counts) = self.cells.get_mut(index)?;
         counts.add(entry);
         if let (Some(Reason::HostNotAllowed), Some(host)) = (entry.reason, &entry.host) {
             self.bursts.add(*log, entry.time, host);
         }
-        if entry.decision.is_some() {
+        if Sign::of(entry) == Some(Sign::ScrubbedEcho) {
+            let new = || Group::of_echoes(route.and_then(|index| self.groups.all.get(index)), entry);
+            self.echoes.entry(route).or_insert_with(new).add(entry, cell);
+        }
+        if entry.decision.is_some() || entry.is_refused_program() {
             let group = self.groups.count(entry, cell, &self.bursts);
             if entry.is_allowed_traffic() {
                 self.open.insert(*log, entry.seq, group);
             }
         }
         Some(cell)
+    }
+
+    /// Whether the record's host belongs to a burst that has been found by now.
+    pub(crate) fn is_in_burst(&self, entry: &Entry<'_>) -> bool {
+        let host = entry.host.as_deref().filter(|_| entry.reason == Some(Reason::HostNotAllowed));
+        host.is_some_and(|host| self.bursts.family(host).is_some())
     }
 
     fn index_of(&mut self, cell: &str) -> usize {
@@ -70,19 +82,18 @@ impl Tally {
         }
     }
 
-    /// Credits an outcome, or a later failure, to the group of the decision that it answers.
-    fn conclude(&mut self, log: usize, entry: &Entry<'_>) {
+    /// Credits an outcome, or a later failure, to the group of the decision that it answers, and gives that.
+    fn conclude(&mut self, log: usize, entry: &Entry<'_>) -> Option<usize> {
         let index = match entry.outcome_of() {
             Some(seq) => self.open.take(log, seq),
             None => entry.answers.and_then(|seq| self.open.get(log, seq).copied()),
         };
-        let Some(traffic) = index.and_then(|index| self.groups.all.get_mut(index)?.traffic.as_mut()) else {
-            return;
-        };
+        let traffic = self.groups.all.get_mut(index?)?.traffic.as_mut()?;
         traffic.bytes_out = traffic.bytes_out.saturating_add(entry.bytes_out.unwrap_or(0));
         traffic.bytes_in = traffic.bytes_in.saturating_add(entry.bytes_in.unwrap_or(0));
-        traffic.scrubbed = traffic.scrubbed.saturating_add(entry.scrubbed.unwrap_or(0));
+
         traffic.failed += u64::from(entry.reason.is_some());
+        index
     }
 
     pub(crate) fn finish(self, records: &Records) -> Summary {
@@ -90,11 +101,9 @@ impl Tally {
         let (mut routes, mut failures) = (Vec::new(), Vec::new());
         routes.extend(groups.extract_if(.., |group| group.class == Class::Allowed));
         failures.extend(groups.extract_if(.., |group| group.class == Class::Failed));
-        for route in
-            routes.iter_mut().filter(|route| route.traffic.is_some_and(|traffic| traffic.scrubbed > 0))
-        {
-            (route.class, route.sign) = (Class::Attack, Some(Sign::ScrubbedEcho));
-        }
+        let is_program = |group: &mut Group| group.reason.is_none() && group.host.is_empty();
+        let mut refused_programs: Vec<_> = groups.extract_if(.., is_program).collect();
+        let mut echoes: Vec<_> = self.echoes.into_values().collect();
         let unexplained = groups.iter_mut().filter(|group| group.sign.is_none());
         for group in unexplained.filter(|group| group.reason == Some(Reason::HostNotAllowed)) {
             if let Some(family) = self.bursts.family(&group.host) {
@@ -102,7 +111,9 @@ impl Tally {
                 families.insert(group.host.clone(), family);
             }
         }
-        [&mut groups, &mut failures, &mut routes].into_iter().for_each(|list| list.sort_by_key(rank));
+        for list in [&mut groups, &mut echoes, &mut refused_programs, &mut failures, &mut routes] {
+            list.sort_by_key(rank);
+        }
         Summary {
             counts: self.counts,
             damaged_lines: records.damaged_lines(),
@@ -111,6 +122,8 @@ impl Tally {
             secrets: secret_uses(&routes),
             hosts: host_traffic(&routes),
             groups,
+            echoes,
+            refused_programs,
             failures,
             routes,
             families,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Class, Finding, Sign, Summary};
+use super::{Class, Finding, Summary};
 use crate::review::Moment;
 use crate::text::{Columns, counted, endpoint, grouped, size};
 
@@ -34,8 +34,7 @@ impl fmt::Display for Summary {
         }
         let secrets = self.secrets.iter().map(|one| {
             let (secret, program, host) = (one.secret.clone(), one.program.clone(), one.host.clone());
-            let times = [one.first, one.last].map(|time| self.brief(time));
-            let [first, last] = times;
+            let [first, last] = [one.first, one.last].map(|time| self.brief(time));
             (&one.secret, [grouped(one.uses), secret, program, host, grouped(one.failed), first, last])
         });
         table(f, "Secrets", ["USES", "SECRET", "PROGRAM", "HOST", "FAILED", "FIRST", "LAST"], secrets)?;
@@ -60,35 +59,15 @@ impl fmt::Display for Summary {
 }
 
 impl Summary {
-    fn row(&self, Finding { group, names }: &Finding) -> [String; 7] {
-        let reason = group.reason.map_or("allowed", |reason| reason.as_str());
-        let reason = match group.sign {
-            Some(Sign::ScrubbedEcho) => {
-                format!(
-                    "{} scrubbed from responses",
-                    counted(group.traffic.unwrap_or_default().scrubbed, "secret")
-                )
-            }
-            Some(Sign::OddNames) => {
-                format!(
-                    "{reason}: a burst of {}{} odd names",
-                    grouped(*names),
-                    if self.merged { "+" } else { "" }
-                )
-            }
-            Some(Sign::PrivateAddress) if reason != "private_address" => {
-                format!("{reason}: a private address")
-            }
-            _ if !group.secret.is_empty() => format!("{reason}, secret {}", group.secret),
-            _ => reason.to_owned(),
-        };
+    fn row(&self, finding: &Finding) -> [String; 7] {
+        let group = &finding.group;
         let cells = match group.cells.as_slice() {
             [first, rest @ ..] if rest.len() > 1 => format!("{first} and {} more", rest.len()),
             few => few.join(", "),
         };
         let (host, first, last) =
             (endpoint(&group.host, group.port), self.brief(group.first), self.brief(group.last));
-        [grouped(group.count), group.who().to_owned(), host, reason, first, last, cells]
+        [grouped(group.count), group.who().to_owned(), host, finding.why(), first, last, cells]
     }
 
     /// Without the date, if every record has the same one.

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod format;
 mod rotation;
 mod verifying;
 mod writing;

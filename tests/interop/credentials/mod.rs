@@ -11,7 +11,7 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 /// A path among the programs that `install/credentials.sh` puts in place.
-fn installed(relative: &str) -> String {
+pub(crate) fn installed(relative: &str) -> String {
     format!("{}/{relative}", std::env::var("CELLGATE_TOOLS").unwrap())
 }
 

@@ -5,9 +5,6 @@ const rows = data.findings.map(({ group, ...rest }, rank) => {
   const row = { ...group, ...rest, rank, who: group.script ?? group.program, host: group.host ?? "" };
   const host = row.host.includes(":") ? `[${row.host}]` : row.host;
   row.target = row.port === undefined ? row.host : `${host}:${row.port}`;
-  const echo = row.scrubbed ? `, ${number(row.scrubbed)} scrubbed` : "";
-  const burst = row.sign === "odd_names" ? `, ${counted(row.names, "name")}` : "";
-  row.why = (row.reason ?? (row.secret ? `secret ${row.secret}` : `rule ${row.rule ?? ""}`)) + echo + burst;
   row.text = [row.program, row.who, row.target, row.why, row.rule, row.sign, ...row.cells].join(" ").toLowerCase();
   return row;
 });
@@ -23,7 +20,7 @@ function matching() {
   const words = byId("search").value.toLowerCase().split(/\s+/);
   const [kind, cell, onlyNew] = [byId("kind").value, byId("cell").value, byId("new").checked];
   const isOfKind = (row) =>
-    ({ "": true, denied: row.reason && row.class !== "failed", allowed: !row.reason })[kind] ?? row.class === kind;
+    ({ "": true, denied: "reason" in row && row.class !== "failed" })[kind] ?? row.class === kind;
   const passes = (row) =>
     isOfKind(row) && (!cell || row.cells.includes(cell)) && (!onlyNew || row.new) && words.every((word) => row.text.includes(word));
   const { field, direction } = view;
@@ -34,7 +31,7 @@ function drawRows(shown = PAGE) {
   const found = matching();
   view.shown = shown;
   byId("table").tBodies[0].replaceChildren(...found.slice(0, shown).map(drawRow));
-  byId("matching").value = `${counted(found.length, "row")}, ${counted(sum(found, (row) => row.count), "decision")}`;
+  byId("matching").value = `${counted(found.length, "row")}, ${counted(sum(found, (row) => row.count), "record")}`;
   byId("more").hidden = found.length <= shown;
 }
 
@@ -62,7 +59,7 @@ function drawDetail(row) {
     say("Run by:", row.script && row.program),
     say("Rule:", row.rule),
     say("Cells:", row.cells.join(", ")),
-    say("Traffic:", !row.reason && `${size(row.bytes_out)} out, ${size(row.bytes_in)} in, ${number(row.failed)} then refused or failed.`),
+    say("Traffic:", "bytes_out" in row && `${size(row.bytes_out)} out, ${size(row.bytes_in)} in, ${number(row.failed)} then refused or failed.`),
     say("No rule is suggested:", row.remedy?.none && `${row.remedy.none}.`),
     say("This would allow it.", row.remedy?.rule && "The cell chose these names, so add only what you recognise."),
     row.remedy?.rule && html("pre", {}, row.remedy.rule)));

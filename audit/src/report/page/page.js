@@ -34,7 +34,7 @@ function drawSteps(cell) {
     const left = `${counted(gap, "step")} left out; cellgate log show lists them all`;
     return [
       gap > 0 && html("tr", {}, html("td", { class: "quiet", colspan: 6 }, left)),
-      html("tr", {},
+      html("tr", { class: `step-${run.tone}` },
         td("time number", String(run.seq)), td("time", brief(run.time)), td("", badge(run.tone, run.verb)),
         td("name", run.who), td("name", run.what),
         td("quiet", run.note, run.times > 1 && html("b", {}, ` \u00d7${number(run.times)}`))),

@@ -8,7 +8,7 @@ function drawTimeline({ milliseconds, intervals }) {
   const span = Math.max(Math.max(...numbers) - first + 1, 24);
   const [lane, tallest, step] = [88, 64, WIDTH / span];
   const timeOf = (interval) => new Date(interval * milliseconds).toISOString();
-  const lanes = [["allowed", "Allowed"], ["denied", "Other denials and failures"], ["attack", "Signs of attack"]];
+  const lanes = [["allowed", "Allowed"], ["denied", "Denied or failed"], ["attack", "Signs of attack"]];
 
   const drawn = lanes.map(([tone, title], index) => {
     const base = lane * (index + 1) - 6;
@@ -36,7 +36,7 @@ function drawTimeline({ milliseconds, intervals }) {
 /** Programs on the left and hosts on the right: first those of the gravest rows, then the busiest. */
 function drawReach(rows, choose) {
   const [most, height, left, right] = [14, 280, 170, 400];
-  const traffic = rows.filter((row) => row.host);
+  const traffic = rows.filter((row) => row.host && row.sign !== "scrubbed_echo");
   if (traffic.length === 0) return html("p", { class: "quiet" }, "No traffic.");
   const busiest = [...traffic].sort((a, b) => b.count - a.count);
   const leading = (side) => {
@@ -44,6 +44,8 @@ function drawReach(rows, choose) {
     return [...new Set([...gravest, ...busiest.map((row) => row[side])])].slice(0, most);
   };
   const [programs, hosts] = [leading("who"), leading("host")];
+  const firstCaller = (host) => programs.findIndex((who) => traffic.some((row) => row.host === host && row.who === who));
+  hosts.sort((a, b) => firstCaller(a) - firstCaller(b));
   const y = (names, name) => ((names.indexOf(name) + 0.5) * height) / names.length;
 
   const links = new Map();

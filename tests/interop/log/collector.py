@@ -1,0 +1,28 @@
+"""A collector that reads each request with OpenTelemetry's own messages, and keeps the records as JSON."""
+
+import json
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+from google.protobuf import json_format
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+
+
+class Collector(BaseHTTPRequestHandler):
+    def do_POST(self) -> None:
+        body = self.rfile.read(int(self.headers["content-length"]))
+        if self.headers["content-type"] == "application/json":
+            request = json_format.Parse(body, ExportLogsServiceRequest())
+        else:
+            request = ExportLogsServiceRequest.FromString(body)
+        (logs,) = request.resource_logs
+        with open("collected.jsonl", "a") as collected:
+            for record in logs.scope_logs[0].log_records:
+                pairs = (*logs.resource.attributes, *record.attributes)
+                fields = {pair.key: json_format.MessageToDict(pair.value) for pair in pairs}
+                print(json.dumps(json_format.MessageToDict(record) | fields), file=collected)
+        self.send_response_only(200)
+        self.send_header("content-length", "0")
+        self.end_headers()
+
+
+HTTPServer(("127.0.0.1", 4318), Collector).serve_forever()

@@ -1,0 +1,106 @@
+//! The report in Chromium, OCSF against its published schema, and OTLP read by OpenTelemetry's own messages.
+
+use std::fs;
+use std::process::Command;
+
+use cellgate_lab::{Cell, Finished, Lab, allow};
+use serde_json::{Value, json};
+
+const BUILDER: &str = include_str!("../../../audit/tests/samples/format-1/logs/builder.jsonl");
+const TRIAGE: &str = include_str!("../../../audit/tests/samples/format-1/logs/triage.jsonl");
+const SAMPLE_KEY: &str = include_str!("../../../audit/tests/samples/format-1/log.key");
+const MARKUP: &str = "</script><img src=x onerror=alert(1)>";
+
+fn python(lab: &Lab, script: &str) -> Command {
+    lab.write("work/script.py", script);
+    let mut python = lab.command(&crate::credentials::installed("log/bin/python"));
+    python.arg("script.py");
+    python
+}
+
+fn install_samples(lab: &Lab) {
+    for (name, text) in
+        [("logs/builder.jsonl", BUILDER), ("logs/triage.jsonl", TRIAGE), ("log.key", SAMPLE_KEY)]
+    {
+        lab.write(&format!("home/.local/state/cellgate/{name}"), text);
+    }
+}
+
+async fn the_report_works_in_a_browser(lab: Lab) {
+    install_samples(&lab);
+    lab.write("work/hostile.jsonl", BUILDER.replace("/usr/bin/python3", MARKUP));
+    Finished::of(&mut lab.cellgate(&["log", "report", "--out", "report.html"])).ok();
+    Finished::of(&mut lab.cellgate(&["log", "report", "hostile.jsonl", "--out", "hostile.html"])).ok();
+
+    Finished::of(python(&lab, include_str!("report.py")).arg(MARKUP).env("TMPDIR", lab.path("home"))).ok();
+}
+
+async fn ocsf_events_are_valid(lab: Lab) {
+    install_samples(&lab);
+    lab.https(443).await;
+    let cell = lab.start(&allow("hosts = ['api.test']\nsecret = 'key'"));
+    for line in ["PATCH https://api.test/a%20b", "PROPFIND https://api.test/", "GET http://_odd-.test/"] {
+        cell.fetch(line).await;
+    }
+    cell.fetch("GET http://[::ffff:198.18.9.9]/").await;
+    cell.finish();
+
+    let export = ["log", "export", "--format", "ocsf", "builder", "triage", "../home/cell.jsonl"];
+    let events = lab.write("work/events.jsonl", Finished::of(&mut lab.cellgate(&export)).ok());
+    let checked =
+        python(&lab, include_str!("ocsf.py")).stdin(fs::File::open(events).unwrap()).output().unwrap();
+
+    let types = Finished::from(checked).ok();
+    assert_eq!(types.lines().count(), 26 + lab.decisions().len());
+    for kind in [
+        "400104 Error",
+        "400105 Blocked",
+        "400106 Allowed",
+        "400206 Blocked",
+        "400209 Allowed",
+        "400299 Allowed",
+    ] {
+        assert!(types.contains(kind), "{kind} in {types}");
+    }
+}
+
+async fn a_collector_reads_both_encodings_and_its_copy_verifies(lab: Lab) {
+    let _collector = lab.serve(&mut python(&lab, include_str!("collector.py")), 4318).await;
+    lab.https(443).await;
+
+    for protocol in ["http/protobuf", "http/json"] {
+        let mut run =
+            lab.run_command(&(allow("hosts = ['api.test']") + "[log]\notlp = 'http://127.0.0.1:4318'"));
+        run.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol).env("OTEL_RESOURCE_ATTRIBUTES", "team=red%20team");
+        let cell = Cell::start(run);
+        cell.fetch("GET https://api.test:8443/").await;
+        cell.finish().ok();
+    }
+
+    let collected = fs::read_to_string(lab.path("work/collected.jsonl")).unwrap();
+    let records: Vec<Value> = collected.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let denials: Vec<_> =
+        records.iter().filter(|record| record["eventName"] == "cellgate.connection").collect();
+    assert_eq!(denials.len(), 2);
+    for denial in denials {
+        assert_eq!(denial["severityNumber"], "SEVERITY_NUMBER_WARN");
+        assert_eq!(denial["server.port"], json!({ "intValue": "8443" }));
+        assert_eq!(
+            denial["cellgate.matched"],
+            json!({ "arrayValue": { "values": [{ "stringValue": "client" }] } })
+        );
+        let texts = ["cellgate.reason", "service.name", "team"].map(|name| &denial[name]["stringValue"]);
+        assert_eq!(texts, ["port_not_allowed", "cellgate", "red team"]);
+        assert_eq!(denial["timeUnixNano"].as_str().unwrap().len(), 19);
+    }
+    let bodies =
+        records.iter().map(|record| format!("{}\n", record["body"]["stringValue"].as_str().unwrap()));
+    lab.write("work/copy.jsonl", bodies.collect::<String>());
+    assert!(Finished::of(&mut lab.cellgate(&["log", "verify", "copy.jsonl"])).ok().contains("intact"));
+}
+
+cellgate_lab::tests![
+    the_report_works_in_a_browser,
+    ocsf_events_are_valid,
+    a_collector_reads_both_encodings_and_its_copy_verifies,
+];
