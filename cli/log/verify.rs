@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use cellgate_audit::{PublicKey, Trust, Verification};
+use cellgate_policy_lang::printable;
 
 use super::{about, archive, located};
 use crate::policy::{Answer, print};
@@ -29,14 +30,18 @@ pub(super) struct TrustArgs {
 
 pub(super) fn verify(args: &Args) -> Answer {
     let (trust, logs) = (args.trust.resolve()?, located(&args.logs)?);
-    let mut are_intact = true;
+    let (mut are_intact, mut unusable) = (true, Vec::new());
     for log in &logs {
-        let verification = Verification::of(log, &trust).map_err(|cause| about(log, cause))?;
-        let name = cellgate_policy_lang::printable(&log.to_string_lossy()).into_owned();
-        print(format_args!("{name}: {verification}"))?;
-        are_intact &= verification.is_intact();
+        match Verification::of(log, &trust) {
+            Ok(verification) => {
+                print(format_args!("{}: {verification}", printable(&log.to_string_lossy())))?;
+                are_intact &= verification.is_intact();
+            }
+            // Spoiling one log must not hide the verdict on the next.
+            Err(cause) => unusable.push(about(log, cause)),
+        }
     }
-    Ok(are_intact)
+    if unusable.is_empty() { Ok(are_intact) } else { Err(unusable.join("\n")) }
 }
 
 pub(super) fn key() -> Answer {

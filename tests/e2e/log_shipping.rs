@@ -1,5 +1,6 @@
 //! Live OTLP: a collector that is slow, failing or absent holds nothing up and misses nothing.
 
+use std::collections::HashSet;
 use std::fs;
 use std::process::Command;
 
@@ -9,6 +10,8 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use serde_json::Value;
 use tokio::sync::watch;
+
+use crate::gateway::{Gateway, Port, order};
 
 const WITH_KEY: &str = "hosts = ['api.test']\nsecret = 'key'";
 const OTLP: &str = "[log]\notlp = 'https://collector.test:4318'\n";
@@ -135,7 +138,37 @@ async fn what_an_absent_collector_missed_goes_with_a_later_run_or_on_request(lab
     assert!(["killed", "later"].iter().all(|name| collector.text().contains(&stored(&lab, name))));
 }
 
+async fn a_gateway_ships_each_cell_and_catches_up_after_a_restart(lab: Lab) {
+    let mut collector = Collector::start(&lab, Some(StatusCode::OK)).await;
+    let serve = || Gateway::of(as_json(lab.cellgate(&["serve"])));
+    let gateway = serve();
+    let (one, two) = (Port::attach(&lab, "one", OTLP, "").await, Port::attach(&lab, "two", OTLP, "").await);
+
+    one.get("live.test").await;
+    collector.wait_for("live.test").await;
+    collector.wait_for("two.toml").await;
+    collector.answer.send_replace(Some(StatusCode::SERVICE_UNAVAILABLE));
+    two.get("missed.test").await;
+    gateway.terminate();
+    assert_eq!(gateway.exit_code().await, Some(0));
+    assert!(!collector.text().contains("missed.test"));
+
+    collector.answer.send_replace(Some(StatusCode::OK));
+    let _gateway = serve();
+    collector.wait_for("missed.test").await;
+    for name in ["one", "two"] {
+        order(&lab, &format!("detach {name}")).await.ok();
+        let (text, own) = (collector.text(), format!("\"cell\":\"{name}\""));
+        let mut shipped: Vec<_> = text.lines().filter(|line| line.contains(&own)).collect();
+        // A request that was cut short by the restart is sent again.
+        let mut seen = HashSet::new();
+        shipped.retain(|line| seen.insert(*line));
+        assert_eq!(shipped, stored(&lab, name).lines().collect::<Vec<_>>());
+    }
+}
+
 cellgate_lab::tests![
+    a_gateway_ships_each_cell_and_catches_up_after_a_restart,
     records_arrive_live_at_the_collector_that_the_environment_names,
     a_collector_that_stalls_or_fails_holds_nothing_up_and_then_gets_everything,
     what_an_absent_collector_missed_goes_with_a_later_run_or_on_request,

@@ -59,6 +59,26 @@ fn an_outcome_that_comes_much_later_says_what_it_concludes() {
 }
 
 #[test]
+fn a_machines_log_names_the_cell_of_each_record() {
+    let desk = Desk::new();
+    desk.make(["laptop/build", "laptop/review"].map(|cell| json!({ "cell": cell, "host": "a.example" })));
+
+    let shown = desk.output("show made.jsonl");
+    let cells: Vec<_> = shown.lines().filter_map(|line| line.split_whitespace().nth(2)).collect();
+    assert_eq!(cells, ["laptop/build", "laptop/review"]);
+    assert_eq!(desk.json("show --json --cell laptop/r* made.jsonl").len(), 1);
+}
+
+#[test]
+fn one_spoilt_log_does_not_hide_the_verdict_on_the_next() {
+    let desk = Desk::new();
+    desk.write("spoilt.jsonl", "gone\n");
+
+    let run = desk.run("verify spoilt.jsonl builder");
+    assert!(run.code == 2 && run.stderr.contains("spoilt.jsonl") && run.stdout.contains("intact"), "{run:?}");
+}
+
+#[test]
 fn a_damaged_line_is_reported_and_hides_no_other() {
     let (desk, log) = (Desk::new(), sample_log("builder"));
     desk.write("torn.jsonl", log.replacen('\n', "\n{\"v\":1,\"se\n", 1) + "{\"v\":1,\"seq\":20,\"ti");

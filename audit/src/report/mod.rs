@@ -31,7 +31,7 @@ const SCRIPT: &str = concat!(
     include_str!("page/page.js"),
 );
 
-/// Shared among the logs, for each end of each lane of their trajectories.
+/// Shared among the cells, for each end of each lane of their trajectories.
 const STEPS: usize = 2000;
 const MOST_TRAJECTORIES: usize = 2000;
 /// Of each class and sign, and of hosts and uses of secrets.
@@ -50,10 +50,11 @@ impl Report {
     pub fn of(records: &mut Records, trust: &Trust) -> Result<Self, ReviewError> {
         let (mut tally, mut timeline) = (Tally::default(), Timeline::default());
         let mut trajectories = HashMap::<Arc<str>, Trajectory>::new();
-        let room = (STEPS / records.paths().len().max(1)).clamp(2, 150);
+        let logs = records.paths().len();
         records.for_each(|seen| {
             let tone = Tone::of(&seen.entry);
-
+            // One log may turn out to hold many cells.
+            let room = (STEPS / logs.max(trajectories.len()).max(1)).clamp(2, 150);
             let has_room =
                 |cell: &&Arc<str>| trajectories.len() < MOST_TRAJECTORIES || trajectories.contains_key(*cell);
             if let Some(cell) = tally.add(seen).filter(has_room) {

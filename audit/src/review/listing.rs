@@ -65,7 +65,8 @@ impl Listing {
                 [&step.who, &step.what].map(|text| clipped(text, LONGEST_REMINDER).into_owned());
             self.decisions.insert(*log, entry.seq, (self.written + self.waiting.len(), who, what));
         }
-        let cell = if names_cells { entry.cell.to_owned() } else { String::new() };
+        // A paired machine's one log holds all its cells, each as `MACHINE/CELL`.
+        let cell = if names_cells || entry.cell.contains('/') { &entry.cell } else { "" }.to_owned();
         let row = Row { time: entry.time.spaced(3), cell, step };
         self.columns.fit(&row.texts());
         self.waiting.push_back(row);

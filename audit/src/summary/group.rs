@@ -70,7 +70,6 @@ pub(crate) struct Group {
 pub(crate) struct Traffic {
     pub(crate) bytes_out: u64,
     pub(crate) bytes_in: u64,
-
     /// How many were then refused, or failed.
     pub(crate) failed: u64,
 }

@@ -91,7 +91,6 @@ impl Tally {
         let traffic = self.groups.all.get_mut(index?)?.traffic.as_mut()?;
         traffic.bytes_out = traffic.bytes_out.saturating_add(entry.bytes_out.unwrap_or(0));
         traffic.bytes_in = traffic.bytes_in.saturating_add(entry.bytes_in.unwrap_or(0));
-
         traffic.failed += u64::from(entry.reason.is_some());
         index
     }

@@ -13,7 +13,7 @@ use cellgate_audit::{OtlpBatch, OtlpEncoding};
 use cellgate_certs::Roots;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
 use http::{HeaderValue, Method, Request};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Collected, Full, Limited};
 use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -101,9 +101,13 @@ impl Collector {
             let _turn = self.in_flight.acquire().await;
             let Some(batch) = self.next_batch(bookmark).await? else { return Ok(()) };
             let (first, last) = batch.seqs;
-            self.post(batch.body).await?;
+            let (reply, log) = (self.post(batch.body).await?, bookmark.place.log.display());
+            // OTLP forbids sending these again.
+            if let Some(count) = self.endpoint.encoding.rejected_in(&reply) {
+                let name = self.name();
+                tell_owner(format_args!("{name} dropped {count} of records {first} to {last} of {log}"));
+            }
             if let Some(seq) = bookmark.place.seq.filter(|seq| first > seq + 1) {
-                let log = bookmark.place.log.display();
                 tell_owner(format_args!(
                     "records {} to {} of {log} were gone before they could be shipped",
                     seq + 1,
@@ -126,7 +130,7 @@ impl Collector {
     }
 
     /// Tells the owner once for each outage.
-    async fn post(&self, body: Vec<u8>) -> Result<(), Undelivered> {
+    async fn post(&self, body: Vec<u8>) -> Result<Bytes, Undelivered> {
         let posted = tokio::time::timeout(self.endpoint.time_limit, self.exchange(body)).await;
         let posted = posted.unwrap_or_else(|_| Err(io::Error::other("it did not answer in time").into()));
         let was_down = self.is_down.swap(posted.is_err(), Relaxed);
@@ -137,7 +141,7 @@ impl Collector {
         })
     }
 
-    async fn exchange(&self, body: Vec<u8>) -> Result<(), Undelivered> {
+    async fn exchange(&self, body: Vec<u8>) -> Result<Bytes, Undelivered> {
         let content_type = match self.endpoint.encoding {
             OtlpEncoding::Protobuf => "application/x-protobuf",
             OtlpEncoding::Json => "application/json",
@@ -156,10 +160,9 @@ impl Collector {
             Client::builder(TokioExecutor::new()).build(HttpsConnector::from((tcp, self.roots.client())))
         });
         let (head, reply) = client.request(request).await.map_err(|error| root_cause(&error))?.into_parts();
-        // Read only so that the connection can be used again.
-        drop(Limited::new(reply, LARGEST_REPLY).collect().await);
+        let reply = Limited::new(reply, LARGEST_REPLY).collect().await;
         if head.status.is_success() {
-            return Ok(());
+            return Ok(reply.map(Collected::to_bytes).unwrap_or_default());
         }
         let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         Err(Undelivered {

@@ -74,7 +74,8 @@ async fn a_collector_reads_both_encodings_and_its_copy_verifies(lab: Lab) {
         run.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol).env("OTEL_RESOURCE_ATTRIBUTES", "team=red%20team");
         let cell = Cell::start(run);
         cell.fetch("GET https://api.test:8443/").await;
-        cell.finish().ok();
+        let run = cell.finish();
+        assert_eq!(run.stderr.matches("127.0.0.1:4318 dropped 1 of records").count(), 1, "{run:?}");
     }
 
     let collected = fs::read_to_string(lab.path("work/collected.jsonl")).unwrap();

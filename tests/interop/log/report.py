@@ -73,6 +73,6 @@ with sync_playwright() as playwright:
     expect(page.locator("#cells table")).to_contain_text(MARKUP)
     expect(page.locator("img")).to_have_count(0)
     expect(page.locator("#headline")).to_contain_text("0 of 1 logs verified")
-    expect(page.locator("#chains")).to_contain_text("line 8 was changed")
+    expect(page.locator("#chains")).to_contain_text("line 8 does not match its signature")
 
     assert (requests, complaints) == ([address, hostile], []), (requests, complaints)

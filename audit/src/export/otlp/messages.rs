@@ -10,6 +10,18 @@ pub(super) struct Request {
     pub(super) resource_logs: Vec<ResourceLogs>,
 }
 
+#[derive(Message)]
+pub(super) struct Response {
+    #[prost(message, optional, tag = "1")]
+    pub(super) partial_success: Option<PartialSuccess>,
+}
+
+#[derive(Message)]
+pub(super) struct PartialSuccess {
+    #[prost(int64, tag = "1")]
+    pub(super) rejected_log_records: i64,
+}
+
 #[derive(Message, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ResourceLogs {

@@ -8,7 +8,8 @@ use prost::Message;
 use serde_json::{Map, Value};
 
 use self::messages::{
-    AnyValue, ArrayValue, KeyValue, Kind, LogRecord, Request, Resource, ResourceLogs, Scope, ScopeLogs,
+    AnyValue, ArrayValue, KeyValue, Kind, LogRecord, Request, Resource, ResourceLogs, Response, Scope,
+    ScopeLogs,
 };
 use crate::lines::{Lines, Position};
 use crate::reader::ReadError;
@@ -37,6 +38,21 @@ pub enum OtlpEncoding {
     Protobuf,
     /// `application/json`.
     Json,
+}
+
+impl OtlpEncoding {
+    /// How many records a collector says that it dropped, in its reply to a request that it accepted.
+    pub fn rejected_in(self, reply: &[u8]) -> Option<i64> {
+        let count = match self {
+            Self::Protobuf => Response::decode(reply).ok()?.partial_success?.rejected_log_records,
+            Self::Json => {
+                let reply: Value = serde_json::from_slice(reply).ok()?;
+                let count = reply.pointer("/partialSuccess/rejectedLogRecords")?;
+                count.as_i64().or_else(|| count.as_str()?.parse().ok())?
+            }
+        };
+        (count > 0).then_some(count)
+    }
 }
 
 /// Some records, ready to be posted.
