@@ -27,13 +27,17 @@ with sync_playwright() as playwright:
     expect(page.locator("#secrets tbody td")).to_have_text(["model", "/usr/bin/node", "api.model.example", "3"])
     for lane in ("allowed", "denied", "attack"):
         expect(page.locator(f"#timeline .{lane} rect").first).to_be_visible()
+    reached = page.locator("#reach path.allowed title")
+    expect(reached).to_have_text(
+        ["/usr/bin/git to forge.example: 1 allowed", "/usr/bin/node to api.model.example: 3 allowed"]
+    )
 
     # By keyboard alone: filter, then open the one row that is left.
     page.keyboard.press("/")
     page.keyboard.type("PyPI python")
     expect(hosts).to_have_text(["pypi.org:443"])
     expect(page.locator("#matching")).to_have_text("1 row, 2 records")
-    for _ in range(10):
+    for _ in range(11):
         page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     assert (

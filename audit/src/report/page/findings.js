@@ -5,6 +5,7 @@ const rows = data.findings.map(({ group, ...rest }, rank) => {
   const row = { ...group, ...rest, rank, who: group.script ?? group.program, host: group.host ?? "" };
   const host = row.host.includes(":") ? `[${row.host}]` : row.host;
   row.target = row.port === undefined ? row.host : `${host}:${row.port}`;
+  row.where = row.cells.length > 2 ? `${row.cells[0]} and others` : row.cells.join(", ");
   row.text = [row.program, row.who, row.target, row.why, row.rule, row.sign, ...row.cells].join(" ").toLowerCase();
   return row;
 });
@@ -12,7 +13,7 @@ const rows = data.findings.map(({ group, ...rest }, rank) => {
 /** Each is its heading, the field that it sorts by, and its class. */
 const COLUMNS = [
   ["Kind", "rank", ""], ["Count", "count", "number"], ["Program", "who", "name"], ["Host", "target", "name"],
-  ["Reason", "why", "name"], ["First", "first", "time"], ["Last", "last", "time"],
+  ["Reason", "why", "name"], ["Cells", "where", "name"], ["First", "first", "time"], ["Last", "last", "time"],
 ];
 const view = { field: "rank", direction: 1, shown: PAGE };
 
@@ -45,8 +46,9 @@ function drawRow(row) {
   };
   const line = html("tr", {},
     td("time", badge(row.class, KINDS[row.class]), row.new && badge("new", "new")),
-    td("number", number(row.count)), td("name", row.who), td("name", row.target), td("name", row.why),
-    td("time", brief(row.first)), td("time", brief(row.last)),
+    td("number", number(row.count)), td("name", row.who), td("name", row.target),
+    td("name", row.why, row.failed && html("span", { class: "quiet" }, `; ${number(row.failed)} then stopped`)),
+    td("name", row.where), td("time", brief(row.first)), td("time", brief(row.last)),
     td("number", html("button", { type: "button", "aria-expanded": false, click: toggle }, row.remedy?.rule ? "Rule" : "Details")));
   return line;
 }

@@ -50,15 +50,19 @@ function drawReach(rows, choose) {
 
   const links = new Map();
   for (const row of traffic.filter(({ who, host }) => programs.includes(who) && hosts.includes(host))) {
-    const key = JSON.stringify([row.who, row.host, row.class]);
-    links.set(key, { ...row, count: row.count + (links.get(key)?.count ?? 0) });
+    // What was allowed and then stopped has a row of its own, and did not reach the host.
+    const [key, count] = [JSON.stringify([row.who, row.host, row.class]), row.count - (row.failed ?? 0)];
+    if (count > 0) links.set(key, { ...row, count: count + (links.get(key)?.count ?? 0) });
   }
   const paths = [...links.values()].reverse().map((link) => {
     const [from, to, middle] = [y(programs, link.who), y(hosts, link.host), (left + right) / 2];
+    // Links between the same two names bow apart, so that none hides another.
+    const twins = [...links.values()].filter(({ who, host }) => who === link.who && host === link.host);
+    const bow = (twins.indexOf(link) - (twins.length - 1) / 2) * 8;
     const path = svg("path", {
       class: link.class,
-      d: `M${left} ${from}C${middle} ${from} ${middle} ${to} ${right} ${to}`,
-      "stroke-width": 1.2 + Math.log10(link.count) * 1.1,
+      d: `M${left} ${from}C${middle} ${from + bow} ${middle} ${to + bow} ${right} ${to}`,
+      "stroke-width": 1.6 + Math.log10(link.count) * 1.1,
       "stroke-dasharray": link.reason ? "5 3" : "none",
     }, svg("title", {}, `${link.who} to ${link.host}: ${number(link.count)} ${link.reason ? "stopped" : "allowed"}`));
     return { link, path };
