@@ -133,14 +133,14 @@ async fn each_interface_has_its_own_policy_and_reaches_nothing_else(mut lab: Lab
     let (api, service, _gateway) = (lab.https(443).await, lab.http(8080).await, Gateway::start(&lab, &[]));
     let (one, two) = (routed_guest(&lab, "one", 1), routed_guest(&lab, "two", 2));
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
-    let neighbour = Net::of(two.pid()).within(|| TcpListener::bind("0.0.0.0:22").unwrap());
+    let neighbour = Net::of(two.pid()).within(|| TcpListener::bind("0.0.0.0:2222").unwrap());
     assert_eq!(plain_verdict(&one, "10.77.1.1:8080").await, "200");
-    one.tcp("10.77.2.2:22").and_then(|_| neighbour.accept()).unwrap();
+    one.tcp("10.77.2.2:2222").and_then(|_| neighbour.accept()).unwrap();
     let before = Net::of_lab().settings();
 
     attach(&lab, "one", &allow_any(WITH_KEY), "--interface one").await;
     assert_eq!(plain_verdict(&one, "10.77.1.1:8080").await, "403 host_not_allowed");
-    assert_eq!(plain_verdict(&one, "10.77.2.2:22").await, "403 host_not_allowed");
+    assert_eq!(plain_verdict(&one, "10.77.2.2:2222").await, "403 host_not_allowed");
     attach(&lab, "two", &allow_any("hosts = ['other.test']\ninspect = true"), "--interface two").await;
 
     assert_eq!(one.fetch(API).await.verdict(), "200");
@@ -153,7 +153,7 @@ async fn each_interface_has_its_own_policy_and_reaches_nothing_else(mut lab: Lab
     #[expect(clippy::disallowed_methods, reason = "the test is the host")]
     let from_host = |address| TcpStream::connect(address);
     assert!(from_host("10.77.1.1:1").is_err(), "the host's programs cannot pass for a guest");
-    from_host("10.77.2.2:22").unwrap();
+    from_host("10.77.2.2:2222").unwrap();
     assert_eq!(neighbour.accept().unwrap().1.ip().to_string(), "10.77.2.1");
 
     order(&lab, "detach one").await.ok();
@@ -162,7 +162,7 @@ async fn each_interface_has_its_own_policy_and_reaches_nothing_else(mut lab: Lab
     assert_eq!(Net::of_lab().settings(), before);
     let keys: Vec<String> = api.seen().iter().map(|seen| seen.header("authorization")).collect();
     assert_eq!((keys, service.connections()), (vec![format!("Bearer {KEY}"), "".into(), "".into()], 1));
-    assert_eq!(denials(&lab, "one"), ["10.77.1.1:8080", "10.77.2.2:22"]);
+    assert_eq!(denials(&lab, "one"), ["10.77.1.1:8080", "10.77.2.2:2222"]);
     assert_eq!(denials(&lab, "two"), ["api.test:443", "10.77.2.1:123"]);
 }
 
@@ -171,12 +171,12 @@ async fn an_interface_is_closed_while_the_gateway_is_dead_and_comes_back_with_it
     let (_api, service, gateway) = (lab.https(443).await, lab.http(8080).await, Gateway::start(&lab, &[]));
     let (guest, outsider) = (routed_guest(&lab, "one", 1), routed_guest(&lab, "outsider", 2));
     std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap();
-    let _outside = Net::of(outsider.pid()).within(|| TcpListener::bind("0.0.0.0:22").unwrap());
+    let _outside = Net::of(outsider.pid()).within(|| TcpListener::bind("0.0.0.0:2222").unwrap());
     attach(&lab, "one", &allow_any(WITH_KEY), "--interface one").await;
     assert_eq!(guest.fetch(API).await.verdict(), "200");
 
     drop(gateway);
-    for address in ["10.77.1.1:8080", "10.77.2.2:22"] {
+    for address in ["10.77.1.1:8080", "10.77.2.2:2222"] {
         assert_eq!(guest.tcp(address).unwrap_err().kind(), ErrorKind::ConnectionRefused, "{address}");
     }
     assert_eq!(service.connections(), 0);
@@ -185,7 +185,7 @@ async fn an_interface_is_closed_while_the_gateway_is_dead_and_comes_back_with_it
     assert_eq!(guest.fetch(API).await.verdict(), "200", "{}", gateway.notices);
     order(&lab, "detach one").await.ok();
     assert_eq!(plain_verdict(&guest, "10.77.1.1:8080").await, "200");
-    guest.tcp("10.77.2.2:22").unwrap();
+    guest.tcp("10.77.2.2:2222").unwrap();
 }
 
 async fn the_guests_of_a_bridge_are_one_cell_whatever_domains_they_search(mut lab: Lab) {

@@ -8,9 +8,8 @@
 //! The container runs nothing before both have happened: a hook that fails stops the runtime, and
 //! `execve` fails if nobody holds the filter's listener.
 
-use std::io::{self, IoSliceMut, Read, Write};
+use std::io::{self, BufReader, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -22,6 +21,7 @@ use cellgate_policy_lang::Policy;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::error::{AttachError, Problem};
 use super::{Namespace, OtherLinks};
@@ -72,7 +72,6 @@ impl Container {
             let mut stream = UnixStream::connect(socket)?;
             stream.set_read_timeout(Some(PATIENCE))?;
             stream.write_all(&serde_json::to_vec(&Announcement { pid, namespace })?)?;
-            stream.shutdown(Shutdown::Write)?;
             io::Result::Ok(serde_json::from_reader::<_, Result<(), String>>(stream)?)
         };
         Ok(exchange().map_err(Problem::NoGateway)?.map_err(Problem::Reported)?)
@@ -133,9 +132,9 @@ impl Reception {
 
     fn receive(&mut self, stream: &UnixStream) -> io::Result<()> {
         match read_report(stream)? {
-            (report, Some(listener)) => self.watch(&serde_json::from_slice(&report)?, listener),
+            (report, Some(listener)) => self.watch(&serde_json::from_value(report)?, listener),
             (report, None) => {
-                let Announcement { pid, namespace } = serde_json::from_slice(&report)?;
+                let Announcement { pid, namespace } = serde_json::from_value(report)?;
                 let path = namespace_of(pid);
                 let is_same = path.metadata().is_ok_and(|it| FileId::from(&it) == namespace);
                 let outcome = if is_same { self.wire(&path) } else { Err(Problem::OutsideItsCell.into()) };
@@ -185,16 +184,16 @@ fn is_shut(listener: &UnixListener) -> bool {
         && polled.iter().any(|it| it.revents().contains(PollFlags::HUP))
 }
 
-/// All that is sent, and the descriptor that came with its first byte.
-fn read_report(stream: &UnixStream) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
+/// One JSON value, and the descriptor that came with its first byte. `runc run` never closes its end.
+fn read_report(stream: &UnixStream) -> io::Result<(Value, Option<OwnedFd>)> {
     stream.set_read_timeout(Some(PATIENCE))?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut report = vec![0];
+    let mut first = [0];
     rustix::io::retry_on_intr(|| {
         rustix::net::recvmsg(
             stream,
-            &mut [IoSliceMut::new(&mut report)],
+            &mut [IoSliceMut::new(&mut first)],
             &mut control,
             RecvFlags::CMSG_CLOEXEC,
         )
@@ -203,6 +202,6 @@ fn read_report(stream: &UnixStream) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    stream.take(LONGEST_REPORT).read_to_end(&mut report)?;
-    Ok((report, descriptor))
+    let text = BufReader::new(first.chain(stream.take(LONGEST_REPORT)));
+    Ok((Value::deserialize(&mut serde_json::Deserializer::from_reader(text))?, descriptor))
 }

@@ -2,7 +2,7 @@
 # A Kubernetes cluster of one node, with no privilege beyond its own user, mount, network and pid namespaces.
 # It runs in the lab's working folder, which has `rootfs` and `deploy`. Each program's output is in NAME.log.
 set -euo pipefail
-address=10.77.0.1 here=$PWD
+address=10.77.0.1
 mount --make-rshared /
 
 start() {
@@ -20,7 +20,7 @@ import() {
 }
 
 mkdir /run/opt
-mount --rbind /opt /run/opt
+mount --rbind --make-rprivate /opt /run/opt
 for folder in /opt /var/log /etc/cni; do mount -t tmpfs tmpfs "$folder"; done
 ln -s /run/opt/* /opt
 mkdir -p /opt/cni/bin /etc/cni/net.d
@@ -73,16 +73,26 @@ install deploy/prepare-node rootfs/bin
 import cellgate:0.1.0 '["cellgate"]'
 
 cat >kubelet.yaml <<END
-{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration,
- featureGates: {KubeletInUserNamespace: true}, cgroupsPerQOS: false, enforceNodeAllocatable: [],
- authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}, authorization: {mode: AlwaysAllow},
- failSwapOn: false, makeIPTablesUtilChains: false, localStorageCapacityIsolation: false,
- evictionHard: {memory.available: 1Mi}, imageGCHighThresholdPercent: 100, volumePluginDir: /run/volume-plugins,
- nodeStatusUpdateFrequency: 2s, clusterDomain: cluster.local, clusterDNS: [10.96.0.10]}
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+clusterDNS: [10.96.0.10]
+clusterDomain: cluster.local
+nodeStatusUpdateFrequency: 2s
+# It may change nothing of the machine, and must not mind how full that is.
+featureGates: {KubeletInUserNamespace: true}
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
+evictionHard: {memory.available: 1Mi}
+failSwapOn: false
+localStorageCapacityIsolation: false
+makeIPTablesUtilChains: false
+volumePluginDir: /run/volume-plugins
 END
 until kubectl get --raw /readyz; do sleep 0.5; done
 client=(--kubeconfig "$HOME/.kube/config")
-start kubelet "${client[@]}" --config "$here/kubelet.yaml" --node-ip $address
+start kubelet "${client[@]}" --config "$PWD/kubelet.yaml" --node-ip $address
 start kube-scheduler "${client[@]}" --leader-elect=false --secure-port 0
 start kube-controller-manager "${client[@]}" --leader-elect=false --secure-port 0 \
     --controllers daemonset,nodelifecycle,root-ca-cert-publisher,serviceaccount

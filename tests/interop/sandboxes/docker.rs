@@ -12,8 +12,10 @@ async fn a_variable_is_all_it_takes_and_the_image_cannot_set_it(lab: Lab) {
     write_runc_for_one_id(&lab);
     let (api, policy, host) = (lab.https(443).await, policy_for_curl(&lab), Host::new(&lab));
     let _gateway = host.gateway(&lab);
+    // A rootless daemon wants this even though it publishes no port.
+    host.sh(&lab, "mkdir /run/bin; ln -s $(command -v docker-proxy) /run/bin/rootlesskit-docker-proxy").ok();
     let daemon = format!(
-        "env XDG_RUNTIME_DIR=/run ROOTLESSKIT_STATE_DIR=/run dockerd --rootless -H unix:///run/docker.sock \
+        "env PATH=$PATH:/run/bin XDG_RUNTIME_DIR=/run ROOTLESSKIT_STATE_DIR=/run dockerd --rootless -H unix:///run/docker.sock \
          --group root --storage-driver vfs --iptables=false --userland-proxy=false --add-runtime cellgate={}",
         lab.path("bin/cellgate-runtime").display()
     );
@@ -39,7 +41,8 @@ async fn a_variable_is_all_it_takes_and_the_image_cannot_set_it(lab: Lab) {
 
     assert_refused(&run("--rm choosing echo started"), "an image cannot choose");
     assert_refused(&run("--rm plain echo started"), "names no policy");
-    assert_refused(&run(&format!("--rm --network host {named} plain echo started")), "network namespace");
+    assert_refused(&run(&format!("--rm --pid host {named} plain echo started")), "pid namespace");
+    assert_scene(&lab, &api, &run(&format!("--rm --network host {named} plain sh -c '{SCENE}'")).ok(), 3);
     assert_nothing_is_left(&lab);
 }
 

@@ -161,7 +161,7 @@ async fn the_manifests_fit_kubernetes_schemas_and_their_policy_is_sound(lab: Lab
     copy_deploy(&lab);
     let validate = |files: &str| sh(&lab, &format!("kubernetes-validate --strict -k 1.34 {files}"));
     let said = validate("deploy/kubernetes/*.yaml deploy/kubernetes/example/*.yaml").ok();
-    assert_eq!(said.matches("Validated").count(), 11, "{said}");
+    assert_eq!(said.matches(" passed ").count(), 11, "{said}");
 
     sh(&lab, "sed s/hostPID/hostPid/ deploy/kubernetes/gateway.yaml > misspelt.yaml").ok();
     assert_refused(&validate("misspelt.yaml"), "hostPid");

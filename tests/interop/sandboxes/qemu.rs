@@ -6,7 +6,7 @@ use super::{Daemon, decisions, prepare, sh, unpacked};
 
 const INIT: &str = r#"#!/bin/sh
 mount -t devtmpfs none /dev
-for module in virtio virtio_ring virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover net_failover virtio_net; do
+for module in virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover net_failover virtio_net; do
     insmod /modules/$module.ko
 done
 ip link set eth0 up

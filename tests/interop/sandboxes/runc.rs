@@ -1,4 +1,6 @@
-//! The OCI runtime by itself, without root, on the configuration that `runc spec` writes.
+//! The OCI runtime by itself, on the configuration that `runc spec` writes.
+//!
+//! Under a seccomp listener, `runc exec` needs to be root, if only of a user namespace.
 
 use std::fs;
 
@@ -6,13 +8,14 @@ use cellgate_lab::{Finished, Lab};
 use serde_json::{Value, json};
 
 use super::{
-    Daemon, SCENE, assert_nothing_is_left, assert_refused, assert_scene, policy_for_curl, prepare, sh, status,
+    Daemon, Host, SCENE, assert_nothing_is_left, assert_refused, assert_scene, policy_for_curl, prepare, sh,
 };
 
+const NOBODY: u32 = 65534;
 const RUNTIME: &str = "cellgate-runtime --root runc";
 
 /// Writes `work/config.json` for a container with a network namespace that runs `script`.
-pub(super) fn configure(lab: &Lab, script: &str, edit: impl FnOnce(&mut Value)) {
+pub(super) fn configure(lab: &Lab, host_id: u32, script: &str, edit: impl FnOnce(&mut Value)) {
     let mut config: Value =
         serde_json::from_str(&sh(lab, "rm -f config.json; runc spec --rootless; cat config.json").ok())
             .unwrap();
@@ -24,22 +27,25 @@ pub(super) fn configure(lab: &Lab, script: &str, edit: impl FnOnce(&mut Value)) 
         .as_array_mut()
         .unwrap()
         .retain(|mount| !mount["destination"].as_str().unwrap().starts_with("/sys"));
+    for mappings in ["uidMappings", "gidMappings"] {
+        config["linux"][mappings][0]["hostID"] = json!(host_id);
+    }
     edit(&mut config);
     lab.write("work/config.json", config.to_string());
 }
 
-pub(super) fn push(list: &mut Value, item: Value) {
+fn push(list: &mut Value, item: Value) {
     list.as_array_mut().unwrap().push(item);
 }
 
 fn run(lab: &Lab, script: &str, edit: impl FnOnce(&mut Value)) -> Finished {
-    configure(lab, script, edit);
+    configure(lab, NOBODY, script, edit);
     sh(lab, &format!("{RUNTIME} run one"))
 }
 
-fn start(lab: &Lab) {
-    configure(lab, "sleep 170", |_| ());
-    sh(lab, &format!("{RUNTIME} create one >/dev/null 2>&1; {RUNTIME} start one")).ok();
+fn start(lab: &Lab, host: &Host) {
+    configure(lab, 0, "sleep 170", |_| ());
+    host.sh(lab, &format!("{RUNTIME} create one >/dev/null 2>&1; {RUNTIME} start one")).ok();
 }
 
 async fn curl_gets_the_key_and_its_copy_is_refused(lab: Lab) {
@@ -49,12 +55,6 @@ async fn curl_gets_the_key_and_its_copy_is_refused(lab: Lab) {
 
     assert_scene(&lab, &api, &run(&lab, SCENE, |_| ()).ok(), 1);
     assert!(!fs::read_to_string(lab.path("work/config.json")).unwrap().contains("listenerPath"));
-    assert_nothing_is_left(&lab);
-
-    start(&lab);
-    assert_refused(&sh(&lab, &format!("{RUNTIME} create one")), "exists already");
-    assert_scene(&lab, &api, &sh(&lab, &format!("{RUNTIME} exec one sh -c '{SCENE}'")).ok(), 2);
-    sh(&lab, &format!("{RUNTIME} delete --force one")).ok();
     assert_nothing_is_left(&lab);
 }
 
@@ -110,22 +110,24 @@ async fn a_container_that_cannot_be_confined_does_not_start(lab: Lab) {
 async fn a_container_stays_closed_once_its_gateway_has_died(lab: Lab) {
     prepare(&lab);
     policy_for_curl(&lab);
-    let (api, gateway) = (lab.https(443).await, Daemon::gateway(&lab));
-    let exec = || sh(&lab, &format!("{RUNTIME} exec one curl -s https://api.test/"));
-    start(&lab);
+    let (api, host) = (lab.https(443).await, Host::new(&lab));
+    let gateway = host.gateway(&lab);
+    let exec = || host.sh(&lab, &format!("{RUNTIME} exec one curl -s https://api.test/"));
+    start(&lab, &host);
+    assert_refused(&host.sh(&lab, &format!("{RUNTIME} create one")), "exists already");
     assert_eq!(exec().ok(), "ok");
 
     drop(gateway);
     assert_ne!(exec().code, Some(0));
-    let gateway = Daemon::gateway(&lab);
+    let gateway = host.gateway(&lab);
     assert_ne!(exec().code, Some(0));
-    assert!(status(&lab)["cells"][0]["message"].as_str().unwrap().contains("Restart the container"));
+    assert!(host.sh(&lab, "cellgate status").ok().contains("Restart the container"));
 
     drop(gateway);
-    sh(&lab, &format!("{RUNTIME} delete --force one")).ok();
-    let _gateway = Daemon::gateway(&lab);
+    host.sh(&lab, &format!("{RUNTIME} delete --force one")).ok();
+    let _gateway = host.gateway(&lab);
     assert_nothing_is_left(&lab);
-    start(&lab);
+    start(&lab, &host);
     assert_eq!((exec().ok().as_str(), api.seen().len()), ("ok", 2));
 }
 

@@ -23,10 +23,7 @@ async fn the_units_capabilities_are_enough_for_a_container_and_an_interface(lab:
     let _gateway =
         host.start(&lab, &format!("setpriv --nnp --bounding-set -all,{kept} cellgate serve"), SERVING);
 
-    configure(&lab, SCENE, |config| {
-        config["linux"]["uidMappings"][0]["hostID"] = 0.into();
-        config["linux"]["gidMappings"][0]["hostID"] = 0.into();
-    });
+    configure(&lab, 0, SCENE, |_| ());
     assert_scene(&lab, &api, &host.sh(&lab, "cellgate-runtime --root runc run one").ok(), 1);
     let script = format!(
         "ip link add guests type bridge; ip address add 10.77.0.1/24 dev guests

@@ -1,6 +1,6 @@
 //! What a test is handed: a folder, an owner, origins, and ways to start cellgate.
 
-use std::os::unix::fs::{PermissionsExt, lchown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::Arc;
@@ -300,7 +300,10 @@ impl Lab {
 
 /// Skips what it cannot reach or change: a test may have mounted or be removing something there.
 fn hand_over(path: &Path, id: u32) {
-    lchown(path, Some(id), Some(id)).unwrap_or_default();
+    // Even a change to the same owner would taint a running container's programs.
+    if path.symlink_metadata().is_ok_and(|file| (file.uid(), file.gid()) != (id, id)) {
+        lchown(path, Some(id), Some(id)).unwrap_or_default();
+    }
     if !path.is_symlink() {
         fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| hand_over(&entry.path(), id));
     }
