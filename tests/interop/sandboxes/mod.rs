@@ -1,5 +1,6 @@
 //! Sandboxes that others make: containers under runc, Podman and Docker, pods, and a virtual machine.
 
+mod cgroup;
 mod cni;
 mod docker;
 mod kubernetes;
@@ -28,6 +29,7 @@ const SERVICES: &str = "search.tools.svc.cluster.local collector.monitoring.svc.
 
 pub(crate) fn tests() -> Vec<Test> {
     let modules = [
+        cgroup::tests,
         cni::tests,
         docker::tests,
         kubernetes::tests,

@@ -20,6 +20,19 @@ curl -sS http://10.77.0.1:8080/
 poweroff -f
 "#;
 
+/// A script that boots `rootfs` on a machine with these options, and prints its console.
+pub(super) fn boot(options: &str) -> String {
+    format!(
+        r#"qemu={:?}
+        (cd rootfs && find . | cpio --quiet -o -H newc) > initrd
+        LD_LIBRARY_PATH=$qemu/usr/lib/x86_64-linux-gnu QEMU_MODULE_DIR=$qemu/usr/lib/x86_64-linux-gnu/qemu \
+            "$qemu/usr/bin/qemu-system-x86_64" -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
+            -accel tcg -cpu max -nodefaults -no-reboot -display none -serial stdio \
+            -kernel "$qemu"/boot/vmlinuz-* -initrd initrd -append 'console=ttyS0 quiet panic=-1' {options}"#,
+        unpacked("qemu")
+    )
+}
+
 async fn a_linux_guest_gets_its_key_and_nothing_else(mut lab: Lab) {
     lab.owner = Owner::Root;
     prepare(&lab);
@@ -35,16 +48,13 @@ async fn a_linux_guest_gets_its_key_and_nothing_else(mut lab: Lab) {
         cellgate env vm --export --bundle /ca.pem > rootfs/cellgate.env
 
         mkdir rootfs/dev rootfs/modules
-        find "$qemu" \( -name 'virtio*.ko' -o -name '*failover.ko' \) -exec cp -t rootfs/modules {} +
-        (cd rootfs && find . | cpio --quiet -o -H newc) > initrd
-        LD_LIBRARY_PATH=$qemu/usr/lib/x86_64-linux-gnu QEMU_MODULE_DIR=$qemu/usr/lib/x86_64-linux-gnu/qemu \
-            "$qemu/usr/bin/qemu-system-x86_64" -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
-            -accel tcg -cpu max -m 256 -nodefaults -no-reboot -display none -serial stdio \
-            -kernel "$qemu"/boot/vmlinuz-* -initrd initrd -append 'console=ttyS0 quiet panic=-1' \
-            -netdev tap,id=cell,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=cell,romfile=
-        cellgate detach vm"#;
+        find "$qemu" \( -name 'virtio*.ko' -o -name '*failover.ko' \) -exec cp -t rootfs/modules {} +"#;
+    let guest = boot(
+        "-m 256 -netdev tap,id=cell,ifname=tap0,script=no,downscript=no \
+        -device virtio-net-pci,netdev=cell,romfile=",
+    );
 
-    let console = sh(&lab, &format!("qemu={:?}{script}", unpacked("qemu"))).ok();
+    let console = sh(&lab, &format!("qemu={:?}{script}\n{guest}\ncellgate detach vm", unpacked("qemu"))).ok();
 
     assert!(
         console.contains("ok allowed") && console.matches("\"host_not_allowed\"").count() == 2,
