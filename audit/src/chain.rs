@@ -28,6 +28,7 @@ impl Link {
 
 /// The fields of a line that hold the chain together.
 #[derive(Deserialize)]
+#[serde(expecting = "a whole JSON object on each line")]
 pub(crate) struct Chained<'a> {
     pub(crate) v: u32,
     pub(crate) seq: u64,

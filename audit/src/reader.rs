@@ -16,7 +16,7 @@ pub(crate) const LONGEST_LINE: u64 = 1 << 20;
 #[non_exhaustive]
 pub enum ReadError {
     /// The line is not a record. Later lines may still be.
-    #[error("line {line} is not a cellgate record: {cause}")]
+    #[error("line {line} is not a cellgate record: {}", explained(cause))]
     Malformed {
         /// Counted from 1.
         line: u64,
@@ -40,6 +40,16 @@ pub enum ReadError {
     /// The file could not be read. Nothing follows this error.
     #[error("{0}")]
     Io(#[from] io::Error),
+}
+
+/// The parser saw only the one line, so its own line number would mislead.
+fn explained(cause: &serde_json::Error) -> String {
+    let text = cause.to_string().replace(" at line 1 column ", " at column ");
+    if cause.is_data() {
+        text
+    } else {
+        format!("{text}. A log is UTF-8, with a whole JSON object on each line")
+    }
 }
 
 /// The records of a log and its rotated parts, in order. A damaged line gives an error, and hides no other.

@@ -56,6 +56,7 @@ pub enum Decision {
 /// One line of the log. Fields that do not apply are left out; the log fills in the first four and `prev`.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[non_exhaustive]
+#[serde(expecting = "a whole JSON object on each line")]
 pub struct Record<'a> {
     /// The format's version.
     pub v: u32,

@@ -144,7 +144,7 @@ impl Walk<'_> {
             self.first = Some((here, record.seq));
             // Only the end of the walk shows whether retention accounts for a late beginning.
             self.is_running = record.seq > 1 && record.event != "start";
-            if record.seq == 1 && record.prev != self.link.as_str() {
+            if record.seq == 1 && !self.follows_damage && record.prev != self.link.as_str() {
                 self.flaw(here, "was changed: the first record's `prev` is all zeros".into());
             }
         } else if self.follows_damage {
@@ -225,7 +225,10 @@ impl Walk<'_> {
         match self.first {
             None => self.flaw(Place { part: None, line: 1 }, "is missing: the log is empty".into()),
             Some((place, seq)) if seq > self.kept_from => {
-                let missing = format!("records {} to {} are missing", self.kept_from, seq - 1);
+                let missing = match (self.kept_from, seq - 1) {
+                    (only, last) if only == last => format!("record {only} is missing"),
+                    (first, last) => format!("records {first} to {last} are missing"),
+                };
                 self.flaws
                     .insert(0, (place, format!("holds record {seq}: {missing}, and not through retention")));
             }

@@ -24,7 +24,7 @@ struct FilterArgs {
     /// Only denials
     #[arg(long)]
     denied: bool,
-    /// Only this cell
+    /// Only this cell, or the cells of this paired machine
     #[arg(long)]
     cell: Vec<Pattern>,
     /// Only this program or script, by path or by file name

@@ -66,7 +66,9 @@ fn a_machines_log_names_the_cell_of_each_record() {
     let shown = desk.output("show made.jsonl");
     let cells: Vec<_> = shown.lines().filter_map(|line| line.split_whitespace().nth(2)).collect();
     assert_eq!(cells, ["laptop/build", "laptop/review"]);
-    assert_eq!(desk.json("show --json --cell laptop/r* made.jsonl").len(), 1);
+    for (cell, records) in [("laptop", 2), ("review", 1), ("laptop/r*", 1), ("lap", 0)] {
+        assert_eq!(desk.json(&format!("show --json --cell {cell} made.jsonl")).len(), records, "{cell}");
+    }
 }
 
 #[test]
@@ -104,12 +106,17 @@ fn a_copy_that_went_through_windows_reads_the_same() {
 fn what_is_no_log_is_unusable_input() {
     let desk = Desk::new();
     desk.write("notes.txt", "shopping list\n");
+    desk.write("indented.json", format!("{:#}", desk.json("show --json builder")[0]));
+    let wide = format!("\u{feff}{}", sample_log("builder"));
+    desk.write("wide.jsonl", wide.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
     desk.write("later.jsonl", "{\"v\":2}\n");
 
     for command in ["show", "summary", "verify", "export --format csv", "report --out page.html"] {
         for (file, cause) in [
             ("absent.jsonl", "No such file"),
             ("notes.txt", "not a cellgate record"),
+            ("indented.json", "a whole JSON object on each line"),
+            ("wide.jsonl", "A log is UTF-8"),
             ("later.jsonl", "upgrade"),
         ] {
             let run = desk.run(&format!("{command} {file}"));
@@ -119,6 +126,15 @@ fn what_is_no_log_is_unusable_input() {
             );
         }
     }
+}
+
+#[test]
+fn a_line_put_before_a_log_is_its_only_flaw() {
+    let desk = Desk::new();
+    desk.write("noted.jsonl", format!("# from build-01\n{}", sample_log("builder")));
+
+    let run = desk.run("verify noted.jsonl");
+    assert_eq!(run.stdout, "noted.jsonl: not verified: line 1 is not a record: it was changed or put in.\n");
 }
 
 #[test]

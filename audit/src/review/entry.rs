@@ -24,6 +24,7 @@ impl Deref for Text<'_> {
 }
 
 #[derive(Deserialize)]
+#[serde(expecting = "a whole JSON object on each line")]
 pub(crate) struct Entry<'a> {
     v: u32,
     pub(crate) seq: u64,

@@ -14,7 +14,7 @@ use crate::{Decision, Event};
 pub struct Filter {
     /// Only records with `"decision":"deny"`.
     pub denied: bool,
-    /// Cells' names.
+    /// Cells' names. Of `MACHINE/CELL`, either half will do.
     pub cells: Vec<Pattern>,
     /// The path or the file name of a program or its script.
     pub programs: Vec<Pattern>,
@@ -67,7 +67,7 @@ impl Filter {
             && (self.events.is_empty() || self.events.contains(&entry.event))
             && self.since.is_none_or(|since| entry.time >= since)
             && self.until.is_none_or(|until| entry.time < until)
-            && any_matches(&self.cells, std::iter::once(&*entry.cell))
+            && any_matches(&self.cells, std::iter::once(&*entry.cell).chain(entry.cell.split('/')))
             && any_matches(&self.programs, programs)
             && any_matches(&self.hosts, entry.host.as_deref().into_iter())
             && any_matches(&self.secrets, entry.secret.iter().flat_map(|names| names.split(',')))

@@ -26,12 +26,13 @@ fn tampering_is_found_at_its_line() {
     let original = machine.lines();
     assert_begins(&machine.verdict(), "intact: 7 records");
 
-    let cases: [(Tamper, &str); 12] = [
+    let cases: [(Tamper, &str); 13] = [
         (|lines| lines[3] = lines[3].replace("deny", "allow"), "line 4 was changed"),
         (|lines| lines[0] = lines[0].replace("agent", "other"), "line 1 does not match its signature"),
         (|lines| lines[6] = lines[6].replace("agent", "other"), "line 7 does not match its signature"),
         (|lines| drop(lines.remove(3)), "line 4 holds record 5 where record 4 belongs"),
         (|lines| drop(lines.drain(..2)), "line 1 holds record 3: records 1 to 2 are missing"),
+        (|lines| drop(lines.remove(0)), "line 1 holds record 2: record 1 is missing"),
         (|lines| lines.swap(2, 3), "line 3 holds record 4 where record 3 belongs"),
         (|lines| lines.insert(3, lines[2].clone()), "line 4 holds record 3 where record 4 belongs"),
         (|lines| lines.insert(3, String::new()), "line 4 is not a record"),
