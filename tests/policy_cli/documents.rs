@@ -79,3 +79,17 @@ fn every_example_is_sound_and_has_cases() {
         assert_sound(&Desk::with(&[]), &text);
     }
 }
+
+#[test]
+fn every_test_that_the_threat_model_names_exists() {
+    let quoted = include_str!("../../docs/threat-model.md").split('`').skip(1).step_by(2);
+    let named: Vec<_> = quoted.filter_map(|words| words.split_once("::")).collect();
+    assert!(named.len() >= 6);
+    for (module, test) in named {
+        let sources = ["e2e", "interop"].map(|suite| {
+            fs::read_to_string(format!("{}/tests/{suite}/{module}.rs", env!("CARGO_MANIFEST_DIR")))
+        });
+        let definition = format!("async fn {test}{}", if test.is_empty() { "" } else { "(" });
+        assert!(sources.iter().flatten().any(|source| source.contains(&definition)), "{module}::{test}");
+    }
+}
