@@ -6,14 +6,29 @@ from pathlib import Path
 
 import cost
 import endurance
+import fleet
+import growth
+import latency
+import memory
 import soak
 import startup
 from lab import Lab
+
+PARTS = {
+    "startup": startup.report,
+    "cost": cost.report,
+    "latency": latency.report,
+    "memory": memory.report,
+    "forward-proxies": cost.report_forward_proxies,
+    "growth": growth.report,
+    "fleet": fleet.report,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/run")
     parser.add_argument("cellgate", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the tables to make (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="interleaved rounds of each workload (default: 5)")
     parser.add_argument(
         "--endurance", action="store_true", help="instead: 4 GB each way, and a stream silent for 610 s"
@@ -24,6 +39,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.soak is not None and options.soak < soak.FEWEST:
         parser.error(f"--soak needs at least {soak.FEWEST} requests, to make some of each kind in each round")
+    if options.rounds < 1:
+        parser.error("--rounds needs at least 1")
 
     with tempfile.TemporaryDirectory(prefix="cellgate-bench-") as folder:
         lab = Lab(Path(folder), options.cellgate.resolve())
@@ -32,8 +49,8 @@ def main() -> None:
         elif options.soak:
             soak.report(lab, options.soak)
         else:
-            cost.report(lab, options.rounds)
-            startup.report(lab)
+            for part in options.only:
+                PARTS[part](lab, options.rounds)
 
 
 main()

@@ -97,9 +97,7 @@ def start_faulty_origin() -> None:
 
 def footprint(cellgate: Proxy) -> tuple[float, int]:
     """Its resident MiB, and its open descriptors."""
-    process = Path(f"/proc/{cellgate.pid}")
-    kibibytes = (process / "status").read_text().split("VmRSS:")[1].split()[0]
-    return int(kibibytes) / 1024, len(list((process / "fd").iterdir()))
+    return cellgate.mebibytes(), len(list(Path(f"/proc/{cellgate.pid}/fd").iterdir()))
 
 
 def decisions_on_record(lab: Lab) -> Counter[str]:

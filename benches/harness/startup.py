@@ -2,24 +2,22 @@
 
 import subprocess
 import time
-from statistics import median, quantiles
+from statistics import median
 
 from lab import Lab
+from rounds import heading, interleaved, ratio, row, typical
 
-RUNS = 200
+RUNS = 40
 BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp --chdir /"
 
 
-def milliseconds(lab: Lab, command: list[str]) -> float:
-    start = time.perf_counter()
-    subprocess.run(
-        [*command, "true"], check=True, stdin=subprocess.DEVNULL, capture_output=True, cwd="work", env=lab.environment
-    )
-    return (time.perf_counter() - start) * 1e3
+def report(lab: Lab, rounds: int) -> None:
+    def milliseconds(command: list[str]) -> float:
+        start, nothing = time.perf_counter(), subprocess.DEVNULL
+        subprocess.run([*command, "true"], check=True, stdin=nothing, capture_output=True, cwd="work", env=lab.environment)
+        return (time.perf_counter() - start) * 1e3
 
-
-def report(lab: Lab) -> None:
-    pairs = [(milliseconds(lab, lab.run_command()), milliseconds(lab, BUBBLEWRAP.split())) for _ in range(RUNS)]
-    print("\n| From start to exit | Median | 90th percentile |\n|---|---|---|")
-    for name, times in zip(("`cellgate run -- true`", "`bwrap ... true`"), zip(*pairs, strict=True), strict=True):
-        print(f"| {name} | {median(times):.1f} ms | {quantiles(times, n=10)[-1]:.1f} ms |")
+    commands = [lab.run_command(), BUBBLEWRAP.split()]
+    ours, theirs = interleaved(commands, lambda command: median(milliseconds(command) for _ in range(RUNS)), rounds)
+    heading("From start to exit", "cellgate", "bubblewrap", "Ratio (range)")
+    row("`true` in a cell", typical(ours, "ms"), typical(theirs, "ms"), ratio(ours, theirs))
