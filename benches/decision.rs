@@ -20,8 +20,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         format!("[[allow]]\nprograms = 'curl'\nhosts = '{}'\npaths = '/v1/{number}/**'\n", host(number))
     };
     let policy = Policy::parse("bench.toml".as_ref(), &(0..count).map(rule).collect::<String>())?;
-    let caller = Caller::Known(Arc::new(Program { matched: policy.selectors().to_vec(), ..Program::default() }));
-    let (origin, path) = (Origin { host: host(count / 2).parse()?, port: 443 }, format!("/v1/{}/models", count / 2));
+    let caller =
+        Caller::Known(Arc::new(Program { matched: policy.selectors().to_vec(), ..Program::default() }));
+    let (origin, path) =
+        (Origin { host: host(count / 2).parse()?, port: 443 }, format!("/v1/{}/models", count / 2));
 
     let start = Instant::now();
     for _ in 0..DECISIONS {

@@ -41,7 +41,9 @@ class Gateway:
     def inside(self, namespace: Path) -> Proxy:
         """Without the lab's hosts file, so that its names come from the gateway."""
         Path("resolver").write_text("nameserver 192.0.2.53\n")
-        names = f'mount --bind /dev/null /etc/hosts; mount --bind {self.lab.folder}/resolver /etc/resolv.conf; exec "$@"'
+        names = (
+            f'mount --bind /dev/null /etc/hosts; mount --bind {self.lab.folder}/resolver /etc/resolv.conf; exec "$@"'
+        )
         shell = self.lab.shell(["nsenter", f"--net={namespace}", "unshare", "--mount", "sh", "-ec", names, "-"])
         return Proxy(self.process.name, API_PORT, self.process.pid, shell)
 
@@ -61,7 +63,12 @@ class Gateway:
         (memory, descriptors), start = self.footprint(), self.process.cpu_seconds()
         time.sleep(IDLE_SECONDS)
         idle = (self.process.cpu_seconds() - start) / IDLE_SECONDS / count * 1e6
-        row(title, f"{(memory - before[0]) / count:.0f} KiB", f"{(descriptors - before[1]) / count:.1f}", f"{idle:.1f} µs")
+        row(
+            title,
+            f"{(memory - before[0]) / count:.0f} KiB",
+            f"{(descriptors - before[1]) / count:.1f}",
+            f"{idle:.1f} µs",
+        )
 
 
 def one_request(cell: Proxy) -> None:

@@ -53,7 +53,9 @@ def report(lab: Lab, rounds: int) -> None:
 
     def event_times(proxy: Proxy) -> list[float]:
         key = lab.key if proxy is direct else ""
-        return [float(took) for took in proxy.run(f"python3 events.py https://api.test:{proxy.events_port} {key}").split()]
+        return [
+            float(took) for took in proxy.run(f"python3 events.py https://api.test:{proxy.events_port} {key}").split()
+        ]
 
     def compare(title: str, times: list[tuple[list[float], ...]], pick: Callable[[list[float]], float]) -> None:
         alone, *through = [[pick(one_round) for one_round in subject] for subject in times]

@@ -13,7 +13,8 @@ def nginx(lab: Lab) -> Proxy:
     port, events_port = next(PORTS), next(PORTS)
     config = f"""
         access_log nginx.log; proxy_http_version 1.1; proxy_buffering off; proxy_buffer_size 64k; proxy_buffers 8 64k;
-        proxy_set_header Host api.test; proxy_set_header Connection ""; proxy_set_header Authorization "Bearer {lab.key}";
+        proxy_set_header Host api.test; proxy_set_header Connection "";
+        proxy_set_header Authorization "Bearer {lab.key}";
         proxy_ssl_verify on; proxy_ssl_trusted_certificate ca.pem; proxy_ssl_protocols TLSv1.3;
         proxy_ssl_name api.test; proxy_ssl_server_name on;
         upstream origin {{ server 127.0.0.1:{API_PORT}; keepalive 128; keepalive_requests 1000000000; }}

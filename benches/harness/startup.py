@@ -14,7 +14,9 @@ BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --tmpfs 
 def report(lab: Lab, rounds: int) -> None:
     def milliseconds(command: list[str]) -> float:
         start, nothing = time.perf_counter(), subprocess.DEVNULL
-        subprocess.run([*command, "true"], check=True, stdin=nothing, capture_output=True, cwd="work", env=lab.environment)
+        subprocess.run(
+            [*command, "true"], check=True, stdin=nothing, capture_output=True, cwd="work", env=lab.environment
+        )
         return (time.perf_counter() - start) * 1e3
 
     commands = [lab.run_command(), BUBBLEWRAP.split()]

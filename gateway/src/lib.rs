@@ -27,6 +27,7 @@ mod serve;
 mod source;
 mod state;
 mod stored;
+mod threads;
 mod trajectory;
 
 pub use control::{

@@ -20,7 +20,7 @@ use crate::intake::Intake;
 use crate::machine::Uplink;
 use crate::publish::{Published, RecordVisit, inbound_record};
 use crate::trajectory::Trajectory;
-use crate::{Asking, CellName, PairingUrl, PolicySource, own_limits, state_dir};
+use crate::{Asking, CellName, PairingUrl, PolicySource, own_limits, state_dir, threads};
 
 /// How long what the command sent just before it ended may take to reach its origin.
 const GRACE: Duration = Duration::from_secs(2);
@@ -176,8 +176,7 @@ impl Run {
             published.close(GRACE).await;
             keeper.close(&mut report).await
         });
-        // A lookup that the system's resolver is still making cannot be cancelled, only left behind.
-        runtime.shutdown_background();
+        threads::stop(runtime);
         match closed {
             Ok(()) => report,
             Err(error) => Report { exit: EXIT_FAILED, failure: Some(error.to_string()), ..report },

@@ -39,7 +39,7 @@ async fn the_key_is_added_and_all_else_is_refused(lab: Lab) {
             "deny api.test:8443 port_not_allowed",
         ]
     );
-    let first = &lab.log()[3];
+    let first = lab.log().into_iter().find(|record| record["event"] == "request").unwrap();
     let expected = json!({"v": 1, "cell": "lab", "event": "request", "program": lab.path("bin/client"),
         "method": "GET", "path": "/v1/models", "rule": "model", "secret": "key"});
     expected

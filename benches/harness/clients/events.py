@@ -4,7 +4,7 @@ import sys
 import time
 from urllib.request import Request, urlopen
 
-url, *keys = sys.argv[1:]
-with urlopen(Request(url, headers={"Authorization": f"Bearer {key}" for key in keys})) as stream:
+headers = {"Authorization": f"Bearer {sys.argv[2]}"} if sys.argv[2:] else {}
+with urlopen(Request(sys.argv[1], headers=headers)) as stream:
     delays = [time.monotonic_ns() - int(line.split()[1]) for line in stream if line.startswith(b"data:")]
 print(*(delay / 1e3 for delay in delays))

@@ -24,6 +24,7 @@ use crate::control::{ControlSocket, GATEWAY_SOCKET};
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::notify::Asking;
 use crate::state::{create_private, state_dir};
+use crate::threads;
 use crate::{own_limits, port};
 
 /// Cells whose lookups hang hold a few dozen of these each, and must leave some for the rest.
@@ -121,7 +122,7 @@ impl Gateway {
             services.shutdown().await;
             cells.suspend(grace).await
         });
-        runtime.shutdown_background();
+        threads::stop(runtime);
         failures
     }
 }

@@ -37,9 +37,7 @@ content = os.urandom(300_000)
 awkward = "a folder/é+%25=&~$.txt"
 s3.put_object(Bucket=bucket, Key=awkward, Body=content, Metadata={"note": "two  spaces"})
 assert read(awkward) == content
-assert [item["Key"] for item in s3.list_objects_v2(Bucket=bucket, Prefix="a folder/é+")["Contents"]] == [
-    awkward
-]
+assert [item["Key"] for item in s3.list_objects_v2(Bucket=bucket, Prefix="a folder/é+")["Contents"]] == [awkward]
 
 unsigned = client(request_checksum_calculation="when_required", s3={"payload_signing_enabled": False})
 unsigned.put_object(Bucket=bucket, Key="no-checksum", Body=content)
