@@ -5,11 +5,12 @@
 use std::error::Error;
 use std::hint::black_box;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cellgate_policy_lang::{Caller, Origin, Policy, Program, Request};
 
-const DECISIONS: u32 = 200_000;
+const BATCH: u32 = 100;
+const MEASURED_FOR: Duration = Duration::from_millis(200);
 
 /// Takes the number of rules, and `hosts` or `paths` for what tells them apart.
 fn main() -> Result<(), Box<dyn Error>> {
@@ -25,11 +26,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (origin, path) =
         (Origin { host: host(count / 2).parse()?, port: 443 }, format!("/v1/{}/models", count / 2));
 
-    let start = Instant::now();
-    for _ in 0..DECISIONS {
-        let request = Request { method: "GET", path: black_box(&path), encrypted: true };
-        policy.authorize_request(&caller, &origin, &request).map_err(|denial| denial.reason().as_str())?;
+    let (start, mut decisions) = (Instant::now(), 0);
+    while start.elapsed() < MEASURED_FOR {
+        for _ in 0..BATCH {
+            let request = Request { method: "GET", path: black_box(&path), encrypted: true };
+            let decided = policy.authorize_request(&caller, &origin, &request);
+            drop(black_box(decided.map_err(|denial| denial.reason().as_str())?));
+        }
+        decisions += BATCH;
     }
-    println!("{}", (start.elapsed() / DECISIONS).as_nanos());
+    println!("{}", (start.elapsed() / decisions).as_nanos());
     Ok(())
 }

@@ -44,4 +44,4 @@ pub use review::{Filter, InvalidFilter, Listing, Moment, Pattern, Records, Revie
 pub use suggest::Suggestion;
 pub use summary::Summary;
 pub use verify::{Trust, Verification};
-pub use writer::{Log, LogError, LogOptions, Observer, Written};
+pub use writer::{Deferred, Log, LogError, LogOptions, Observer, Written};

@@ -31,7 +31,7 @@ class Gateway:
         return done.stdout
 
     def attach_namespaces(self, count: int) -> list[Path]:
-        namespaces = [self.state / f"cell-{number}" for number in range(count)]
+        namespaces = [Path(f"/run/{self.state.name}-{number}") for number in range(count)]
         for path in namespaces:
             path.touch()
             subprocess.run(["unshare", f"--net={path}", "true"], check=True)

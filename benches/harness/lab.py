@@ -92,6 +92,7 @@ class Lab:
         for command in (
             "ip link set lo up",
             "mount --bind hosts /etc/hosts",
+            "mount -t tmpfs lab /run",
             f"{new_certificate} -subj /CN=lab -keyout ca.key -out ca.pem",
             f"{new_certificate} -subj /CN=api.test -keyout api.key -out api.pem -CA ca.pem -CAkey ca.key"
             " -addext subjectAltName=DNS:api.test -addext basicConstraints=CA:FALSE",

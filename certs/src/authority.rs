@@ -17,7 +17,7 @@ use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
 use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 
 use crate::trust::to_pem;
-use crate::{CertError, PROVIDER, Problem};
+use crate::{CertError, PROVIDER, Problem, new_key};
 
 const DAY: Duration = Duration::from_hours(24);
 const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3650);
@@ -47,7 +47,7 @@ struct Leaf {
 impl Authority {
     /// Makes a new authority, named after its cell.
     pub fn new(cell: &str) -> Result<Self, CertError> {
-        Self::with(cell, KeyPair::generate()?, None)
+        Self::with(cell, new_key()?, None)
     }
 
     /// The authority that [`Self::save`] gave, for the cell of the same name.
@@ -74,7 +74,7 @@ impl Authority {
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
 
-        let leaf_key = KeyPair::generate()?;
+        let leaf_key = new_key()?;
         let leaf_der = PrivatePkcs8KeyDer::from(leaf_key.serialize_der());
         Ok(Self {
             certificate: certificate.map_or_else(|| params.self_signed(&key).map(Into::into), Ok)?,

@@ -14,12 +14,18 @@ use std::sync::{Arc, LazyLock};
 
 pub use authority::Authority;
 pub use peer::PeerKey;
+use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256};
 pub use roots::Roots;
 use rustls::crypto::CryptoProvider;
 pub use trust::Trust;
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+
+/// Every client takes P-256, and it signs several times as fast as rcgen's default, P-384.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
+}
 
 /// Why a certificate could not be read or made.
 #[derive(Debug, thiserror::Error)]

@@ -18,7 +18,7 @@ use rustls::{
     PeerIncompatible, ServerConfig, SignatureScheme,
 };
 
-use crate::{CertError, PROVIDER};
+use crate::{CertError, PROVIDER, new_key};
 
 /// A key that only signs handshakes. It decrypts nothing.
 pub struct PeerKey(KeyPair);
@@ -26,7 +26,7 @@ pub struct PeerKey(KeyPair);
 impl PeerKey {
     /// A new one.
     pub fn generate() -> Result<Self, CertError> {
-        Ok(Self(KeyPair::generate()?))
+        Ok(Self(new_key()?))
     }
 
     /// The key that [`Self::save`] gave.

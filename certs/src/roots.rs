@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use rustls::client::WantsClientCert;
@@ -66,9 +66,27 @@ impl Roots {
     }
 
     fn verifier(&self) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+        self.builder.clone().with_root_certificates(self.store())
+    }
+
+    /// Cells that trust exactly the same roots share them. Their TLS sessions stay apart.
+    fn store(&self) -> Arc<RootCertStore> {
+        type Sources = (Arc<[u8]>, Vec<CertificateDer<'static>>);
+        static IN_USE: Mutex<Vec<(Sources, Weak<RootCertStore>)>> = Mutex::new(Vec::new());
+
+        let (sources, mut in_use) = ((Arc::clone(&self.system), self.private.clone()), IN_USE.lock());
+        in_use.retain(|(_, store)| store.strong_count() > 0);
+        let is_same = |(system, private): &Sources| Arc::ptr_eq(system, &sources.0) && *private == sources.1;
+        if let Some(store) =
+            in_use.iter().find(|(theirs, _)| is_same(theirs)).and_then(|(_, it)| it.upgrade())
+        {
+            return store;
+        }
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(self.all());
-        self.builder.clone().with_root_certificates(store)
+        let store = Arc::new(store);
+        in_use.push((sources, Arc::downgrade(&store)));
+        store
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = CertificateDer<'static>> {
@@ -102,4 +120,23 @@ fn certificates_in(path: &Path) -> Result<Vec<CertificateDer<'static>>, CertErro
 
 fn read(path: &Path) -> Result<Vec<u8>, CertError> {
     Ok(fs::read(path).map_err(|cause| Problem::Unreadable { path: path.to_owned(), cause })?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Authority;
+
+    #[test]
+    fn only_cells_with_the_same_roots_share_a_store() {
+        let trusting = |authority: &Authority| {
+            let roots = Roots::load(&[]).unwrap();
+            Roots { private: vec![authority.certificate().clone()], ..roots }.store()
+        };
+        let [one, other] = ["one", "other"].map(|name| Authority::new(name).unwrap());
+        let [first, second, third] = [&one, &other, &one].map(trusting);
+
+        assert!(Arc::ptr_eq(&first, &third));
+        assert_ne!(first.roots, second.roots);
+    }
 }

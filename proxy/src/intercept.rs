@@ -23,7 +23,7 @@ const FIRST_BYTES: Duration = Duration::from_secs(60);
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, mut client: Client) {
     let origin = &subject.origin;
-    let fault = match timeout(FIRST_BYTES, client.opening()).await.unwrap_or(Opening::Other) {
+    let fault = match Box::pin(timeout(FIRST_BYTES, client.opening())).await.unwrap_or(Opening::Other) {
         Opening::Nothing | Opening::Reset => return,
         opening @ (Opening::Http1 | Opening::Http2) => {
             let transport = Transport::plain(opening == Opening::Http2);
@@ -55,16 +55,17 @@ async fn serve_tls(proxy: Arc<Proxy>, subject: Arc<Subject>, has_server_name: bo
     }
 }
 
-/// Completes the handshake as `name`, and says whether HTTP/2 was agreed.
+/// Completes the handshake as `name`, and says whether HTTP/2 was agreed. The stream is boxed, since each future
+/// that it passes through would keep room for it.
 pub(crate) async fn end_tls(
     authority: &Authority,
     name: &str,
     client: Client,
-) -> io::Result<(TlsStream<Client>, bool)> {
+) -> io::Result<(Box<TlsStream<Client>>, bool)> {
     let config = authority.server_for(name).map_err(io::Error::other)?;
     let stream = TlsAcceptor::from(config).accept(client).await?;
     let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    Ok((stream, is_http2))
+    Ok((Box::new(stream), is_http2))
 }
 
 pub(crate) fn check_server_name(name: &str, origin: &Origin) -> Result<(), Fault> {

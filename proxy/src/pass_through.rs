@@ -11,7 +11,7 @@ use crate::approval::{Halt, Pass};
 use crate::client::{Client, close_in_order};
 use crate::flow::Subject;
 use crate::http::{self, Transport};
-use crate::journal::{Attempt, Clearance};
+use crate::journal::{Attempt, Unwritten};
 use crate::opening::Opening;
 use crate::refusal::wait_for_first_bytes;
 use crate::regime::Regime;
@@ -19,7 +19,7 @@ use crate::relay::{Stop, relay};
 use crate::{Proxy, intercept, refusal};
 
 /// `None` if a policy that has just come into force wants the flow inspected.
-type Cleared = Option<(Arc<Clearance>, Arc<Regime>)>;
+type Cleared = Option<(Unwritten, Arc<Regime>)>;
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, mut client: Client) {
     if let Some(wait) = wait_for_plain_http(&proxy, &subject, &client)
@@ -37,9 +37,13 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, mut client: 
             cleared = Box::pin(waiter.settle(|pass| clear(&proxy, &subject, pass))) => cleared,
         },
     };
-    let (clearance, regime) = match cleared {
-        Ok(Some(cleared)) => cleared,
+    let written = match cleared {
+        Ok(Some((unwritten, regime))) => unwritten.written().await.map(|clearance| (clearance, regime)),
         Ok(None) => return Box::pin(intercept::serve(proxy, subject, client)).await,
+        Err(refusal) => Err(refusal),
+    };
+    let (clearance, regime) = match written {
+        Ok(written) => written,
         Err(refusal) => return Box::pin(refusal::explain(proxy, client, refusal)).await,
     };
     let dialled = Box::pin(regime.upstreams.tunnel(&clearance)).await;
@@ -86,6 +90,6 @@ fn clear(proxy: &Proxy, subject: &Arc<Subject>, pass: Option<Pass>) -> Result<Cl
             proxy.approvals.consult(&attempt, denial, pass).map(|(permit, pass)| (permit, Some(pass)))?
         }
     };
-    let clearance = proxy.journal.clear(attempt, permit, pass).map_err(Halt::Refused)?;
-    Ok(Some((clearance, Arc::clone(regime))))
+    let unwritten = proxy.journal.clear(attempt, permit, pass).map_err(Halt::Refused)?;
+    Ok(Some((unwritten, Arc::clone(regime))))
 }

@@ -75,7 +75,8 @@ impl Proxy {
         self.approvals.decide_again();
         let review = Review { earlier: &earlier.policy, policy: &regime.policy };
         let open = self.flows.not_refused();
-        open.iter().filter_map(|subject| Some(self.cut(subject, review.of(subject).err()?))).count()
+        let forbidden = open.iter().filter_map(|subject| Some((subject, review.of(subject).err()?)));
+        forbidden.map(|(subject, fault)| self.cut(subject, fault)).count()
     }
 
     /// Cuts every connection, and refuses all later ones. Returns how many were open.

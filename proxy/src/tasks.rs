@@ -1,5 +1,6 @@
 //! All of one cell's or one flow's background work, so that it can be ended together.
 
+use tokio_util::future::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -11,7 +12,7 @@ pub(crate) struct Tasks {
 
 impl Tasks {
     pub(crate) fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
-        self.tracker.spawn(self.cancelled.clone().run_until_cancelled_owned(work));
+        self.tracker.spawn(work.with_cancellation_token_owned(self.cancelled.clone()));
     }
 
     /// Work that ends with the rest, and can be cut by itself.

@@ -161,7 +161,7 @@ async fn what_is_held_follows_a_reload_and_is_cut_by_a_revocation(lab: Lab) {
 
     lab.policy(&asking_before_deletes());
     order(&lab, "reload lab").await.ok();
-    let mut connection = cell.connect(&DELETE[7..], Http::V2).await;
+    let mut connection = cell.connect(DELETE.trim_start_matches("DELETE "), Http::V2).await;
     let revoke = async {
         until(&lab, "pending --json", |all| all[0]["waiting"] == 1).await;
         order(&lab, "revoke lab").await.ok()

@@ -192,6 +192,34 @@ async fn recorded(lab: Lab) {
     assert!(!fs::read_to_string(&log).unwrap().contains("private"));
 }
 
+async fn recorded_when_requests_share_a_write(lab: Lab) {
+    let log = lab.path("home/cell.jsonl");
+    let reads_the_log = move |request: http::Request<_>| {
+        let is_recorded = fs::read_to_string(&log).unwrap().contains(request.uri().path());
+        async move { Response::new(full(is_recorded.to_string())) }
+    };
+    let _api = lab.https_with(443, &Http::BOTH, reads_the_log).await;
+    let cell = lab.start(&allow(WITH_KEY));
+    let mut clients = tokio::task::JoinSet::new();
+    let mut connections = Vec::new();
+    for version in Http::BOTH.into_iter().cycle().take(16) {
+        connections.push(cell.connect("https://api.test/", version).await);
+    }
+
+    for (client, mut connection) in connections.into_iter().enumerate() {
+        clients.spawn(async move {
+            for call in 0..10 {
+                let line = format!("GET https://api.test/{client}/{call}/");
+                assert_eq!(connection.fetch(&line).await.text(), "true", "{line}");
+            }
+        });
+    }
+    clients.join_all().await;
+
+    cell.finish();
+    assert_eq!(lab.decisions().len(), 160);
+}
+
 async fn recorded_or_nothing_passes(lab: Lab) {
     let api = lab.https(443).await;
     let disk = lab.path("home/small");
@@ -306,6 +334,7 @@ cellgate_lab::tests![
     fixed_as_root,
     recorded,
     recorded_as_root,
+    recorded_when_requests_share_a_write,
     recorded_or_nothing_passes,
     faithful,
     faithful_as_root,

@@ -37,6 +37,17 @@ impl Written {
     }
 }
 
+/// A record that has its place in the chain, and may not have reached the kernel.
+#[derive(Debug)]
+pub struct Deferred(u64);
+
+impl Deferred {
+    /// The record's number.
+    pub fn seq(&self) -> u64 {
+        self.0
+    }
+}
+
 /// Told each time that records reach the file, and once if that fails. It must not block.
 pub type Observer = Box<dyn Fn(Result<(), &LogError>) + Send + Sync>;
 
@@ -97,11 +108,24 @@ impl Log {
         })
     }
 
-    /// Gives a record its place in the chain, and leaves the system call to the next `write` or `flush`.
-    pub fn defer(&self, record: Record<'_>) -> Result<(), LogError> {
+    /// Gives a record its place in the chain, and leaves the system call to whoever next writes.
+    pub fn defer(&self, record: Record<'_>) -> Result<Deferred, LogError> {
         self.with_tail(|tail| {
             tail.append(record)?;
-            if tail.backlog.len() >= LARGEST_BACKLOG { tail.flush() } else { Ok(()) }
+            if tail.backlog.len() >= LARGEST_BACKLOG {
+                tail.flush()?;
+            }
+            Ok(Deferred(tail.seq))
+        })
+    }
+
+    /// Writes the deferred records, unless this one is in the file already.
+    pub fn commit(&self, record: &Deferred) -> Result<Written, LogError> {
+        self.with_tail(|tail| {
+            if tail.written < record.0 {
+                tail.flush()?;
+            }
+            Ok(Written(record.0))
         })
     }
 

@@ -23,6 +23,8 @@ const IDLE_BACKLOG: usize = 1 << 12;
 pub(super) struct Tail {
     pub(super) file: LiveFile,
     pub(super) seq: u64,
+    /// The last `seq` that is in the file.
+    pub(super) written: u64,
     pub(super) backlog: Vec<u8>,
     /// A failed write may have left half a line, so nothing may follow it.
     pub(super) failure: Option<Problem>,
@@ -51,7 +53,8 @@ impl Tail {
     ) -> Self {
         let backlog = if last.lacks_newline { vec![b'\n'] } else { Vec::new() };
         let (clock, checkpoint, failure) = Default::default();
-        Self { file, seq: last.seq, backlog, failure, link: last.link, clock, checkpoint, terms, continued }
+        let LastLine { seq, link, .. } = *last;
+        Self { file, seq, written: seq, backlog, failure, link, clock, checkpoint, terms, continued }
     }
 
     pub(super) fn append(&mut self, record: Record<'_>) -> io::Result<()> {
@@ -69,6 +72,7 @@ impl Tail {
     pub(super) fn flush(&mut self) -> io::Result<()> {
         if !self.backlog.is_empty() {
             self.file.append(&self.backlog, self.terms.sync)?;
+            self.written = self.seq;
             self.backlog.clear();
             self.backlog.shrink_to(IDLE_BACKLOG);
             // Not at opening: a cell that then fails to start has continued nothing.

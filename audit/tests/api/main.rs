@@ -49,7 +49,9 @@ impl Machine {
     /// One whole run, with this many denials between `start` and `stop`.
     fn run(&self, options: LogOptions, denials: usize) {
         let log = self.start(options);
-        (0..denials).for_each(|number| log.defer(denial(&format!("host-{number}.test"))).unwrap());
+        for number in 0..denials {
+            log.defer(denial(&format!("host-{number}.test"))).unwrap();
+        }
         log.write(Record::new(Event::Stop)).unwrap();
     }
 

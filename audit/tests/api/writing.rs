@@ -40,6 +40,18 @@ fn a_deferred_record_waits_for_the_next_write() {
 }
 
 #[test]
+fn one_commit_writes_all_that_was_deferred_and_the_next_has_nothing_to_do() {
+    let machine = Machine::new();
+    let log = machine.start(machine.options(""));
+    let [first, second] = ["a.test", "b.test"].map(|host| log.defer(denial(host)).unwrap());
+
+    assert_eq!((log.commit(&first).unwrap().seq(), machine.seqs()), (2, vec![1, 2, 3]));
+    let third = log.defer(denial("c.test")).unwrap();
+    assert_eq!((log.commit(&second).unwrap().seq(), machine.seqs()), (3, vec![1, 2, 3]));
+    assert_eq!((log.commit(&third).unwrap().seq(), machine.seqs()), (4, vec![1, 2, 3, 4]));
+}
+
+#[test]
 fn a_torn_line_stays_and_hides_nothing() {
     for torn in ["{", "{\"v\":1,\"seq\":3,\"ti", "{\"v\":1,\"s\0\0\0\0", "\0\0\0\0"] {
         let machine = Machine::new();

@@ -8,7 +8,6 @@ import sys
 
 port, count = map(int, sys.argv[1:])
 tls = ssl.create_default_context()
-tls.set_ecdh_curve("X25519")
 held = []
 for _ in range(count):
     held.append(stream := tls.wrap_socket(socket.create_connection(("api.test", port)), server_hostname="api.test"))

@@ -1,5 +1,7 @@
 //! One request: decide, record, dial and verify, inject, scrub.
 
+use std::convert::Infallible;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,7 +24,7 @@ use crate::approval::{Halt, Pass};
 use crate::budget::{Budget, size_of_fields};
 use crate::fault::Fault;
 use crate::flow::Subject;
-use crate::journal::{Attempt, Clearance, RequestLine};
+use crate::journal::{Attempt, Clearance, RequestLine, Unwritten};
 use crate::refusal::{Refusal, discard_body};
 use crate::regime::Regime;
 use crate::scrub::{Offered, Scrubbed};
@@ -40,9 +42,8 @@ pub(super) struct Session {
     spare: Mutex<Option<Spare>>,
 }
 
-/// A request that is allowed and recorded, and how it is to travel.
+/// How a request that is allowed is to travel.
 struct Passage {
-    clearance: Arc<Clearance>,
     regime: Arc<Regime>,
     budget: Budget,
     wire: Wire,
@@ -61,7 +62,11 @@ impl Session {
     }
 
     /// Decides and records before it returns: hyper drops the future unpolled if the client has gone.
-    pub(super) fn exchange(self: Arc<Self>, request: Request<Incoming>) -> impl Future<Output = Reply> {
+    /// The future is boxed, since it is large and is moved several times on its way into a task.
+    pub(super) fn exchange(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Pin<Box<impl Future<Output = Result<Reply, Infallible>>>> {
         self.has_spoken_http.store(true, Relaxed);
         let (mut head, body) = request.into_parts();
         let (method, target, encrypted) = (head.method.clone(), head.uri.clone(), self.transport.encrypted);
@@ -72,9 +77,9 @@ impl Session {
             }
             Err(fault) => Err((Halt::Refused(self.proxy.journal.refuse(&attempt, fault)), Upgrade::None)),
         };
-        async move {
-            let passage = match decided {
-                Ok(passage) => Ok(passage),
+        Box::pin(async move {
+            let cleared = match decided {
+                Ok(cleared) => Ok(cleared),
                 Err((Halt::Refused(refusal), _)) => Err(refusal),
                 Err((Halt::Held(waiter), upgrade)) => {
                     let attempt = waiter.attempt().clone();
@@ -85,18 +90,11 @@ impl Session {
                 }
             };
             let request = Request::from_parts(head, body);
-            let refusal = match passage {
-                Ok(passage) => match self.forward(passage, request).await {
-                    Ok(reply) => return reply,
-                    Err(refusal) => refusal,
-                },
-                Err(refusal) => {
-                    discard_body(&self.subject.tasks, request);
-                    refusal
-                }
-            };
-            refusal.paced_response().await.map(Either::Right)
-        }
+            match self.forward(cleared, request).await {
+                Ok(reply) => Ok(reply),
+                Err(refusal) => Ok(refusal.paced_response().await.map(Either::Right)),
+            }
+        })
     }
 
     fn clear(
@@ -106,7 +104,7 @@ impl Session {
         body: &Incoming,
         upgrade: Upgrade,
         pass: Option<Pass>,
-    ) -> Result<Passage, Halt> {
+    ) -> Result<(Unwritten, Passage), Halt> {
         let refuse = |fault| Halt::Refused(self.proxy.journal.refuse(&attempt, fault));
         let in_force = self.proxy.in_force.read();
         let regime = Arc::clone(in_force.regime().map_err(refuse)?);
@@ -123,7 +121,7 @@ impl Session {
                 .map(|(permit, pass)| (permit, Some(pass)))?,
         };
         let budget = self.screen(&regime, &permit, head, body).map_err(refuse)?;
-        let clearance = self.proxy.journal.clear(attempt, permit, pass).map_err(Halt::Refused)?;
+        let unwritten = self.proxy.journal.clear(attempt, permit, pass).map_err(Halt::Refused)?;
         drop(in_force);
 
         let websocket = head.extensions.remove::<OnUpgrade>().filter(|_| upgrade == Upgrade::WebSocket);
@@ -134,13 +132,13 @@ impl Session {
             (false, false, _) => Wire::PlainHttp1,
         };
         let will_be_scrubbed =
-            !clearance.permit().grants().is_empty() || self.scrubber(&regime, wire).is_some();
+            !unwritten.permit().grants().is_empty() || self.scrubber(&regime, wire).is_some();
         let offered = if will_be_scrubbed {
             scrub::ask_for_what_can_be_scanned(&mut head.headers)
         } else {
             Offered::default()
         };
-        Ok(Passage { clearance, regime, budget, wire, websocket, offered })
+        Ok((unwritten, Passage { regime, budget, wire, websocket, offered }))
     }
 
     fn authorize(&self, regime: &Regime, method: &str, head: &Parts) -> Result<Permit, Denial> {
@@ -190,46 +188,51 @@ impl Session {
         Ok(budget)
     }
 
-    async fn forward(&self, passage: Passage, request: Request<Incoming>) -> Result<Reply, Refusal> {
-        let clearance = Arc::clone(&passage.clearance);
+    async fn forward(
+        &self,
+        cleared: Result<(Unwritten, Passage), Refusal>,
+        request: Request<Incoming>,
+    ) -> Result<Reply, Refusal> {
         // Connect first, so that no secret is fetched for a server that fails verification.
-        let spare = self.spare.lock().take();
-        let lease = match passage.regime.upstreams.lease(&clearance, passage.wire, spare).await {
-            Ok(lease) => lease,
-            Err(fault) => {
+        let (clearance, passage, lease) = match self.connect(cleared).await {
+            Ok(connected) => connected,
+            Err(refusal) => {
                 discard_body(&self.subject.tasks, request);
-                return Err(clearance.fail(fault));
+                return Err(refusal);
             }
         };
-        let reply = async {
-            let (response, lease) = self.send(&passage, lease, request).await?;
-            self.reply(passage, lease, response).await
-        };
-        reply.await.map_err(|fault| clearance.fail(fault))
-    }
-
-    async fn send(
-        &self,
-        passage: &Passage,
-        lease: Lease,
-        request: Request<Incoming>,
-    ) -> Result<(Response<Incoming>, Lease), Fault> {
-        let Passage { clearance, regime, budget, wire, .. } = passage;
-        let mut request = request.map(|body| Upload::new(body, clearance, budget));
+        let fail = |fault| clearance.fail(fault);
+        let mut request = request.map(|body| Upload::new(body, &clearance, &passage.budget));
         if lease.is_http1() {
             Upload::await_continue(&mut request);
         }
-        let request = regime.vault.inject(clearance.permit(), request).await?;
-        regime.upstreams.send(clearance, *wire, lease, request).await
+        let Regime { vault, upstreams, .. } = &*passage.regime;
+        let request = vault.inject(clearance.permit(), request).await.map_err(|error| fail(error.into()))?;
+        let (response, lease) =
+            upstreams.send(&clearance, passage.wire, lease, request).await.map_err(fail)?;
+        self.reply(Arc::clone(&clearance), passage, lease, response).await.map_err(fail)
+    }
+
+    async fn connect(
+        &self,
+        cleared: Result<(Unwritten, Passage), Refusal>,
+    ) -> Result<(Arc<Clearance>, Passage, Lease), Refusal> {
+        let (unwritten, passage) = cleared?;
+        let clearance = unwritten.written().await?;
+        let spare = self.spare.lock().take();
+        let lease = passage.regime.upstreams.lease(&clearance, passage.wire, spare).await;
+        let lease = lease.map_err(|fault| clearance.fail(fault))?;
+        Ok((clearance, passage, lease))
     }
 
     async fn reply(
         &self,
+        clearance: Arc<Clearance>,
         passage: Passage,
         lease: Lease,
         mut response: Response<Incoming>,
     ) -> Result<Reply, Fault> {
-        let Passage { clearance, regime, budget, wire, websocket, offered } = passage;
+        let Passage { regime, budget, wire, websocket, offered } = passage;
         clearance.outcome.status.store(response.status().as_u16(), Relaxed);
         if response.status() == StatusCode::UNAUTHORIZED {
             regime.vault.rejected(clearance.permit());

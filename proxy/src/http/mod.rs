@@ -6,7 +6,6 @@ mod head;
 mod upload;
 mod websocket;
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -69,10 +68,7 @@ pub(crate) async fn serve(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) {
     let session = Arc::new(Session::new(proxy, subject, transport, spare));
-    let service = service_fn(|request| {
-        let response = Arc::clone(&session).exchange(request);
-        async move { Ok::<_, Infallible>(response.await) }
-    });
+    let service = service_fn(|request| Arc::clone(&session).exchange(request));
     let ended = if transport.is_http2 {
         let mut server = http2::Builder::new(session.subject.tasks.clone());
         server

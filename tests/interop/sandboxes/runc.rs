@@ -84,7 +84,8 @@ async fn a_container_that_cannot_be_confined_does_not_start(lab: Lab) {
 
     let share =
         |folder: &str| json!({"destination": "/tmp", "source": lab.path(folder), "options": ["rbind"]});
-    let edits: [(&str, &dyn Fn(&mut Value)); 8] = [
+    type Edit<'a> = &'a dyn Fn(&mut Value);
+    let edits: [(&str, Edit); 8] = [
         ("names no policy", &|config| config["annotations"] = json!({})),
         ("absent.toml", &|config| config["annotations"]["cellgate.policy"] = json!("absent")),
         ("no policy's name", &|config| config["annotations"]["cellgate.policy"] = json!("../policy")),

@@ -21,6 +21,11 @@ pub use self::stream::ScrubStream;
 /// How many bytes at the start of a form are searched for. The rest is compared only after a hit.
 const OPENING: usize = 8;
 
+/// How much is searched at a time, once a word is long enough to be a secret.
+const STRETCH: usize = 1024;
+/// An opening that starts at the end of a stretch has shown itself, or its first escape, this far past it.
+const OVERLAP: usize = OPENING + LONGEST_SPELLING;
+
 /// Includes all that escapes are written with.
 const TOKEN_BYTES: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.+/=%\\";
 
@@ -105,12 +110,28 @@ impl Scrubber {
         (text.len() - word..text.len()).find(is_suspect).unwrap_or(text.len())
     }
 
-    /// Every place where a match could start, in order. A match's opening is either there in full or has an escape.
+    /// Every place where a match could start, in order.
+    ///
+    /// A match is at least `shortest` bytes, all in the alphabet. Most text has no such word, and looking
+    /// backwards from where one would end skips nearly all of it unread.
     fn candidates(&self, text: &[u8]) -> Vec<usize> {
-        let mut starts = Vec::new();
-        if text.len() < self.shortest {
-            return starts;
+        let (mut starts, mut from) = (Vec::new(), 0);
+        while let Some(word) = text.get(from..from + self.shortest.max(1)) {
+            if let Some(last_outside) = word.iter().rposition(|&byte| !self.alphabet.contains(byte)) {
+                from += last_outside + 1;
+            } else {
+                let stretch = text.get(from..text.len().min(from + STRETCH + OVERLAP)).unwrap_or_default();
+                let found = self.openings_in(stretch).into_iter().filter(|&start| start < STRETCH);
+                starts.extend(found.map(|start| from + start));
+                from += STRETCH;
+            }
         }
+        starts
+    }
+
+    /// In order. A match's opening is either there in full or has an escape.
+    fn openings_in(&self, text: &[u8]) -> Vec<usize> {
+        let mut starts = Vec::new();
         let mut from = 0;
         while let Some(found) = self.openings.find(Input::new(text).range(from..)) {
             starts.push(found.start());

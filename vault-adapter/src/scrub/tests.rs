@@ -7,7 +7,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::Scrubber;
+use super::{STRETCH, Scrubber};
 
 const KEY: &str = "sk-live/4f+9?Zq>>~7Lm0Tt";
 
@@ -74,6 +74,23 @@ fn spaces_and_characters_beyond_ascii_are_found_in_their_own_escapes() {
 #[test]
 fn secrets_that_overlap_are_both_masked() {
     assert_eq!(masked(&["first-shared", "shared-second"], "<first-shared-second>"), "<*******************>");
+}
+
+#[test]
+fn a_secret_is_found_at_every_offset_whatever_surrounds_it() {
+    let scrubber = scrubber(&[KEY]);
+    let late_escape = spelled(KEY, &[9, 9, 9, 9, 9, 9, 9, 2]);
+
+    for (filler, echo) in ["x", " ", "word "].iter().flat_map(|it| [(it, KEY), (it, &late_escape)]) {
+        for offset in (0..100).chain(STRETCH - 30..STRETCH + 30) {
+            let before: String = filler.chars().cycle().take(offset).collect();
+            for after in ["", &before] {
+                let masked = scrubber.mask(format!("{before}{echo}{after}").as_bytes());
+
+                assert_eq!(masked, Some(format!("{before}{}{after}", "*".repeat(echo.len())).into()));
+            }
+        }
+    }
 }
 
 #[test]

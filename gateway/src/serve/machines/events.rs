@@ -51,7 +51,7 @@ impl Receipts {
             let write = |mut record: Record<'_>| {
                 (record.cell, record.run, record.run_seq) =
                     (cell.to_string().into(), Some(run.clone().into()), Some(number));
-                log.defer(record)
+                log.defer(record).map(drop)
             };
             let (event, reason, detail, caller, host, port) = match happening {
                 Happening::Activity(activity) => {
