@@ -16,7 +16,11 @@ fn limit_named(lab: &Lab, words: &str) -> bool {
 }
 
 async fn a_reader_takes_in_any_amount_and_sends_little_by_any_field(lab: Lab) {
-    let page = async |_| Response::new(full(vec![b'.'; 1 << 20]));
+    // An origin that closed with a body unread would reset its own response.
+    let page = async |request: http::Request<hyper::body::Incoming>| {
+        http_body_util::BodyExt::collect(request.into_body()).await.unwrap();
+        Response::new(full(vec![b'.'; 1 << 20]))
+    };
     let web = lab.https_with(443, &Http::BOTH, page).await;
     let piece = "abcdefghi.".repeat(20);
 

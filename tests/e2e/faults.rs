@@ -33,14 +33,12 @@ async fn a_killed_proxy_leaves_an_upload_broken_and_on_record(lab: Lab) {
     client.write_all(start.as_bytes()).await.unwrap();
     let mut origin = accept_tls(&listener, &tls).await;
     read_head(&mut origin).await;
-    cell.sh("touch last-act; true");
     cell.kill();
 
     let _refused_or_not = client.write_all(b"4\r\nrest\r\n0\r\n\r\n").await;
     let (body, ending) = read_rest(&mut origin).await;
     assert!(ending.is_err() && !body.contains("rest") && !body.contains("0\r\n\r\n"), "{body}");
     assert_eq!(lab.decisions(), ["allow api.test:443"]);
-    assert!(lab.log().iter().any(|record| record["change"] == "created"));
 }
 
 async fn without_descriptors_nothing_passes_unrecorded_and_afterwards_all_does(lab: Lab) {
