@@ -63,7 +63,7 @@ spec:
             requests: {cpu: 100m, memory: 128Mi}
           readinessProbe:
             exec:
-              command: [sh, -c, "cellgate status --json | jq --exit-status .serving"]
+              command: [sh, -c, "cellgate status --json | jq .serving | grep -x true"]
           volumeMounts:
             # The plugin and the runtime name these by their paths on the node.
             - {name: state, mountPath: /var/lib/cellgate}

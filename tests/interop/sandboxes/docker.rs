@@ -29,9 +29,12 @@ async fn a_variable_is_all_it_takes_and_the_image_cannot_set_it(lab: Lab) {
     let named = format!("-e CELLGATE_POLICY={policy}");
 
     assert_scene(&lab, &api, &run(&format!("--rm {named} plain sh -c '{SCENE}'")).ok(), 1);
+    // Docker would copy the host's own hosts file, where the lab has api.test on loopback.
+    let on_the_host = format!("--rm --network host -v /dev/null:/etc/hosts {named} plain sh -c '{SCENE}'");
+    assert_scene(&lab, &api, &run(&on_the_host).ok(), 2);
 
     run(&format!("-d --name one --network own --read-only {named} plain sleep 170")).ok();
-    assert_scene(&lab, &api, &host.sh(&lab, &format!("docker exec one sh -c '{SCENE}'")).ok(), 2);
+    assert_scene(&lab, &api, &host.sh(&lab, &format!("docker exec one sh -c '{SCENE}'")).ok(), 3);
     let device = host.sh(&lab, "docker exec one ip link show eth0").ok();
     assert!(device.contains("NO-CARRIER"), "{device}");
     let lookup = "nslookup -type=a -timeout=1 one 127.0.0.11";
@@ -42,7 +45,6 @@ async fn a_variable_is_all_it_takes_and_the_image_cannot_set_it(lab: Lab) {
     assert_refused(&run("--rm choosing echo started"), "an image cannot choose");
     assert_refused(&run("--rm plain echo started"), "names no policy");
     assert_refused(&run(&format!("--rm --pid host {named} plain echo started")), "pid namespace");
-    assert_scene(&lab, &api, &run(&format!("--rm --network host {named} plain sh -c '{SCENE}'")).ok(), 3);
     assert_nothing_is_left(&lab);
 }
 

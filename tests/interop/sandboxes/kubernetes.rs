@@ -57,7 +57,9 @@ impl<'a> Cluster<'a> {
     }
 
     fn await_gateway(&self) {
-        self.until("-n cellgate exec daemonset/cellgate -- cellgate status --json | jq -e .serving");
+        self.until(
+            "-n cellgate exec daemonset/cellgate -- cellgate status --json | jq .serving | grep -x true",
+        );
     }
 
     fn await_start(&self, pod: &str) {
@@ -129,7 +131,9 @@ async fn pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart(la
     assert_eq!(by_runtime().ok(), "ok");
 
     cluster.kubectl("-n agents delete pod --all").ok();
-    cluster.until("-n cellgate exec daemonset/cellgate -- cellgate status --json | jq -e '.cells == []'");
+    cluster.until(
+        "-n cellgate exec daemonset/cellgate -- cellgate status --json | jq '.cells == []' | grep -x true",
+    );
     let keys: Vec<String> = api.seen().iter().map(|seen| seen.header("authorization")).collect();
     assert_eq!(keys.iter().filter(|key| **key == format!("Bearer {KEY}")).count(), 4, "{keys:?}");
     let denied = cluster.order("cellgate log show --denied");

@@ -24,7 +24,7 @@ const STATE: &str = "home/.local/state/cellgate";
 const SCENE: &str =
     "curl -sS -H \"Authorization: Bearer $API_KEY\" https://api.test/; stranger -sS https://api.test/";
 
-const SERVING: &str = "cellgate status --json | jq -e .serving";
+const SERVING: &str = "cellgate status --json | jq .serving | grep -x true";
 const SERVICES: &str = "search.tools.svc.cluster.local collector.monitoring.svc.cluster.local";
 
 pub(crate) fn tests() -> Vec<Test> {
