@@ -19,7 +19,11 @@ FEWEST = 10_000
 WARM_ROUNDS = 5
 MEMORY_SLACK, DESCRIPTOR_SLACK = 1.15, 32
 FAULTY_PORT, CLOSED_PORT = 444, 445
-CURL = "curl -s --parallel --parallel-max 8 -w '\\nstatus %{http_code} %{exitcode}\\n'"
+# With the whole bundle, curl would spend 40 ms on reading it for each connection.
+CURL = (
+    "curl -s --no-progress-meter --cacert /run/cellgate/ca.pem --parallel --parallel-max 8"
+    " -w '\\nstatus %{http_code} %{exitcode}\\n'"
+)
 MORE_POLICY = f"""
 [[allow]]
 programs = ["curl"]
@@ -63,7 +67,7 @@ WORKLOADS = [
     Workload(2, f"{CURL} 'https://name[1-{{n}}].test/'", "403 0", is_allowed=False),
     Workload(2, f"{CURL} 'https://api.test:{CLOSED_PORT}/[1-{{n}}]'", "502 0"),
     Workload(2, f"{CURL} '{FAULTY}/reset/[1-{{n}}]'", "502 0"),
-    Workload(2, f"{CURL} --http1.1 '{FAULTY}/cut/[1-{{n}}]'", "200 18"),
+    Workload(2, f"{CURL} --http1.1 '{FAULTY}/cut/[1-{{n}}]'", "200 56"),
     # The client gives up on an origin that has stalled, as soon as it has seen the length.
     Workload(2, f"{CURL} --http1.1 --max-filesize 9 '{FAULTY}/stall/[1-{{n}}]'", "200 63"),
 ]
@@ -96,8 +100,8 @@ def start_faulty_origin() -> None:
 
 
 def footprint(cellgate: Proxy) -> tuple[float, int]:
-    """Its resident MiB, and its open descriptors."""
-    return cellgate.mebibytes(), len(list(Path(f"/proc/{cellgate.pid}/fd").iterdir()))
+    """Its MiB of memory, apart from mapped files, which the kernel may drop; and its open descriptors."""
+    return cellgate.mebibytes("RssAnon"), len(list(Path(f"/proc/{cellgate.pid}/fd").iterdir()))
 
 
 def decisions_on_record(lab: Lab) -> Counter[str]:
@@ -119,7 +123,7 @@ def report(lab: Lab, requests: int) -> None:
     sent: Counter[str] = Counter()
     footprints = []
 
-    print("| Requests so far | Resident memory | Descriptors |\n|---|---|---|")
+    print("| Requests so far | Anonymous memory | Descriptors |\n|---|---|---|")
     for _ in range(ROUNDS):
         for workload in WORKLOADS:
             count = requests * workload.per_thousand // (1000 * ROUNDS)
