@@ -19,6 +19,7 @@ use crate::error::During;
 use crate::identity::Oversight;
 use crate::init::{self, Blueprint};
 use crate::limits::Cgroup;
+use crate::neighbours::View;
 use crate::plan::Plan;
 use crate::session::{self, Streams};
 use crate::trajectory::Recorder;
@@ -69,6 +70,7 @@ pub struct Cell {
     streams: Streams,
     lifetime: Option<Duration>,
     git: GitSettings,
+    view: View,
     warnings: Vec<String>,
     pub(crate) shares_root_id: bool,
 }
@@ -92,6 +94,7 @@ impl Cell {
         let mut handles = init.expect_report()?;
 
         let Blueprint { layout, recording, streams, .. } = blueprint;
+        let view = View(Arc::new(layout.clone()));
         let proc = handles.required().during(Step::Identity)?;
         let inbound = Inbound(Arc::new(Mutex::new(handles.required().during(Step::Sockets)?.into())));
         let (identity, recorder) = match handles.next() {
@@ -122,10 +125,16 @@ impl Cell {
             streams,
             lifetime,
             git,
+            view,
             warnings,
             shares_root_id,
         };
         Ok((cell, network))
+    }
+
+    /// What it sees of the host's files.
+    pub fn view(&self) -> View {
+        self.view.clone()
     }
 
     /// Hands `sink` each thing that the cell does, in order, from now until [`Self::run`] returns.

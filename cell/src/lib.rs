@@ -37,7 +37,7 @@ pub use error::{CellError, Step};
 #[cfg(fuzzing)]
 pub use fuzzing::parse_as_everything;
 pub use identity::Identity;
-pub use neighbours::{can_see, share_a_network};
+pub use neighbours::{View, share_a_network};
 pub use network::{Capture, DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo};
 pub use programs::Programs;
 pub use session::Exit;

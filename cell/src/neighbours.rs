@@ -3,16 +3,20 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
-
-use cellgate_policy_lang::Policy;
+use std::sync::Arc;
 
 use crate::sys::socket::network_cookie;
 use crate::view::Layout;
 
-/// Whether a cell that was made under `policy` has the host's `path` in its view, unless it was hidden then.
-pub fn can_see(policy: &Policy, path: &Path) -> bool {
-    let (Ok(layout), Ok(real)) = (Layout::declared(policy), path.canonicalize()) else { return true };
-    layout.shows(&real) || layout.is_writable(&real)
+/// Which of the host's files a cell was given.
+#[derive(Clone)]
+pub struct View(pub(crate) Arc<Layout>);
+
+impl View {
+    /// Whether the host's `path` is among them, unless it was hidden when the cell was made.
+    pub fn shows(&self, path: &Path) -> bool {
+        !path.canonicalize().is_ok_and(|real| !self.0.shows(&real) && !self.0.is_writable(&real))
+    }
 }
 
 /// Whether two sockets are of one network namespace. An accepted Unix socket is of its client's.

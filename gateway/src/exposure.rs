@@ -1,34 +1,65 @@
 //! Which of the owner's files a running cell can reach, so that a reload gives it no say and no secret.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
+use cellgate_cell::View;
 use cellgate_certs::Roots;
-use cellgate_policy_lang::{Diff, Policy, Source};
+use cellgate_policy_lang::{Diff, Policy};
 use cellgate_proxy::Terms;
 use cellgate_vault_adapter::{Vault, is_within_reach};
+use rustix::fs::{Mode, OFlags};
 
 use crate::error::{GatewayError, Problem};
 
 /// The default is a cell that shares no file with its gateway.
 #[derive(Default)]
 pub(crate) struct Exposure {
-    /// The policy that the cell's view was built from.
-    view: Option<Arc<Policy>>,
+    /// Present once cellgate has made the cell.
+    view: Option<View>,
     writable: Vec<PathBuf>,
     /// What a container is given, writable or not. Nothing in it can be hidden or frozen.
     mounted: Vec<PathBuf>,
     hidden: Vec<PathBuf>,
-    /// Held open, so that no other file can get the inode of one.
-    frozen: Vec<File>,
+    frozen: Vec<Frozen>,
+}
+
+/// A path that was made read-only for the cell. It stays so until the owner replaces what it names.
+struct Frozen {
+    path: PathBuf,
+    real: PathBuf,
+    /// The entry at `path` and the file at `real`, held open so that nothing else can get their inodes.
+    held: [File; 2],
+}
+
+impl Frozen {
+    fn at(path: &Path) -> Option<Self> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let hold = |path: &Path| rustix::fs::open(path, flags, Mode::empty()).ok().map(File::from);
+        let (path, real) = (std::path::absolute(path).ok()?, path.canonicalize().ok()?);
+        Some(Self { held: [hold(&path)?, hold(&real)?], path, real })
+    }
+
+    /// A cell cannot bring this about again once it has ceased, so it also held while the file was read.
+    fn is_intact(&self) -> bool {
+        let identity = |file: io::Result<Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
+        let is_held = |(path, held): (&PathBuf, &File)| {
+            identity(path.symlink_metadata()).is_some_and(|now| Some(now) == identity(held.metadata()))
+        };
+        self.path.canonicalize().is_ok_and(|real| real == self.real)
+            && [&self.path, &self.real].into_iter().zip(&self.held).all(is_held)
+    }
 }
 
 impl Exposure {
-    pub(crate) fn of_view(policy: &Arc<Policy>) -> Result<Self, GatewayError> {
-        let writable = cellgate_cell::writable_directories(policy)?;
-        Ok(Self { view: Some(Arc::clone(policy)), writable, ..Self::default() })
+    pub(crate) fn of_view(policy: &Policy) -> Result<Self, GatewayError> {
+        Ok(Self { writable: cellgate_cell::writable_directories(policy)?, ..Self::default() })
+    }
+
+    pub(crate) fn note_view(&mut self, view: View) {
+        self.view = Some(view);
     }
 
     /// For a container with these folders, each writable or not, unless it could change `policy`.
@@ -39,11 +70,7 @@ impl Exposure {
         };
         let exposure = Self { writable: paths(true), mounted: paths(false), ..Self::default() };
         let ca_files = policy.upstream().ca_files().iter().map(PathBuf::as_path);
-        refuse_any_within(
-            &exposure.writable,
-            policy.sources().filter_map(Source::path).chain(ca_files),
-            "change",
-        )?;
+        refuse_any_within(&exposure.writable, policy.paths().chain(ca_files), "change")?;
         Ok(exposure)
     }
 
@@ -54,7 +81,7 @@ impl Exposure {
     /// Notes what is about to be hidden from the cell, and gives the files that it must not change.
     pub(crate) fn guard(&mut self, terms: &Terms, hidden: &[PathBuf]) -> Vec<PathBuf> {
         let frozen: Vec<PathBuf> = deciding_files(&terms.policy, &terms.roots).map(Path::to_owned).collect();
-        self.frozen = frozen.iter().filter(|path| path.is_file()).flat_map(File::open).collect();
+        self.frozen = frozen.iter().filter_map(|path| Frozen::at(path)).collect();
         self.hidden = hidden.to_vec();
         frozen
     }
@@ -67,12 +94,11 @@ impl Exposure {
         diff: &Diff,
         fingerprint: String,
     ) -> Result<(), GatewayError> {
-        let identity = |file: std::fs::Metadata| (file.dev(), file.ino());
-        let frozen: Vec<_> = self.frozen.iter().flat_map(File::metadata).map(identity).collect();
-        let is_frozen = |path: &Path| path.metadata().is_ok_and(|file| frozen.contains(&identity(file)));
+        let is_frozen =
+            |path: &Path| self.frozen.iter().any(|frozen| frozen.path == path && frozen.is_intact());
         let is_open = |path: &&Path| {
-            std::path::absolute(path).is_ok_and(|path| is_within_reach(&self.writable, &path))
-                && !is_frozen(path)
+            !std::path::absolute(path)
+                .is_ok_and(|path| !is_within_reach(&self.writable, &path) || is_frozen(&path))
         };
         match deciding_files(policy, roots).find(is_open) {
             Some(path) => Err(Problem::CellCouldHaveWritten {
@@ -88,9 +114,8 @@ impl Exposure {
     pub(crate) fn refuse_if_cell_sees(&self, vault: &Vault) -> Result<(), GatewayError> {
         refuse_any_within(&self.mounted, vault.private_paths().iter().map(PathBuf::as_path), "read")?;
         let Some(view) = &self.view else { return Ok(()) };
-        let is_seen = |path: &PathBuf| {
-            !self.hidden.iter().any(|hidden| path.starts_with(hidden)) && cellgate_cell::can_see(view, path)
-        };
+        let is_seen =
+            |path: &PathBuf| !self.hidden.iter().any(|hidden| path.starts_with(hidden)) && view.shows(path);
         vault
             .private_paths()
             .into_iter()
@@ -109,5 +134,5 @@ fn refuse_any_within<'a>(
 }
 
 fn deciding_files<'a>(policy: &'a Policy, roots: &'a Roots) -> impl Iterator<Item = &'a Path> {
-    policy.sources().filter_map(Source::path).chain(roots.files().iter().map(PathBuf::as_path))
+    policy.paths().chain(roots.files().iter().map(PathBuf::as_path))
 }

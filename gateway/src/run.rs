@@ -110,6 +110,7 @@ impl Run {
         let mut prepared = runtime.block_on(Prepared::new(plan))?;
 
         let (cell, network) = Cell::create(declare(command, &mut prepared)?)?;
+        prepared.plan.exposure.note_view(cell.view());
         own_limits::adjust()?;
         let log = Arc::clone(prepared.log.log());
         let record: RecordVisit = Arc::new(move |port| log.write(inbound_record(port)).is_ok());

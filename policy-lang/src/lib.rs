@@ -42,7 +42,7 @@ pub use preset::Preset;
 pub use program::{Caller, InvalidSelector, Program, Selector, SelectorKind};
 pub use reason::Reason;
 pub use secret::{
-    AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
+    AwsSigning, Binding, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
     PlaceholderFile, Secret, SecretKind, SecretSource,
 };
 pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, UpstreamSettings};

@@ -1,5 +1,6 @@
 //! A loaded policy, and what it declares besides its decisions.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::advice::TestCase;
@@ -14,6 +15,8 @@ use crate::{
 #[derive(Debug)]
 pub struct Policy {
     pub(crate) sources: Vec<Arc<Source>>,
+    /// Includes that led to a file which had been read already.
+    pub(crate) repeats: Vec<PathBuf>,
     pub(crate) rules: Arc<RuleSet>,
     pub(crate) selectors: Vec<Selector>,
     pub(crate) mentions: Vec<(Selector, Place)>,
@@ -30,6 +33,11 @@ impl Policy {
     /// The files and presets that it was read from, the owner's own file first.
     pub fn sources(&self) -> impl Iterator<Item = &Source> {
         self.sources.iter().map(Arc::as_ref)
+    }
+
+    /// Every path that loading it followed. Whoever can change what one leads to can change the policy.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.sources().filter_map(Source::path).chain(self.repeats.iter().map(PathBuf::as_path))
     }
 
     /// Every distinct entry of `programs`, other than `"*"`.

@@ -85,14 +85,7 @@ impl Rule {
 
     /// Whether `pattern`, one of this rule's own, takes it to `host`.
     pub(crate) fn reaches(&self, pattern: &HostPattern, host: &Host) -> bool {
-        pattern.matches(host)
-            && match (pattern, host) {
-                (HostPattern::Names(names), Host::Name(name)) if !self.is_deny() => {
-                    let strays = self.terms.grant.is_some() && names.leaves_its_owner(name.as_str());
-                    !strays && !host.is_owner_loopback()
-                }
-                _ => true,
-            }
+        pattern.matches(host) && (self.is_deny() || wildcard_opens(pattern, host, self.terms.grant.is_some()))
     }
 
     pub(crate) fn applies_to(&self, caller: &Caller) -> bool {
@@ -140,6 +133,13 @@ impl Rule {
             || (*host == Host::from(ip)
                 && self.covers.deliberate_networks().any(|listed| listed.contains(&ip)))
     }
+}
+
+/// A wildcard never opens the owner's loopback, nor sends a secret to a name that has another owner.
+pub(crate) fn wildcard_opens(pattern: &HostPattern, host: &Host, has_secret: bool) -> bool {
+    let (HostPattern::Names(names), Host::Name(name)) = (pattern, host) else { return true };
+    let strays = has_secret && names.leaves_its_owner(name.as_str());
+    !strays && !host.is_owner_loopback()
 }
 
 impl Coverage {

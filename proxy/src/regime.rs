@@ -135,6 +135,10 @@ impl Review<'_> {
         if !old.permit().grants().iter().all(|grant| is_kept(grant.secret().name())) {
             return Err(changed("no longer adds the secret that this request carried"));
         }
+        let has_secret = |policy: &Policy| !policy.secrets_bound_to(&origin.host).is_empty();
+        if old.request().is_some() && has_secret(self.policy) && !has_secret(self.earlier) {
+            return Err(changed("gives this host a secret, which this response is not searched for"));
+        }
         let limit = |permit: &Permit| permit.upload_limit().map_or(u64::MAX, |limit| limit.bytes);
         if limit(&permit) < limit(old.permit()) {
             return Err(changed("has a lower upload limit"));

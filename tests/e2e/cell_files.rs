@@ -259,6 +259,39 @@ async fn the_hosts_resolver_settings_do_not_reach_the_cell(lab: Lab) {
     assert!(address.to_string().starts_with("198.1"), "{address}");
 }
 
+async fn a_kept_home_cannot_be_pointed_elsewhere(lab: Lab) {
+    let policy = "[cell]\nhome = 'state/home'";
+    check(&lab, policy, &[("mv state/home old", false), ("mv state old", false), ("touch ~/kept", true)]);
+    check(&lab, policy, &[("test -e ~/kept", true)]);
+}
+
+async fn a_link_planted_in_a_project_shares_nothing_when_run_from_elsewhere(lab: Lab) {
+    let private = lab.write("home/private/key", "private");
+    lab.write("work/.git/HEAD", "");
+    lab.write("work/sub/notes", "");
+    for prefix in ["work/tools", "other/.venv"] {
+        lab.write(&format!("{prefix}/bin/tool"), "#!/bin/sh\ncat \"${0%/*}/../lib64/part\"\n");
+        lab.write(&format!("{prefix}/lib/part"), "part\n");
+        symlink("lib", lab.path(&format!("{prefix}/lib64"))).unwrap();
+        symlink(lab.path("home/private"), lab.path(&format!("{prefix}/share"))).unwrap();
+
+        let mut run = lab.cellgate(&["run", "--", "sh", "-c", &format!("tool; ! cat {private:?}")]);
+        run.env("PATH", format!("{}/bin:/usr/bin:/bin", lab.path(prefix).display()));
+        assert_eq!(Finished::of(run.current_dir(lab.path("work/sub"))).ok(), "part\n", "{prefix}");
+    }
+}
+
+async fn applications_data_stays_out_when_its_folder_is_a_link(lab: Lab) {
+    let keyring = lab.write("data/local/share/keyring", "private");
+    lab.write("data/local/bin/tool", "#!/bin/sh\necho tool\n");
+    fs::remove_dir_all(lab.path("home/.local")).unwrap_or_default();
+    symlink(lab.path("data/local"), lab.path("home/.local")).unwrap();
+
+    let mut run = lab.run_command("");
+    run.env("PATH", format!("{}:/usr/bin:/bin", lab.path("home/.local/bin").display()));
+    assert_eq!(Finished::of(run.args(["sh", "-c", &format!("tool; ! cat {keyring:?}")])).ok(), "tool\n");
+}
+
 cellgate_lab::tests![
     only_the_declared_directories_are_shared,
     a_secret_stays_hidden_under_every_name,
@@ -273,4 +306,7 @@ cellgate_lab::tests![
     tools_in_the_home_are_shared_without_their_credentials,
     a_link_that_a_cell_could_have_planted_shares_nothing,
     the_hosts_resolver_settings_do_not_reach_the_cell,
+    a_kept_home_cannot_be_pointed_elsewhere,
+    a_link_planted_in_a_project_shares_nothing_when_run_from_elsewhere,
+    applications_data_stays_out_when_its_folder_is_a_link,
 ];

@@ -196,6 +196,67 @@ async fn reload_loses_no_request_and_teaches_the_cell_new_programs(lab: Lab) {
     assert_eq!(cell.as_program(&other, cell.fetch("GET https://api.test/")).await.verdict(), "200");
 }
 
+async fn a_link_from_one_policy_file_to_another_widens_nothing(lab: Lab) {
+    lab.https(443).await;
+    let deny = "[[deny]]\nprograms = ['*']\nhosts = ['api.test']\nmethods = ['DELETE']\n";
+    lab.write("work/allow.toml", allow("hosts = ['api.test']\ninspect = true"));
+    lab.write("work/deny.toml", deny);
+    let cell = lab.start("include = ['allow.toml', 'deny.toml']\n");
+    fs::remove_file(lab.path("work/deny.toml")).unwrap();
+    lab.write("work/deny.toml", deny);
+
+    assert_eq!(cell.sh("ln -sf allow.toml deny.toml && echo linked"), "linked\n");
+    let refused = order(&lab, "reload lab").await;
+    assert!(refused.stderr.contains("--accept") && refused.code == Some(2), "{refused:?}");
+    assert_eq!(cell.fetch("DELETE https://api.test/").await.verdict(), "403 denied_by_rule");
+}
+
+async fn a_file_among_the_shared_tools_cannot_become_a_secret(lab: Lab) {
+    let cell = lab.start("");
+    for (folder, code) in [("bin", Some(2)), ("home", Some(0))] {
+        let key = lab.write(&format!("{folder}/later-key"), KEY);
+        lab.policy(&format!("[secret.later]\nfrom = 'file:{}'\ninject = 'bearer'\n", key.display()));
+        assert_eq!(cell.read(key.to_str().unwrap()).is_ok(), code != Some(0));
+        assert_eq!(order(&lab, "reload lab").await.code, code, "{folder}");
+    }
+}
+
+async fn an_open_response_is_searched_for_values_that_come_after_it(lab: Lab) {
+    let (mut feed, body) = streamed();
+    let body = std::sync::Mutex::new(Some(body));
+    let answer = move |_| std::future::ready(Response::new(body.lock().unwrap().take().unwrap_or(full(KEY))));
+    lab.https_with(443, &[Http::V1], answer).await;
+    let key = lab.write("home/key", KEY);
+    let secret = format!("[secret.key]\nfrom = 'file:{}'\ninject = 'bearer'\nttl = '0s'\n", key.display());
+    let cell = lab.start(&(allow(WITH_KEY) + &secret));
+    feed.send_data("open ".into()).await.unwrap();
+    let stream = open_stream(&cell, Http::V1).await;
+
+    let [rotated, reloaded] = ["second-value-0123456789", "third-value-0123456789"];
+    fs::write(&key, rotated).unwrap();
+    assert_eq!(cell.fetch("GET https://api.test/").await.verdict(), "200");
+    fs::write(&key, reloaded).unwrap();
+    for _ in 0..14 {
+        assert!(order(&lab, "reload lab").await.ok().ends_with("0 connections cut\n"));
+    }
+    feed.send_data(format!("{KEY} {rotated} {reloaded}").into()).await.unwrap();
+    drop(feed);
+
+    let masks = [KEY, rotated, reloaded].map(|value| "*".repeat(value.len()));
+    assert_eq!(Answer::read(stream).await.unwrap().text(), masks.join(" "));
+    assert_eq!(cell.fetch("GET https://api.test/").await.text(), masks[0]);
+}
+
+async fn a_response_that_was_not_searched_is_cut_when_its_host_gets_a_secret(lab: Lab) {
+    lab.https_with(443, &[Http::V1], endless).await;
+    let cell = lab.start(&allow("hosts = ['api.test']\ninspect = true"));
+    let stream = open_stream(&cell, Http::V1).await;
+
+    lab.policy(&allow(WITH_KEY));
+    assert!(order(&lab, "reload lab").await.ok().ends_with("1 connection cut\n"));
+    assert!(Answer::read(stream).await.is_err());
+}
+
 cellgate_lab::tests![
     revoke_ends_open_streams_as_errors_and_refuses_all_that_follows,
     reload_cuts_what_the_new_policy_forbids_and_nothing_else,
@@ -204,4 +265,8 @@ cellgate_lab::tests![
     a_replaced_policy_file_that_the_cell_could_write_widens_nothing_unless_accepted,
     a_secret_stays_masked_after_a_reload_drops_it,
     reload_loses_no_request_and_teaches_the_cell_new_programs,
+    a_link_from_one_policy_file_to_another_widens_nothing,
+    a_file_among_the_shared_tools_cannot_become_a_secret,
+    an_open_response_is_searched_for_values_that_come_after_it,
+    a_response_that_was_not_searched_is_cut_when_its_host_gets_a_secret,
 ];

@@ -81,9 +81,22 @@ async fn http2_opens_no_tunnel(lab: Lab) {
     assert_eq!(api.lines(), ["GET /"]);
 }
 
+async fn a_second_method_cannot_borrow_the_secret_of_the_first(lab: Lab) {
+    let api = lab.https(443).await;
+    let with_key = allow("hosts = ['api.test']\nmethods = ['POST', 'PUT']\nsecret = 'key'");
+    let cell = lab.start(&(allow("hosts = ['api.test']") + &with_key));
+
+    for (method, verdict) in [("DELETE", "403 ambiguous_request"), ("PUT", "200")] {
+        let sent = request("POST https://api.test/", &[("x-http-method-override", method)], "");
+        assert_eq!(cell.send(sent).await.verdict(), verdict);
+    }
+    assert_eq!(api.seen().len(), 1);
+}
+
 cellgate_lab::tests![
     host_must_agree_with_the_authority,
     a_second_method_is_judged_under_every_spelling_of_its_header,
     a_length_beside_chunks_hides_no_second_request,
     http2_opens_no_tunnel,
+    a_second_method_cannot_borrow_the_secret_of_the_first,
 ];

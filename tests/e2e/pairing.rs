@@ -310,6 +310,22 @@ async fn a_machine_reaches_its_gateway_through_a_parent_proxy(lab: Lab) {
     assert!(saved.contains("\"paired\""), "{saved}");
 }
 
+async fn a_revoked_key_does_not_come_back_under_another_name(lab: Lab) {
+    let _gateway = Gateway::start(&lab, &PAIRING);
+    let machine = Machine::approved(&lab, "runner", "").await;
+    order(&lab, "revoke runner").await.ok();
+
+    finish(machine.cellgate(&["pair", &machine.url, "--name", "renamed"])).await.ok();
+    let code = json(&lab, "pending --json").await[0]["id"].as_str().unwrap().to_owned();
+    order(&lab, &format!("approve {code} --policy ../etc/runner.toml")).await.ok();
+
+    let [old, new] = ["runner", "renamed"].map(|name| {
+        let saved = fs::read(lab.path(&format!("home/.local/state/cellgate/cells/{name}.json"))).unwrap();
+        serde_json::from_slice::<Value>(&saved).unwrap()["attachment"]["source"].clone()
+    });
+    assert!(!old.is_null() && old != new, "{old} {new}");
+}
+
 cellgate_lab::tests![
     a_machine_gets_nothing_until_it_is_approved_and_then_its_policy,
     a_rejected_machine_a_namesake_and_another_gateways_url_get_nowhere,
@@ -319,4 +335,5 @@ cellgate_lab::tests![
     events_that_outlive_their_run_arrive_with_the_next,
     a_reload_reaches_the_machines_programs_and_questions_reach_the_owner,
     a_machine_reaches_its_gateway_through_a_parent_proxy,
+    a_revoked_key_does_not_come_back_under_another_name,
 ];

@@ -154,6 +154,32 @@ async fn tools_in_a_virtual_environment_and_node_modules_work_until_they_change(
     assert_eq!(api.seen().len(), 2);
 }
 
+async fn hooks_and_settings_that_do_not_exist_yet_are_undone(lab: Lab) {
+    outside(&lab, "git init -q; git config core.hooksPath tools/hooks; git config include.path ../local");
+    for plant in
+        ["mkdir -p tools/hooks; touch tools/own", "mkdir -p real/hooks; rm -r tools; ln -s real tools"]
+    {
+        let run = lab.run("", &["sh", "-ec", &format!("{plant}; touch local tools/hooks/pre-commit")]);
+        assert_eq!(run.stderr.matches("appeared").count(), 2, "{run:?}");
+        assert!(!lab.path("work/tools/hooks").exists() && !lab.path("work/local").exists());
+        assert_eq!(lab.path("work/tools/own").exists(), plant.ends_with("own"));
+    }
+}
+
+async fn a_worktree_and_a_repository_without_its_head_are_protected(lab: Lab) {
+    outside(
+        &lab,
+        "git init -q; git -c user.name=A -c user.email=a@b.test commit -q --allow-empty -m a
+         git config core.hooksPath hooks; git worktree add -q linked; mkdir linked/hooks",
+    );
+    lab.run(
+        "",
+        &["sh", "-ec", "touch linked/notes; ! touch linked/hooks/pre-commit; mv .git/HEAD .git/aside"],
+    )
+    .ok();
+    lab.run("", &["sh", "-ec", "mv .git/aside .git/HEAD; ! git config core.editor planted"]).ok();
+}
+
 cellgate_lab::tests![
     the_four_checks_pass_and_the_log_is_out_of_reach,
     git_commits_and_its_hooks_and_settings_stay_the_owners,
@@ -163,4 +189,6 @@ cellgate_lab::tests![
     a_program_without_a_c_library_is_recorded_too,
     node_options_taint_a_named_script,
     tools_in_a_virtual_environment_and_node_modules_work_until_they_change,
+    hooks_and_settings_that_do_not_exist_yet_are_undone,
+    a_worktree_and_a_repository_without_its_head_are_protected,
 ];

@@ -112,7 +112,7 @@ impl Issuer {
             Some(source) => Some(self.admit(self.read_companion(source).await?)?),
             None => None,
         };
-        let remember = |token: &SecretString| self.ledger.remember(self.secret.name(), token);
+        let remember = |token: &SecretString| self.ledger.remember(&self.secret, token);
         self.refresh_tokens.mint(&self.stores, settings, root, client_secret.as_ref(), remember).await
     }
 
@@ -132,7 +132,7 @@ impl Issuer {
             text if text.contains(char::is_control) => Err(Problem::ControlCharacter),
             text if text == self.secret.placeholder() => Err(Problem::IsPlaceholder),
             _ => {
-                self.ledger.remember(self.secret.name(), &value);
+                self.ledger.remember(&self.secret, &value);
                 Ok(value)
             }
         }

@@ -18,7 +18,7 @@ use crate::client::Client;
 use crate::error::{ForeignCredential, Problem, VaultError};
 use crate::issuer::Issuer;
 use crate::lease::Lease;
-use crate::scrub::{Ledger, Scrubber};
+use crate::scrub::{Ledger, Scrubber, Speaker};
 use crate::sigv4::Resigning;
 use crate::slot::{self, Claim, Plan};
 use crate::store::{Reach, Store, Stores};
@@ -65,7 +65,7 @@ impl Vault {
 
     /// Takes over from the vault of a cell's earlier policy, whose values must stay masked.
     pub fn succeed(&self, earlier: &Self) {
-        self.ledger.inherit(&earlier.ledger);
+        self.ledger.join(&earlier.ledger);
     }
 
     /// False for an optional secret that was absent at the start. Its rules add nothing.
@@ -186,19 +186,19 @@ impl Vault {
     }
 
     /// Masks every present or recent value of the secrets bound to `host`; `None` if it has none.
-    /// Ask after [`Vault::inject`], which may have fetched a new value.
+    /// It also masks the values that are fetched later.
     pub fn scrubber(&self, host: &Host) -> Option<Arc<Scrubber>> {
-        self.ledger.scrubber_for(host)
+        self.ledger.scrubber_for(&Speaker::Host(host.clone()))
     }
 
     /// As [`Vault::scrubber`], and masks the parent proxy's credential too, which its error pages may echo.
     pub fn scrubber_via_parent(&self, host: &Host) -> Option<Arc<Scrubber>> {
-        self.ledger.scrubber_via_parent(host)
+        self.ledger.scrubber_for(&Speaker::HostViaParent(host.clone()))
     }
 
     /// `path` with any secret in it masked.
     pub fn loggable_path<'a>(&self, path: &'a str) -> Cow<'a, str> {
-        match self.ledger.scrubber_for_everything().and_then(|scrubber| scrubber.mask(path.as_bytes())) {
+        match self.ledger.scrubber_for(&Speaker::Anyone).and_then(|scrubber| scrubber.mask(path.as_bytes())) {
             Some(masked) => String::from_utf8_lossy(&masked).into_owned().into(),
             None => path.into(),
         }

@@ -144,6 +144,12 @@ impl Log {
         Some(Parts::of(&self.path).folder).filter(|folder| folder.is_dir())
     }
 
+    /// Its rotated parts, oldest first.
+    pub fn parts(&self) -> io::Result<Vec<PathBuf>> {
+        let parts = Parts::of(&self.path);
+        Ok(parts.numbers()?.into_iter().map(|number| parts.path(number)).collect())
+    }
+
     fn with_tail<T>(&self, action: impl FnOnce(&mut Tail) -> io::Result<T>) -> Result<T, LogError> {
         let error = |problem: &Problem| LogError { path: self.path.clone(), problem: problem.clone() };
         let mut tail = self.tail.lock();

@@ -53,7 +53,9 @@ pub(crate) enum Problem {
     Unprivileged(String),
     #[error("cannot use the container's configuration {}: {cause}", path.display())]
     Configuration { path: PathBuf, cause: io::Error },
-    #[error("a container that shares the host's {0} namespace cannot be a cell. Give it its own")]
+    #[error(
+        "a container that shares the host's or another's {0} namespace cannot be a cell. Give it its own"
+    )]
     SharesNamespace(&'static str),
     #[error(
         "a container with the capability {0} could leave its cell. Start it without that, and unprivileged"

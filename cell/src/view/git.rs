@@ -31,7 +31,7 @@ impl GitSettings {
         tops.dedup();
         for top in tops.into_iter().filter(|top| layout.is_writable(top)) {
             let entry = top.join(".git");
-            if is_repository(&entry) {
+            if entry.is_dir() {
                 found.add_with_submodules(entry, top);
             } else if entry.is_file() {
                 found.frozen.push(entry);
@@ -43,7 +43,7 @@ impl GitSettings {
         found
             .frozen
             .retain(|path| path.exists() && Trail::of(path).steps.iter().any(|it| layout.is_writable(it)));
-        let real = found.forbidden.iter().map(|path| Trail::of(path).end);
+        let real = found.forbidden.iter().filter_map(|path| real_once_made(path));
         found.forbidden = real.filter(|path| layout.is_writable(path)).collect();
         found.make_hooks_folders();
         found
@@ -65,10 +65,12 @@ impl GitSettings {
 
     fn add(&mut self, repository: &Path, work_tree: &Path) {
         let mut work_tree = work_tree.to_owned();
-        let mut hooks = Vec::new();
+        let (mut hooks, mut work_trees) = (Vec::new(), Vec::new());
         let mut settings = vec![repository.join("config"), repository.join("config.worktree")];
         for linked in folders_in(&repository.join("worktrees")) {
-            self.frozen.push(linked.join(REDIRECTION));
+            self.frozen.extend([REDIRECTION, "gitdir"].map(|name| linked.join(name)));
+            work_trees
+                .extend(linked.join(read(&linked.join("gitdir")).trim_end()).parent().map(Path::to_owned));
             settings.push(linked.join("config.worktree"));
         }
         let mut includes_left = MOST_INCLUDES;
@@ -88,18 +90,15 @@ impl GitSettings {
             self.keep_as_it_is(file);
         }
         self.keep_as_it_is(repository.join(REDIRECTION));
-        self.frozen.extend(hooks.iter().map(|folder| work_tree.join(folder)));
+        for tree in work_trees.iter().chain([&work_tree]) {
+            hooks.iter().for_each(|folder| self.keep_as_it_is(tree.join(folder)));
+        }
         self.frozen.extend(Some(work_tree.join(".git")).filter(|link| link.is_file()));
         self.frozen.push(repository.join("hooks"));
     }
 
     fn keep_as_it_is(&mut self, file: PathBuf) {
-        let is_gits_own = file.ends_with(REDIRECTION) || file.ends_with("config.worktree");
-        match file.symlink_metadata() {
-            Ok(_) => self.frozen.push(file),
-            Err(_) if is_gits_own => self.forbidden.push(file),
-            Err(_) => {}
-        }
+        if file.symlink_metadata().is_ok() { self.frozen.push(file) } else { self.forbidden.push(file) }
     }
 
     /// A repository that was made without templates has none, and the cell could make it.
@@ -117,15 +116,15 @@ impl GitSettings {
 
     /// For a cell that is empty. Says what it found.
     pub(crate) fn undo_redirections(&self) -> Option<String> {
-        let is_planted = |path: &&PathBuf| {
-            let is_real = |folder: &Path| folder.canonicalize().is_ok_and(|real| real == folder);
-            path.symlink_metadata().is_ok() && path.parent().is_some_and(is_real)
+        // These paths had no link in them, so one that is there now is the cell's, and is not followed.
+        let planted = |path: &PathBuf| {
+            let link = Trail::of(path).links.into_iter().next().map(|(link, _)| link);
+            path.symlink_metadata().is_ok().then(|| link.unwrap_or_else(|| path.clone()))
         };
-        let planted = self.forbidden.iter().filter(is_planted);
-        let sentences: Vec<String> = planted
+        let sentences: Vec<String> = (self.forbidden.iter().filter_map(planted))
             .map(|path| {
                 let aside = path.with_added_extension("disabled");
-                let fate = match fs::rename(path, &aside) {
+                let fate = match fs::rename(&path, &aside) {
                     Ok(()) => format!("it is now {}", aside.display()),
                     Err(cause) => format!("remove it before you run git there ({cause})"),
                 };
@@ -139,8 +138,14 @@ impl GitSettings {
     }
 }
 
+/// An earlier cell could have moved `HEAD` or `objects` away, but not the settings.
 fn is_repository(folder: &Path) -> bool {
-    folder.join("HEAD").is_file() && folder.join("objects").is_dir()
+    (folder.join("HEAD").is_file() && folder.join("objects").is_dir())
+        || entries(&read(&folder.join("config"))).any(|(_, key, _)| key == "repositoryformatversion")
+}
+
+fn real_once_made(path: &Path) -> Option<PathBuf> {
+    path.ancestors().find_map(|above| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?)))
 }
 
 fn folders_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

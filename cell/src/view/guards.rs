@@ -42,6 +42,9 @@ pub(crate) fn guards(
     for path in &declaration.frozen {
         plan.protect(path, Guard::Freeze)?;
     }
+    // Or the next run would get as its home whatever folder the cell had linked there.
+    let to_home = declaration.policy.cell().home().map(|home| Trail::of(home).steps).unwrap_or_default();
+    to_home.iter().for_each(|step| plan.add(step, Guard::Anchor));
     if account.shares_root_id() || (account.started_by_root && layout.covering("/etc".as_ref()).1.is_owners())
     {
         roots_own_files("/etc".as_ref()).iter().for_each(|path| plan.add(path, Guard::Hide));

@@ -22,6 +22,8 @@ const MANAGER_PARTS: &[&str] = &[
     "bin", "lib", "libexec", "plugins", "pyenv.d", "rbenv.d", "nodenv.d", "version", "versions", "installs",
 ];
 const RUSTUP_PARTS: &[&str] = &["toolchains", "settings.toml"];
+/// Where a project keeps tools of its own. npm keeps the global ones in `lib/node_modules`.
+const PROJECT_TOOLS: &[&str] = &[".venv", "venv", ".direnv", "node_modules"];
 /// Where, under the owner's home, a virtual environment's interpreter may lie.
 const INTERPRETER_STORES: &[&str] = &[
     ".pyenv/versions",
@@ -51,7 +53,14 @@ pub(crate) fn share_tools<'a>(
     named: impl Iterator<Item = &'a Path>,
 ) {
     let owners_home = env::home_dir().and_then(|home| home.canonicalize().ok());
-    let mut tools = Tools { layout, owners_home, visited: HashSet::new() };
+    let data =
+        [env::home_dir().map(|home| home.join(".local/share")), env::var_os("XDG_DATA_HOME").map(Into::into)];
+    let owners_data = data.into_iter().flatten().flat_map(fs::canonicalize).collect();
+    let is_below_home = |top: &&Path| !owners_home.as_ref().is_some_and(|home| home.starts_with(top));
+    let repositories =
+        layout.start().ancestors().filter(is_below_home).filter(|top| top.join(".git").exists());
+    let repository = repositories.last().map(Path::to_owned);
+    let mut tools = Tools { layout, owners_home, owners_data, repository, visited: HashSet::new() };
     let search_path = search_path();
     search_path.iter().for_each(|directory| tools.directory(directory));
     let command = command.and_then(|command| {
@@ -74,6 +83,10 @@ pub(crate) fn share_tools<'a>(
 struct Tools<'a> {
     layout: &'a mut Layout,
     owners_home: Option<PathBuf>,
+    /// Where applications keep their data, keyrings included.
+    owners_data: Vec<PathBuf>,
+    /// The outermost one around the working directory.
+    repository: Option<PathBuf>,
     visited: HashSet<PathBuf>,
 }
 
@@ -107,7 +120,6 @@ impl Tools<'_> {
         if programs.ends_with("shims") {
             self.parts(prefix, MANAGER_PARTS);
         } else if prefix.ends_with(".local") {
-            // Its `share` is where applications keep their data, keyrings included.
             self.parts(prefix, &["lib"]);
         } else if programs.ends_with("bin") {
             self.parts(prefix, PREFIX_PARTS);
@@ -125,7 +137,8 @@ impl Tools<'_> {
     fn parts(&mut self, top: &Path, names: &[&str]) {
         for part in names.iter().map(|name| top.join(name)).filter(|part| part.exists()) {
             let trail = Trail::of(&part);
-            if self.may_follow(&trail) && !self.holds_more_than_tools(&trail.end) {
+            let is_private = self.holds_more_than_tools(&trail.end) || self.owners_data.contains(&trail.end);
+            if self.may_follow(&trail) && !is_private {
                 self.share(&trail);
             }
         }
@@ -158,12 +171,26 @@ impl Tools<'_> {
         }
     }
 
-    /// An earlier cell may have planted a link in a writable directory, to see more next time.
+    /// An earlier cell may have planted a link, to see more next time. It could write where this one can,
+    /// and may have had more of the project, or another project.
     fn may_follow(&self, trail: &Trail) -> bool {
         let is_interpreter =
             |home: &PathBuf| INTERPRETER_STORES.iter().any(|store| trail.end.starts_with(home.join(store)));
-        !trail.links.iter().any(|(link, _)| self.layout.is_writable(link))
+        let leaves = |project: &Path| !trail.end.starts_with(project) && !self.layout.shows(&trail.end);
+        let is_suspect =
+            |link: &Path| self.layout.is_writable(link) || self.project_of(link).is_some_and(leaves);
+        !trail.links.iter().any(|(link, _)| is_suspect(link))
             || self.owners_home.as_ref().is_some_and(is_interpreter)
+    }
+
+    /// The repository, or the project's own tools, that `link` lies in.
+    fn project_of<'a>(&'a self, link: &'a Path) -> Option<&'a Path> {
+        let is_projects_own = |folder: &&Path| {
+            PROJECT_TOOLS.iter().any(|name| folder.ends_with(name))
+                && !folder.ancestors().any(|above| above.ends_with("lib/node_modules"))
+        };
+        let repository = self.repository.as_deref().filter(|top| link.starts_with(top));
+        repository.or_else(|| link.ancestors().filter(is_projects_own).last())
     }
 
     /// The owner's home, /tmp and the like are never shared just because `PATH` leads there.

@@ -122,7 +122,10 @@ impl Runtime {
         let sandbox =
             if self.options.kubernetes { cri_annotation(&config, SANDBOX_ID)? } else { id }.to_owned();
         let socket = Folder::of(&self.state, &sandbox).socket();
-        config.confine(&socket)?;
+        if !self.options.kubernetes {
+            config.own_network_namespace();
+        }
+        config.confine(&socket, sandbox != id)?;
 
         let (mut record, kit) = if sandbox == id {
             let (record, attachment) = if self.options.kubernetes {
@@ -156,7 +159,6 @@ impl Runtime {
             Some(policy) => policy.clone(),
             None => choice::named_by_owner(config, id, bundle, &self.options.policies)?,
         };
-        config.leave_network_namespace();
         let shared = config.shared().map(|(source, _, is_writable)| (real(source), is_writable)).collect();
         let source = Source::Container(Container::alone(socket.to_owned(), shared));
         // As `docker ps` and `podman ps` show it.

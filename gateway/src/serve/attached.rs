@@ -40,6 +40,8 @@ struct State {
     saved: Saved,
     /// Or why the cell is closed.
     gate: Result<Arc<Gate>, String>,
+    /// From the start of `detach`, so that no other order opens it between the steps.
+    is_leaving: bool,
     is_detached: bool,
 }
 
@@ -58,7 +60,12 @@ impl AttachedCell {
     }
 
     fn with(path: PathBuf, saved: Saved) -> Self {
-        let state = State { saved, gate: Err("it is being attached".to_owned()), is_detached: false };
+        let state = State {
+            saved,
+            gate: Err("it is being attached".to_owned()),
+            is_leaving: false,
+            is_detached: false,
+        };
         Self { path, state: Mutex::new(state), running: tokio::sync::Mutex::default() }
     }
 
@@ -104,7 +111,7 @@ impl AttachedCell {
     /// `is_asked` says that the owner has just asked for the policy as it now stands.
     pub(super) async fn open(&self, premises: &Premises, is_asked: bool) -> Result<Attached, GatewayError> {
         let mut running = self.running.lock().await;
-        if running.is_some() || self.state.lock().is_detached {
+        if running.is_some() || self.state.lock().is_leaving {
             return Err(Problem::Closed("another order has just changed it".to_owned()).into());
         }
         let opened = Box::pin(self.try_to_open(premises, is_asked, &mut running)).await;
@@ -134,6 +141,9 @@ impl AttachedCell {
         settings.search_domains = attachment.search_domains()?;
         settings.most_connections = attachment.most_connections.unwrap_or(premises.most_connections);
         settings.is_resumed = authority.is_some();
+        let exposure = Exposure::of_mounts(attachment.source.mounts(), &policy)?;
+        // The notifier runs as the owner, so a container must not be able to replace it.
+        premises.asking.clone().resolved(exposure.writable())?;
         let mut prepared = Prepared::new(Plan {
             name: attachment.name.clone(),
             kind: String::new(),
@@ -143,7 +153,7 @@ impl AttachedCell {
             state: premises.state.clone(),
             authority: authority
                 .map_or_else(|| Authority::new(name), |saved| Authority::restore(name, &saved))?,
-            exposure: Exposure::of_mounts(attachment.source.mounts(), &policy)?,
+            exposure,
         })
         .await?;
         prepared.plan.exposure.refuse_if_cell_sees(&prepared.terms.vault)?;
@@ -216,8 +226,17 @@ impl AttachedCell {
         gate.log.close(None).await.map(|()| Some(gate))
     }
 
-    /// Leaves nothing but the log. Suspend the cell first.
-    pub(super) async fn remove(&self) -> Result<(), GatewayError> {
+    /// Leaves nothing but the log. The inner result is that of [`Self::suspend`].
+    pub(super) async fn detach(&self) -> Result<Result<Option<Arc<Gate>>, GatewayError>, GatewayError> {
+        self.state.lock().is_leaving = true;
+        let suspended = self.suspend(Duration::ZERO).await;
+        let removed = self.remove().await;
+        let state = &mut *self.state.lock();
+        state.is_leaving = state.is_detached;
+        removed.map(|()| suspended)
+    }
+
+    async fn remove(&self) -> Result<(), GatewayError> {
         let _one_at_a_time = self.running.lock().await;
         let Saved { attachment, authority, .. } = self.state.lock().saved.clone();
         if authority.is_some() {

@@ -91,7 +91,7 @@ impl Cells {
         self.departed.lock().clone()
     }
 
-    fn all(&self) -> Vec<Arc<AttachedCell>> {
+    pub(super) fn all(&self) -> Vec<Arc<AttachedCell>> {
         self.attached.lock().values().cloned().collect()
     }
 
@@ -119,11 +119,10 @@ impl Cells {
     }
 
     pub(super) async fn detach(&self, cell: &AttachedCell) -> Result<(), GatewayError> {
-        let suspended = cell.suspend(Duration::ZERO).await;
+        let suspended = cell.detach().await?;
         if let Ok(Some(gate)) = &suspended {
             *self.departed.lock() += &gate.proxy.counts();
         }
-        cell.remove().await?;
         self.attached.lock().remove(&cell.name());
         suspended.map(drop)
     }

@@ -146,7 +146,8 @@ impl Permit {
             .map(|found| found.rule)
     }
 
-    pub(super) fn has_same_terms(&self, other: &Self) -> bool {
+    /// Whether both add the same secrets, admit the same addresses and count against the same limit.
+    pub fn has_same_terms(&self, other: &Self) -> bool {
         self.scope() == other.scope() && self.upload_limit == other.upload_limit
     }
 

@@ -1,5 +1,6 @@
 //! Finds and reads a policy's sources, following `include`.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -23,6 +24,7 @@ pub(super) struct Loader {
     sources: Vec<Arc<Source>>,
     /// Every source begun, by real path or preset name. One that is included twice counts once.
     seen: Vec<PathBuf>,
+    repeats: BTreeSet<PathBuf>,
     /// The sources now being read, outermost first, each with its entry in `seen`.
     chain: Vec<(PathBuf, String)>,
 }
@@ -31,6 +33,7 @@ impl Loader {
     /// `from` is the `include` entry that asked for the file.
     pub(super) fn add_file(&mut self, path: &Path, from: Option<&Place>) {
         if !self.is_new(&identity(path), from) {
+            self.repeats.extend(std::path::absolute(path));
             return;
         }
         match read_bounded(path, from.is_some()) {
@@ -80,7 +83,8 @@ impl Loader {
     }
 
     pub(super) fn finish(self) -> Result<Policy, Diagnostics> {
-        link::link(self.draft, self.sources, self.report)
+        let policy = link::link(self.draft, self.sources, self.report)?;
+        Ok(Policy { repeats: self.repeats.into_iter().collect(), ..policy })
     }
 
     fn add_source(&mut self, source: Arc<Source>, identity: PathBuf, from: Option<&Place>) {

@@ -42,6 +42,7 @@ pub(super) fn link(
     let selectors: BTreeSet<_> = mentions.iter().map(|(selector, _)| selector.clone()).collect();
     Ok(Policy {
         sources,
+        repeats: Vec::new(),
         rules: Arc::new(rules),
         selectors: selectors.into_iter().collect(),
         mentions: mentions.into_iter().filter(|(_, place)| !place.is_in_preset()).collect(),

@@ -1,5 +1,6 @@
 //! What a policy says about a secret: where it comes from and where it goes. Never its value.
 
+mod binding;
 mod inject;
 mod kind;
 mod placeholder;
@@ -12,6 +13,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::binding::Binding;
 pub use self::inject::Inject;
 pub use self::kind::{AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, SecretKind};
 pub use self::placeholder::PlaceholderFile;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use cellgate_audit::LogError;
 use cellgate_policy_lang::{Denial, Permit, Question, Reason};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 
 pub use self::topic::Pending;
 use self::topic::Topic;
@@ -42,7 +42,7 @@ pub(crate) struct Approvals {
     journal: Arc<Journal>,
     patience: Duration,
     on_question: Option<mpsc::Sender<Pending>>,
-    policy_changed: Notify,
+    policy_changed: watch::Sender<()>,
     state: Mutex<State>,
 }
 
@@ -73,7 +73,7 @@ impl Approvals {
             journal,
             patience,
             on_question,
-            policy_changed: Notify::new(),
+            policy_changed: watch::Sender::new(()),
             state: Mutex::default(),
         })
     }
@@ -170,7 +170,7 @@ impl Approvals {
 
     /// Has all that is waiting put to the policy again.
     pub(crate) fn decide_again(&self) {
-        self.policy_changed.notify_waiters();
+        self.policy_changed.send_replace(());
     }
 
     pub(crate) fn forget_all(&self) {

@@ -24,6 +24,8 @@ pub(crate) struct Waiter {
     pass: Pass,
     rule: String,
     approved: watch::Receiver<Option<bool>>,
+    /// Subscribed while the policy that asked is still in force, so that no change is missed.
+    policy_changed: watch::Receiver<()>,
     has_outcome: bool,
 }
 
@@ -35,6 +37,7 @@ impl Waiter {
             pass: open.pass.clone(),
             rule: open.shown.rule.clone(),
             approved: open.approved.subscribe(),
+            policy_changed: approvals.policy_changed.subscribe(),
             has_outcome: false,
         }
     }
@@ -54,7 +57,7 @@ impl Waiter {
             let answer = tokio::select! {
                 biased;
                 answer = self.approved.wait_for(Option::is_some) => Ok(answer.ok().and_then(|answer| *answer)),
-                () = self.approvals.policy_changed.notified() => Ok(None),
+                _ = self.policy_changed.changed() => Ok(None),
                 () = sleep_until(deadline) => Err(()),
             };
             self.has_outcome = true;

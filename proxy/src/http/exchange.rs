@@ -109,8 +109,9 @@ impl Session {
         let in_force = self.proxy.in_force.read();
         let regime = Arc::clone(in_force.regime().map_err(refuse)?);
         let decided = self.authorize(&regime, head.method.as_str(), head);
+        let mut overrides = Vec::new();
         if decided.as_ref().err().is_none_or(|denial| denial.reason() == Reason::AwaitingApproval) {
-            self.check_method_overrides(&regime, head).map_err(refuse)?;
+            overrides = self.authorize_method_overrides(&regime, head).map_err(refuse)?;
         }
         let (permit, pass) = match decided {
             Ok(permit) => (permit, None),
@@ -120,6 +121,9 @@ impl Session {
                 .consult(&attempt, denial, pass)
                 .map(|(permit, pass)| (permit, Some(pass)))?,
         };
+        if !overrides.iter().all(|other| other.has_same_terms(&permit)) {
+            return Err(refuse(second_method("which the policy gives other terms")));
+        }
         let budget = self.screen(&regime, &permit, head, body).map_err(refuse)?;
         let unwritten = self.proxy.journal.clear(attempt, permit, pass).map_err(Halt::Refused)?;
         drop(in_force);
@@ -151,16 +155,15 @@ impl Session {
     }
 
     /// An origin that honours such a header and one that ignores it must both be within the policy.
-    fn check_method_overrides(&self, regime: &Regime, head: &Parts) -> Result<(), Fault> {
-        for method in head::method_overrides(&head.headers) {
-            let Err(denial) = self.authorize(regime, &method?, head) else { continue };
-            if !denial.into_question()?.is_about_connection() {
-                let why = "A header gives this request a second method, and the owner would be asked about only one. \
-                           Send it with the method that it means.";
-                return Err(Fault::new(Reason::AmbiguousRequest, why));
-            }
-        }
-        Ok(())
+    /// The permits are only for comparing with the request's own.
+    fn authorize_method_overrides(&self, regime: &Regime, head: &Parts) -> Result<Vec<Permit>, Fault> {
+        let authorize = |method: Result<String, Fault>| {
+            self.authorize(regime, &method?, head).or_else(|denial| match denial.into_question()? {
+                question if question.is_about_connection() => Ok(question.approved()),
+                _ => Err(second_method("and the owner would be asked about only one")),
+            })
+        };
+        head::method_overrides(&head.headers).map(authorize).collect()
     }
 
     /// The checks that no rule and no approval lifts.
@@ -267,4 +270,11 @@ impl Session {
             None => regime.vault.scrubber(&origin.host),
         }
     }
+}
+
+fn second_method(trouble: &str) -> Fault {
+    let why = format!(
+        "A header gives this request a second method, {trouble}. Send it with the method that it means."
+    );
+    Fault::new(Reason::AmbiguousRequest, why)
 }

@@ -54,6 +54,9 @@ async fn curl_gets_the_key_and_its_copy_is_refused(lab: Lab) {
     let (api, _gateway) = (lab.https(443).await, Daemon::gateway(&lab));
 
     assert_scene(&lab, &api, &run(&lab, SCENE, |_| ()).ok(), 1);
+    let on_the_hosts_network =
+        |config: &mut Value| _ = config["linux"]["namespaces"].as_array_mut().unwrap().pop();
+    assert_scene(&lab, &api, &run(&lab, SCENE, on_the_hosts_network).ok(), 2);
     assert!(!fs::read_to_string(lab.path("work/config.json")).unwrap().contains("listenerPath"));
     assert_nothing_is_left(&lab);
 }
@@ -85,12 +88,20 @@ async fn a_container_that_cannot_be_confined_does_not_start(lab: Lab) {
     let share =
         |folder: &str| json!({"destination": "/tmp", "source": lab.path(folder), "options": ["rbind"]});
     type Edit<'a> = &'a dyn Fn(&mut Value);
-    let edits: [(&str, Edit); 8] = [
+    let edits: [(&str, Edit); 9] = [
         ("names no policy", &|config| config["annotations"] = json!({})),
         ("absent.toml", &|config| config["annotations"]["cellgate.policy"] = json!("absent")),
         ("no policy's name", &|config| config["annotations"]["cellgate.policy"] = json!("../policy")),
-        ("host's network namespace", &|config| {
-            _ = config["linux"]["namespaces"].as_array_mut().unwrap().pop()
+        ("pid namespace", &|config| {
+            let namespaces = config["linux"]["namespaces"].as_array_mut().unwrap();
+            namespaces.iter_mut().find(|it| it["type"] == "pid").unwrap()["path"] = json!("/proc/1/ns/pid");
+        }),
+        ("control socket", &|config| {
+            let options = [format!("lowerdir=/usr:{}", lab.path("home").display())];
+            push(
+                &mut config["mounts"],
+                json!({"destination": "/tmp", "type": "overlay", "options": options}),
+            );
         }),
         ("CAP_NET_ADMIN", &|config| {
             push(&mut config["process"]["capabilities"]["bounding"], json!("CAP_NET_ADMIN"))
@@ -132,9 +143,26 @@ async fn a_container_stays_closed_once_its_gateway_has_died(lab: Lab) {
     assert_eq!((exec().ok().as_str(), api.seen().len()), ("ok", 2));
 }
 
+async fn a_container_that_could_replace_the_notifier_does_not_start(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    let notifier = lab.write("project/notify", "#!/bin/sh\n");
+    let mut serve = lab.cellgate(&["serve", "--notify", notifier.to_str().unwrap()]);
+    let _gateway = Daemon::start(&lab, "serve", &mut serve, || super::status(&lab)["serving"] == true);
+    let sharing = |access: &str| {
+        let mount =
+            json!({"destination": "/tmp", "source": lab.path("project"), "options": ["rbind", access]});
+        run(&lab, "echo started", |config| push(&mut config["mounts"], mount))
+    };
+
+    assert_refused(&sharing("rw"), "--notify");
+    assert_eq!(sharing("ro").ok(), "started\n");
+}
+
 cellgate_lab::tests![
     curl_gets_the_key_and_its_copy_is_refused,
     a_program_that_the_container_changed_or_preloads_is_not_trusted,
     a_container_that_cannot_be_confined_does_not_start,
     a_container_stays_closed_once_its_gateway_has_died,
+    a_container_that_could_replace_the_notifier_does_not_start,
 ];

@@ -1,11 +1,13 @@
-//! Remembers the values each secret has had, and builds the scrubbers for them.
+//! Remembers the values that a cell's secrets have had, under all its policies, and builds the scrubbers for them.
 
 #![expect(clippy::disallowed_methods, reason = "a scrubber must know the values it looks for")]
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Weak};
 
-use cellgate_policy_lang::{Host, Policy, Secret};
+use cellgate_policy_lang::{Binding, Host, Policy, Secret};
 use parking_lot::RwLock;
 use secrecy::{ExposeSecret, SecretString};
 
@@ -15,146 +17,145 @@ use super::Scrubber;
 const VALUES_PER_SECRET: usize = 12;
 
 /// A cell chooses the hosts, so their cache needs a bound.
-const CACHED_HOSTS: usize = 1024;
+const CACHED_SCRUBBERS: usize = 1024;
 
 /// Below this length a value is likely to occur in ordinary content.
 const SHORT_VALUE: usize = 8;
 
-/// An origin may echo what it was sent under any of this many earlier policies.
-const INHERITED_POLICIES: usize = 8;
-
-/// By the secret's name, newest first.
-type Values = HashMap<String, VecDeque<SecretString>>;
-type ByHost = HashMap<Host, Option<Arc<Scrubber>>>;
-
-pub(crate) struct Ledger {
-    policy: Arc<Policy>,
-    // One lock over values and scrubbers, so that no scrubber can miss a value that is in use.
-    state: RwLock<State>,
+/// Whose text is to be scrubbed.
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub(crate) enum Speaker {
+    /// Only the secrets bound to it are covered. Any other host could learn a secret from a scrubber, by
+    /// watching which of its guesses are held back.
+    Host(Host),
+    /// Also the parent proxy's `USER:PASSWORD`, and the password alone.
+    HostViaParent(Host),
+    /// For text that the cell never sees.
+    Anyone,
 }
 
+/// One policy's way into the cell's book.
+pub(crate) struct Ledger {
+    policy: Arc<Policy>,
+    book: RwLock<Arc<RwLock<Book>>>,
+}
+
+/// One lock covers values and scrubbers, so that no scrubber can miss a value that is in use.
 #[derive(Default)]
-struct State {
-    values: Values,
-    /// From before a reload, each with the policy that says where they were sent. Newest first.
-    inherited: Vec<(Arc<Policy>, Values)>,
-    by_host: ByHost,
-    by_host_via_parent: ByHost,
-    for_everything: Option<Arc<Scrubber>>,
+struct Book {
+    /// By the secret's name, newest first.
+    values: HashMap<String, VecDeque<Value>>,
+    scrubbers: HashMap<Speaker, Option<Arc<Scrubber>>>,
+    /// Shared with the scrubbers that were built from the values as they now are.
+    is_outdated: Arc<AtomicBool>,
+}
+
+#[derive(Clone)]
+struct Value {
+    text: SecretString,
+    /// Under any policy that held it.
+    sent_to: Binding,
+    is_parent_login: bool,
+}
+
+/// How a scrubber learns of values that came after it, while its response is still open.
+pub(super) struct Edition {
+    is_outdated: Arc<AtomicBool>,
+    book: Weak<RwLock<Book>>,
+    speaker: Speaker,
+}
+
+impl Edition {
+    pub(super) fn successor(&self) -> Option<Arc<Scrubber>> {
+        let book = self.is_outdated.load(Acquire).then(|| self.book.upgrade())??;
+        scrubber_in(&book, &self.speaker)
+    }
 }
 
 impl Ledger {
     pub(crate) fn new(policy: Arc<Policy>) -> Self {
-        Self { policy, state: RwLock::default() }
+        Self { policy, book: RwLock::default() }
     }
 
     /// Must be called before `value` is first sent anywhere.
-    pub(crate) fn remember(&self, secret: &str, value: &SecretString) {
-        let state = &mut *self.state.write();
-        let values = state.values.entry(secret.to_owned()).or_default();
-        let count = values.len();
-        values.retain(|known| known.expose_secret() != value.expose_secret());
-        let is_new = values.len() == count;
-        values.push_front(value.clone());
-        values.truncate(VALUES_PER_SECRET);
-        if is_new {
-            state.forget_scrubbers();
-        }
-    }
-
-    /// Goes on masking what was sent under `earlier`, whatever the new policy makes of those secrets.
-    pub(crate) fn inherit(&self, earlier: &Self) {
-        let (theirs, state) = (earlier.state.read(), &mut *self.state.write());
-        let latest =
-            (!theirs.values.is_empty()).then(|| (Arc::clone(&earlier.policy), theirs.values.clone()));
-        state.inherited =
-            latest.into_iter().chain(theirs.inherited.iter().cloned()).take(INHERITED_POLICIES).collect();
-        state.forget_scrubbers();
-    }
-
-    pub(crate) fn has_short_value(&self, secret: &Arc<Secret>) -> bool {
-        self.state.read().values_of([secret]).any(|value| value.len() < SHORT_VALUE)
-    }
-
-    /// Covers only the secrets bound to `host`. Any other host could learn
-    /// a secret from a scrubber, by watching which of its guesses are held back.
-    pub(crate) fn scrubber_for(&self, host: &Host) -> Option<Arc<Scrubber>> {
-        if let Some(cached) = self.state.read().by_host.get(host) {
-            return cached.clone();
-        }
-        let state = &mut *self.state.write();
-        let scrubber =
-            build(state.values_of(&self.policy.secrets_bound_to(host)).chain(state.inherited(Some(host))));
-        cache(&mut state.by_host, host, scrubber)
-    }
-
-    /// Also covers the parent proxy's `USER:PASSWORD`, and the password alone.
-    pub(crate) fn scrubber_via_parent(&self, host: &Host) -> Option<Arc<Scrubber>> {
-        if let Some(cached) = self.state.read().by_host_via_parent.get(host) {
-            return cached.clone();
-        }
-        let bound = self.policy.secrets_bound_to(host);
+    pub(crate) fn remember(&self, secret: &Secret, value: &SecretString) {
         let parent = self.policy.upstream().proxy().and_then(|proxy| proxy.secret());
-        let state = &mut *self.state.write();
-        let passwords = state.values_of(parent).filter_map(|login| Some(login.split_once(':')?.1));
-        let scrubber = build(
-            state.values_of(bound.iter().chain(parent)).chain(passwords).chain(state.inherited(Some(host))),
-        );
-        cache(&mut state.by_host_via_parent, host, scrubber)
+        let value = Value {
+            text: value.clone(),
+            sent_to: self.policy.binding_of(secret),
+            is_parent_login: parent.is_some_and(|parent| parent.name() == secret.name()),
+        };
+        self.book.read().write().enter(secret.name(), value);
     }
 
-    /// For text that the cell never sees.
-    pub(crate) fn scrubber_for_everything(&self) -> Option<Arc<Scrubber>> {
-        {
-            let state = self.state.read();
-            if state.for_everything.is_some() || (state.values.is_empty() && state.inherited.is_empty()) {
-                return state.for_everything.clone();
-            }
+    /// Moves into the book of the cell's earlier policy. What either fetches is then masked under both.
+    pub(crate) fn join(&self, earlier: &Self) {
+        let (shared, mut own) = (Arc::clone(&earlier.book.read()), self.book.write());
+        let values = own.read().values.clone();
+        for (name, values) in values {
+            values.into_iter().rev().for_each(|value| shared.write().enter(&name, value));
         }
-        let state = &mut *self.state.write();
-        state.for_everything = build(state.values_of(self.policy.secrets()).chain(state.inherited(None)));
-        state.for_everything.clone()
+        *own = shared;
+    }
+
+    pub(crate) fn has_short_value(&self, secret: &Secret) -> bool {
+        let is_short = |value: &Value| value.text.expose_secret().len() < SHORT_VALUE;
+        self.book.read().read().values.get(secret.name()).is_some_and(|values| values.iter().any(is_short))
+    }
+
+    /// `None` if it has no secret to echo.
+    pub(crate) fn scrubber_for(&self, speaker: &Speaker) -> Option<Arc<Scrubber>> {
+        scrubber_in(&self.book.read(), speaker)
     }
 }
 
-impl State {
-    fn forget_scrubbers(&mut self) {
-        self.by_host.clear();
-        self.by_host_via_parent.clear();
-        self.for_everything = None;
+fn scrubber_in(shared: &Arc<RwLock<Book>>, speaker: &Speaker) -> Option<Arc<Scrubber>> {
+    if let Some(cached) = shared.read().scrubbers.get(speaker) {
+        return cached.clone();
     }
-
-    /// The inherited values that could have been sent to `host`, or to any.
-    fn inherited<'a>(&'a self, host: Option<&'a Host>) -> impl Iterator<Item = &'a str> {
-        self.inherited.iter().flat_map(move |(policy, values)| {
-            let secrets =
-                host.map_or_else(|| policy.secrets().to_vec(), |host| policy.secrets_bound_to(host));
-            secrets
-                .into_iter()
-                .filter_map(|secret| values.get(secret.name()))
-                .flatten()
-                .map(ExposeSecret::expose_secret)
-        })
+    let book = &mut *shared.write();
+    let texts: BTreeSet<&str> =
+        book.values.values().flatten().flat_map(|value| value.known_to(speaker)).collect();
+    let scrubber = (!texts.is_empty()).then(|| {
+        let is_outdated = Arc::clone(&book.is_outdated);
+        let edition = Edition { is_outdated, book: Arc::downgrade(shared), speaker: speaker.clone() };
+        Arc::new(Scrubber { edition: Some(edition), ..Scrubber::new(texts) })
+    });
+    if book.scrubbers.len() >= CACHED_SCRUBBERS {
+        book.scrubbers.clear();
     }
-
-    fn values_of<'a>(
-        &'a self,
-        secrets: impl IntoIterator<Item = &'a Arc<Secret>>,
-    ) -> impl Iterator<Item = &'a str> {
-        let values = secrets.into_iter().filter_map(|secret| self.values.get(secret.name()));
-        values.flatten().map(ExposeSecret::expose_secret)
-    }
-}
-
-fn build<'a>(values: impl Iterator<Item = &'a str>) -> Option<Arc<Scrubber>> {
-    let values: BTreeSet<&str> = values.collect();
-    (!values.is_empty()).then(|| Arc::new(Scrubber::new(values)))
-}
-
-fn cache(hosts: &mut ByHost, host: &Host, scrubber: Option<Arc<Scrubber>>) -> Option<Arc<Scrubber>> {
-    if hosts.len() >= CACHED_HOSTS {
-        hosts.clear();
-    }
-    hosts.insert(host.clone(), scrubber.clone());
+    book.scrubbers.insert(speaker.clone(), scrubber.clone());
     scrubber
+}
+
+impl Book {
+    fn enter(&mut self, name: &str, mut value: Value) {
+        let values = self.values.entry(name.to_owned()).or_default();
+        let place = values.iter().position(|known| known.text.expose_secret() == value.text.expose_secret());
+        let mut is_news = true;
+        if let Some(mut known) = place.and_then(|place| values.remove(place)) {
+            is_news =
+                known.sent_to.widen(&value.sent_to) || (value.is_parent_login && !known.is_parent_login);
+            value = Value { is_parent_login: value.is_parent_login || known.is_parent_login, ..known };
+        }
+        values.push_front(value);
+        values.truncate(VALUES_PER_SECRET);
+        if is_news {
+            self.scrubbers.clear();
+            std::mem::take(&mut self.is_outdated).store(true, Release);
+        }
+    }
+}
+
+impl Value {
+    fn known_to(&self, speaker: &Speaker) -> impl Iterator<Item = &str> + use<'_> {
+        let (was_sent, is_login) = match speaker {
+            Speaker::Host(host) => (self.sent_to.covers(host), false),
+            Speaker::HostViaParent(host) => (self.sent_to.covers(host), self.is_parent_login),
+            Speaker::Anyone => (true, false),
+        };
+        let text = self.text.expose_secret();
+        let password = text.split_once(':').filter(|_| is_login).map(|(_, password)| password);
+        (was_sent || is_login).then_some(text).into_iter().chain(password)
+    }
 }

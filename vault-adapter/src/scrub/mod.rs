@@ -15,7 +15,8 @@ use std::sync::Arc;
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 
 use self::form::{Escape, Form, LONGEST_SPELLING};
-pub(crate) use self::ledger::Ledger;
+use self::ledger::Edition;
+pub(crate) use self::ledger::{Ledger, Speaker};
 pub use self::stream::ScrubStream;
 
 /// How many bytes at the start of a form are searched for. The rest is compared only after a hit.
@@ -42,6 +43,7 @@ pub struct Scrubber {
     first: ByteSet,
     /// The bytes that can occur in a match, and all others that tokens are commonly made of.
     alphabet: ByteSet,
+    edition: Option<Edition>,
 }
 
 impl Scrubber {
@@ -61,12 +63,13 @@ impl Scrubber {
         let shortest = forms.iter().map(Form::length).min().unwrap_or_default();
         let longest = forms.iter().map(Form::length).max().unwrap_or_default();
         let alphabet = ByteSet::of(forms.iter().flat_map(|form| form.opening(usize::MAX)).chain(TOKEN_BYTES));
-        Self { forms, shortest, longest, openings, in_opening, first, alphabet }
+        Self { forms, shortest, longest, openings, in_opening, first, alphabet, edition: None }
     }
 
     /// A copy of `whole` with every secret masked, or `None` if it holds none.
     pub fn mask(&self, whole: &[u8]) -> Option<Vec<u8>> {
-        let matches = self.matches(whole);
+        let successor = self.successor();
+        let matches = successor.as_deref().unwrap_or(self).matches(whole);
         if matches.is_empty() {
             return None;
         }
@@ -80,6 +83,11 @@ impl Scrubber {
     /// Starts masking content that arrives in pieces.
     pub fn stream(self: &Arc<Self>) -> ScrubStream {
         ScrubStream::new(Arc::clone(self))
+    }
+
+    /// Present once a value has been fetched that this one does not know.
+    fn successor(&self) -> Option<Arc<Self>> {
+        self.edition.as_ref()?.successor()
     }
 
     /// In order of their starts. They may overlap.

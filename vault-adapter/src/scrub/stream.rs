@@ -45,6 +45,9 @@ impl ScrubStream {
     }
 
     fn release(&mut self, mut text: Bytes, is_last: bool) -> Bytes {
+        if let Some(successor) = self.scrubber.successor() {
+            self.scrubber = successor;
+        }
         if !self.held.is_empty() {
             self.held.extend_from_slice(&text);
             text = mem::take(&mut self.held).into();

@@ -50,11 +50,11 @@ impl OciConfig {
         self.namespace("network")?.get("path")?.as_str().filter(|path| !path.is_empty()).map(Path::new)
     }
 
-    /// Gives the container a new network namespace, in place of one that its engine prepared.
-    pub fn leave_network_namespace(&mut self) {
-        let network =
-            list(&mut self.json, &["linux", "namespaces"]).iter_mut().filter(|it| is(it, "network"));
-        network.for_each(|namespace| *namespace = json!({"type": "network"}));
+    /// Gives the container a new network namespace, in place of the host's or one that its engine prepared.
+    pub fn own_network_namespace(&mut self) {
+        let namespaces = list(&mut self.json, &["linux", "namespaces"]);
+        namespaces.retain(|namespace| !is(namespace, "network"));
+        namespaces.push(json!({"type": "network"}));
     }
 
     /// What the container is given of the host's files: the host's path, where it appears, and
@@ -67,7 +67,8 @@ impl OciConfig {
             let access = items(mount.get("options")).rfind(|option| *option == "ro" || *option == "rw");
             Some((path("source")?, path("destination")?, access.is_none_or(|access| access == "rw")))
         });
-        root.into_iter().chain(binds)
+        let overlays = items(self.json.get("mounts")).filter(|mount| is(mount, "overlay")).flat_map(layers);
+        root.into_iter().chain(binds).chain(overlays)
     }
 
     /// Whether the container's image has a file at `path`.
@@ -90,9 +91,11 @@ impl OciConfig {
 
     /// Takes away what would let a program leave the cell or pass for another, and has the runtime
     /// send its seccomp listeners to the [`Container`](super::Container) at `socket`.
-    pub fn confine(&mut self, socket: &Path) -> Result<(), AttachError> {
-        for kind in ["network", "pid", "mount"] {
-            self.namespace(kind).ok_or(Problem::SharesNamespace(kind))?;
+    /// Only a container that joins a pod may see processes that are not its own.
+    pub fn confine(&mut self, socket: &Path, joins_a_pod: bool) -> Result<(), AttachError> {
+        let is_new = |namespace: &Value| namespace.get("path").is_none_or(|path| path == "");
+        for (kind, may_join) in [("network", true), ("pid", joins_a_pod), ("mount", false)] {
+            self.namespace(kind).filter(|it| may_join || is_new(it)).ok_or(Problem::SharesNamespace(kind))?;
         }
         self.process().confine()?;
         let paths = serde_json::to_string(&self.process().tool_paths()).unwrap_or_default();
@@ -124,6 +127,19 @@ fn is(entry: &Value, kind: &str) -> bool {
 
 fn is_bind(mount: &Value) -> bool {
     is(mount, "bind") || items(mount.get("options")).any(|option| option == "bind" || option == "rbind")
+}
+
+/// The host's folders that an overlay is made of, as [`OciConfig::shared`] gives them.
+fn layers(mount: &Value) -> impl Iterator<Item = (&Path, &Path, bool)> {
+    let destination = Path::new(mount.get("destination").and_then(Value::as_str).unwrap_or_default());
+    let options = items(mount.get("options")).filter_map(Value::as_str).flat_map(|option| option.split(','));
+    let named = options.filter_map(|option| option.split_once('='));
+    named.filter(|(name, _)| ["lowerdir", "lowerdir+", "upperdir"].contains(name)).flat_map(
+        move |(name, paths)| {
+            let paths = paths.split(':').filter(|path| !path.is_empty());
+            paths.map(move |path| (Path::new(path), destination, name == "upperdir"))
+        },
+    )
 }
 
 fn items(list: Option<&Value>) -> std::slice::Iter<'_, Value> {

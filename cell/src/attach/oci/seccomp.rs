@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use libc::{EAFNOSUPPORT, ENOSYS, EPERM, c_int};
+use libc::{EAFNOSUPPORT, EINVAL, ENOSYS, EPERM, c_int};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -15,13 +15,14 @@ const ALLOW: &str = "SCMP_ACT_ALLOW";
 const NOTIFY: &str = "SCMP_ACT_NOTIFY";
 
 const WATCHED: &[&str] = &["connect", "execve", "execveat", "set_tid_address"];
-/// Ways to drive another program, and calls whose arguments a filter cannot read.
+/// Ways to drive another program or to hide its start, and calls whose arguments a filter cannot read.
 const REFUSED: &[(&str, c_int)] = &[
     ("clone3", ENOSYS),
     ("io_uring_setup", ENOSYS),
     ("pidfd_getfd", EPERM),
     ("process_vm_writev", EPERM),
     ("ptrace", EPERM),
+    ("seccomp", EINVAL),
 ];
 /// Others, such as vsock, are not contained by a network namespace.
 const FAMILIES: [c_int; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
@@ -112,7 +113,17 @@ fn guards() -> [Guard; 4] {
     let compared = |op, value| Condition { index: 0, op: format!("SCMP_CMP_{op}"), value, value_two: 0 };
     let masked = |mask, value_two| Condition { value_two, ..compared("MASKED_EQ", mask) };
     let new_user = u64::from(libc::CLONE_NEWUSER.unsigned_abs());
-    let set_memory_map = u64::from(libc::PR_SET_MM.unsigned_abs());
+    let options @ [one, other] =
+        [libc::PR_SET_MM, libc::PR_SET_SECCOMP].map(|it| u64::from(it.unsigned_abs()));
+    // A value is neither if it differs from both in one bit, or from each in a bit where they differ.
+    let (agreed, split): (Vec<u64>, Vec<u64>) =
+        (0..32).map(|bit| 1 << bit).partition(|bit| (one ^ other) & bit == 0);
+    let mut neither: Vec<_> = agreed.iter().map(|&bit| masked(bit, !one & bit)).collect();
+    if let [first, rest @ ..] = split.as_slice() {
+        let unlike =
+            |option: u64| rest.iter().map(move |bit| masked(first | bit, option & first | !option & bit));
+        neither.extend(options.into_iter().flat_map(unlike));
+    }
     let user_namespaces = |call| Guard {
         call,
         errno: EPERM,
@@ -128,9 +139,9 @@ fn guards() -> [Guard; 4] {
         Guard {
             call: "prctl",
             errno: EPERM,
-            refused: vec![masked(u32::MAX.into(), set_memory_map)],
-            allowed: (0..32).map(|bit| masked(1 << bit, !set_memory_map & (1 << bit))).collect(),
-            samples: vec![set_memory_map, set_memory_map | 1 << 32],
+            refused: options.map(|option| masked(u32::MAX.into(), option)).into(),
+            allowed: neither,
+            samples: options.into_iter().flat_map(|option| [option, option | 1 << 32]).collect(),
         },
         Guard {
             call: "socket",
@@ -237,6 +248,8 @@ mod tests {
             ("socket", 40 | 1 << 32, "ERRNO", "ERRNO"),
             ("prctl", 15, "ALLOW", "ALLOW"),
             ("prctl", 35, "ERRNO", "ERRNO"),
+            ("prctl", 22, "ERRNO", "ERRNO"),
+            ("seccomp", 1, "ERRNO", "ERRNO"),
             ("prctl", 35 | 1 << 32, "ERRNO", "ERRNO"),
             ("unshare", 0x200, "ALLOW", "ALLOW"),
             ("unshare", 0x1000_0200, "ERRNO", "ERRNO"),
@@ -245,6 +258,15 @@ mod tests {
             let actions = [strict.clone(), Value::Null].map(|profile| action(profile, call, argument));
             assert_eq!(actions, [if_strict, if_absent], "{call}({argument:#x})");
         }
+    }
+
+    #[test]
+    fn no_other_option_of_prctl_is_lost() {
+        let names = [WATCHED, &["prctl"]].concat();
+        let strict =
+            json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [{"names": names, "action": ALLOW}]});
+        let refused = (0..128).filter(|&option| action(strict.clone(), "prctl", option) != "ALLOW");
+        assert_eq!(refused.collect::<Vec<_>>(), [22, 35]);
     }
 
     #[test]

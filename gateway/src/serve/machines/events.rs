@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -15,6 +15,7 @@ use crate::error::{GatewayError, Problem, blocking, failed_to};
 use crate::gate::Gate;
 use crate::pairing::{Batch, Happening};
 use crate::publish::inbound_record;
+use crate::record::CellLog;
 use crate::trajectory::Trajectory;
 
 /// Runs beyond these are forgotten, and looked up in the log if they are heard from again.
@@ -27,12 +28,12 @@ pub(super) struct Receipts(Mutex<HashMap<u64, u64>>);
 impl Receipts {
     pub(super) async fn record(&self, gate: &Arc<Gate>, batch: Batch) -> Result<(), GatewayError> {
         let mut receipts = self.0.lock().await;
-        let (run, path) = (format!("{:016x}", batch.run), gate.log.path().to_owned());
+        let run = format!("{:016x}", batch.run);
         let mut last = match receipts.get(&batch.run) {
             Some(last) => *last,
             None if batch.is_resent => {
-                let run = run.clone();
-                blocking(move || last_in_log(&path, &run).map_err(failed_to("read the log"))).await?
+                let (run, gate) = (run.clone(), Arc::clone(gate));
+                blocking(move || last_in_log(&gate.log, &run).map_err(failed_to("read the log"))).await?
             }
             None => 0,
         };
@@ -91,7 +92,17 @@ impl Receipts {
     }
 }
 
-fn last_in_log(path: &Path, run: &str) -> std::io::Result<u64> {
+/// Looks in the live file, and then in the rotated parts from the newest back.
+fn last_in_log(log: &CellLog, run: &str) -> io::Result<u64> {
+    let mut last = last_in_file(log.path(), run)?;
+    let mut parts = log.log().parts()?;
+    while let (0, Some(part)) = (last, parts.pop()) {
+        last = last_in_file(&part, run)?;
+    }
+    Ok(last)
+}
+
+fn last_in_file(path: &Path, run: &str) -> io::Result<u64> {
     let mut last = 0;
     for line in BufReader::new(File::open(path)?).split(b'\n') {
         let line = line?;

@@ -89,6 +89,10 @@ impl Cells {
         match self.machine(&greeting, key) {
             Some(machine) if machine.is_revoked() => Standing::Revoked,
             Some(_) => Standing::Approved,
+            // A key has one name, or revoking that name would not end it. The machine makes another key.
+            None if self.all().iter().any(|cell| cell.paired_key().as_deref() == Some(key)) => {
+                Standing::Revoked
+            }
             None if self.named(greeting.machine.as_str()).is_some_and(is_taken) => Standing::NameTaken,
             None => self.machines.joins.lock().ask(greeting, key, address, Instant::now()),
         }

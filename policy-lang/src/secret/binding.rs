@@ -1,0 +1,36 @@
+//! Where a secret can be sent, in a form that outlasts its policy.
+
+use std::collections::BTreeSet;
+
+use super::Secret;
+use crate::pattern::HostPattern;
+use crate::rule::wildcard_opens;
+use crate::{Host, Policy};
+
+/// The hosts that a secret is bound to, for any program and port.
+#[derive(Clone, Debug, Default)]
+pub struct Binding(BTreeSet<HostPattern>);
+
+impl Binding {
+    /// Whether `host` is one of them.
+    pub fn covers(&self, host: &Host) -> bool {
+        self.0.iter().any(|pattern| pattern.matches(host) && wildcard_opens(pattern, host, true))
+    }
+
+    /// Adds the hosts of `other`, and says whether any was new.
+    pub fn widen(&mut self, other: &Self) -> bool {
+        let before = self.0.len();
+        self.0.extend(other.0.iter().cloned());
+        self.0.len() > before
+    }
+}
+
+impl Policy {
+    /// The hosts to which some rule can send `secret`.
+    pub fn binding_of(&self, secret: &Secret) -> Binding {
+        let granting = self.rules.iter().filter(|rule| {
+            rule.terms.grant.as_ref().is_some_and(|grant| grant.secret().name() == secret.name())
+        });
+        Binding(granting.flat_map(|rule| rule.covers.hosts.iter().cloned()).collect())
+    }
+}
