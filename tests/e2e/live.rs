@@ -223,7 +223,7 @@ async fn a_file_among_the_shared_tools_cannot_become_a_secret(lab: Lab) {
 
 async fn an_open_response_is_searched_for_values_that_come_after_it(lab: Lab) {
     let (mut feed, body) = streamed();
-    let body = std::sync::Mutex::new(Some(body));
+    let body = std::sync::Arc::new(std::sync::Mutex::new(Some(body)));
     let answer = move |_| std::future::ready(Response::new(body.lock().unwrap().take().unwrap_or(full(KEY))));
     lab.https_with(443, &[Http::V1], answer).await;
     let key = lab.write("home/key", KEY);

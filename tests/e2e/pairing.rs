@@ -1,6 +1,7 @@
 //! Paired machines. Here both sides share the lab's network, and each has its own state directory.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use cellgate_lab::{Answer, Cell, Finished, Http, KEY, Lab, allow};
@@ -259,6 +260,32 @@ async fn events_that_outlive_their_run_arrive_with_the_next(lab: Lab) {
     assert_eq!(log.iter().filter(is_it).map(|record| &record["cell"]).collect::<Vec<_>>(), ["runner/job"]);
 }
 
+async fn events_sent_again_are_recognised_after_the_log_has_rotated(lab: Lab) {
+    let gateway = Gateway::start(&lab, &PAIRING);
+    let machine = Machine::approved(&lab, "runner", "[log]\nrotate_at = '4 KiB'\nkeep_parts = 100").await;
+    let cell = machine.start();
+    drop(gateway);
+    cell.sh("mkdir unseen");
+    tokio::task::spawn_blocking(|| cell.finish()).await.unwrap();
+    let only_entry = |folder: PathBuf| fs::read_dir(folder).unwrap().next().unwrap().unwrap().path();
+    let unsent = only_entry(only_entry(lab.path("home/runner/gateways")).join("unsent"));
+    let events = fs::read(&unsent).unwrap();
+
+    let gateway = Gateway::start(&lab, &PAIRING);
+    machine.run("true").await.ok();
+    machine.run("for n in $(seq 40); do mkdir filler-$n; done").await.ok();
+    let is_it = |line: &&str| line.contains("/unseen\"");
+    assert!(!records(&lab, "runner").iter().any(|record| is_it(&record.to_string().as_str())));
+
+    // As if the gateway had died before its receipt left.
+    drop(gateway);
+    fs::write(&unsent, events).unwrap();
+    let _gateway = Gateway::start(&lab, &PAIRING);
+    machine.run("true").await.ok();
+    assert!(!unsent.exists());
+    assert_eq!(order(&lab, "log show --json").await.ok().lines().filter(is_it).count(), 1);
+}
+
 async fn a_reload_reaches_the_machines_programs_and_questions_reach_the_owner(lab: Lab) {
     lab.https(443).await;
     let _gateway = Gateway::start(&lab, &PAIRING);
@@ -333,6 +360,7 @@ cellgate_lab::tests![
     revoking_cuts_streams_and_outlasts_a_restart,
     the_cell_is_closed_while_the_gateway_is_away_and_no_event_is_lost_or_doubled,
     events_that_outlive_their_run_arrive_with_the_next,
+    events_sent_again_are_recognised_after_the_log_has_rotated,
     a_reload_reaches_the_machines_programs_and_questions_reach_the_owner,
     a_machine_reaches_its_gateway_through_a_parent_proxy,
     a_revoked_key_does_not_come_back_under_another_name,
