@@ -139,6 +139,8 @@ impl Tools<'_> {
             let trail = Trail::of(&part);
             let is_private = self.holds_more_than_tools(&trail.end) || self.owners_data.contains(&trail.end);
             if self.may_follow(&trail) && !is_private {
+                // `lib64` is often a link to `lib`, which is shared by now.
+                self.layout.keep_links(&trail);
                 self.share(&trail);
             }
         }
