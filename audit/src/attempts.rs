@@ -90,6 +90,9 @@ impl Logged {
         let denied = match (record.event, record.decision?) {
             (Event::Connection | Event::Request, Decision::Allow) => None,
             (Event::Connection | Event::Request, Decision::Deny) => Some(record.reason?),
+            (Event::Connection, Decision::Error) if record.reason == Some(Reason::CertificateRejected) => {
+                record.reason
+            }
             _ => return None,
         };
         let origin = Origin { host: record.host.as_deref()?.parse().ok()?, port: record.port? };

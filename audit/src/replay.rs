@@ -80,7 +80,7 @@ fn change(logged: &Logged, verdict: &Verdict) -> Option<(&'static str, String)> 
         if secrets.is_empty() { "no secret".to_owned() } else { format!("secret {secrets}") }
     };
     let secrets = named(verdict.secrets().join(", "));
-    let awaits_requests = verdict.is_inspected() && logged.target.request().is_none();
+    let awaits_requests = verdict.is_allowed() && verdict.rule().is_none();
     match (logged.denied, verdict.reason()) {
         (None, Some(reason)) => Some(("Now denied", reason.to_string())),
         (Some(reason), None) if awaits_requests => Some(("Now decided by request", format!("was {reason}"))),

@@ -36,6 +36,9 @@ impl Suggestion {
 pub(crate) fn obstacle(reason: Reason, caller: &Caller) -> Option<&'static str> {
     match (reason, caller) {
         (_, Caller::Unmarked) => Some("no rule applies to an unmarked connection"),
+        (Reason::CertificateRejected, _) => {
+            Some("point it at $SSL_CERT_FILE, or add `inspect = false` to its rule")
+        }
         (_, Caller::Known(program)) if program.tainted.is_some() => {
             Some("no rule can name a tainted program")
         }

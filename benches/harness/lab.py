@@ -19,7 +19,7 @@ OTHER_CORE = ["taskset", "-c", str(CORES[-1])]
 # Left to choose, the proxies would pick suites that differ twofold in cost.
 CIPHER, GROUP = "TLS_AES_128_GCM_SHA256", "X25519"
 LARGE_FILE_BYTES = 100_000_000
-# The origin's ports. No rule puts a secret on the last, so cellgate passes it through.
+# The origin's ports. The rule for the last has `inspect = false`, so cellgate passes it through.
 API_PORT, EVENTS_PORT, PASSED_PORT = 443, 444, 446
 
 
@@ -86,7 +86,7 @@ class Lab:
             '[[allow]]\nprograms = ["h2load", "curl", "python3"]\nhosts = ["api.test"]\n'
             f'ports = [{API_PORT}, {EVENTS_PORT}]\naddresses = ["127.0.0.1/32"]\nsecret = "key"\n'
             f'[[allow]]\nprograms = ["h2load"]\nhosts = ["api.test"]\nports = [{PASSED_PORT}]\n'
-            'addresses = ["127.0.0.1/32"]\n'
+            'addresses = ["127.0.0.1/32"]\ninspect = false\n'
         )
         new_certificate = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
         for command in (

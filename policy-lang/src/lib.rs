@@ -32,7 +32,7 @@ mod text;
 
 pub use advice::{Attempt, Explanation, Identify, InvalidTarget, Proposal, Target, TestOutcome, Verdict};
 pub use cell_part::CellPart;
-pub use decide::{Denial, Destination, Permit, Question, Request, Route, Scope, UploadLimit};
+pub use decide::{Denial, Destination, Inspection, Permit, Question, Request, Route, Scope, UploadLimit};
 pub use diagnostic::Diagnostics;
 pub use diff::Diff;
 pub use host::{Address, DnsName, Host, InvalidHost, Origin};

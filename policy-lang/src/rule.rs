@@ -51,7 +51,8 @@ pub(crate) enum Programs {
 pub(crate) struct Terms {
     pub(crate) grant: Option<Grant>,
     pub(crate) addresses: Vec<IpNet>,
-    pub(crate) inspect: bool,
+    /// `None` leaves it to the other rules, and to the default.
+    pub(crate) inspect: Option<bool>,
     pub(crate) plaintext: bool,
     pub(crate) upload_limit: Option<u64>,
 }
@@ -108,7 +109,7 @@ impl Rule {
     /// Whether the rule can be enforced only by reading the HTTP inside a connection.
     pub(crate) fn needs_inspection(&self) -> bool {
         let Terms { grant, inspect, upload_limit, .. } = &self.terms;
-        self.covers.filters_requests() || grant.is_some() || *inspect || upload_limit.is_some()
+        self.covers.filters_requests() || grant.is_some() || *inspect == Some(true) || upload_limit.is_some()
     }
 
     pub(crate) fn covers_method(&self, method: &str) -> bool {

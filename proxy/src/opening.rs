@@ -4,7 +4,7 @@
 //! with its SNI or `Host` unchecked. So the tests here are looser than either specification.
 
 use bytes::BytesMut;
-use cellgate_policy_lang::Reason;
+use cellgate_policy_lang::{Origin, Reason};
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -18,8 +18,8 @@ const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r";
 pub(crate) enum Opening {
     Tls {
         server_name: Option<String>,
-        /// It offers HTTP by ALPN, or offers nothing.
-        offers_http: bool,
+        /// Whether HTTP is among the protocols that it offers by ALPN. `None` if it offers none.
+        offers_http: Option<bool>,
     },
     Http1,
     /// HTTP/2 without TLS, as gRPC uses it.
@@ -31,6 +31,13 @@ pub(crate) enum Opening {
     Nothing,
     /// The client reset the connection. What is held was never classified.
     Reset,
+}
+
+impl Opening {
+    /// Whether a web server at `origin` could take it for the start of HTTPS.
+    pub(crate) fn is_https(&self, origin: &Origin) -> bool {
+        matches!(self, Self::Tls { offers_http, .. } if *offers_http == Some(true) || origin.has_https_port())
+    }
 }
 
 #[derive(Debug, Eq, PartialEq)]
@@ -100,6 +107,9 @@ impl Classifier {
             [0x14..=0x17, 3, ..] | [0x16, 0..=0x0f, _, _, _, 1, ..] => self.client_hello(held),
             [0x14..=0x17] => None,
             [0x16, 0..=0x0f, ..] if held.len() < 6 => None,
+            // A ClientHello in SSL 2's format has no extensions, and can still lead to TLS 1.2.
+            [0x80..=0xc0, _, 1, 3, ..] => Some(Opening::Tls { server_name: None, offers_http: None }),
+            [0x80..=0xc0] | [0x80..=0xc0, _] | [0x80..=0xc0, _, 1] => None,
             _ => self.request_line(held),
         }
     }
@@ -114,8 +124,8 @@ impl Classifier {
             let flaw = if held.len() >= LONGEST_OPENING - 4096 { Flaw::TooLong } else { Flaw::BadHello };
             let Some(accepted) = accepted else { return Some(Opening::Malformed(flaw)) };
             if let Some(hello) = accepted.as_ref().map(|accepted| accepted.client_hello()) {
-                let is_http = |protocol: &[u8]| protocol == b"h2" || protocol.starts_with(b"http/1.");
-                let offers_http = hello.alpn().is_none_or(|mut protocols| protocols.any(is_http));
+                let is_http = |protocol: &[u8]| protocol == b"h2" || protocol.starts_with(b"http/");
+                let offers_http = hello.alpn().map(|mut protocols| protocols.any(is_http));
                 return Some(Opening::Tls {
                     server_name: hello.server_name().map(str::to_owned),
                     offers_http,
@@ -130,8 +140,7 @@ impl Classifier {
             self.seen += 1;
             self.line = match (self.line, byte) {
                 (Line::Before, b'\r' | b'\n' | b' ' | b'\t') => Line::Before,
-                (Line::Before, _) if byte.is_ascii_alphabetic() => Line::Method,
-                (Line::Method, _) if byte.is_ascii_alphanumeric() || b"-_".contains(&byte) => Line::Method,
+                (Line::Before | Line::Method, _) if is_in_token(byte) => Line::Method,
                 (Line::Method, b' ' | b'\t') => Line::Rest,
                 (Line::Rest, b'\n') => return Some(whole_line(held.get(..self.seen)?)),
                 (Line::Rest, 1..) => Line::Rest,
@@ -151,11 +160,19 @@ impl Classifier {
     }
 }
 
+/// RFC 9110, section 5.6.2. A method can be any token.
+fn is_in_token(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte)
+}
+
 fn whole_line(line: &[u8]) -> Opening {
     let is_version = |word: &[u8]| word.get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b"HTTP/"));
+    let words = || line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    // HTTP/0.9 has no version and no headers, but its target can name a host.
+    let names_a_host = words().next() == Some(b"GET") && memchr::memmem::find(line, b"://").is_some();
     if line.starts_with(HTTP2_PREFACE) {
         Opening::Http2
-    } else if line.split(u8::is_ascii_whitespace).any(is_version) {
+    } else if words().any(is_version) || names_a_host {
         Opening::Http1
     } else {
         Opening::Other
@@ -182,7 +199,7 @@ mod tests {
         hello
     }
 
-    fn tls(name: Option<&str>, offers_http: bool) -> Option<Opening> {
+    fn tls(name: Option<&str>, offers_http: Option<bool>) -> Option<Opening> {
         Some(Opening::Tls { server_name: name.map(str::to_owned), offers_http })
     }
 
@@ -196,15 +213,21 @@ mod tests {
         let after_an_alert = [&[0x15, 3, 1, 0, 2, 1, 90], hello.as_slice()].concat();
 
         for (bytes, expected) in [
-            (hello.as_slice(), tls(Some("api.test"), true)),
-            (&in_small_records, tls(Some("api.test"), true)),
-            (&client_hello("db.test", &["postgresql"]), tls(Some("db.test"), false)),
-            (&client_hello("127.0.0.1", &[]), tls(None, true)),
+            (hello.as_slice(), tls(Some("api.test"), Some(true))),
+            (&in_small_records, tls(Some("api.test"), Some(true))),
+            (&client_hello("db.test", &["postgresql"]), tls(Some("db.test"), Some(false))),
+            (&client_hello("127.0.0.1", &[]), tls(None, None)),
+            (b"\x80\x2e\x01\x03\x03", tls(None, None)),
             (&after_an_alert, Some(Opening::Malformed(Flaw::BadHello))),
             (&hello[..hello.len() - 1], None),
             (b"GET / HTTP/1.1\r\n", Some(Opening::Http1)),
             (b"\r\n\r\nget\t/\xff  http/1.1\n", Some(Opening::Http1)),
             (b"M-SEARCH * HTTP/1.1\r\n", Some(Opening::Http1)),
+            (b"1.x! / HTTP/1.1\r\n", Some(Opening::Http1)),
+            (b"GET http://other.test/\r\n", Some(Opening::Http1)),
+            (b"GET key\r\n", Some(Opening::Other)),
+            (b"*1\r\n", Some(Opening::Other)),
+            (b"\x80\x01\0\x01", Some(Opening::Other)),
             (b"PRI * HTTP/2.0\r\n", Some(Opening::Http2)),
             (b"GET / HTTP/1.1", None),
             (b"SSH-2.0-OpenSSH_9.2 Debian\r\n", Some(Opening::Other)),

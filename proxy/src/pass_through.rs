@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use cellgate_policy_lang::Route;
+use cellgate_policy_lang::{Inspection, Route};
 use tokio::time::timeout;
 
 use crate::approval::{Halt, Pass};
 use crate::client::{Client, close_in_order};
 use crate::flow::Subject;
-use crate::http::{self, Transport};
 use crate::journal::{Attempt, Unwritten};
 use crate::opening::Opening;
 use crate::refusal::wait_for_first_bytes;
@@ -22,10 +21,11 @@ use crate::{Proxy, intercept, refusal};
 type Cleared = Option<(Unwritten, Arc<Regime>)>;
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, mut client: Client) {
-    if let Some(wait) = wait_for_plain_http(&proxy, &subject, &client)
-        && timeout(wait, client.opening()).await == Ok(Opening::Http1)
+    if let Some((wait, opens_https)) = wait_for_http(&proxy, &subject, &client)
+        && let Ok(opening) = timeout(wait, client.opening()).await
+        && (opening == Opening::Http1 || (opens_https && opening.is_https(&subject.origin)))
     {
-        return Box::pin(http::serve_plain(proxy, subject, Transport::plain(false), None, client)).await;
+        return Box::pin(intercept::serve(proxy, subject, None, client)).await;
     }
 
     let cleared = match clear(&proxy, &subject, None) {
@@ -39,7 +39,7 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, mut client: 
     };
     let written = match cleared {
         Ok(Some((unwritten, regime))) => unwritten.written().await.map(|clearance| (clearance, regime)),
-        Ok(None) => return Box::pin(intercept::serve(proxy, subject, client)).await,
+        Ok(None) => return Box::pin(intercept::serve(proxy, subject, None, client)).await,
         Err(refusal) => Err(refusal),
     };
     let (clearance, regime) = match written {
@@ -55,28 +55,33 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, subject: Arc<Subject>, mut client: 
             Ok(()) => return clearance.outcome.complete.store(true, Relaxed),
             Err(Stop::Broken) => return,
             Err(Stop::Refused(fault)) => fault,
-            Err(Stop::Http { is_http2 }) => {
+            Err(Stop::Http) => {
                 let spare = close_in_order(&origin.stream).ok().map(|()| origin.spare(&clearance));
                 clearance.outcome.complete.store(true, Relaxed);
                 drop(clearance);
-                let transport = Transport::plain(is_http2);
-                return Box::pin(http::serve_plain(proxy, subject, transport, spare, client)).await;
+                return Box::pin(intercept::serve(proxy, subject, spare, client)).await;
             }
         },
     };
     Box::pin(refusal::explain(proxy, client, clearance.fail(fault))).await;
 }
 
-/// How long to look out for plain HTTP before the decision, where that matters. Parent proxies commonly refuse
-/// CONNECT to any port but 443, and an owner who is asked should see the request.
-fn wait_for_plain_http(proxy: &Proxy, Subject { origin, .. }: &Subject, client: &Client) -> Option<Duration> {
+/// How long to look out for HTTP before the decision, where that matters, and whether HTTPS counts. An HTTPS port
+/// is spared a dial that the pool may make needless. Parent proxies commonly refuse CONNECT to any port but 443,
+/// and an owner who is asked should see the request.
+fn wait_for_http(proxy: &Proxy, subject: &Subject, client: &Client) -> Option<(Duration, bool)> {
+    let Subject { caller, origin, .. } = subject;
     let in_force = proxy.in_force.read();
     let regime = in_force.regime().ok()?;
+    let opens_https = regime.policy.inspection(caller, origin) != Some(Inspection::Off);
+    if opens_https && origin.has_https_port() {
+        return Some((Duration::from_secs(1), true));
+    }
     let matters = client.is_for_one_request
         || regime.upstreams.parent_for(origin).is_some()
         || regime.policy.may_ask_about(origin);
     let longest = if origin.port == 80 { Duration::MAX } else { Duration::from_millis(300) };
-    matters.then(|| wait_for_first_bytes(origin.port).min(longest))
+    matters.then(|| (wait_for_first_bytes(origin.port).min(longest), opens_https))
 }
 
 fn clear(proxy: &Proxy, subject: &Arc<Subject>, pass: Option<Pass>) -> Result<Cleared, Halt> {

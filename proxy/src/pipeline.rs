@@ -117,7 +117,7 @@ impl Proxy {
 
         let (proxy, tasks) = (Arc::clone(self), subject.tasks.clone());
         match self.is_inspected(&subject) {
-            Ok(true) => tasks.spawn(intercept::serve(proxy, subject, client)),
+            Ok(true) => tasks.spawn(intercept::serve(proxy, subject, None, client)),
             Ok(false) => tasks.spawn(pass_through::serve(proxy, subject, client)),
             Err(fault) => tasks.spawn(refusal::explain(proxy, client, self.journal.refuse(&attempt, fault))),
         }

@@ -114,7 +114,7 @@ pub(crate) async fn explain(proxy: Arc<Proxy>, mut client: Client, refusal: Refu
             Opening::Http1 | Opening::Http2 => {
                 answer_with(&refusal, tasks, client, opening == Opening::Http2).await;
             }
-            Opening::Tls { offers_http: true, server_name } => {
+            Opening::Tls { offers_http: Some(true) | None, server_name } => {
                 // The client checks the certificate against the name that it sent, whatever it dialled.
                 let name = server_name.unwrap_or_else(|| origin.host.to_string());
                 if let Ok((stream, is_http2)) = end_tls(&proxy.authority, &name, client).await {
@@ -130,7 +130,7 @@ pub(crate) async fn explain(proxy: Arc<Proxy>, mut client: Client, refusal: Refu
 /// Silence means either a client that is still loading its roots or a protocol whose server speaks first.
 pub(crate) fn wait_for_first_bytes(port: u16) -> Duration {
     match port {
-        80 | 443 => PATIENCE,
+        80 | 443 | 8443 => PATIENCE,
         // FTP, SSH, SMTP, POP3, IMAP, mail submission, MySQL
         21 | 22 | 25 | 110 | 143 | 587 | 3306 => Duration::ZERO,
         _ => Duration::from_secs(1),

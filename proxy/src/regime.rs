@@ -1,6 +1,7 @@
 //! The policy in force, and what becomes of open connections when the owner changes or withdraws it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use cellgate_certs::Roots;
 use cellgate_policy_lang::{Denial, Permit, Policy, Reason, Route};
@@ -131,6 +132,13 @@ impl Review<'_> {
         let permit =
             decided.or_else(|denial| if old.was_approved() { approved(denial) } else { Err(denial) })?;
 
+        if old.request().is_none()
+            && old.permit().passes_https()
+            && !permit.passes_https()
+            && !old.is_other_protocol.load(Relaxed)
+        {
+            return Err(changed("opens the HTTPS on this connection"));
+        }
         let is_kept = |name| permit.grants().iter().any(|grant| grant.secret().name() == name);
         if !old.permit().grants().iter().all(|grant| is_kept(grant.secret().name())) {
             return Err(changed("no longer adds the secret that this request carried"));

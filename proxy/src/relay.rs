@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bytes::{Bytes, BytesMut};
-use cellgate_policy_lang::Origin;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
@@ -22,10 +21,8 @@ const TUNNEL_CHUNK: usize = 64 * 1024;
 
 /// Why a relay stopped short.
 pub(crate) enum Stop {
-    /// Plain HTTP is always parsed, since its `Host` could name any site on the server.
-    Http {
-        is_http2: bool,
-    },
+    /// HTTP is parsed, since its `Host` could name any site on the server.
+    Http,
     Refused(Fault),
     Broken,
 }
@@ -65,7 +62,7 @@ async fn both_ways(
     let origin_has_reset = AtomicBool::new(false);
 
     let outbound = async {
-        admit(opening::read(&mut from_cell, held).await, clearance.origin())?;
+        admit(opening::read(&mut from_cell, held).await, clearance)?;
         let first = std::mem::take(held).freeze();
         match from_cell.pump(first, &origin.stream, &outcome.bytes_out).await {
             Ok(()) => splice::finish(&origin.stream)?,
@@ -86,14 +83,17 @@ async fn both_ways(
     if origin_has_reset.into_inner() { Err(Stop::Broken) } else { Ok(()) }
 }
 
-fn admit(opening: Opening, origin: &Origin) -> Result<(), Stop> {
+fn admit(opening: Opening, clearance: &Clearance) -> Result<(), Stop> {
+    let origin = clearance.origin();
+    let is_https = opening.is_https(origin);
+    clearance.is_other_protocol.store(!is_https, Relaxed);
     match opening {
+        _ if is_https && !clearance.permit().passes_https() => Err(Stop::Http),
         Opening::Tls { server_name: Some(name), .. } => {
             check_server_name(&name, origin).map_err(Stop::Refused)
         }
         Opening::Tls { server_name: None, .. } | Opening::Other | Opening::Nothing => Ok(()),
-        Opening::Http1 => Err(Stop::Http { is_http2: false }),
-        Opening::Http2 => Err(Stop::Http { is_http2: true }),
+        Opening::Http1 | Opening::Http2 => Err(Stop::Http),
         Opening::Malformed(flaw) => Err(Stop::Refused(flaw.into())),
         Opening::Reset => Err(Stop::Broken),
     }

@@ -109,7 +109,7 @@ async fn a_head_may_be_large_but_not_endless(lab: Lab) {
 
 async fn a_client_hello_may_be_large_but_not_endless(lab: Lab) {
     let listener = lab.listen(443).await;
-    let cell = lab.start(&allow("hosts = ['api.test']"));
+    let cell = lab.start(&allow("hosts = ['api.test']\ninspect = false"));
     let protocols: Vec<String> = (0..100).map(|number| format!("{number:0200}")).collect();
     let config = cell.tls_client(&protocols.iter().map(String::as_str).collect::<Vec<_>>());
     let mut hello = Vec::new();

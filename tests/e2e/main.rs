@@ -16,6 +16,7 @@ mod credentials;
 mod doctor;
 mod faults;
 mod gateway;
+mod inspection;
 mod live;
 mod log;
 mod log_shipping;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         credentials::tests(),
         doctor::tests(),
         faults::tests(),
+        inspection::tests(),
         live::tests(),
         main_job::tests(),
         one_reading::tests(),

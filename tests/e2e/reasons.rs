@@ -134,8 +134,9 @@ async fn protocol_not_allowed(lab: Lab) {
 }
 
 async fn upstream_unreachable(lab: Lab) {
-    let policy = allow("hosts = ['passed.test', 'missing.test', 'v6.test']\nports = [443, 9]")
-        + &allow("hosts = ['keyed.test']\nports = [80, 9]\nsecret = 'key'");
+    let policy =
+        allow("hosts = ['passed.test', 'missing.test', 'v6.test']\nports = [443, 9]\ninspect = false")
+            + &allow("hosts = ['keyed.test']\nports = [80, 9]\nsecret = 'key'");
     let cases = [
         ("GET https://v6.test/", "200"),
         ("GET https://missing.test/", "502 upstream_unreachable"),
@@ -157,7 +158,7 @@ async fn upstream_untrusted(lab: Lab) {
 
 async fn host_mismatch(lab: Lab) {
     let (secure, plain) = (lab.https(443).await, lab.http(80).await);
-    let cell = lab.start(&allow("hosts = ['cdn.test']\nports = [80, 443]"));
+    let cell = lab.start(&allow("hosts = ['cdn.test']\nports = [80, 443]\ninspect = false"));
 
     let fronted = cell.tls("cdn.test:443", "other.test", &[]).await.unwrap();
     assert_eq!(

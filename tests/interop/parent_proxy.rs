@@ -49,7 +49,7 @@ async fn outside_hosts_go_through_it_by_name_and_listed_ones_go_direct(lab: Lab)
     let _squid = squid(&lab).await;
 
     for (rule, url) in [
-        ("", "https://missing.test/passed"),
+        ("inspect = false", "https://missing.test/passed"),
         ("secret = 'key'", "https://missing.test/keyed"),
         ("", "http://missing.test/plain"),
         ("", "https://wiki.corp.test/direct"),

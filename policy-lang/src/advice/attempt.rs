@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Caller, Denial, Host, Permit, Policy, Program, Question, Reason, Route, Target};
+use crate::{Caller, Denial, Host, Inspection, Permit, Policy, Program, Question, Reason, Route, Target};
 
 /// Finds the installed program that a name or a path stands for, and the selectors that it matches.
 pub type Identify<'a> = &'a dyn Fn(&str) -> Option<Program>;
@@ -25,6 +25,7 @@ pub struct Attempt {
 pub struct Verdict {
     /// `Ok(None)` for a connection whose requests would each be decided.
     pub(super) outcome: Result<Option<Permit>, Denial>,
+    pub(super) inspection: Option<Inspection>,
     inspected: bool,
 }
 
@@ -34,7 +35,10 @@ impl Policy {
         let Attempt { caller, target, resolves_to } = attempt;
         let origin = target.origin();
         let route = self.authorize_connection(caller, origin);
-        let inspected = matches!(route, Ok(Route::Inspect));
+        let inspection = self.inspection(caller, origin);
+        let is_https = target.request().map_or(origin.has_https_port(), |request| request.encrypted);
+        let inspected =
+            inspection == Some(Inspection::Required) || (inspection == Some(Inspection::Https) && is_https);
         let permit = match (target.request(), route) {
             (Some(request), _) => self.authorize_request(caller, origin, &request).map(Some),
             (None, Ok(Route::PassThrough(permit))) => Ok(Some(permit)),
@@ -53,7 +57,7 @@ impl Policy {
             (None, Some(ip)) => self.admit_some_request(caller, origin, ip).map(|()| None),
             (permit, None) => Ok(permit),
         });
-        Verdict { outcome, inspected }
+        Verdict { outcome, inspection, inspected }
     }
 
     /// The caller that `program` would be, if started by `launchers`. One that is not installed is taken

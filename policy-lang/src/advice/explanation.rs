@@ -8,7 +8,7 @@ use super::proposal::{exact_program, exact_request};
 use crate::decide::readings::readings;
 use crate::rule::{Effect, Rule};
 use crate::text::{listed, toml_string};
-use crate::{Attempt, Denial, Permit, Policy, Proposal, Reason, Verdict};
+use crate::{Attempt, Denial, Inspection, Permit, Policy, Proposal, Reason, Verdict};
 
 /// Displays a [`Verdict`] for a person.
 #[derive(Debug)]
@@ -145,6 +145,9 @@ impl Explanation<'_> {
         match self.attempt.target.request() {
             Some(request) if !request.encrypted => "none: plain HTTP is always read",
             _ if self.verdict.is_inspected() => "opened, so that each request can be read",
+            _ if self.verdict.inspection == Some(Inspection::Https) => {
+                "opened if it offers HTTP; any other protocol is passed through"
+            }
             _ => "passed through untouched",
         }
     }

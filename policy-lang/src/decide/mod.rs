@@ -2,6 +2,7 @@
 
 pub(crate) mod ask;
 mod denial;
+mod inspection;
 mod near_miss;
 mod permit;
 pub(crate) mod readings;
@@ -13,6 +14,7 @@ use smallvec::SmallVec;
 pub use self::ask::Question;
 use self::denial::Cause;
 pub use self::denial::Denial;
+pub use self::inspection::Inspection;
 pub use self::permit::{Destination, Permit, Scope, UploadLimit};
 use self::readings::{Reading, Readings, readings};
 use crate::rule::Rule;
@@ -25,7 +27,7 @@ pub(crate) type Candidates<'a> = SmallVec<[Candidate<'a>; 8]>;
 /// What to do with an allowed connection.
 #[derive(Debug)]
 pub enum Route {
-    /// Relay TLS and unknown protocols untouched.
+    /// Relay it untouched, unless it proves to be HTTP, or HTTPS that [`Permit::passes_https`] does not pass.
     PassThrough(Permit),
     /// End TLS, and put each request to [`Policy::authorize_request`].
     Inspect,
@@ -47,7 +49,7 @@ impl Policy {
     /// denial too, which [`Denial::into_question`] opens.
     pub fn authorize_connection(&self, caller: &Caller, origin: &Origin) -> Result<Route, Denial> {
         let route = self.rules_for(caller, origin).and_then(|rules| {
-            if needs_inspection(&rules) {
+            if Inspection::under(&rules) == Inspection::Required {
                 return Ok(Route::Inspect);
             }
             let permit = Permit::new(&self.rules, origin, &rules)?;
@@ -179,10 +181,6 @@ pub(crate) fn applicable<'a>(
 
 pub(crate) fn allows_some(rules: &Candidates<'_>) -> bool {
     rules.iter().any(|found| !found.rule.is_deny())
-}
-
-pub(crate) fn needs_inspection(rules: &Candidates<'_>) -> bool {
-    rules.iter().any(|found| found.rule.needs_inspection())
 }
 
 fn check_denied_paths(rules: &Candidates<'_>, readings: &[Reading<'_>]) -> Result<(), Cause> {

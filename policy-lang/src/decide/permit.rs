@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::Inspection;
 use super::denial::{Cause, Denial};
 use crate::rule::Rule;
 use crate::rule_set::{Candidate, RuleSet};
@@ -21,6 +22,7 @@ pub struct Permit {
     ranks: SmallVec<[usize; 2]>,
     grants: SmallVec<[Grant; 1]>,
     upload_limit: Option<UploadLimit>,
+    passes_https: bool,
 }
 
 /// An address that a permit admitted. Only [`Permit::admit`] makes one.
@@ -78,6 +80,7 @@ impl Permit {
             ranks: deciding.map(|found| found.rank).collect(),
             grants,
             upload_limit: most_generous,
+            passes_https: Inspection::under(allowing) == Inspection::Off,
         })
     }
 
@@ -89,6 +92,11 @@ impl Permit {
     /// The name of the rule that allowed it: one with a secret if there is one, and then the narrowest.
     pub fn rule(&self) -> &str {
         self.deciding_rules().next().map_or("", |rule| &rule.name)
+    }
+
+    /// Whether the connection may carry HTTPS unopened.
+    pub fn passes_https(&self) -> bool {
+        self.passes_https
     }
 
     /// The secrets to add. There are several only if each goes in a place of its own.

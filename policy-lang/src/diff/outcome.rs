@@ -10,9 +10,9 @@ use smallvec::smallvec;
 use super::samples::Sample;
 use super::{Direction, Topic};
 use crate::decide::readings::Reading;
-use crate::decide::{allows_some, applicable, ask, needs_inspection};
+use crate::decide::{allows_some, applicable, ask};
 use crate::rule_set::Candidate;
-use crate::{Caller, Grant, Host, Origin, Permit, Policy, Request, UploadLimit};
+use crate::{Caller, Grant, Host, Inspection, Origin, Permit, Policy, Request, UploadLimit};
 
 pub(super) struct Question<'a> {
     pub(super) caller: &'a Caller,
@@ -29,7 +29,7 @@ pub(super) struct Outcome {
     allowed: bool,
     /// Only once the owner has approved.
     is_held: bool,
-    passes_through: bool,
+    inspection: Inspection,
     secrets: BTreeSet<String>,
     /// The private ranges that the name may resolve into.
     addresses: BTreeSet<String>,
@@ -66,7 +66,7 @@ impl Outcome {
             let Some(unmatched) = unmatched else { return Self { is_closed, ..Self::default() } };
             rules.push(unmatched);
         }
-        let passes_through = !needs_inspection(&rules);
+        let inspection = Inspection::under(&rules);
         let (request, readings) =
             (Request { method, path: "", encrypted }, || Some(smallvec![path?.clone()]));
         let is_held = ask::about_request(&rules, method, readings).is_some();
@@ -82,7 +82,7 @@ impl Outcome {
             connects: true,
             allowed: true,
             is_held,
-            passes_through,
+            inspection,
             secrets: permit.grants().iter().map(describe_grant).collect(),
             addresses: addresses
                 .iter()
@@ -138,9 +138,13 @@ impl Outcome {
         let is_wider = direction == Direction::Wider;
         let now = if is_wider { "now" } else { "no longer" };
         let mut terms = Vec::new();
-        if self.passes_through && !other.passes_through {
-            terms.push(format!("TLS and other protocols {now} pass unread for: "));
-        }
+        let unread = match (self.inspection, other.inspection) {
+            (Inspection::Off, Inspection::Required) => Some("TLS and other protocols"),
+            (Inspection::Off, Inspection::Https) => Some("HTTPS requests"),
+            (Inspection::Https, Inspection::Required) => Some("protocols other than HTTP"),
+            _ => None,
+        };
+        terms.extend(unread.map(|what| format!("{what} {now} pass unread for: ")));
         if self.is_listed && !other.is_listed {
             terms.push(format!("private addresses are {now} included in: "));
         }

@@ -15,6 +15,7 @@ pub(super) fn check<'a>(rules: &'a RuleSet, rule: &'a Rule) -> impl Iterator<Ite
     };
     let overridden = wider()
         .find_map(|other| denied_entirely(rule, other))
+        .or_else(|| wider().find_map(|other| opened_by(rule, other)))
         .or_else(|| wider().find_map(|other| undone(rule, other)))
         .or_else(|| wider().find_map(|other| redundant(rule, other)));
     overridden.into_iter().chain(evaded(rules, rule)).filter(|(_, place)| !place.is_in_preset())
@@ -28,6 +29,16 @@ fn denied_entirely<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Pla
             Mistake::new(cause, "deny always wins, whatever the order: narrow that rule, or remove this one"),
             &rule.place,
         )
+    })
+}
+
+fn opened_by<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
+    let passes_https = rule.terms.inspect == Some(false) && !rule.needs_inspection();
+    (passes_https && other.needs_inspection() && other.covers.overlaps(&rule.covers)).then(|| {
+        let cause =
+            format!("TLS is opened despite `inspect = false`, where the rule at {} applies", other.place);
+        let fix = "a rule that looks at requests always wins: separate them by programs, hosts or ports";
+        (Mistake::new(cause, fix), &rule.place)
     })
 }
 
@@ -66,7 +77,8 @@ fn redundant<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
     let adds_nothing = rule.effect == other.effect
         && *grant == other.terms.grant
         && addresses.iter().all(|ours| other.terms.addresses.iter().any(|theirs| theirs.contains(ours)))
-        && (!inspect || other.needs_inspection())
+        && inspect
+            .is_none_or(|on| if on { other.needs_inspection() } else { other.terms.inspect == *inspect })
         && *plaintext <= other.terms.plaintext
         && upload_limit.is_none()
         && other.terms.upload_limit.is_none()

@@ -124,7 +124,7 @@ fn terms(table: &mut Table<'_>) -> (Terms, Option<SecretUse>) {
     let terms = Terms {
         grant: None,
         addresses,
-        inspect: table.take("inspect").and_then(Value::flag).unwrap_or(false),
+        inspect: table.take("inspect").and_then(Value::flag),
         plaintext: plaintext.and_then(Value::flag).unwrap_or(false),
         upload_limit: table.take("upload_limit").and_then(|value| value.parse_number(byte_count)),
     };

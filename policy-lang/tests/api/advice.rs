@@ -42,7 +42,11 @@ fn an_allow_names_its_rule_its_secret_and_what_happens_to_tls() {
     );
     assert_explains(
         "git forge.test:443",
-        &["allow: git forge.test:443", "  rule     p.toml:13", "  TLS      passed through untouched"],
+        &[
+            "allow: git forge.test:443",
+            "  rule     p.toml:13",
+            "  TLS      opened, so that each request can be read",
+        ],
     );
 }
 

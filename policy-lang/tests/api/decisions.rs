@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use cellgate_policy_lang::Inspection::{Https, Off, Required};
 use cellgate_policy_lang::{Attempt, Caller, Host, Permit, Policy, Program, Reason, Selector};
 
 use crate::support::{assert_decides, attempt, parse, rules, summary};
@@ -170,19 +171,28 @@ fn a_program_glob_stays_within_a_directory() {
 }
 
 #[test]
-fn tls_is_opened_only_for_a_rule_that_needs_it() {
+fn https_is_opened_unless_a_rule_says_otherwise_and_none_needs_it() {
     let plain = "allow programs = 'curl', hosts = 'a.test'";
-    for (second, opened) in [
-        (format!("{plain}, addresses = '10.0.0.0/8'"), false),
-        ("allow programs = 'wget', hosts = 'a.test', inspect = true".into(), false),
-        (format!("{plain}, inspect = true"), true),
-        (format!("{plain}, secret = 'key'"), true),
-        (format!("{plain}, methods = 'GET'"), true),
-        (format!("{plain}, upload_limit = 10"), true),
-        ("deny programs = '*', hosts = '**', paths = '/admin'".into(), true),
+    let off = format!("{plain}, inspect = false");
+    for (second, beside_plain, beside_off) in [
+        (format!("{plain}, addresses = '10.0.0.0/8'"), Https, Off),
+        ("allow programs = '*', hosts = '**'".into(), Https, Off),
+        ("ask programs = '*', hosts = '**'".into(), Https, Off),
+        ("allow programs = 'wget', hosts = 'a.test', inspect = true".into(), Https, Off),
+        ("allow programs = 'wget', hosts = 'a.test', inspect = false".into(), Https, Off),
+        (format!("{off}, ports = 8443"), Https, Off),
+        (format!("{plain}, inspect = true"), Required, Required),
+        (format!("{off}, secret = 'key'"), Required, Required),
+        (format!("{plain}, methods = 'GET'"), Required, Required),
+        (format!("{plain}, upload_limit = 10"), Required, Required),
+        ("deny programs = '*', hosts = '**', paths = '/admin'".into(), Required, Required),
     ] {
-        let policy = rules(&[plain, &second]);
-        assert_eq!(policy.judge(&attempt(&policy, "curl a.test:443")).is_inspected(), opened, "{second}");
+        for (first, expected) in [(plain, beside_plain), (&off, beside_off)] {
+            let policy = rules(&[first, &second]);
+            let tried = attempt(&policy, "curl a.test:443");
+            assert_eq!(policy.inspection(&tried.caller, tried.target.origin()), Some(expected), "{second}");
+            assert_eq!(policy.judge(&tried).is_inspected(), expected != Off, "{second}");
+        }
     }
 }
 

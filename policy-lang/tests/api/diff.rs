@@ -59,6 +59,8 @@ fn looser_terms_are_a_widening() {
     let rule = |keys: &str| format!("allow programs = 'curl', hosts = 'a.test', {keys}");
     for (old, new, expected) in [
         ("inspect = true", "inspect = false", "TLS and other protocols now pass unread for"),
+        ("ports = 443", "inspect = false", "HTTPS requests now pass unread for"),
+        ("inspect = true", "ports = 443", "protocols other than HTTP now pass unread for"),
         ("addresses = '10.0.0.0/16'", "addresses = '10.0.0.0/8'", "10.0.0.0/8 can now be reached by"),
         ("upload_limit = 1024", "upload_limit = 2048", "the upload limit goes from 1.0 KiB to 2.0 KiB for"),
         ("upload_limit = 1024", "inspect = true", "the upload limit goes from 1.0 KiB to none for"),

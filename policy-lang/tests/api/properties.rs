@@ -40,7 +40,7 @@ const CHOICES: [&[&str]; 7] = [
     ],
     &["", "", "", "secret = 'key'", "secret = 'key', plaintext = true", "secret = 'extra'"],
     &["", "", "", "addresses = '10.0.0.0/8'", "addresses = '10.1.0.0/16'"],
-    &["", "", "", "inspect = true", "upload_limit = 5"],
+    &["", "", "inspect = false", "inspect = true", "upload_limit = 5"],
 ];
 
 #[derive(Clone, Debug)]

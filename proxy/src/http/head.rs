@@ -8,6 +8,7 @@ use http::uri::{Authority, PathAndQuery};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version, request, response};
 
 use crate::fault::Fault;
+use crate::intercept::PASS_THROUGH;
 
 const HOP_BY_HOP: [HeaderName; 8] = [
     CONNECTION,
@@ -138,8 +139,7 @@ fn requested_upgrade(head: &request::Parts) -> Result<Upgrade, Fault> {
             upgrade = Upgrade::WebSocket;
         } else if protocol != b"h2c" && !protocol.starts_with(b"tls/") {
             // Those two are offers that a server may ignore, and this one does.
-            let why = "The request would switch to a protocol that cellgate cannot read; only WebSocket can. The owner \
-                       could let this host's TLS pass through, with a rule of only programs, hosts and ports.";
+            let why = format!("The request would switch to a protocol other than WebSocket. {PASS_THROUGH}");
             return Err(Fault::new(Reason::ProtocolNotAllowed, why));
         }
     }

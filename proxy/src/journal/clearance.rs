@@ -37,6 +37,7 @@ impl Unwritten {
             failure: OnceLock::new(),
             was_approved,
             renewed: Mutex::default(),
+            is_other_protocol: false.into(),
             outcome: Outcome::default(),
         });
         clearance.attempt.subject.remember(&clearance);
@@ -71,6 +72,8 @@ pub(crate) struct Clearance {
     was_approved: bool,
     /// What a later policy made of the same attempt. The origin's address must suit it too.
     renewed: Mutex<Option<Box<Permit>>>,
+    /// It is relayed, and has shown that it is not HTTPS.
+    pub(crate) is_other_protocol: AtomicBool,
     pub(crate) outcome: Outcome,
 }
 

@@ -125,7 +125,7 @@ fn failed_tls(origin: &Origin, error: &BoxError) -> Fault {
     };
     let why = format!(
         "The certificate of {origin} could not be verified, so nothing was sent: {why}. If a private CA signs it, \
-         the owner could add that under `[upstream] ca_files`."
+         the owner could add that under `[upstream] ca_files`, or leave the check to the program with `inspect = false`."
     );
     Fault::new(Reason::UpstreamUntrusted, why)
 }

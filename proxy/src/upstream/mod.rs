@@ -117,9 +117,10 @@ impl Upstreams {
         let spare = spare
             .filter(|spare| spare.scope == lane.scope && self.forwarder_for(&lane.origin, wire).is_none());
         let lease = match spare {
-            Some(spare) => {
-                self.pool.admit(lane, Box::pin(self.handshake(spare.dialled, clearance, wire)).await?)
-            }
+            Some(spare) => self.pool.admit(
+                lane,
+                Box::pin(in_time(clearance, self.handshake(spare.dialled, clearance, wire))).await?,
+            ),
             None => match self.pool.take(&lane) {
                 Some(lease) => lease,
                 None => Box::pin(in_time(clearance, self.connect(clearance, lane))).await?,

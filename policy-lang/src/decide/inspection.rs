@@ -1,0 +1,43 @@
+//! How much of a connection cellgate reads.
+
+use crate::rule_set::Candidate;
+use crate::{Caller, Origin, Policy};
+
+/// What is read of a connection, from least to most. Plain HTTP always is.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Inspection {
+    /// `inspect = false`: all TLS passes through.
+    Off,
+    /// HTTPS is opened, and other protocols pass through.
+    #[default]
+    Https,
+    /// Some rule can be enforced only on requests, so nothing but HTTP passes.
+    Required,
+}
+
+impl Inspection {
+    /// A rule that needs to see requests beats `inspect = false`, which beats a rule that says neither.
+    pub(crate) fn under(rules: &[Candidate<'_>]) -> Self {
+        if rules.iter().any(|found| found.rule.needs_inspection()) {
+            Self::Required
+        } else if rules.iter().any(|found| found.rule.terms.inspect == Some(false)) {
+            Self::Off
+        } else {
+            Self::Https
+        }
+    }
+}
+
+impl Origin {
+    /// Whether all TLS to this port counts as HTTPS. Many web servers ignore the protocols that a client offers.
+    pub fn has_https_port(&self) -> bool {
+        matches!(self.port, 443 | 8443)
+    }
+}
+
+impl Policy {
+    /// What would be read of this connection. `None` if it is denied.
+    pub fn inspection(&self, caller: &Caller, origin: &Origin) -> Option<Inspection> {
+        self.rules_for(caller, origin).ok().map(|rules| Inspection::under(&rules))
+    }
+}
