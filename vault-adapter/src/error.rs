@@ -41,6 +41,8 @@ pub(crate) enum Problem {
     NoSuchSecret,
     #[error("the secret has no such field; check what follows `#`")]
     NoSuchField,
+    #[error("the file sets no such variable; check what follows `#`")]
+    NoSuchVariable,
     #[error("the value is empty; put the credential there")]
     Empty,
 
@@ -95,6 +97,12 @@ pub(crate) enum Problem {
     RefreshTokenUnsaved(Box<Problem>),
 
     // The value is unusable.
+    #[error("the file is larger than 1 MiB; check that it is a dotenv file")]
+    DotenvTooLarge,
+    #[error("the value has a `$`, which some dotenv readers expand and others keep; put it in single quotes")]
+    DotenvExpansion,
+    #[error("the value has a space, a stray backslash or an open quote; put it in single quotes")]
+    DotenvSyntax,
     #[error("the value is not UTF-8; store the credential as text")]
     NotText,
     #[error("the value is larger than 64 KiB; check that the source holds only the credential")]
@@ -156,7 +164,7 @@ impl Problem {
     /// The source was consulted and holds nothing, as opposed to failing.
     pub(crate) fn is_absence(&self) -> bool {
         match self {
-            Self::Unset(_) | Self::NotStored(_) | Self::NoSuchSecret | Self::NoSuchField | Self::Empty => {
+            Self::Unset(_) | Self::NotStored(_) | Self::NoSuchSecret | Self::NoSuchField | Self::NoSuchVariable | Self::Empty => {
                 true
             }
             Self::Unreadable(cause) => cause.kind() == io::ErrorKind::NotFound,

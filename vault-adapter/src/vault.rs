@@ -108,6 +108,11 @@ impl Vault {
         files.map(|file| (file.path().into(), file.contents().into())).collect()
     }
 
+    /// `text`, which the cell is to see, with placeholders for the secrets in it. `None` if it holds none.
+    pub fn with_placeholders(&self, text: &[u8]) -> Option<Vec<u8>> {
+        self.ledger.with_placeholders(text)
+    }
+
     /// The files and folders that the cell must not read.
     pub fn private_paths(&self) -> Vec<PathBuf> {
         self.across_stores(|store| store.private_paths()).filter(|path| path.exists()).collect()

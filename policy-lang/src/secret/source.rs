@@ -14,6 +14,13 @@ pub enum SecretSource {
     Env(String),
     /// A file, by absolute path.
     File(PathBuf),
+    /// One variable of a dotenv file.
+    Dotenv {
+        /// The file, by absolute path.
+        path: PathBuf,
+        /// The variable.
+        name: String,
+    },
     /// The output of a program.
     Command {
         /// A bare name or an absolute path.
@@ -53,6 +60,7 @@ impl fmt::Display for SecretSource {
         match self {
             Self::Env(name) => write!(formatter, "env:{name}"),
             Self::File(path) => write!(formatter, "file:{}", path.display()),
+            Self::Dotenv { path, name } => write!(formatter, "dotenv:{}#{name}", path.display()),
             Self::Command { program, .. } => write!(formatter, "command:{}", program.display()),
             Self::Store(name) => write!(formatter, "store:{name}"),
             Self::Vault { path, field } => write!(formatter, "vault:{path}#{field}"),
@@ -66,6 +74,7 @@ pub(super) fn read(value: Value<'_>) -> Option<SecretSource> {
     value.check(match value.text()?.split_once(':') {
         Some(("env", name)) => words::variable_name(name).map(SecretSource::Env),
         Some(("file", path)) => paths::absolute(path, value.directory()).map(SecretSource::File),
+        Some(("dotenv", reference)) => dotenv(reference, value.directory()),
         Some(("command", line)) => command(line, value.directory()),
         Some(("store", name)) => words::label(name).map(SecretSource::Store),
         Some(("vault", reference)) => vault(reference),
@@ -73,10 +82,17 @@ pub(super) fn read(value: Value<'_>) -> Option<SecretSource> {
         _ => {
             return value.reject_unquoted(Mistake::new(
                 "this must say where the value is kept, and never holds the value itself",
-                "start it with env:, file:, command:, store:, vault: or aws:",
+                "start it with env:, file:, dotenv:, command:, store:, vault: or aws:",
             ));
         }
     })
+}
+
+fn dotenv(reference: &str, directory: &Path) -> Result<SecretSource, Mistake> {
+    let (path, name) = reference.rsplit_once('#').ok_or_else(|| {
+        Mistake::new("a dotenv secret needs a file and a variable", r#"write it as in "dotenv:.env#API_KEY""#)
+    })?;
+    Ok(SecretSource::Dotenv { path: paths::absolute(path, directory)?, name: words::variable_name(name)? })
 }
 
 fn command(line: &str, directory: &Path) -> Result<SecretSource, Mistake> {

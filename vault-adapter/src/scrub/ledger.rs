@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 
+use bstr::ByteSlice;
 use cellgate_policy_lang::{Binding, Host, Policy, Secret};
 use parking_lot::RwLock;
 use secrecy::{ExposeSecret, SecretString};
@@ -21,6 +22,9 @@ const CACHED_SCRUBBERS: usize = 1024;
 
 /// Below this length a value is likely to occur in ordinary content.
 const SHORT_VALUE: usize = 8;
+
+/// A shorter value, such as a local database's password, is also a word in files that do not hold it.
+const DISTINCTIVE_VALUE: usize = 16;
 
 /// Whose text is to be scrubbed.
 #[derive(Clone, Eq, Hash, PartialEq)]
@@ -101,6 +105,27 @@ impl Ledger {
     pub(crate) fn has_short_value(&self, secret: &Secret) -> bool {
         let is_short = |value: &Value| value.text.expose_secret().len() < SHORT_VALUE;
         self.book.read().read().values.get(secret.name()).is_some_and(|values| values.iter().any(is_short))
+    }
+
+    /// `text` with each value replaced by its secret's placeholder, and masked where it is encoded.
+    /// `None` if it holds none. A short value counts only if it is the whole text.
+    pub(crate) fn with_placeholders(&self, text: &[u8]) -> Option<Vec<u8>> {
+        let shared = self.book.read();
+        let book = shared.read();
+        let mut found: Vec<(&str, &str)> = Vec::new();
+        for (name, values) in &book.values {
+            let secret = self.policy.secrets().iter().find(|secret| secret.name() == name);
+            let values = values.iter().map(|value| value.text.expose_secret().trim());
+            let counted = values.filter(|value| value.len() >= DISTINCTIVE_VALUE || value.as_bytes() == text);
+            found.extend(counted.map(|value| (value, secret.map_or("********", |it| it.placeholder()))));
+        }
+        // One value may be part of another.
+        found.sort_unstable_by_key(|(value, _)| std::cmp::Reverse(value.len()));
+        let replace = |text: Vec<u8>, (value, placeholder): &(&str, &str)| text.replace(value, placeholder);
+        let replaced = found.iter().fold(text.to_vec(), replace);
+        let encoded = (!found.is_empty()).then(|| Scrubber::new(found.iter().map(|(value, _)| *value)));
+        let masked = encoded.and_then(|scrubber| scrubber.mask(&replaced)).unwrap_or(replaced);
+        (masked != text).then_some(masked)
     }
 
     /// `None` if it has no secret to echo.

@@ -15,17 +15,7 @@ pub(super) struct File<'a> {
 
 impl Store for File<'_> {
     fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>> {
-        Box::pin(async {
-            match read(self.path).await {
-                // Going on without it would let the cell create it, and choose the next run's credential.
-                Err(problem)
-                    if problem.is_absence() && !self.path.exists() && self.reach.covers(self.path) =>
-                {
-                    Err(Problem::MissingWithinReach)
-                }
-                other => other,
-            }
-        })
+        Box::pin(async { line_in(open(self.path, self.reach).await?).await })
     }
 
     fn private_paths(&self) -> Vec<PathBuf> {
@@ -33,7 +23,19 @@ impl Store for File<'_> {
     }
 }
 
+/// Opens a file that holds a secret.
+pub(super) async fn open(path: &Path, reach: &Reach) -> Result<tokio::fs::File, Problem> {
+    match tokio::fs::File::open(path).await.map_err(Problem::Unreadable) {
+        // Going on without it would let the cell create it, and choose the next run's credential.
+        Err(problem) if problem.is_absence() && reach.covers(path) => Err(Problem::MissingWithinReach),
+        other => other,
+    }
+}
+
 pub(super) async fn read(path: &Path) -> Result<SecretString, Problem> {
-    let file = tokio::fs::File::open(path).await.map_err(Problem::Unreadable)?;
+    line_in(tokio::fs::File::open(path).await.map_err(Problem::Unreadable)?).await
+}
+
+async fn line_in(file: tokio::fs::File) -> Result<SecretString, Problem> {
     super::line(&super::read_bounded(file).await.map_err(Problem::Unreadable)?)
 }

@@ -1,6 +1,7 @@
 //! The places a secret can be kept.
 
 mod command;
+mod dotenv;
 mod file;
 mod hashicorp;
 mod reach;
@@ -59,6 +60,7 @@ impl Stores {
         match source {
             SecretSource::Env(name) => Box::new(variable::Variable(name)),
             SecretSource::File(path) => Box::new(file::File { path, reach }),
+            SecretSource::Dotenv { path, name } => Box::new(dotenv::Dotenv { path, name, reach }),
             SecretSource::Command { program, arguments } => {
                 Box::new(command::Command { program, arguments, reach })
             }
