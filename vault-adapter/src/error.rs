@@ -164,9 +164,12 @@ impl Problem {
     /// The source was consulted and holds nothing, as opposed to failing.
     pub(crate) fn is_absence(&self) -> bool {
         match self {
-            Self::Unset(_) | Self::NotStored(_) | Self::NoSuchSecret | Self::NoSuchField | Self::NoSuchVariable | Self::Empty => {
-                true
-            }
+            Self::Unset(_)
+            | Self::NotStored(_)
+            | Self::NoSuchSecret
+            | Self::NoSuchField
+            | Self::NoSuchVariable
+            | Self::Empty => true,
             Self::Unreadable(cause) => cause.kind() == io::ErrorKind::NotFound,
             _ => false,
         }
