@@ -1,9 +1,10 @@
 //! `cellgate doctor`.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use cellgate_cell::{Check, Finding};
+
+use crate::policy::{exit_code, print};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {}
@@ -15,8 +16,7 @@ pub(crate) fn run(_: Args) -> ExitCode {
     let works = !checks.iter().any(|check| matches!(check.finding, Finding::Broken(_)));
     let verdict = if works { "Cells work on this host." } else { "Apply the remedy, then run this again." };
     let report: String = checks.iter().map(line).collect();
-    writeln!(io::stdout(), "{report}\n{verdict}").unwrap_or_default();
-    if works { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    exit_code(print(format_args!("{report}\n{verdict}\n")).map(|()| works))
 }
 
 /// A remedy is not indented, so that it can be pasted into a shell.

@@ -139,5 +139,9 @@ fn usage(error: &clap::Error) -> ExitCode {
         error.print().unwrap_or_default();
         return ExitCode::from(run::EXIT_FAILED);
     }
-    error.exit()
+    if error.use_stderr() {
+        error.exit();
+    }
+    // Help, or the version. clap would take no notice of a failure to print them.
+    conclude(output::written(error.print()))
 }

@@ -20,7 +20,18 @@ pub(crate) fn conclude(outcome: Outcome) -> ExitCode {
 }
 
 pub(crate) fn print(text: impl Display) -> Outcome {
-    Ok(crate::policy::print(text)?)
+    let mut stdout = io::BufWriter::new(io::stdout().lock());
+    written(write!(stdout, "{text}").and_then(|()| stdout.flush()))
+}
+
+/// A reader that leaves early, as `head` does, is not a failure.
+pub(crate) fn written(result: io::Result<()>) -> Outcome {
+    match result {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("error: cannot write the output: {error}").into())
+        }
+        _ => Ok(()),
+    }
 }
 
 pub(crate) fn print_json(value: &impl serde::Serialize) -> Outcome {

@@ -1,7 +1,7 @@
 //! `cellgate secret`: manages the embedded store.
 
 use std::error::Error;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read};
 use std::process::ExitCode;
 
 use cellgate_policy_lang::printable;
@@ -9,6 +9,8 @@ use cellgate_vault_adapter::EmbeddedStore;
 
 /// Far more than any credential needs.
 const LARGEST_VALUE: u64 = 64 * 1024;
+
+use crate::output::print;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -61,7 +63,7 @@ fn execute(command: Command) -> Result<ExitCode, Box<dyn Error>> {
             store.set(&name, &read_hidden(&format!("Value for `{name}`: "))?.into())?;
             eprintln!("Stored. In a policy: from = \"store:{name}\"");
         }
-        Command::List => store.names()?.iter().try_for_each(|name| writeln!(io::stdout(), "{name}"))?,
+        Command::List => store.names()?.iter().try_for_each(|name| print(format_args!("{name}\n")))?,
         Command::Remove { name } => {
             if !store.remove(&name)? {
                 eprintln!("cellgate: no secret is named `{}`; see `cellgate secret list`", printable(&name));

@@ -30,15 +30,19 @@ mod sys;
 mod trajectory;
 mod view;
 
-pub use attach::{AttachError, Container, Interface, Namespace, OciConfig, OciProcess, OtherLinks};
+pub use attach::{
+    AttachError, Container, Interface, InterfaceId, Namespace, NamespaceId, OciConfig, OciProcess, OtherLinks,
+};
 pub use cell::{Cell, Declaration, Inbound};
 pub use doctor::{Check, Finding, examine_host};
 pub use error::{CellError, Step};
 #[cfg(fuzzing)]
 pub use fuzzing::parse_as_everything;
 pub use identity::Identity;
-pub use neighbours::{View, share_a_network};
-pub use network::{Capture, DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo};
+pub use neighbours::{View, share_a_network, steps_to};
+pub use network::{
+    Capture, DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user,
+};
 pub use programs::Programs;
 pub use session::Exit;
 pub use trajectory::{Activity, ActivityKind};

@@ -60,6 +60,11 @@ impl Roots {
         &self.files
     }
 
+    /// The certificates in those files, as DER.
+    pub fn private(&self) -> impl Iterator<Item = &[u8]> {
+        self.private.iter().map(AsRef::as_ref)
+    }
+
     /// A TLS client that verifies against these roots, and offers no ALPN.
     pub fn client(&self) -> Arc<ClientConfig> {
         Arc::clone(self.client.get_or_init(|| Arc::new(self.verifier().with_no_client_auth())))

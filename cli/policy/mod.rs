@@ -5,7 +5,7 @@ mod explain;
 mod logs;
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -84,15 +84,8 @@ pub(crate) fn exit_code(answer: Answer) -> ExitCode {
     }
 }
 
-/// A reader that leaves early, as `head` does, is not a failure.
 pub(crate) fn print(text: impl Display) -> Result<(), String> {
-    let mut stdout = io::BufWriter::new(io::stdout().lock());
-    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(format!("error: cannot write the output: {error}"))
-        }
-        _ => Ok(()),
-    }
+    crate::output::print(text).map_err(|error| error.to_string())
 }
 
 fn diff(old: &Path, new: &Path) -> Answer {

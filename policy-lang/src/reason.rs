@@ -39,6 +39,8 @@ pub enum Reason {
     AwaitingApproval,
     /// The owner cut the cell off.
     Revoked,
+    /// A port on the host was dialled by another user, or without its token.
+    UserNotAllowed,
     /// The secret could not be fetched.
     SecretUnavailable,
     /// The origin could not be reached.
@@ -68,6 +70,7 @@ impl Reason {
             Self::LimitExceeded => "limit_exceeded",
             Self::AwaitingApproval => "awaiting_approval",
             Self::Revoked => "revoked",
+            Self::UserNotAllowed => "user_not_allowed",
             Self::SecretUnavailable => "secret_unavailable",
             Self::UpstreamUnreachable => "upstream_unreachable",
             Self::UpstreamUntrusted => "upstream_untrusted",

@@ -13,7 +13,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::error::{AttachError, Problem};
-use super::{Namespace, OtherLinks};
+use super::{Namespace, NamespaceId, OtherLinks};
 use crate::error::{At, During};
 use crate::identity::Containers;
 use crate::programs::FileId;
@@ -39,6 +39,7 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 pub struct Container {
     listener: Arc<UnixListener>,
     socket: PathBuf,
+    namespace: Arc<OnceLock<(NamespaceId, PathBuf)>>,
 }
 
 impl Container {
@@ -47,13 +48,19 @@ impl Container {
     pub fn expect(
         socket: &Path,
         policy: &Policy,
-        namespace: Option<&Path>,
+        namespace: Option<(&Path, &NamespaceId)>,
         deliver: impl FnOnce(Network) + Send + 'static,
     ) -> Result<(Self, Identity), AttachError> {
         let containers = Containers::new(policy);
         let identity = containers.identity();
-        let mut reception = Reception { containers, deliver: Some(Box::new(deliver)), wired: None };
-        namespace.map(|path| reception.wire(path)).transpose()?;
+        let mut reception = Reception {
+            containers,
+            deliver: Some(Box::new(deliver)),
+            wired: None,
+            namespace: Arc::default(),
+        };
+        namespace.map(|(path, id)| reception.wire(path, id)).transpose()?;
+        let namespace = Arc::clone(&reception.namespace);
 
         // Left by a gateway that died. If it cannot be removed, binding says so.
         let _ = fs::remove_file(socket);
@@ -61,7 +68,12 @@ impl Container {
         let theirs = Arc::clone(&listener);
         let receive = move || reception.run(&theirs);
         thread::Builder::new().name("container".into()).spawn(receive).during(Step::Identity)?;
-        Ok((Self { listener, socket: socket.to_owned() }, identity))
+        Ok((Self { listener, socket: socket.to_owned(), namespace }, identity))
+    }
+
+    /// Is filled in with the containers' network namespace and a path to it, once that has been wired.
+    pub fn namespace(&self) -> Arc<OnceLock<(NamespaceId, PathBuf)>> {
+        Arc::clone(&self.namespace)
     }
 
     /// For the runtime's `createRuntime` hook: passes on the container's `state`, and waits until it is wired.
@@ -114,6 +126,7 @@ struct Reception {
     containers: Arc<Containers>,
     deliver: Option<Box<dyn FnOnce(Network) + Send>>,
     wired: Option<FileId>,
+    namespace: Arc<OnceLock<(NamespaceId, PathBuf)>>,
 }
 
 impl Reception {
@@ -137,20 +150,25 @@ impl Reception {
                 let Announcement { pid, namespace } = serde_json::from_value(report)?;
                 let path = namespace_of(pid);
                 let is_same = path.metadata().is_ok_and(|it| FileId::from(&it) == namespace);
-                let outcome = if is_same { self.wire(&path) } else { Err(Problem::OutsideItsCell.into()) };
+                let outcome = if is_same { self.admit(&path) } else { Err(Problem::OutsideItsCell.into()) };
                 Ok(serde_json::to_writer(stream, &outcome.map_err(|error| error.to_string()))?)
             }
         }
     }
 
     /// The later containers of a pod must be in the namespace that its first was.
-    fn wire(&mut self, path: &Path) -> Result<(), AttachError> {
+    fn admit(&mut self, path: &Path) -> Result<(), AttachError> {
         if self.wired.is_some() {
             return if self.is_wired(path) { Ok(()) } else { Err(Problem::OutsideItsCell.into()) };
         }
-        let id = path.metadata().map_err(|cause| Problem::NoNamespace { path: path.to_owned(), cause })?;
-        let network = Namespace::at(path).wire_with(OtherLinks::Cut, self.containers.identity())?;
-        self.wired = Some(FileId::from(&id));
+        self.wire(path, &Namespace::at(path).identify()?)
+    }
+
+    fn wire(&mut self, path: &Path, id: &NamespaceId) -> Result<(), AttachError> {
+        let file = path.metadata().map_err(|cause| Problem::NoNamespace { path: path.to_owned(), cause })?;
+        let network = Namespace::at(path).wire_with(id, OtherLinks::Cut, self.containers.identity())?;
+        self.wired = Some(FileId::from(&file));
+        self.namespace.get_or_init(|| (id.clone(), path.to_owned()));
         if let Some(deliver) = self.deliver.take() {
             deliver(network);
         }

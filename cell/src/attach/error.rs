@@ -40,6 +40,8 @@ pub(crate) enum Problem {
         "{0} is already a cell's, or another program has port 1 or 53 there. Detach that cell, or stop the program"
     )]
     Taken(String),
+    #[error("{0} is no longer the one that was attached")]
+    Replaced(String),
     #[error(
         "there is no interface {0:?} where the gateway runs. Create it first: ip tuntap add NAME mode tap"
     )]

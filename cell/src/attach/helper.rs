@@ -27,14 +27,18 @@ pub(super) const OWN_NAMESPACE: &str = "/proc/self/ns/net";
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub(super) enum Task {
-    Wire(OtherLinks),
-    Unwire,
+    Identify,
+    /// Each of these is done only in the namespace with this cookie.
+    Wire(OtherLinks, u64),
+    Unwire(u64),
 }
 
 #[derive(Deserialize, Serialize)]
 pub(super) enum Outcome {
     /// With any sockets that [`borrowed::wire`] returned.
     Done,
+    /// The namespace's cookie, if that was the task or another was expected.
+    Cookie(u64),
     NotANamespace,
     NotOwned,
     LeadsOut(Vec<String>),
@@ -87,10 +91,15 @@ fn enter_and_work(channel: &Channel) -> Result<(Outcome, Vec<OwnedFd>), CellErro
         entered => entered.map_err(|(_, error)| error).during(Step::Addresses)?,
     }
 
-    let Task::Wire(other_links) = task else {
-        return borrowed::unwire().map(|()| (Outcome::Done, Vec::new()));
-    };
     let inner = Links::open().during(Step::Addresses)?;
+    let cookie = sys::socket::network_cookie(&inner).during(Step::Addresses)?;
+    let other_links = match task {
+        Task::Wire(other_links, expected) if expected == cookie => other_links,
+        Task::Unwire(expected) if expected == cookie => {
+            return borrowed::unwire().map(|()| (Outcome::Done, Vec::new()));
+        }
+        _ => return Ok((Outcome::Cookie(cookie), Vec::new())),
+    };
     let mut exits = inner.all().during(Step::Addresses)?;
     exits.retain(Link::may_lead_out);
     if other_links == OtherLinks::Refuse && !exits.is_empty() {

@@ -1,10 +1,14 @@
 //! A tap, veth or bridge whose guests have the host as their default gateway and resolver.
 
+use rustix::io::Errno;
+use rustix::net::netdevice::name_to_index;
 use rustix::thread::CapabilitySet;
+use serde::{Deserialize, Serialize};
 
 use super::error::{AttachError, Problem};
 use crate::error::During;
 use crate::network::links::{Link, Links};
+use crate::network::mark::Mark;
 use crate::network::redirect::Redirect;
 use crate::{Network, Step};
 
@@ -14,12 +18,33 @@ pub struct Interface {
     _rules: Redirect,
 }
 
+/// One device, as opposed to any that is later given its name or its index.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub struct InterfaceId(Mark);
+
+impl InterfaceId {
+    /// Whether it has been deleted, or is no longer called `name`, which is how its rules find it.
+    pub fn is_gone(self, name: &str) -> bool {
+        let Ok(links) = Links::open() else { return false };
+        match self.0.device(&links) {
+            Ok(device) => name_to_index(&links, name) != Ok(device),
+            Err(error) => Errno::from_io_error(&error) == Some(Errno::NODEV),
+        }
+    }
+}
+
 impl Interface {
-    /// Wires a device in this process's own network namespace.
-    pub fn wire(name: &str) -> Result<(Self, Network), AttachError> {
+    /// Wires a device in this process's own network namespace. If it was wired before, it must be that one.
+    pub fn wire(
+        name: &str,
+        earlier: Option<InterfaceId>,
+    ) -> Result<(Self, Network, InterfaceId), AttachError> {
         let links = Links::open().during(Step::Addresses)?;
         let all = links.all().during(Step::Addresses)?;
         let link = all.iter().find(|link| link.name == name).ok_or(Problem::NoInterface(name.to_owned()))?;
+        if earlier.is_some_and(|id| id.0.device(&links).ok() != Some(link.index)) {
+            return Err(Problem::Replaced(name.to_owned()).into());
+        }
         let addresses = links.addresses(link).during(Step::Addresses)?;
         let why_unfit = if links.has_default_route(link).during(Step::Addresses)? {
             Some("the host's own default route uses it. Name the device that leads to the guests".to_owned())
@@ -38,14 +63,21 @@ impl Interface {
             return Err(Problem::Unprivileged(name.to_owned()).into());
         }
         let redirect = Redirect::of(name).during(Step::Capture)?;
-        let network = redirect.install(link, &addresses).map_err(|error| Problem::wiring(name, error))?;
-        Ok((Self { _rules: redirect }, network))
+        let mark = earlier.map_or_else(Mark::random, |id| Ok(id.0)).during(Step::Capture)?;
+        let network =
+            redirect.install(link, &addresses, mark).map_err(|error| Problem::wiring(name, error))?;
+        if earlier.is_none() {
+            mark.put_on(link, &links).during(Step::Capture)?;
+        }
+        Ok((Self { _rules: redirect }, network, InterfaceId(mark)))
     }
 
     /// Leaves the device, which may be gone, as open as it was before it was wired. Drop its
     /// `Interface` and [`Network`] first.
-    pub fn unwire(name: &str) -> Result<(), AttachError> {
-        let all = Links::open().and_then(|links| links.all()).during(Step::Addresses)?;
+    pub fn unwire(name: &str, id: Option<InterfaceId>) -> Result<(), AttachError> {
+        let links = Links::open().during(Step::Addresses)?;
+        id.map(|id| id.0.remove(&links)).transpose().during(Step::Addresses)?;
+        let all = links.all().during(Step::Addresses)?;
         let link = all.iter().find(|link| link.name == name);
         Ok(Redirect::of(name).and_then(|redirect| redirect.remove(link)).during(Step::Capture)?)
     }

@@ -8,11 +8,13 @@ mod error;
 mod helper;
 mod interface;
 mod namespace;
+mod namespace_id;
 mod oci;
 
 pub use self::container::Container;
 pub use self::error::AttachError;
 pub(crate) use self::helper::{NAME as HELPER, main as helper_main};
-pub use self::interface::Interface;
+pub use self::interface::{Interface, InterfaceId};
 pub use self::namespace::{Namespace, OtherLinks};
+pub use self::namespace_id::NamespaceId;
 pub use self::oci::{OciConfig, OciProcess};

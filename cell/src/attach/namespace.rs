@@ -1,11 +1,12 @@
 //! A network namespace that exists already.
 
 use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::NamespaceId;
 use super::error::{AttachError, Problem};
 use super::helper::{self, OWN_NAMESPACE, Outcome, Task};
 use crate::channel::Descriptors;
@@ -32,31 +33,45 @@ impl<'a> Namespace<'a> {
         Self(path)
     }
 
+    /// Which one the path leads to now.
+    pub fn identify(&self) -> Result<NamespaceId, AttachError> {
+        let file = open(self.0)?;
+        let (Outcome::Cookie(cookie), _) = self.have_done(&file, Task::Identify)? else {
+            return Err(Problem::NotANamespace(self.0.to_owned()).into());
+        };
+        Ok(file.metadata().and_then(|it| NamespaceId::new(cookie, it.ino())).during(Step::Namespaces)?)
+    }
+
     /// Leaves it no way out but the [`Network`], even after that is dropped. Its programs will be unknown.
-    pub fn wire(&self, other_links: OtherLinks) -> Result<Network, AttachError> {
-        self.wire_with(other_links, Identity::unavailable())
+    /// Any namespace but `id` is left untouched.
+    pub fn wire(&self, id: &NamespaceId, other_links: OtherLinks) -> Result<Network, AttachError> {
+        self.wire_with(id, other_links, Identity::unavailable())
     }
 
     pub(super) fn wire_with(
         &self,
+        id: &NamespaceId,
         other_links: OtherLinks,
         identity: Identity,
     ) -> Result<Network, AttachError> {
-        Ok(Network::adopt(self.have_done(Task::Wire(other_links))?, identity).during(Step::Sockets)?)
+        match self.have_done(&open(self.0)?, Task::Wire(other_links, id.cookie))? {
+            (Outcome::Done, sockets) => Ok(Network::adopt(sockets, identity).during(Step::Sockets)?),
+            _ => Err(Problem::Replaced(self.0.display().to_string()).into()),
+        }
     }
 
-    /// Removes the rules, routes and addresses, if the namespace is still there. Drop its [`Network`] first.
-    pub fn unwire(&self) -> Result<(), AttachError> {
-        match self.have_done(Task::Unwire) {
+    /// Removes the rules, routes and addresses, if `id` is still there. Drop its [`Network`] first.
+    pub fn unwire(&self, id: &NamespaceId) -> Result<(), AttachError> {
+        match open(self.0).and_then(|file| self.have_done(&file, Task::Unwire(id.cookie))) {
             Ok(_) | Err(Problem::NoNamespace { .. } | Problem::NotANamespace(_)) => Ok(()),
             Err(problem) => Err(problem.into()),
         }
     }
 
-    fn have_done(&self, task: Task) -> Result<Descriptors, Problem> {
+    fn have_done(&self, namespace: &File, task: Task) -> Result<(Outcome, Descriptors), Problem> {
         let path = self.0.to_owned();
-        match helper::run(&open(&path)?, task).map_err(|error| Problem::wiring(path.display(), error))? {
-            (Outcome::Done, sockets) => Ok(sockets),
+        match helper::run(namespace, task).map_err(|error| Problem::wiring(path.display(), error))? {
+            done @ (Outcome::Done | Outcome::Cookie(_), _) => Ok(done),
             (Outcome::NotANamespace, _) => Err(Problem::NotANamespace(path)),
             (Outcome::NotOwned, _) => Err(Problem::ForeignNamespace(path)),
             (Outcome::LeadsOut(devices), _) => Err(Problem::AnotherWayOut { path, devices }),

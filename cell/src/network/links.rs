@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use super::netlink::{self, Attributes, DUMP, IPV4, attribute, field};
 use super::routes::LOOPBACK;
@@ -95,6 +95,12 @@ impl Links {
 
     fn dump(&self, kind: u16, header: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         netlink::query(&self.0, &netlink::message(kind, DUMP, header, &Attributes::new()))
+    }
+}
+
+impl AsFd for Links {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

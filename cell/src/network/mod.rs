@@ -3,8 +3,10 @@
 pub(crate) mod borrowed;
 mod capture;
 pub(crate) mod links;
+pub(crate) mod mark;
 mod netlink;
 mod nftables;
+mod peer;
 pub(crate) mod redirect;
 mod refused;
 mod routes;
@@ -16,6 +18,8 @@ use std::{fs, io, thread};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
+use self::mark::Mark;
+pub use self::peer::local_user;
 pub use self::refused::{RefusedDatagram, RefusedDatagrams};
 use crate::channel::Descriptors;
 use crate::error::During;
@@ -46,13 +50,16 @@ pub struct Network {
 /// How connections were brought to a [`Network`]'s listeners.
 #[derive(Clone, Copy, Debug)]
 pub struct Capture {
-    rewrites: bool,
+    /// Present if destinations were rewritten, as they are for the guests of a device.
+    device: Option<Mark>,
 }
 
 impl Capture {
     /// The address that the cell dialled.
     pub fn dialled(self, accepted: BorrowedFd<'_>) -> io::Result<SocketAddr> {
-        if self.rewrites {
+        if let Some(mark) = self.device {
+            // The listener knows its device by number, which a later one can be given.
+            mark.device(accepted)?;
             return Ok(sockopt::ip_original_dst(accepted)?.into());
         }
         Ok(rustix::net::getsockname(accepted)?.try_into()?)
@@ -66,7 +73,7 @@ impl Network {
             dns: DnsSocket(sockets.required()?),
             refused: RefusedDatagrams::new(sockets.required()?, identity),
             listeners: sockets.map(TcpListener::from).collect(),
-            capture: Capture { rewrites: false },
+            capture: Capture { device: None },
         })
     }
 }

@@ -11,6 +11,7 @@ use std::os::fd::OwnedFd;
 use rustix::net::{SocketType, sockopt};
 
 use super::links::{Address, Link};
+use super::mark::Mark;
 use super::nftables::{self, Hook, Rule, TCP, Table, UDP};
 use super::{
     CAPTURE_PORT, Capture, DNS_PORT, DnsSocket, Network, RefusedDatagrams, new_socket, refused, unless_taken,
@@ -35,7 +36,12 @@ impl Redirect {
         Ok(Self { device: device.to_owned(), socket: nftables::open()? })
     }
 
-    pub(crate) fn install(&self, link: &Link, addresses: &[Address]) -> Result<Network, CellError> {
+    pub(crate) fn install(
+        &self,
+        link: &Link,
+        addresses: &[Address],
+        mark: Mark,
+    ) -> Result<Network, CellError> {
         // First, because binding fails if another cell has the device.
         let dns = bound_to(link, SocketType::DGRAM).during(Step::Sockets)?;
         let listener = bound_to(link, SocketType::STREAM).during(Step::Sockets)?;
@@ -46,7 +52,7 @@ impl Redirect {
             listeners: vec![listener.into()],
             dns: DnsSocket(dns),
             refused: RefusedDatagrams::new(reports, Identity::unavailable()).only_through(link.index),
-            capture: Capture { rewrites: true },
+            capture: Capture { device: Some(mark) },
         })
     }
 

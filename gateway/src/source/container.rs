@@ -43,6 +43,8 @@ impl Container {
 
     pub(super) fn wire(&self, policy: &Policy) -> Result<Captured, GatewayError> {
         let namespace = self.namespace.as_ref().map(Netns::path).transpose()?;
+        let id = namespace.map(|path| cellgate_cell::Namespace::at(path).identify()).transpose()?;
+        let namespace = namespace.zip(id.as_ref());
         let (sender, network) = oneshot::channel();
         // Nobody receives once the cell is detached, and the network then closes.
         let deliver = move |network| drop(sender.send(network));

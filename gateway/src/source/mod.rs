@@ -69,7 +69,7 @@ impl Source {
             }
             Self::Interface(name) => {
                 let name = name.clone();
-                let (rules, network) = blocking(move || Ok(Interface::wire(&name)?)).await?;
+                let (rules, network, _) = blocking(move || Ok(Interface::wire(&name, None)?)).await?;
                 Captured::ready(network, Holder::Interface(rules))
             }
             Self::Container(container) => {
@@ -86,7 +86,7 @@ impl Source {
             // A container's rules keep it closed until it ends, and end with it.
             Self::Listen(_) | Self::Container(_) | Self::Paired { .. } => Ok(()),
             Self::Netns(netns) => blocking(move || netns.unwire()).await,
-            Self::Interface(name) => blocking(move || Ok(Interface::unwire(&name)?)).await,
+            Self::Interface(name) => blocking(move || Ok(Interface::unwire(&name, None)?)).await,
         }
     }
 

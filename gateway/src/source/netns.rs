@@ -30,11 +30,13 @@ impl Netns {
     }
 
     pub(super) fn wire(&self) -> Result<Network, GatewayError> {
-        Ok(Namespace::at(self.path()?).wire(self.other_links)?)
+        let namespace = Namespace::at(self.path()?);
+        Ok(namespace.wire(&namespace.identify()?, self.other_links)?)
     }
 
     pub(super) fn unwire(&self) -> Result<(), GatewayError> {
-        Ok(self.path().map_or(Ok(()), |path| Namespace::at(path).unwire())?)
+        let Ok(namespace) = self.path().map(Namespace::at) else { return Ok(()) };
+        Ok(namespace.identify().map_or(Ok(()), |id| namespace.unwire(&id))?)
     }
 
     /// A stranger's namespace must not get the cell's secrets after a restart.

@@ -1,6 +1,6 @@
 //! Finds and reads a policy's sources, following `include`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -27,11 +27,34 @@ pub(super) struct Loader {
     repeats: BTreeSet<PathBuf>,
     /// The sources now being read, outermost first, each with its entry in `seen`.
     chain: Vec<(PathBuf, String)>,
+    /// Stands in for the file system, and holds the texts that have not been read yet.
+    snapshot: Option<BTreeMap<PathBuf, String>>,
 }
 
 impl Loader {
+    pub(super) fn of_snapshot(texts: BTreeMap<PathBuf, String>) -> Self {
+        Self { snapshot: Some(texts), ..Self::default() }
+    }
+
+    pub(super) fn load(mut self, file: Option<&Path>, presets: &[String]) -> Result<Policy, Diagnostics> {
+        if let Some(path) = file {
+            self.add_file(path, None);
+        }
+        for preset in presets {
+            self.add_preset(preset.strip_prefix("preset:").unwrap_or(preset), None);
+        }
+        self.finish()
+    }
+
     /// `from` is the `include` entry that asked for the file.
-    pub(super) fn add_file(&mut self, path: &Path, from: Option<&Place>) {
+    fn add_file(&mut self, path: &Path, from: Option<&Place>) {
+        if let Some(texts) = &mut self.snapshot {
+            // A path with no text is a repeat: it led to a file that had been read already.
+            if let Some(text) = std::path::absolute(path).ok().and_then(|path| texts.remove(&path)) {
+                self.add_text(path, text, from);
+            }
+            return;
+        }
         if !self.is_new(&identity(path), from) {
             self.repeats.extend(std::path::absolute(path));
             return;
@@ -67,7 +90,7 @@ impl Loader {
         }
     }
 
-    pub(super) fn add_preset(&mut self, spec: &str, from: Option<&Place>) {
+    fn add_preset(&mut self, spec: &str, from: Option<&Place>) {
         match Preset::instantiate(spec) {
             Ok((name, text)) if self.is_new(Path::new(&name), from) => {
                 let identity = PathBuf::from(&name);

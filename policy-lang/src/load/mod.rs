@@ -11,7 +11,8 @@ mod settings;
 mod test_cases;
 pub(crate) mod words;
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use self::files::Loader;
 use crate::{Diagnostics, Policy};
@@ -24,14 +25,23 @@ impl Policy {
 
     /// Joins a policy file and built-in presets. With neither, the policy denies everything.
     pub fn from_sources(file: Option<&Path>, presets: &[String]) -> Result<Self, Diagnostics> {
+        Loader::default().load(file, presets)
+    }
+
+    /// The same, with `text` in place of the file's content.
+    pub fn from_text(name: &Path, text: &str, presets: &[String]) -> Result<Self, Diagnostics> {
         let mut loader = Loader::default();
-        if let Some(path) = file {
-            loader.add_file(path, None);
-        }
-        for preset in presets {
-            loader.add_preset(preset.strip_prefix("preset:").unwrap_or(preset), None);
-        }
-        loader.finish()
+        loader.add_text(name, text.to_owned(), None);
+        loader.load(None, presets)
+    }
+
+    /// The policy that once had these `texts`, by [`Source::path`](crate::Source::path). No file is read.
+    pub fn from_snapshot(
+        file: Option<&Path>,
+        presets: &[String],
+        texts: BTreeMap<PathBuf, String>,
+    ) -> Result<Self, Diagnostics> {
+        Loader::of_snapshot(texts).load(file, presets)
     }
 
     /// Joins texts that name no file of this machine's.
@@ -43,8 +53,6 @@ impl Policy {
 
     /// Reads `text` as though it were the file `name`.
     pub fn parse(name: &Path, text: &str) -> Result<Self, Diagnostics> {
-        let mut loader = Loader::default();
-        loader.add_text(name, text.to_owned(), None);
-        loader.finish()
+        Self::from_text(name, text, &[])
     }
 }
