@@ -6,9 +6,10 @@
 use std::error::Error;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 
-use cellgate_audit::{Archive, Decision, Event, Log, LogOptions, Record};
-use cellgate_policy_lang::Reason;
+use cellgate_audit::{Archive, Log, LogOptions, NewRecord, Refused, Traffic};
+use cellgate_policy_lang::{Caller, Origin, Program, Reason};
 
 const SECONDS_A_MILLION: f64 = 3.0;
 const MOST_MEBIBYTES: f64 = 100.0;
@@ -57,37 +58,43 @@ fn write_log(state: &Path, cell: u64, records: u64, denied_in_ten: u64) -> Outco
     std::fs::create_dir_all(archive.folder())?;
     let log =
         Log::open_with(&archive.folder().join(format!("{cell}.jsonl")), &format!("agent-{cell}"), options)?;
-    let (mut seq, mut turn) = (log.write(Record::new(Event::Start))?.seq(), 0);
+    let caller = Caller::Known(Arc::new(Program {
+        path: "/usr/local/bin/node".into(),
+        script: None,
+        launchers: vec!["/usr/bin/bash".into()],
+        matched: vec!["node".parse()?],
+        descends: Vec::new(),
+        tainted: None,
+    }));
+    let (mut seq, mut turn) = (log.write(NewRecord::start(None, None))?.seq(), 0);
     while seq + 1 < records {
         (seq, turn) = (seq + 1, turn + 1);
-        let mut record = Record::new(Event::Request);
-        (record.program, record.port) = (Some("/usr/local/bin/node".into()), Some(443));
-        record.launchers = vec!["/usr/bin/bash".into()];
-        record.matched = vec!["node".parse()?].into();
         if turn % 10 < denied_in_ten {
             let name = if denied_in_ten == 10 { seq } else { turn % 400 };
-            record.host =
-                Some(format!("{:016x}.drop.example", name.wrapping_mul(0x9e37_79b9_7f4a_7c15)).into());
-            (record.decision, record.reason) = (Some(Decision::Deny), Some(Reason::HostNotAllowed));
-            record.detail =
-                Some("No rule allows this host. The owner can add it to an [[allow]] rule.".into());
-            log.defer(record)?;
+            let host = format!("{:016x}.drop.example", name.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+            let origin = Origin { host: host.parse()?, port: 443 };
+            let detail = "No rule allows this host. The owner can add it to an [[allow]] rule.";
+            log.defer(
+                Traffic::connection(&caller, &origin).refused(Refused::new(Reason::HostNotAllowed, detail)),
+            )?;
             continue;
         }
-        record.host = Some(format!("api-{}.example", turn % 20).into());
-        (record.method, record.path) = (Some("POST".into()), Some(format!("/v1/items/{turn}").into()));
-        (record.rule, record.secret) = (Some("model".into()), Some("model".into()));
-        record.decision = Some(Decision::Allow);
-        log.defer(record)?;
-        let mut outcome = Record::new(Event::Outcome);
-        (outcome.answers, outcome.status, outcome.address) =
-            (Some(seq), Some(200), Some([192, 0, 2, 10].into()));
-        (outcome.bytes_out, outcome.bytes_in, outcome.duration_ms) =
-            (Some(turn % 9000), Some(4000), Some(180));
-        log.defer(outcome)?;
+        let origin = Origin { host: format!("api-{}.example", turn % 20).parse()?, port: 443 };
+        let request = Traffic::request(&caller, &origin, "POST", format!("/v1/items/{turn}").into(), true);
+        log.defer(request.allowed("model", Some("model".into()), None))?;
+        let outcome = cellgate_audit::Outcome {
+            address: Some([192, 0, 2, 10].into()),
+            status: Some(200),
+            bytes_out: turn % 9000,
+            bytes_in: 4000,
+            duration: std::time::Duration::from_millis(180),
+            scrubbed: 0,
+            is_complete: true,
+        };
+        log.defer(NewRecord::outcome(seq, outcome))?;
         seq += 1;
     }
-    log.write(Record::new(Event::Stop))?;
+    log.close(None)?;
     Ok(())
 }
 

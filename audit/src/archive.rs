@@ -10,8 +10,7 @@ use secrecy::zeroize::Zeroizing;
 
 use crate::chain::{Chained, Link};
 use crate::key::SigningKey;
-use crate::parts::{Parts, open_to_read};
-use crate::writer::read_end;
+use crate::parts::{Content, Parts, is_compressed, open_to_read};
 
 const KEY_FORMAT: &str = "cellgate-log-key-1:";
 const DAY: Duration = Duration::from_hours(24);
@@ -113,10 +112,14 @@ impl Archive {
     }
 }
 
-/// The `.jsonl` files in any folder, by name.
+/// The `.jsonl` and `.jsonl.zst` files in any folder, by name.
 pub fn logs_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut logs = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    logs.retain(|path| path.extension().is_some_and(|extension| extension == "jsonl") && path.is_file());
+    let is_plain = |path: &Path| path.extension().is_some_and(|extension| extension == "jsonl");
+    // While a part is being compressed, both forms of it exist.
+    logs.retain(|path| {
+        (is_plain(path) || is_compressed(path) && !path.with_extension("").exists()) && path.is_file()
+    });
     logs.sort();
     Ok(logs)
 }
@@ -128,7 +131,7 @@ fn expire(log: &Path) -> io::Result<()> {
         return Ok(());
     }
     let file = open_to_read(log)?;
-    let end = read_end(&file)?;
+    let end = Content::plain(file.try_clone()?).end()?;
     let mut records = end.rsplit(|&byte| byte == b'\n').filter_map(|line| Chained::parse(line, 0).ok());
     let checkpoint = records.find(|record| record.signer.is_some());
     let is_expired = checkpoint.and_then(|record| record.keep_days).is_some_and(|days| idle > DAY * days);

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::Deserialize;
 
-use crate::reader::{self, ReadError};
+use crate::parse::{self, ReadError};
 
 /// A line's SHA-256 in lowercase hexadecimal, as the next line's `prev` holds it.
 #[derive(Clone, Copy)]
@@ -38,6 +38,8 @@ pub(crate) struct Chained<'a> {
     pub(crate) event: Cow<'a, str>,
     #[serde(borrow)]
     pub(crate) prev: Cow<'a, str>,
+    pub(crate) change: Option<Cow<'a, str>>,
+    pub(crate) trajectory_bytes: Option<u64>,
     pub(crate) kept_from: Option<u64>,
     pub(crate) keep_days: Option<u32>,
     pub(crate) signer: Option<String>,
@@ -45,6 +47,6 @@ pub(crate) struct Chained<'a> {
 
 impl<'a> Chained<'a> {
     pub(crate) fn parse(text: &'a [u8], line: u64) -> Result<Self, ReadError> {
-        reader::parse(text, line, |chained: &Self| chained.v)
+        parse::parse(text, line, |chained: &Self| chained.v)
     }
 }

@@ -2,9 +2,10 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `writer` | Appends records, signs checkpoints, rotates. |
+//! | `record` | What a line holds, and the constructors of those that can be written. |
+//! | `writer` | Appends records, signs checkpoints, rotates, and keeps a log within its size. |
 //! | `archive`, `key`, `parts` | What is kept on disk beside a log. |
-//! | `lines`, `reader` | Read one log back, through its parts. |
+//! | `lines`, `parse`, `reader`, `gaps` | Read one log back, through its parts, and notice what it lacks. |
 //! | `verify` | Checks the chain and the signatures. |
 //! | `review` | Merges and filters logs, and lists their records. |
 //! | `summary`, `report` | Condense them, as text or as a page. |
@@ -17,8 +18,10 @@ mod archive;
 mod attempts;
 mod chain;
 mod export;
+mod gaps;
 mod key;
 mod lines;
+mod parse;
 mod parts;
 mod reader;
 mod record;
@@ -34,10 +37,14 @@ mod writer;
 pub use archive::{Archive, logs_in};
 pub use attempts::Attempts;
 pub use export::{OtlpBatch, OtlpEncoding, write_csv, write_ocsf};
+pub use gaps::Gaps;
 pub use key::{InvalidKey, PublicKey, SigningKey};
 pub use lines::Position;
-pub use reader::{ReadError, read};
-pub use record::{Decision, Event, Record};
+pub use parse::ReadError;
+pub use reader::{last_reported, read};
+pub use record::{
+    Decision, Event, ExecChange, FileChange, NewRecord, Outcome, Process, Record, Refused, Reply, Traffic,
+};
 pub use replay::Replay;
 pub use report::Report;
 pub use review::{Filter, InvalidFilter, Listing, Moment, Pattern, Records, ReviewError};

@@ -3,13 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::parts::{Parts, open_to_read};
-use crate::reader::{LONGEST_LINE, ReadError};
+use crate::parse::{LONGEST_LINE, ReadError};
+use crate::parts::{Content, Parts};
 
 /// Reads start small and grow, so that thousands of logs can wait their turn in a merge.
 const CHUNK: Range<usize> = 1 << 12..1 << 16;
@@ -140,7 +139,7 @@ impl Lines {
 
     fn enter(&mut self, part: u64) {
         self.buffer.clear();
-        (self.read, self.number) = (Position { part, offset: 0 }, 0);
+        (self.read, self.number, self.is_in_part) = (Position { part, offset: 0 }, 0, false);
     }
 
     /// Appends to the buffer. False at the end of the present file.
@@ -157,11 +156,13 @@ impl Lines {
     }
 
     fn read_file(&mut self, chunk: &mut [u8]) -> io::Result<usize> {
+        if self.is_in_part {
+            return read_at(self.parts.open(self.read.part)?, chunk, self.read.offset);
+        }
         // A part appears before the live file is emptied. So if none has appeared after this read, it was sound.
-        let live = read_at(&self.parts.live, chunk, self.read.offset)?;
+        let live = read_at(Content::open(&self.parts.live)?, chunk, self.read.offset)?;
         let numbers = self.parts.numbers()?;
         let part = numbers.iter().copied().find(|&number| number >= self.read.part);
-        self.is_in_part = part.is_some();
         let Some(part) = part else {
             let is_leftover = match numbers.last() {
                 Some(&last) if self.read.offset == 0 => self.parts.begins_like(last, chunk)?,
@@ -172,14 +173,12 @@ impl Lines {
         if part > self.read.part {
             self.enter(part);
         }
-        read_at(&self.parts.path(part), chunk, self.read.offset)
+        self.is_in_part = true;
+        read_at(self.parts.open(part)?, chunk, self.read.offset)
     }
 }
 
 /// A file that rotation or retention has just removed reads as empty.
-fn read_at(path: &Path, chunk: &mut [u8], offset: u64) -> io::Result<usize> {
-    match open_to_read(path) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(0),
-        file => file?.read_at(chunk, offset),
-    }
+fn read_at(content: Option<Content>, chunk: &mut [u8], offset: u64) -> io::Result<usize> {
+    content.map_or(Ok(0), |content| content.read_at(chunk, offset))
 }

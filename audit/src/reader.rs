@@ -3,54 +3,10 @@
 use std::io;
 use std::path::Path;
 
-use serde::Deserialize;
-
-use crate::lines::Lines;
-use crate::record::{Record, VERSION};
-
-/// No record comes near this: the proxy's limits on names and requests keep them far shorter.
-pub(crate) const LONGEST_LINE: u64 = 1 << 20;
-
-/// Why one line of a log gave no record.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ReadError {
-    /// The line is not a record. Later lines may still be.
-    #[error("line {line} is not a cellgate record: {}", explained(cause))]
-    Malformed {
-        /// Counted from 1.
-        line: u64,
-        /// What is wrong with it.
-        cause: serde_json::Error,
-    },
-    /// A later release wrote the line.
-    #[error("line {line} has format version {version}, and this cellgate reads up to {VERSION}: upgrade it")]
-    TooNew {
-        /// Counted from 1.
-        line: u64,
-        /// The line's `v`.
-        version: u32,
-    },
-    /// The line is longer than any record. Nothing follows this error.
-    #[error("line {line} is longer than {LONGEST_LINE} bytes, so this is not a cellgate log")]
-    TooLong {
-        /// Counted from 1.
-        line: u64,
-    },
-    /// The file could not be read. Nothing follows this error.
-    #[error("{0}")]
-    Io(#[from] io::Error),
-}
-
-/// The parser saw only the one line, so its own line number would mislead.
-fn explained(cause: &serde_json::Error) -> String {
-    let text = cause.to_string().replace(" at line 1 column ", " at column ");
-    if cause.is_data() {
-        text
-    } else {
-        format!("{text}. A log is UTF-8, with a whole JSON object on each line")
-    }
-}
+use crate::lines::{Lines, Position};
+use crate::parse::{ReadError, parse};
+use crate::parts::Parts;
+use crate::record::Record;
 
 /// The records of a log and its rotated parts, in order. A damaged line gives an error, and hides no other.
 pub fn read(path: &Path) -> io::Result<impl Iterator<Item = Result<Record<'static>, ReadError>> + use<>> {
@@ -73,34 +29,24 @@ pub fn read(path: &Path) -> io::Result<impl Iterator<Item = Result<Record<'stati
     }))
 }
 
-/// Reads a line as any view of a record, whose `v` is given by `version`.
-pub(crate) fn parse<'a, T: Deserialize<'a>>(
-    text: &'a [u8],
-    line: u64,
-    version: impl FnOnce(&T) -> u32,
-) -> Result<T, ReadError> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        v: u32,
+/// The highest `run_seq` that the log has of a paired machine's `run`, or 0. It reads from the newest part back.
+pub fn last_reported(log: &Path, run: &str) -> Result<u64, ReadError> {
+    let numbers = Parts::of(log).numbers()?;
+    let live = numbers.last().map_or(1, |newest| newest + 1);
+    let mut last = 0;
+    for part in numbers.into_iter().chain([live]).rev() {
+        let mut lines = Lines::resume(log, Position { part, offset: 0 });
+        while lines.advance()? && (part == live || lines.position().part == part) {
+            if memchr::memmem::find(lines.line(), run.as_bytes()).is_some()
+                && let Ok(record) = serde_json::from_slice::<Record<'_>>(lines.line())
+                && record.run.as_deref() == Some(run)
+            {
+                last = last.max(record.run_seq.unwrap_or_default());
+            }
+        }
+        if last > 0 {
+            break;
+        }
     }
-
-    // Checking the whole line as UTF-8 is quicker than checking each of its strings.
-    let parsed = str::from_utf8(text).map_or_else(|_| serde_json::from_slice(text), serde_json::from_str);
-    // A later version may not parse at all, and should still be named as the cause.
-    let version = match &parsed {
-        Ok(record) => version(record),
-        Err(_) => serde_json::from_slice::<Versioned>(text).map_or(VERSION, |record| record.v),
-    };
-    if version > VERSION {
-        return Err(ReadError::TooNew { line, version });
-    }
-    parsed.map_err(|cause| ReadError::Malformed { line, cause })
-}
-
-/// Whether a line that is no record could be what a crash left of one: its start, or unwritten blocks.
-pub(crate) fn is_torn(line: &[u8]) -> bool {
-    let opening = format!("{{\"v\":{VERSION},\"seq\":");
-    let mut written = line.iter().take_while(|&&byte| byte != 0).zip(opening.bytes());
-    let zeros_end_it = line.iter().skip_while(|&&byte| byte != 0).all(|&byte| byte == 0);
-    !line.is_empty() && zeros_end_it && written.all(|(&found, expected)| found == expected)
+    Ok(last)
 }

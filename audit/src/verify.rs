@@ -7,9 +7,11 @@ use cellgate_policy_lang::printable;
 
 use crate::archive::Archive;
 use crate::chain::{Chained, Link};
+use crate::gaps::{Gaps, missing};
 use crate::key::PublicKey;
 use crate::lines::Lines;
-use crate::reader::{self, ReadError};
+use crate::parse::{self, ReadError};
+use crate::record::{MISSED, Record};
 use crate::text::{counted, grouped};
 
 const MOST_FLAWS: usize = 10;
@@ -38,6 +40,8 @@ pub struct Verification {
     signers: Vec<String>,
     /// How many of the first records retention removed.
     expired: u64,
+    /// What the log says that it never held.
+    missed: Vec<String>,
     head: String,
 }
 
@@ -54,6 +58,7 @@ struct Walk<'a> {
     lines: Lines,
     found: Verification,
     flaws: Vec<(Place, String)>,
+    gaps: Gaps,
     previous: Place,
     link: Link,
     seq: u64,
@@ -75,6 +80,7 @@ impl Verification {
             lines: Lines::open(log, false)?,
             found: Self::default(),
             flaws: Vec::new(),
+            gaps: Gaps::default(),
             previous: Place::default(),
             link: Link::FIRST,
             seq: 0,
@@ -89,7 +95,7 @@ impl Verification {
         while walk.lines.advance()? {
             walk.lines.line().clone_into(&mut line);
             match walk.step(&line) {
-                Err(ReadError::Malformed { .. }) if reader::is_torn(&line) => {}
+                Err(ReadError::Malformed { .. }) if parse::is_torn(&line) => {}
                 Err(damage) => drop(first_damage.get_or_insert(damage)),
                 Ok(()) => {}
             }
@@ -103,6 +109,13 @@ impl Verification {
     /// Whether nothing is wrong.
     pub fn is_intact(&self) -> bool {
         self.flaws.is_empty()
+    }
+
+    fn write_missing(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.expired > 0 {
+            writeln!(f, "  retention removed records 1 to {}, as the log itself states", self.expired)?;
+        }
+        self.missed.iter().try_for_each(|gap| writeln!(f, "  {gap}"))
     }
 }
 
@@ -121,6 +134,10 @@ impl Walk<'_> {
                 self.check_run(record, here);
                 self.check_signature(record, trimmed, here);
                 self.count(record);
+                if record.change.as_deref() == Some(MISSED) {
+                    let detail = serde_json::from_slice::<Record<'_>>(trimmed).ok().and_then(|it| it.detail);
+                    self.gaps.note(record.seq, Some(MISSED), detail.as_deref());
+                }
             }
             Err(ReadError::TooNew { version, .. }) => {
                 self.flaw(
@@ -128,7 +145,7 @@ impl Walk<'_> {
                     format!("has format version {version}: it was changed, or a later cellgate wrote it"),
                 );
             }
-            Err(_) if reader::is_torn(line) && !line.ends_with(b"}") => {
+            Err(_) if parse::is_torn(line) && !line.ends_with(b"}") => {
                 self.flaw(here, "is cut short: a crash or a full disk tore it, or it was changed".into());
             }
             Err(_) => self.flaw(here, "is not a record: it was changed or put in".into()),
@@ -225,10 +242,7 @@ impl Walk<'_> {
         match self.first {
             None => self.flaw(Place { part: None, line: 1 }, "is missing: the log is empty".into()),
             Some((place, seq)) if seq > self.kept_from => {
-                let missing = match (self.kept_from, seq - 1) {
-                    (only, last) if only == last => format!("record {only} is missing"),
-                    (first, last) => format!("records {first} to {last} are missing"),
-                };
+                let missing = missing(self.kept_from, seq - 1);
                 self.flaws
                     .insert(0, (place, format!("holds record {seq}: {missing}, and not through retention")));
             }
@@ -254,6 +268,7 @@ impl Walk<'_> {
         self.flaws.sort_by_key(|(place, _)| (place.part.unwrap_or(u64::MAX), place.line));
         self.found.flaws =
             self.flaws.iter().map(|(place, text)| format!("{} {text}.", self.name(*place))).collect();
+        self.found.missed = self.gaps.take();
         self.found.head = format!("record {}, SHA-256 {}", self.seq, self.link.as_str());
         Ok(self.found)
     }
@@ -280,6 +295,7 @@ impl fmt::Display for Verification {
         if let Some((first, rest)) = self.flaws.split_first() {
             writeln!(f, "not verified: {}", printable(first))?;
             rest.iter().try_for_each(|flaw| writeln!(f, "  also, {}", printable(flaw)))?;
+            self.write_missing(f)?;
             return match self.flaws_left_out {
                 0 => Ok(()),
                 more => writeln!(f, "  and {} more", grouped(more)),
@@ -296,9 +312,7 @@ impl fmt::Display for Verification {
             writeln!(f, "  unsigned: anyone who can write the file could have rebuilt the chain")?;
         }
         self.signers.iter().try_for_each(|signer| writeln!(f, "  signed by {}", printable(signer)))?;
-        if self.expired > 0 {
-            writeln!(f, "  retention removed records 1 to {}, as the log itself states", self.expired)?;
-        }
+        self.write_missing(f)?;
         writeln!(f, "  ends at {}", self.head)
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use cellgate_audit::{Attempts, ReadError, Replay, Suggestion};
+use cellgate_audit::{Attempts, Gaps, ReadError, Replay, Suggestion};
 use cellgate_cell::Programs;
 use cellgate_policy_lang::printable;
 
@@ -26,16 +26,18 @@ pub(super) fn suggest(log: &Path) -> Answer {
 fn attempts(log: &Path) -> Result<Attempts, String> {
     let about = |cause: &dyn Display| format!("{}: {}", log.display(), printable(&cause.to_string()));
     let unusable = |cause: &dyn Display| format!("error: {}", about(cause));
-    let mut attempts = Attempts::default();
+    let (mut attempts, mut gaps) = (Attempts::default(), Gaps::default());
     let (mut records, mut damaged, mut first_damage) = (0_u64, 0_u64, None);
     for line in cellgate_audit::read(log).map_err(|error| unusable(&error))? {
         match line {
             Ok(record) => {
                 records += 1;
                 attempts.add(&record);
+                gaps.add(&record);
             }
             Err(error @ ReadError::Malformed { .. }) => {
                 damaged += 1;
+                gaps.pass_damage();
                 first_damage.get_or_insert(error);
             }
             Err(error) => return Err(unusable(&error)),
@@ -46,5 +48,6 @@ fn attempts(log: &Path) -> Result<Attempts, String> {
         Some(error) => eprintln!("warning: {} (lines left out: {damaged})", about(&error)),
         None => {}
     }
+    gaps.take().iter().for_each(|gap| eprintln!("warning: {}", about(gap)));
     Ok(attempts)
 }

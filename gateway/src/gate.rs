@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_audit::{Event, Record};
+use cellgate_audit::NewRecord;
 use cellgate_certs::{Authority, Roots, Trust};
 use cellgate_policy_lang::{Diff, Policy};
 use cellgate_proxy::{Proxy, Settings, Terms};
@@ -173,14 +173,12 @@ impl Gate {
 
     /// Returns how many connections were cut. They are cut even if the order cannot be recorded.
     pub(crate) fn revoke(&self) -> usize {
-        let mut record = Record::new(Event::Approval);
-        record.answer = Some("revoked".into());
-        self.log.log().write(record).map(drop).unwrap_or_default();
+        self.log.log().write(NewRecord::revoked()).map(drop).unwrap_or_default();
         self.proxy.revoke()
     }
 
     pub(crate) fn status(&self) -> CellStatus {
-        let failure = self.log.log().flush().err();
+        let failure = self.log.log().flush().err().or_else(|| self.log.log().obstacle());
         let state = match &failure {
             Some(_) => CellState::Closed,
             None if self.proxy.is_revoked() => CellState::Revoked,

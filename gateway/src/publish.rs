@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_audit::{Event, Record};
 use cellgate_cell::Inbound;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Runtime;
@@ -21,12 +20,6 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
 /// Records a visit to a port. False if it could not.
 pub(crate) type RecordVisit = Arc<dyn Fn(u16) -> bool + Send + Sync>;
-
-pub(crate) fn inbound_record(port: u16) -> Record<'static> {
-    let mut record = Record::new(Event::Inbound);
-    record.port = Some(port);
-    record
-}
 
 pub(crate) struct Published {
     doors: JoinSet<()>,

@@ -11,7 +11,7 @@ use std::os::fd::AsFd;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_audit::{Archive, Event, Log, LogOptions, Record};
+use cellgate_audit::{Archive, Log, LogOptions, NewRecord};
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
 use parking_lot::Mutex;
@@ -22,7 +22,7 @@ use tokio::sync::Notify;
 use self::collector::Collector;
 use self::environment::Endpoint;
 use self::shipper::{Shipment, Shipper};
-use crate::error::{GatewayError, Problem, failed_to};
+use crate::error::{GatewayError, Problem, blocking, failed_to};
 use crate::name::CellName;
 use crate::state::{create_private, state_dir};
 
@@ -52,7 +52,7 @@ impl CellLog {
             (Some(chosen), _) => path::absolute(chosen).map_err(failed_to("find the working directory"))?,
             (None, created) => created.map(|()| archive.folder().join(format!("{}.jsonl", name.as_str())))?,
         };
-        let warnings = add_key(&mut options, archive, state)?.into_iter().collect();
+        let mut warnings: Vec<_> = add_key(&mut options, archive, state)?.into_iter().collect();
         options.settings = policy.log().clone();
         let written = Arc::new(Notify::new());
         let shipper = Arc::clone(&written);
@@ -63,6 +63,7 @@ impl CellLog {
 
         let log = Arc::new(Log::open_with(&path, name.as_str(), options)?);
         refuse_stdio(&path)?;
+        warnings.extend(log.obstacle().map(|full| full.to_string()));
         let hidden = [path.clone(), state.to_owned()].into_iter().chain(log.parts_folder()).collect();
         Ok(Self { log, path, hidden, warnings, state: state.to_owned(), written, shipper: Mutex::default() })
     }
@@ -103,11 +104,7 @@ impl CellLog {
         *self.shipper.lock() =
             shipper.inspect_err(|cause| tell_owner(format_args!("warning: {cause}"))).ok().flatten();
 
-        let mut start = Record::new(Event::Start);
-        start.program = program.map(Into::into);
-        start.machine = machine.map(Into::into);
-        start.version = Some(env!("CARGO_PKG_VERSION").into());
-        self.log.defer(start)?;
+        self.log.defer(NewRecord::start(program, machine))?;
         self.record_policy(policy)
     }
 
@@ -115,20 +112,19 @@ impl CellLog {
     pub(crate) fn record_policy(&self, policy: &Policy) -> Result<(), GatewayError> {
         for source in policy.sources() {
             let file = source.path().map_or(source.name().into(), Path::to_string_lossy);
-            self.log.defer(Record::of_policy(&file, source.text()))?;
+            self.log.defer(NewRecord::policy(&file, source.text()))?;
         }
         Ok(self.log.flush()?)
     }
 
-    /// Writes `stop`, and gives a collector a moment to take the last records. Settle the proxy first.
+    /// Writes `stop`, waits for the disk, and gives a collector a moment to take the last records. Settle the proxy first.
     pub(crate) async fn close(&self, exit: Option<u8>) -> Result<(), GatewayError> {
-        let mut stop = Record::new(Event::Stop);
-        stop.exit = exit;
-        let (stopped, shipper) = (self.log.write(stop), self.shipper.lock().take());
+        let (log, shipper) = (Arc::clone(&self.log), self.shipper.lock().take());
+        let stopped = blocking(move || Ok(log.close(exit)?)).await;
         if let Some(shipper) = shipper {
             shipper.finish(&self.path).await;
         }
-        Ok(stopped.map(drop)?)
+        stopped
     }
 }
 

@@ -18,7 +18,7 @@ use crate::exposure::Exposure;
 use crate::gate::{Adopt, Gate, Plan, Prepared, Start};
 use crate::intake::Intake;
 use crate::machine::Uplink;
-use crate::publish::{Published, RecordVisit, inbound_record};
+use crate::publish::{Published, RecordVisit};
 use crate::trajectory::Trajectory;
 use crate::{Asking, CellName, PairingUrl, PolicySource, own_limits, state_dir, threads};
 
@@ -113,7 +113,8 @@ impl Run {
         prepared.plan.exposure.note_view(cell.view());
         own_limits::adjust()?;
         let log = Arc::clone(prepared.log.log());
-        let record: RecordVisit = Arc::new(move |port| log.write(inbound_record(port)).is_ok());
+        let record: RecordVisit =
+            Arc::new(move |port| log.write(cellgate_audit::NewRecord::inbound(port)).is_ok());
         let published =
             Published::open(prepared.terms.policy.cell().publish(), &cell.inbound(), &record, &runtime)?;
 

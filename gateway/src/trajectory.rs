@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use cellgate_audit::{Event, Log, Record};
-use cellgate_cell::{Activity, Cell};
+use cellgate_audit::{ExecChange, FileChange, Log, NewRecord, Process};
+use cellgate_cell::{Activity, ActivityKind, Cell};
 use cellgate_policy_lang::Policy;
 use cellgate_proxy::Proxy;
 
@@ -35,18 +35,28 @@ impl Trajectory {
         }
     }
 
-    pub(crate) fn record(&self, activity: &Activity) -> Record<'static> {
+    pub(crate) fn record(&self, activity: &Activity) -> NewRecord<'static> {
         let masked = |text: &String| self.masked(text);
-        let mut record = Record::new(if activity.kind.is_about_files() { Event::File } else { Event::Exec });
-        record.change = Some(activity.kind.verb().into());
-        record.program = activity.program.as_ref().map(masked);
-        record.script = activity.script.as_ref().map(masked);
-        record.launchers = activity.launchers.iter().map(masked).collect();
-        record.arguments = activity.arguments.iter().map(masked).collect();
-        record.file = activity.file.as_ref().map(masked);
-        record.detail = activity.note.as_ref().map(masked);
-        (record.pid, record.exit) = (activity.pid, activity.exit);
-        record
+        let process = Process {
+            program: activity.program.as_ref().map(masked),
+            script: activity.script.as_ref().map(masked),
+            launchers: activity.launchers.iter().map(masked).collect(),
+            pid: activity.pid,
+            arguments: activity.arguments.iter().map(masked).collect(),
+        };
+        let detail = activity.note.as_ref().map(masked);
+        let change = match activity.kind {
+            ActivityKind::Started => return NewRecord::exec(ExecChange::Started, process, detail),
+            ActivityKind::Refused => return NewRecord::exec(ExecChange::Refused, process, detail),
+            ActivityKind::Ended => return NewRecord::exec(ExecChange::Ended(activity.exit), process, detail),
+            ActivityKind::MissedPrograms => return NewRecord::missed_programs(detail.unwrap_or_default()),
+            ActivityKind::MissedFiles => return NewRecord::missed_files(detail.unwrap_or_default()),
+            ActivityKind::Created => FileChange::Created,
+            ActivityKind::Changed => FileChange::Changed,
+            ActivityKind::Removed => FileChange::Removed,
+            ActivityKind::Read => FileChange::Read,
+        };
+        NewRecord::file(change, activity.file.as_ref().map(masked).unwrap_or_default(), process, detail)
     }
 
     /// The owner may have typed a real key into the command, and a placeholder would pass for one.

@@ -157,7 +157,76 @@ async fn following_picks_up_new_records_and_new_logs(lab: Lab) {
     follower.wait().unwrap();
 }
 
+async fn a_flood_stops_the_traffic_and_erases_nothing(lab: Lab) {
+    let api = lab.https(443).await;
+    lab.policy(&(allow(WITH_KEY) + "[log]\nrotate_at = '4 KiB'\nmax_size = '128 KiB'"));
+    let cell = Cell::start(lab.cellgate(&["run", "--policy", "policy.toml", "--name", "flood", "--"]));
+    assert_eq!(cell.fetch("GET https://other.test/").await.verdict(), "403 host_not_allowed");
+
+    let (mut connection, mut verdicts) = (cell.connect("https://api.test/", Http::V1).await, Vec::new());
+    for _ in 0..300 {
+        verdicts.push(connection.fetch("GET https://api.test/").await.verdict());
+        if verdicts.last().unwrap() != "200" {
+            break;
+        }
+    }
+    drop(connection);
+    let run = cell.finish();
+
+    assert_eq!((verdicts.pop().unwrap().as_str(), api.seen().len()), ("503 log_unavailable", verdicts.len()));
+    assert_eq!(run.stderr.matches("has reached [log] max_size").count(), 1, "{run:?}");
+    assert_says(&log(&lab, &["summary", "flood"]), 0, &format!("{} allowed, 1 denied", verdicts.len()));
+    assert_every_reader_says(&lab, "flood", "records are missing, as record");
+}
+
+async fn a_flood_of_files_leaves_the_traffic_alone(lab: Lab) {
+    lab.https(443).await;
+    lab.policy(&(allow(WITH_KEY) + "[log]\nmax_size = '16 KiB'\nmax_trajectory_size = '32 KiB'"));
+    let cell = Cell::start(lab.cellgate(&["run", "--policy", "policy.toml", "--name", "files", "--"]));
+
+    cell.sh("seq 1000 | xargs mkdir");
+
+    assert_eq!(cell.fetch("GET https://api.test/").await.verdict(), "200");
+    cell.finish().ok();
+    assert_eq!(log(&lab, &["show", "files"]).stdout.matches("files have no record").count(), 1);
+    assert_every_reader_says(&lab, "files", "files have no record");
+}
+
+async fn every_reader_says_that_parts_were_removed(lab: Lab) {
+    lab.policy("[log]\nrotate_at = '4 KiB'\nkeep_parts = 1");
+    let cell = Cell::start(lab.cellgate(&["run", "--policy", "policy.toml", "--name", "short", "--"]));
+    for _ in 0..40 {
+        cell.fetch("GET http://other.test/").await;
+    }
+    cell.finish();
+
+    assert_every_reader_says(&lab, "short", "records 1 to ");
+}
+
+#[track_caller]
+fn assert_every_reader_says(lab: &Lab, cell: &str, text: &str) {
+    let file = format!("../home/.local/state/cellgate/logs/{cell}.jsonl");
+    for command in [
+        "log show --host unrelated.test",
+        "log summary",
+        "log summary --json",
+        "log export --format csv --denied",
+        "log export --format ocsf",
+        "log verify",
+        "policy suggest",
+        "policy replay policy.toml",
+    ] {
+        let run = Finished::of(lab.cellgate(&command.split(' ').collect::<Vec<_>>()).arg(&file));
+        assert!(run.stdout.contains(text) || run.stderr.contains(text), "{command}: {run:#?}");
+    }
+    log(lab, &["report", "--out", "report.html", "--denied", &file]).ok();
+    assert!(fs::read_to_string(lab.path("work/report.html")).unwrap().contains(text));
+}
+
 cellgate_lab::tests![
+    a_flood_stops_the_traffic_and_erases_nothing,
+    a_flood_of_files_leaves_the_traffic_alone,
+    every_reader_says_that_parts_were_removed,
     it_verifies_here_and_with_the_public_key_elsewhere,
     without_a_state_directory_it_is_unsigned_and_says_so,
     rotated_parts_are_as_far_from_the_cell_as_the_log,

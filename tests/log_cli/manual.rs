@@ -32,7 +32,7 @@ fn every_command_in_the_review_prints_what_it_shows() {
 
 #[test]
 fn it_names_every_field_and_setting() {
-    let source = include_str!("../../audit/src/record.rs");
+    let source = include_str!("../../audit/src/record/mod.rs");
     let fields = source.lines().filter_map(|line| Some(line.strip_prefix("    pub ")?.split_once(": ")?.0));
     let schema: Value = serde_json::from_str(JSON_SCHEMA).unwrap();
     let settings = schema["definitions"]["log"]["properties"].as_object().unwrap().keys().map(String::as_str);

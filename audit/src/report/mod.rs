@@ -18,8 +18,8 @@ use serde_json::{Value, json};
 use self::remedy::Remedy;
 use self::timeline::Timeline;
 use self::trajectory::Trajectory;
-use crate::review::{Records, ReviewError, Tone};
-use crate::summary::{Finding, Sign, Summary, Tally};
+use crate::review::{Records, ReviewError, Sign, Tone};
+use crate::summary::{Finding, Summary, Tally};
 use crate::verify::{Trust, Verification};
 
 const BODY: &str = include_str!("page/body.html");
@@ -109,6 +109,7 @@ impl Report {
             "version": env!("CARGO_PKG_VERSION"),
             "counts": summary.counts,
             "damaged_lines": summary.damaged_lines,
+            "missing": summary.missing.iter().take(MOST_ROWS).collect::<Vec<_>>(),
             "merged": summary.merged,
             "left_out": findings.len() - shown.len(),
             "findings": shown,

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use cellgate_policy_lang::{Attempt, Caller, Origin, Program, Proposal, Request, Target};
 use serde::Serialize;
 
+use crate::review::Sign;
 use crate::suggest::obstacle;
-use crate::summary::{Class, Group, Sign};
+use crate::summary::{Class, Group};
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]

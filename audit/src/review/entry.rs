@@ -8,7 +8,7 @@ use cellgate_policy_lang::Reason;
 use serde::Deserialize;
 
 use super::Moment;
-use crate::reader::{self, ReadError};
+use crate::parse::{self, ReadError};
 use crate::{Decision, Event};
 
 /// Serde borrows a `Cow` only where it is not inside another type.
@@ -69,7 +69,7 @@ pub(crate) struct Entry<'a> {
 
 impl<'a> Entry<'a> {
     pub(crate) fn parse(text: &'a [u8], line: u64) -> Result<Self, ReadError> {
-        reader::parse(text, line, |entry: &Self| entry.v)
+        parse::parse(text, line, |entry: &Self| entry.v)
     }
 
     /// What a rule's `programs` would name.
@@ -78,7 +78,7 @@ impl<'a> Entry<'a> {
     }
 
     pub(crate) fn is_traffic(&self) -> bool {
-        matches!(self.event, Event::Connection | Event::Request | Event::Datagram)
+        matches!(self.event, Event::Connection | Event::Request | Event::Datagram) && self.decision.is_some()
     }
 
     /// Whether an `outcome` will answer it.

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use cellgate_policy_lang::printable;
 
 use super::{Entry, Filter, Unanswered};
+use crate::gaps::Gaps;
 use crate::lines::Lines;
-use crate::reader::{self, ReadError};
+use crate::parse::{self, ReadError};
 
 /// Why a review stopped.
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +42,7 @@ struct Source {
     path: PathBuf,
     lines: Lines,
     records: u64,
+    gaps: Gaps,
     damaged: u64,
     first_damage: Option<ReadError>,
     holds_other_text: bool,
@@ -69,20 +71,27 @@ impl Records {
             let path = log.to_owned();
             let lines = Lines::open(log, self.follows)
                 .map_err(|cause| ReviewError::Log { path: path.clone(), cause: cause.into() })?;
-            let (records, damaged, first_damage, holds_other_text) = Default::default();
-            self.sources.push(Source { path, lines, records, damaged, first_damage, holds_other_text });
+            let (records, gaps, damaged, first_damage, holds_other_text) = Default::default();
+            self.sources.push(Source { path, lines, records, gaps, damaged, first_damage, holds_other_text });
         }
         Ok(())
     }
 
-    /// A line for each log in which damaged lines were passed over since the last call.
+    /// A line for each log's damaged lines, and for each gap in its records, found since the last call.
     pub fn take_warnings(&mut self) -> Vec<String> {
         let warnings = self.sources.iter_mut().filter_map(|source| {
             let (first, count) = (source.first_damage.take()?, std::mem::take(&mut source.damaged));
             let warning = format!("{}: {first} (lines left out: {count})", source.path.display());
             Some(printable(&warning).into_owned())
         });
-        warnings.collect()
+        [warnings.collect(), self.take_gaps()].concat()
+    }
+
+    pub(crate) fn take_gaps(&mut self) -> Vec<String> {
+        let gaps = self.sources.iter_mut().flat_map(|Source { path, gaps, .. }| {
+            gaps.take().into_iter().map(|gap| format!("{}: {gap}", printable(&path.to_string_lossy())))
+        });
+        gaps.collect()
     }
 
     pub(crate) fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
@@ -108,13 +117,16 @@ impl Records {
             match Entry::parse(line, source.lines.number()) {
                 Ok(entry) => {
                     source.records += 1;
+                    source.gaps.follow(entry.seq);
+                    source.gaps.note(entry.seq, entry.change.as_deref(), entry.detail.as_deref());
                     let seen = Seen { log, line, entry };
                     if passes(&self.filter, &mut self.passed, &seen) {
                         take(&seen)?;
                     }
                 }
                 Err(damage @ ReadError::Malformed { .. }) => {
-                    source.holds_other_text |= !reader::is_torn(line) || line.ends_with(b"}");
+                    source.holds_other_text |= !parse::is_torn(line) || line.ends_with(b"}");
+                    source.gaps.pass_damage();
                     source.damaged += 1;
                     source.first_damage.get_or_insert(damage);
                 }

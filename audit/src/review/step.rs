@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::Entry;
-use crate::summary::Sign;
+use super::{Entry, Sign};
+use crate::record::MISSED;
 use crate::text::{clipped, counted, endpoint, size};
 use crate::{Decision, Event};
 
@@ -60,7 +60,7 @@ impl Tone {
             _ if entry.is_refused_program() => Self::Denied,
             (Some(Decision::Deny), _) => Self::Denied,
             (Some(Decision::Error), _) => Self::Failed,
-            _ if entry.change.as_deref() == Some("missed") => Self::Failed,
+            _ if entry.change.as_deref() == Some(MISSED) => Self::Failed,
             (_, Event::Connection | Event::Request | Event::Outcome) => Self::Allowed,
             (_, Event::Start | Event::Policy | Event::Approval | Event::Stop) => Self::Life,
             _ => Self::Activity,
@@ -74,6 +74,7 @@ fn words<'a>(entry: &'a Entry<'_>) -> (&'a str, Option<String>, Option<String>) 
     let detail = || entry.detail.as_deref().map(str::to_owned);
     let exit = entry.exit.map(|status| format!("exit {status}"));
     match entry.event {
+        _ if entry.change.as_deref() == Some(MISSED) => (MISSED, None, detail()),
         Event::Start => {
             ("start", labelled("cell", Some(&entry.cell)), labelled("on", entry.machine.as_deref()))
         }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use cellgate_policy_lang::Reason;
 use serde::Serialize;
 
-use super::signs::{Bursts, Sign};
+use super::bursts::Bursts;
 use crate::Decision;
-use crate::review::{Entry, Moment};
+use crate::review::{Entry, Moment, Sign};
 use crate::text::clipped;
 
 /// Each shelf holds this many groups. Beyond that, counts stay exact and names are given up.

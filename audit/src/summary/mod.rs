@@ -1,7 +1,7 @@
 //! `log summary`: what was refused, which secret went where, and what is new.
 
+mod bursts;
 mod group;
-mod signs;
 mod tally;
 mod text;
 
@@ -14,9 +14,8 @@ use cellgate_policy_lang::Reason;
 use serde::Serialize;
 
 pub(crate) use self::group::{Class, Group};
-pub(crate) use self::signs::Sign;
 pub(crate) use self::tally::{Counts, Tally};
-use crate::review::{Moment, Records, ReviewError};
+use crate::review::{Moment, Records, ReviewError, Sign};
 use crate::text::{grouped, inert_json};
 
 /// Displays as tables of the leading rows, or with `{:#}` of all.
@@ -25,6 +24,8 @@ pub struct Summary {
     #[serde(flatten)]
     pub(crate) counts: Counts,
     pub(crate) damaged_lines: u64,
+    /// A sentence for each place where a log lacks records, which the counts therefore lack too.
+    pub(crate) missing: Vec<String>,
     /// Whether there were too many groups to keep every name.
     pub(crate) merged: bool,
     pub(crate) cells: BTreeMap<Arc<str>, Counts>,

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use cellgate_policy_lang::Reason;
 use serde::Serialize;
 
+use super::bursts::Bursts;
 use super::group::{Class, Group, Groups, OTHERS};
-use super::signs::{Bursts, Sign};
 use super::{Summary, host_traffic, rank, secret_uses};
 use crate::Decision;
-use crate::review::{Entry, Moment, Records, Seen, Unanswered};
+use crate::review::{Entry, Moment, Records, Seen, Sign, Unanswered};
 use crate::text::clipped;
 
 const MOST_CELLS: usize = 50_000;
@@ -95,7 +95,7 @@ impl Tally {
         index
     }
 
-    pub(crate) fn finish(self, records: &Records) -> Summary {
+    pub(crate) fn finish(self, records: &mut Records) -> Summary {
         let (mut groups, mut families) = (self.groups.all, BTreeMap::new());
         let (mut routes, mut failures) = (Vec::new(), Vec::new());
         routes.extend(groups.extract_if(.., |group| group.class == Class::Allowed));
@@ -116,6 +116,7 @@ impl Tally {
         Summary {
             counts: self.counts,
             damaged_lines: records.damaged_lines(),
+            missing: records.take_gaps(),
             merged: self.groups.has_merged,
             cells: self.cells.into_iter().collect(),
             secrets: secret_uses(&routes),

@@ -12,7 +12,8 @@ const FINDING: [&str; 7] = ["COUNT", "PROGRAM", "HOST", "REASON", "FIRST", "LAST
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some((first, last)) = self.counts.first.zip(self.counts.last) else {
-            return writeln!(f, "No records.");
+            writeln!(f, "No records.")?;
+            return self.write_missing(f);
         };
         let (records, cells) =
             (counted(self.counts.records, "record"), counted(self.cells.len() as u64, "cell"));
@@ -20,6 +21,7 @@ impl fmt::Display for Summary {
         let [allowed, denied, failed] =
             [self.counts.allowed, self.counts.denied, self.counts.failed].map(grouped);
         writeln!(f, "{allowed} allowed, {denied} denied, {failed} failed")?;
+        self.write_missing(f)?;
 
         let findings = self.findings();
         for (class, title) in [
@@ -59,6 +61,15 @@ impl fmt::Display for Summary {
 }
 
 impl Summary {
+    fn write_missing(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = if f.alternate() { usize::MAX } else { LEADING_ROWS };
+        if !self.missing.is_empty() {
+            writeln!(f, "\nThe counts are not complete")?;
+        }
+        self.missing.iter().take(rows).try_for_each(|gap| writeln!(f, "  {gap}"))?;
+        write_left_out(f, self.missing.len().saturating_sub(rows) as u64)
+    }
+
     fn row(&self, finding: &Finding) -> [String; 7] {
         let group = &finding.group;
         let cells = match group.cells.as_slice() {
@@ -103,6 +114,10 @@ fn table<K: PartialEq, const N: usize>(
     }
     writeln!(f, "\n{title}")?;
     shown.iter().try_for_each(|row| writeln!(f, "  {}", columns.line(row)))?;
+    write_left_out(f, left_out)
+}
+
+fn write_left_out(f: &mut fmt::Formatter<'_>, left_out: u64) -> fmt::Result {
     if left_out > 0 {
         writeln!(f, "  and {} more, which --all shows", grouped(left_out))?;
     }

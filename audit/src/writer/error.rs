@@ -28,6 +28,20 @@ pub(super) enum Problem {
     StrayParts(PathBuf),
     #[error("cannot be written: {0}. No traffic passes without its record: make room, and start again")]
     Unwritable(Arc<io::Error>),
+    #[error(
+        "has reached [log] max_size, {}. No traffic passes without its record: raise max_size, or move the log \
+         and its .parts folder away, and start again",
+        crate::text::size(*.0)
+    )]
+    Full(u64),
+    #[error("has parts that cannot be rotated, compressed or removed for now: {0}. No record is lost")]
+    Untidy(Arc<io::Error>),
+}
+
+impl Problem {
+    pub(super) fn unwritable(cause: io::Error) -> Self {
+        Self::Unwritable(Arc::new(cause))
+    }
 }
 
 impl From<io::Error> for Problem {

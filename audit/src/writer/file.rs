@@ -1,121 +1,105 @@
-//! The live file: its lock, where its chain left off, and its rotation.
+//! The live file: its lock, and its rotation.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind, Seek, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::error::Problem;
-use crate::chain::{Chained, Link};
+use super::resume::LastLine;
 use crate::lines::Position;
-use crate::parts::{self, Parts, WITHOUT_WAITING};
-use crate::reader::{self, LONGEST_LINE, ReadError};
+use crate::parts::{Content, Parts, WITHOUT_WAITING};
 
 #[derive(Clone, Copy)]
 pub(super) struct Rotation {
     pub(super) at: u64,
-    pub(super) keep: u64,
     /// A cell is kept from a file outside the state directory by a mount, which a new file would not be under.
     pub(super) keeps_inode: bool,
 }
 
 pub(super) struct LiveFile {
-    file: File,
-    parts: Parts,
+    pub(super) file: Arc<File>,
+    pub(super) parts: Parts,
     pub(super) end: Position,
     rotation: Option<Rotation>,
+    unsynced: Unsynced,
 }
 
-/// Where the chain in a file left off.
-pub(super) struct LastLine {
-    pub(super) seq: u64,
-    pub(super) link: Link,
-    pub(super) lacks_newline: bool,
+/// What has reached the kernel, and perhaps not the disk.
+#[derive(Default)]
+pub(super) struct Unsynced {
+    pub(super) files: Vec<Arc<File>>,
+    /// Folders in which a name is new.
+    pub(super) folders: Vec<PathBuf>,
 }
 
 impl LiveFile {
     pub(super) fn open(path: &Path, rotation: Option<Rotation>) -> Result<(Self, LastLine), Problem> {
         let (file, parts) = (locked(path)?, Parts::of(path));
-        let mut last = LastLine::of(&file)?;
-        let is_empty = file.metadata()?.len() == 0;
+        let live = Content::plain(file.try_clone()?);
+        let (mut last, is_empty) = (LastLine::of(&live)?, live.length()? == 0);
         let newest = parts.numbers()?.pop().filter(|_| rotation.is_some() || !is_empty);
-        if let Some(newest) = newest {
-            // A crash may have come just before rotation emptied the file, or just after.
-            let part = parts::open_to_read(&parts.path(newest))?;
-            if parts.begins_like(newest, &parts::head(path)?)?
-                && part.metadata()?.len() == file.metadata()?.len()
-            {
-                file.set_len(0)?;
-            } else if is_empty {
-                last = LastLine { lacks_newline: false, ..LastLine::of(&part)? };
-            }
+        // A crash may have come just before rotation emptied the file, or just after.
+        if let Some(newest) = newest.filter(|_| is_empty) {
+            let part = parts.open(newest)?.ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+            last = LastLine { lacks_newline: false, ..LastLine::of(&part)? };
+        } else if let Some(newest) = newest
+            && let Some(part) = Content::open(&parts.plain_path(newest))?
+            && (part.head()?, part.length()?) == (live.head()?, live.length()?)
+        {
+            file.set_len(0)?;
         }
         if rotation.is_some_and(|rotation| rotation.keeps_inode) {
             // Made now, since only what exists can be hidden from the cell.
-            create_folder(&parts)?;
+            parts.create_folder()?;
             if !parts.folder.symlink_metadata()?.is_dir() || parts.listed()?.pop() > newest.or(Some(1)) {
                 return Err(Problem::StrayParts(parts.folder));
             }
         }
-        let end = Position { part: newest.unwrap_or(0) + 1, offset: file.metadata()?.len() };
-        Ok((Self { file, parts, end, rotation }, last))
+        let end = Position { part: newest.unwrap_or(0) + 1, offset: live.length()? };
+        let folders = parts.live.parent().filter(|_| is_empty).map(Path::to_owned).into_iter().collect();
+        let unsynced = Unsynced { files: Vec::new(), folders };
+        Ok((Self { file: Arc::new(file), parts, end, rotation, unsynced }, last))
     }
 
-    pub(super) fn append(&mut self, text: &[u8], sync: bool) -> io::Result<()> {
+    pub(super) fn append(&mut self, text: &[u8]) -> io::Result<()> {
         self.file.write_all(text)?;
         self.end.offset += text.len() as u64;
-        if sync { self.file.sync_data() } else { Ok(()) }
+        Ok(())
     }
 
-    /// Puts the file's name on the disk, as `sync` does its content.
-    pub(super) fn sync_name(&self) -> io::Result<()> {
-        self.parts.live.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    pub(super) fn take_unsynced(&mut self) -> Unsynced {
+        self.unsynced.files.push(Arc::clone(&self.file));
+        std::mem::take(&mut self.unsynced)
     }
 
-    pub(super) fn is_full_with(&self, backlog: usize) -> bool {
-        self.rotation.is_some_and(|rotation| self.end.offset + backlog as u64 >= rotation.at)
+    /// How the file is to be rotated, if it is full with `backlog` more bytes.
+    pub(super) fn due_rotation(&self, backlog: usize) -> Option<Rotation> {
+        self.rotation.filter(|rotation| self.end.offset + backlog as u64 >= rotation.at)
     }
 
-    /// Makes the content the next part. Gives the first `seq` that will remain after [`Self::expire`].
-    pub(super) fn rotate(&mut self, sync: bool) -> io::Result<Option<u64>> {
-        create_folder(&self.parts)?;
-        let part = self.parts.path(self.end.part);
-        if self.rotation.is_some_and(|rotation| rotation.keeps_inode) {
-            self.copy_to(&part)?;
-            self.file.set_len(0)?;
-        } else {
-            fs::rename(&self.parts.live, part)?;
-            self.file = locked(&self.parts.live).map_err(io::Error::other)?;
-        }
-        if sync {
-            File::open(&self.parts.folder)?.sync_all()?;
-            self.sync_name()?;
-        }
+    /// Makes the file itself the next part.
+    pub(super) fn rotate_by_rename(&mut self) -> io::Result<()> {
+        self.parts.create_folder()?;
+        fs::rename(&self.parts.live, self.parts.plain_path(self.end.part))?;
+        let next = Arc::new(locked(&self.parts.live).map_err(io::Error::other)?);
+        self.unsynced.files.push(std::mem::replace(&mut self.file, next));
+        self.begin_next_part();
+        Ok(())
+    }
+
+    /// Empties the file, once `part` holds all of it under the next part's name.
+    pub(super) fn rotate_into(&mut self, part: File) -> io::Result<()> {
+        self.file.set_len(0)?;
+        self.unsynced.files.push(Arc::new(part));
+        self.begin_next_part();
+        Ok(())
+    }
+
+    fn begin_next_part(&mut self) {
         self.end = Position { part: self.end.part + 1, offset: 0 };
-        match self.oldest_kept() {
-            ..=1 => Ok(None),
-            oldest => Ok(parts::first_seq(&parts::head(&self.parts.path(oldest))?)),
-        }
-    }
-
-    /// Removes the parts beyond those to keep, once the record that says so is on the disk.
-    pub(super) fn expire(&self) -> io::Result<()> {
-        self.file.sync_data()?;
-        let expired = self.parts.listed()?.into_iter().take_while(|&number| number < self.oldest_kept());
-        expired.map(|number| self.parts.path(number)).try_for_each(fs::remove_file)
-    }
-
-    fn oldest_kept(&self) -> u64 {
-        self.rotation.map_or(0, |rotation| self.end.part.saturating_sub(rotation.keep))
-    }
-
-    fn copy_to(&mut self, part: &Path) -> io::Result<()> {
-        let mut draft = tempfile::NamedTempFile::new_in(&self.parts.folder)?;
-        self.file.rewind()?;
-        io::copy(&mut self.file, draft.as_file_mut())?;
-        draft.as_file().sync_data()?;
-        draft.persist(part)?;
-        File::open(&self.parts.folder)?.sync_all()
+        self.unsynced.folders = self.parts.folder.ancestors().take(2).map(Path::to_owned).collect();
     }
 }
 
@@ -135,48 +119,4 @@ fn locked(path: &Path) -> Result<File, Problem> {
         return Err(Problem::InUse);
     }
     Ok(file)
-}
-
-fn create_folder(parts: &Parts) -> io::Result<()> {
-    match DirBuilder::new().mode(0o700).create(&parts.folder) {
-        Err(cause) if cause.kind() == ErrorKind::AlreadyExists => Ok(()),
-        created => created,
-    }
-}
-
-impl LastLine {
-    /// A line torn by a crash stays, and is chained like any other.
-    fn of(file: &File) -> Result<Self, Problem> {
-        let end = read_end(file)?;
-        let mut last = Self { seq: 0, link: Link::FIRST, lacks_newline: false };
-        if end.is_empty() {
-            return Ok(last);
-        }
-        last.lacks_newline = !end.ends_with(b"\n");
-        let text = end.strip_suffix(b"\n").unwrap_or(&end);
-        let mut lines = text.rsplit(|&byte| byte == b'\n').peekable();
-        last.link = Link::after(lines.peek().unwrap_or(&text));
-        for line in lines {
-            match Chained::parse(line, 0) {
-                Ok(record) => return Ok(Self { seq: record.seq, ..last }),
-                Err(ReadError::TooNew { version, .. }) => return Err(Problem::TooNew(version)),
-                Err(_) if reader::is_torn(line) => {}
-                Err(_) => return Err(Problem::Foreign),
-            }
-        }
-        // Only torn lines. The first may still say which record it was to be; a file of zeros is not a log.
-        if !end.starts_with(b"{") {
-            return Err(Problem::Foreign);
-        }
-        Ok(Self { seq: parts::first_seq(&end).map_or(0, |seq| seq.saturating_sub(1)), ..last })
-    }
-}
-
-/// Enough of a file's end to hold a torn line and the record before it.
-pub(crate) fn read_end(file: &File) -> io::Result<Vec<u8>> {
-    let length = file.metadata()?.len();
-    let start = length.saturating_sub(2 * LONGEST_LINE);
-    let mut end = vec![0; usize::try_from(length - start).map_err(io::Error::other)?];
-    file.read_exact_at(&mut end, start)?;
-    Ok(end)
 }

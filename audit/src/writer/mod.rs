@@ -1,30 +1,41 @@
-//! Appending to a log.
+//! Appending to a log. A caller's thread only chains and writes; `sync` and `tidy` do the rest on theirs.
 
 mod error;
 mod file;
+mod resume;
+mod retention;
+mod room;
+mod shared;
+mod sync;
 mod tail;
+mod tidy;
+mod worker;
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use cellgate_policy_lang::LogSettings;
 use parking_lot::Mutex;
 
 pub use self::error::LogError;
 use self::error::Problem;
-pub(crate) use self::file::read_end;
 use self::file::{LiveFile, Rotation};
+use self::retention::Retention;
+use self::room::{Room, Share};
+pub use self::shared::Observer;
+use self::shared::Shared;
 use self::tail::{Tail, Terms};
 use crate::archive::Archive;
 use crate::key::SigningKey;
 use crate::lines::Position;
 use crate::parts::Parts;
-use crate::record::Record;
+use crate::record::NewRecord;
 
 /// Deferred records are written once they fill this much.
-const LARGEST_BACKLOG: usize = 1 << 16;
-const USUAL_PART: u64 = 64 << 20;
+const MAX_BACKLOG: usize = 1 << 16;
+/// A batch is written in pieces of this size, and between them a decision gets its turn.
+const MAX_BATCH: usize = 1 << 18;
 
 /// Proof that a record has reached the kernel, so that it outlives this process.
 #[derive(Debug)]
@@ -48,9 +59,6 @@ impl Deferred {
     }
 }
 
-/// Told each time that records reach the file, and once if that fails. It must not block.
-pub type Observer = Box<dyn Fn(Result<(), &LogError>) + Send + Sync>;
-
 /// How a log is kept. By default it is unsigned, and is neither rotated nor removed.
 #[derive(Default)]
 #[non_exhaustive]
@@ -68,11 +76,7 @@ pub struct LogOptions {
 }
 
 /// One cell's log, locked against other writers while it is open.
-pub struct Log {
-    path: PathBuf,
-    observer: Option<Observer>,
-    tail: Mutex<Tail>,
-}
+pub struct Log(Arc<Shared>);
 
 impl Log {
     /// Creates the file for its owner alone, or continues the chain that it holds.
@@ -83,87 +87,164 @@ impl Log {
     /// The same, with checkpoints and rotation as `options` say.
     pub fn open_with(path: &Path, cell: &str, options: LogOptions) -> Result<Self, LogError> {
         let LogOptions { key, archive, settings, is_archived, observer } = options;
-        let rotation = settings.rotate_at().or(is_archived.then_some(USUAL_PART));
-        let rotation =
-            rotation.map(|at| Rotation { at, keep: settings.keep_parts().into(), keeps_inode: !is_archived });
+        let rotate_at = settings.rotate_at().or(is_archived.then(|| settings.usual_part_size()));
         let keep_days = settings.keep_days().filter(|_| is_archived);
-        let terms = Terms { cell: cell.to_owned(), key, keep_days, sync: settings.sync() };
-        let opened = LiveFile::open(path, rotation).and_then(|(file, last)| {
-            if terms.sync {
-                file.sync_name()?;
-            }
+        let retention = Retention { keep_parts: settings.keep_parts(), keep_days };
+        let window = rotate_at.zip(retention.keep_parts).map(|(at, parts)| at.saturating_mul(parts.into()));
+        let open = || {
+            let (file, last) =
+                LiveFile::open(path, rotate_at.map(|at| Rotation { at, keeps_inode: !is_archived }))?;
+            let parts = file.parts.clone();
             let continued = archive.filter(|_| last.seq > 0).map(|archive| (archive, last.link));
-            Ok(Tail::new(file, &last, terms, continued))
-        });
-        let tail = opened.map_err(|problem| LogError { path: path.to_owned(), problem })?;
-        Ok(Self { path: path.to_owned(), observer, tail: Mutex::new(tail) })
+            let terms = Terms { cell: cell.to_owned(), key, keep_days, continued };
+            let tail = Mutex::new(Tail::new(file, &last, terms, Room::new(&settings, window))?);
+            let (awaits_sync, awaits_tidying, is_dropped, tidying, synced) = Default::default();
+            let (path, waits_for_disk) = (path.to_owned(), settings.sync());
+            let log = Shared {
+                path,
+                observer,
+                retention,
+                waits_for_disk,
+                awaits_sync,
+                awaits_tidying,
+                is_dropped,
+                tidying,
+                synced,
+                tail,
+            };
+            // Now, so that `start` states it and the first decision has the room. Tidying reports a failure.
+            tidy::plan_removal(&log, &parts).ok();
+            Ok(Self(Arc::new(log)))
+        };
+        open().map_err(|problem| LogError { path: path.to_owned(), problem })
     }
 
     /// Writes a record now, after any that were deferred.
-    pub fn write(&self, record: Record<'_>) -> Result<Written, LogError> {
-        self.with_tail(|tail| {
-            tail.append(record)?;
-            tail.flush()?;
-            Ok(Written(tail.seq))
-        })
+    pub fn write<'a>(&self, record: impl Into<NewRecord<'a>>) -> Result<Written, LogError> {
+        let seq = self.with_tail(|tail| {
+            let seq = tail.append(record.into())?;
+            tail.flush().map_err(Problem::unwritable)?;
+            Ok(seq.unwrap_or(tail.seq))
+        })?;
+        self.written(seq)
+    }
+
+    /// Writes a burst of `exec` or `file` records, with one system call for each 256 KiB of them.
+    /// Those past the trajectory's share are left out, which is no error.
+    pub fn write_batch<'a>(&self, records: impl IntoIterator<Item = NewRecord<'a>>) -> Result<(), LogError> {
+        // Making a record can be slow, so it is not done under the lock.
+        let mut records = records.into_iter().collect::<Vec<_>>().into_iter();
+        while records.len() > 0 {
+            self.with_tail(|tail| {
+                while tail.backlog.len() < MAX_BATCH
+                    && let Some(record) = records.next()
+                {
+                    tail.append(record)?;
+                }
+                tail.flush().map_err(Problem::unwritable)
+            })?;
+        }
+        Ok(())
     }
 
     /// Gives a record its place in the chain, and leaves the system call to whoever next writes.
-    pub fn defer(&self, record: Record<'_>) -> Result<Deferred, LogError> {
+    pub fn defer<'a>(&self, record: impl Into<NewRecord<'a>>) -> Result<Deferred, LogError> {
         self.with_tail(|tail| {
-            tail.append(record)?;
-            if tail.backlog.len() >= LARGEST_BACKLOG {
-                tail.flush()?;
+            let seq = tail.append(record.into())?;
+            if tail.backlog.len() >= MAX_BACKLOG {
+                tail.flush().map_err(Problem::unwritable)?;
             }
-            Ok(Deferred(tail.seq))
+            Ok(Deferred(seq.unwrap_or(tail.seq)))
         })
     }
 
     /// Writes the deferred records, unless this one is in the file already.
     pub fn commit(&self, record: &Deferred) -> Result<Written, LogError> {
         self.with_tail(|tail| {
-            if tail.written < record.0 {
-                tail.flush()?;
-            }
-            Ok(Written(record.0))
-        })
+            if tail.written < record.0 { tail.flush().map_err(Problem::unwritable) } else { Ok(()) }
+        })?;
+        self.written(record.0)
     }
 
     /// Writes the deferred records. Fails if any earlier write did.
     pub fn flush(&self) -> Result<(), LogError> {
-        self.with_tail(Tail::flush)
+        let seq = self.with_tail(|tail| tail.flush().map(|()| tail.written).map_err(Problem::unwritable))?;
+        self.written(seq).map(drop)
+    }
+
+    /// Blocks until every record is on the disk, and every part is compressed or removed as it should be.
+    pub fn settle(&self) -> Result<(), LogError> {
+        self.flush()?;
+        tidy::now(&self.0);
+        sync::through(&self.0, self.with_tail(|tail| Ok(tail.written))?)
+    }
+
+    /// Writes `stop`, and settles. It blocks, since the process may end as soon as it returns.
+    pub fn close(&self, exit: Option<u8>) -> Result<(), LogError> {
+        if self.parts_folder().is_some() {
+            // So that `stop` can state what is to be removed.
+            self.settle()?;
+        }
+        self.write(NewRecord::stop(exit))?;
+        self.settle()
+    }
+
+    /// Why no decision can be recorded at present.
+    pub fn obstacle(&self) -> Option<LogError> {
+        let tail = self.0.tail.lock();
+        let full = (!tail.room.admits(Share::Decisions)).then_some(Problem::Full(tail.room.max_decisions));
+        tail.failure.clone().or(full).map(|problem| self.0.error(problem))
     }
 
     /// The end of what has been written.
     pub fn position(&self) -> Position {
-        self.tail.lock().file.end
+        self.0.tail.lock().file.end
     }
 
     /// The folder of its rotated parts, if there is one. A cell must be kept from it as from the file.
     pub fn parts_folder(&self) -> Option<PathBuf> {
-        Some(Parts::of(&self.path).folder).filter(|folder| folder.is_dir())
+        Some(Parts::of(&self.0.path).folder).filter(|folder| folder.is_dir())
     }
 
-    /// Its rotated parts, oldest first.
-    pub fn parts(&self) -> io::Result<Vec<PathBuf>> {
-        let parts = Parts::of(&self.path);
-        Ok(parts.numbers()?.into_iter().map(|number| parts.path(number)).collect())
+    fn written(&self, seq: u64) -> Result<Written, LogError> {
+        if self.0.waits_for_disk {
+            sync::through(&self.0, seq)?;
+        }
+        Ok(Written(seq))
     }
 
-    fn with_tail<T>(&self, action: impl FnOnce(&mut Tail) -> io::Result<T>) -> Result<T, LogError> {
-        let error = |problem: &Problem| LogError { path: self.path.clone(), problem: problem.clone() };
-        let mut tail = self.tail.lock();
+    fn with_tail<T>(&self, action: impl FnOnce(&mut Tail) -> Result<T, Problem>) -> Result<T, LogError> {
+        let log = &self.0;
+        let mut tail = log.tail.lock();
         if let Some(problem) = &tail.failure {
-            return Err(error(problem));
+            return Err(log.error(problem.clone()));
         }
         let before = tail.file.end;
-        let result = action(&mut tail)
-            .map_err(|cause| error(tail.failure.insert(Problem::Unwritable(Arc::new(cause)))));
-        let is_news = result.is_err() || tail.file.end != before;
+        let result = match action(&mut tail) {
+            Err(problem @ Problem::Unwritable(_)) => return Err(log.fail(tail, problem)),
+            result => result.map_err(|problem| log.error(problem)),
+        };
+        let (has_grown, is_untidy) = (tail.file.end != before, std::mem::take(&mut tail.is_untidy));
         drop(tail);
-        if let Some(observer) = self.observer.as_ref().filter(|_| is_news) {
-            observer(result.as_ref().map(drop));
+        let unserved = |cause| log.fail(log.tail.lock(), Problem::unwritable(cause));
+        if is_untidy {
+            tidy::soon(log).map_err(unserved)?;
+        }
+        if has_grown {
+            sync::soon(log).map_err(unserved)?;
+            log.tell(Ok(()));
+            // Only the first decision that finds the log full writes anything.
+            result.as_ref().err().inspect(|&full| log.tell(Err(full)));
         }
         result
+    }
+}
+
+impl Drop for Log {
+    /// Lets the next writer in at once, though a last sync may still be waiting with the file open.
+    fn drop(&mut self) {
+        self.0.is_dropped.store(true, SeqCst);
+        let _interrupted = self.0.tidying.lock();
+        self.0.tail.lock().file.file.unlock().ok();
     }
 }

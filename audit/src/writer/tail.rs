@@ -2,21 +2,27 @@
 
 use std::borrow::Cow;
 use std::io::{self, Write};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
 use super::error::Problem;
-use super::file::{LastLine, LiveFile};
+use super::file::LiveFile;
+use super::resume::LastLine;
+use super::retention::{self, Beginning};
+use super::room::{Room, Share, Usage};
 use crate::archive::Archive;
 use crate::chain::Link;
 use crate::key::SigningKey;
-use crate::reader::LONGEST_LINE;
-use crate::record::{Event, Record, VERSION};
+use crate::parse::{LONGEST_LINE, VERSION};
+use crate::record::{Event, NewRecord, Record};
 use crate::text::inert_json;
 
-/// A record is a checkpoint if it comes this many records, or this long, after the last.
+/// A record is a checkpoint if it comes this many records or bytes, or this long, after the last.
 const CHECKPOINT_RECORDS: u64 = 1000;
+const CHECKPOINT_BYTES: u64 = LONGEST_LINE / 2;
 const CHECKPOINT_MILLISECONDS: u64 = 10_000;
+const SEEK_ROOM_EVERY: Duration = Duration::from_mins(1);
 /// What an idle log may keep of its buffer.
 const IDLE_BACKLOG: usize = 1 << 12;
 
@@ -28,62 +34,148 @@ pub(super) struct Tail {
     pub(super) backlog: Vec<u8>,
     /// A failed write may have left half a line, so nothing may follow it.
     pub(super) failure: Option<Problem>,
+    pub(super) room: Room,
+    /// The shares that are spent, and whose `missed` record is written.
+    pub(super) spent: Vec<Share>,
+    room_sought: Option<Instant>,
+    pub(super) kept: Beginning,
+    /// Whether the next record is to state `kept`.
+    must_state_kept: bool,
+    pub(super) removable: Option<Removable>,
+    /// There may be a part to make, compress or remove.
+    pub(super) is_untidy: bool,
+    pub(super) is_stopped: bool,
+    trajectory_bytes: u64,
     link: Link,
     clock: Clock,
-    /// The last checkpoint's `seq` and millisecond.
-    checkpoint: (u64, i64),
+    /// `None` if the next record has to be one.
+    checkpoint: Option<Checkpoint>,
     terms: Terms,
-    /// The line that this run follows, until the archive has been told.
-    continued: Option<(Archive, Link)>,
 }
 
 pub(super) struct Terms {
     pub(super) cell: String,
     pub(super) key: Option<SigningKey>,
     pub(super) keep_days: Option<u32>,
-    pub(super) sync: bool,
+    /// The line that this run follows, until the archive has been told.
+    pub(super) continued: Option<(Archive, Link)>,
+}
+
+/// Record `stated_by` says that the parts `before` this one are removed.
+pub(super) struct Removable {
+    pub(super) before: u64,
+    pub(super) stated_by: u64,
+}
+
+struct Checkpoint {
+    seq: u64,
+    millisecond: i64,
+    bytes_since: u64,
 }
 
 impl Tail {
-    pub(super) fn new(
-        file: LiveFile,
-        last: &LastLine,
-        terms: Terms,
-        continued: Option<(Archive, Link)>,
-    ) -> Self {
-        let backlog = if last.lacks_newline { vec![b'\n'] } else { Vec::new() };
-        let (clock, checkpoint, failure) = Default::default();
-        let LastLine { seq, link, .. } = *last;
-        Self { file, seq, written: seq, backlog, failure, link, clock, checkpoint, terms, continued }
+    /// `room` is given what the log already holds.
+    pub(super) fn new(file: LiveFile, last: &LastLine, terms: Terms, mut room: Room) -> io::Result<Self> {
+        let (parts, numbers) = (&file.parts, file.parts.numbers()?);
+        let oldest = numbers.first().and_then(|&number| Some((number, parts.open(number).ok()??)));
+        let kept = oldest.map(|(number, content)| Beginning::of(number, &content)).transpose()?.flatten();
+        let kept = kept.unwrap_or(Beginning::OF_ALL);
+        let in_parts = numbers.iter().map(|&number| retention::length(parts, number));
+        let total = in_parts.fold(file.end.offset, u64::saturating_add);
+        let trajectory = last.trajectory_bytes.saturating_sub(kept.trajectory_bytes).min(total);
+        room.used = Usage { total, trajectory };
+        Ok(Self {
+            file,
+            seq: last.seq,
+            written: last.seq,
+            backlog: if last.lacks_newline { vec![b'\n'] } else { Vec::new() },
+            failure: None,
+            room,
+            spent: Vec::new(),
+            room_sought: None,
+            kept,
+            must_state_kept: false,
+            removable: None,
+            is_untidy: !numbers.is_empty(),
+            is_stopped: false,
+            trajectory_bytes: last.trajectory_bytes,
+            link: last.link,
+            clock: Clock::default(),
+            checkpoint: None,
+            terms,
+        })
     }
 
-    pub(super) fn append(&mut self, record: Record<'_>) -> io::Result<()> {
-        if !self.file.is_full_with(self.backlog.len()) {
-            return self.chain(record, None);
+    /// Gives the record's `seq`, or `None` if it was left out because the trajectory's share is spent.
+    pub(super) fn append(&mut self, record: NewRecord<'_>) -> Result<Option<u64>, Problem> {
+        let Some(share) = Share::of(&record).filter(|&share| !self.room.admits(share)) else {
+            self.add(record).map_err(Problem::unwritable)?;
+            return Ok(Some(self.seq));
+        };
+        // Parts age while nothing is written, and may by now be old enough to make room.
+        if self.room_sought.is_none_or(|when| when.elapsed() >= SEEK_ROOM_EVERY) {
+            (self.room_sought, self.is_untidy) = (Some(Instant::now()), true);
         }
-        self.flush()?;
-        let kept_from = self.file.rotate(self.terms.sync)?;
-        self.checkpoint = (0, 0);
-        self.chain(record, kept_from)?;
-        self.flush()?;
-        kept_from.map_or(Ok(()), |_| self.file.expire())
+        if !self.spent.contains(&share) {
+            self.spent.push(share);
+            let missed = record.into_missed(self.room.explain(share));
+            self.add(missed).and_then(|()| self.flush()).map_err(Problem::unwritable)?;
+        }
+        if share == Share::Decisions { Err(Problem::Full(self.room.max_decisions)) } else { Ok(None) }
     }
 
     pub(super) fn flush(&mut self) -> io::Result<()> {
         if !self.backlog.is_empty() {
-            self.file.append(&self.backlog, self.terms.sync)?;
+            self.file.append(&self.backlog)?;
+            self.is_untidy |=
+                self.removable.as_ref().is_some_and(|removable| removable.stated_by > self.written);
             self.written = self.seq;
             self.backlog.clear();
             self.backlog.shrink_to(IDLE_BACKLOG);
             // Not at opening: a cell that then fails to start has continued nothing.
-            if let Some((archive, link)) = self.continued.take() {
+            if let Some((archive, link)) = self.terms.continued.take() {
                 archive.note_continued(&link)?;
             }
         }
         Ok(())
     }
 
-    fn chain(&mut self, record: Record<'_>, kept_from: Option<u64>) -> io::Result<()> {
+    /// Gives up what precedes `kept`. The next record says so, and only then may those parts be removed.
+    pub(super) fn keep_from(&mut self, kept: Beginning, freed: Usage) {
+        self.room.release(freed);
+        self.spent.retain(|&share| !self.room.admits(share));
+        (self.kept, self.must_state_kept, self.checkpoint) = (kept, true, None);
+    }
+
+    /// Each part begins with a checkpoint, so that it can become the log's beginning.
+    pub(super) fn note_rotation(&mut self) {
+        (self.checkpoint, self.is_untidy) = (None, true);
+    }
+
+    fn add(&mut self, NewRecord(record): NewRecord<'_>) -> io::Result<()> {
+        match self.file.due_rotation(self.backlog.len()) {
+            None => {}
+            // Copying is too slow to be done here.
+            Some(rotation) if rotation.keeps_inode => self.is_untidy = true,
+            Some(_) => {
+                self.flush()?;
+                self.file.rotate_by_rename()?;
+                self.note_rotation();
+            }
+        }
+        let event = record.event;
+        let length = self.chain(record)?;
+        self.is_stopped = event == Event::Stop;
+        self.room.used.total = self.room.used.total.saturating_add(length);
+        if matches!(event, Event::Exec | Event::File) {
+            self.room.used.trajectory += length;
+            self.trajectory_bytes = self.trajectory_bytes.saturating_add(length);
+        }
+        Ok(())
+    }
+
+    /// Gives the line's length, with its newline.
+    fn chain(&mut self, record: Record<'_>) -> io::Result<u64> {
         let (start, seq, event) = (self.backlog.len(), self.seq + 1, record.event);
         let cell = if record.cell.is_empty() { self.terms.cell.as_str().into() } else { record.cell };
         let time = self.clock.now().into();
@@ -92,26 +184,38 @@ impl Tail {
         if let Cow::Owned(inert) = inert_json(self.backlog.split_at(start).1) {
             self.backlog.splice(start.., inert);
         }
-        if matches!(event, Event::Start | Event::Stop)
-            || seq - self.checkpoint.0 >= CHECKPOINT_RECORDS
-            || self.clock.millisecond.abs_diff(self.checkpoint.1) >= CHECKPOINT_MILLISECONDS
-        {
-            self.checkpoint = (seq, self.clock.millisecond);
-            self.make_checkpoint(start, kept_from)?;
+        let millisecond = self.clock.millisecond;
+        match self.checkpoint.as_mut().filter(|last| !last.is_old(seq, millisecond)) {
+            Some(last) if !matches!(event, Event::Start | Event::Stop) => {
+                last.bytes_since += (self.backlog.len() - start) as u64;
+            }
+            _ => {
+                self.checkpoint = Some(Checkpoint { seq, millisecond, bytes_since: 0 });
+                self.make_checkpoint(start)?;
+            }
         }
         let line = self.backlog.split_at(start).1;
-        if line.len() as u64 >= LONGEST_LINE {
+        let length = line.len() as u64;
+        if length >= LONGEST_LINE {
             return Err(io::Error::other("a record is longer than any reader would take"));
         }
         (self.seq, self.link) = (seq, Link::after(line));
         self.backlog.push(b'\n');
-        Ok(())
+        Ok(length + 1)
     }
 
     /// Reopens the record that begins at `start`, for the fields that only the log itself may write.
-    fn make_checkpoint(&mut self, start: usize, kept_from: Option<u64>) -> io::Result<()> {
+    fn make_checkpoint(&mut self, start: usize) -> io::Result<()> {
         self.backlog.pop();
-        for (name, value) in [("kept_from", kept_from), ("keep_days", self.terms.keep_days.map(u64::from))] {
+        let kept_from = std::mem::take(&mut self.must_state_kept).then_some(self.kept.seq);
+        if kept_from.is_some() {
+            self.removable = Some(Removable { before: self.kept.part, stated_by: self.seq + 1 });
+        }
+        for (name, value) in [
+            ("kept_from", kept_from),
+            ("keep_days", self.terms.keep_days.map(u64::from)),
+            ("trajectory_bytes", Some(self.trajectory_bytes).filter(|&bytes| bytes > 0)),
+        ] {
             value.map_or(Ok(()), |value| write!(self.backlog, ",\"{name}\":{value}"))?;
         }
         match &self.terms.key {
@@ -119,6 +223,14 @@ impl Tail {
             None => self.backlog.push(b'}'),
         }
         Ok(())
+    }
+}
+
+impl Checkpoint {
+    fn is_old(&self, seq: u64, millisecond: i64) -> bool {
+        seq - self.seq >= CHECKPOINT_RECORDS
+            || self.bytes_since >= CHECKPOINT_BYTES
+            || millisecond.abs_diff(self.millisecond) >= CHECKPOINT_MILLISECONDS
     }
 }
 

@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod format;
+mod room;
 mod rotation;
 mod verifying;
 mod writing;
@@ -10,8 +11,8 @@ mod writing;
 use std::fs;
 use std::path::PathBuf;
 
-use cellgate_audit::{Archive, Decision, Event, Log, LogOptions, Record, Trust, Verification};
-use cellgate_policy_lang::{Policy, Reason};
+use cellgate_audit::{Archive, Log, LogOptions, NewRecord, Refused, Traffic, Trust, Verification};
+use cellgate_policy_lang::{Caller, Origin, Policy, Reason};
 use tempfile::TempDir;
 
 /// A state directory, and a log in it.
@@ -42,7 +43,7 @@ impl Machine {
 
     fn start(&self, options: LogOptions) -> Log {
         let log = Log::open_with(&self.log, "agent", options).unwrap();
-        log.write(Record::new(Event::Start)).unwrap();
+        log.write(NewRecord::start(None, None)).unwrap();
         log
     }
 
@@ -51,8 +52,12 @@ impl Machine {
         let log = self.start(options);
         for number in 0..denials {
             log.defer(denial(&format!("host-{number}.test"))).unwrap();
+            // A part of a file that the owner named ends wherever the copying catches up.
+            if log.parts_folder().is_some() {
+                log.settle().unwrap();
+            }
         }
-        log.write(Record::new(Event::Stop)).unwrap();
+        log.close(None).unwrap();
     }
 
     fn trust(&self) -> Trust {
@@ -70,6 +75,10 @@ impl Machine {
         cellgate_audit::read(&self.log).unwrap().flatten().map(|record| record.seq).collect()
     }
 
+    fn parts(&self) -> Vec<PathBuf> {
+        cellgate_audit::logs_in(&self.log.with_added_extension("parts")).unwrap()
+    }
+
     fn lines(&self) -> Vec<String> {
         fs::read_to_string(&self.log).unwrap().lines().map(str::to_owned).collect()
     }
@@ -79,12 +88,9 @@ impl Machine {
     }
 }
 
-fn denial(host: &str) -> Record<'static> {
-    let mut record = Record::new(Event::Connection);
-    (record.decision, record.reason) = (Some(Decision::Deny), Some(Reason::HostNotAllowed));
-    (record.program, record.host, record.port) =
-        (Some("/usr/bin/curl".into()), Some(host.to_owned().into()), Some(443));
-    record
+fn denial(host: &str) -> NewRecord<'static> {
+    let origin = Box::leak(Box::new(Origin { host: host.parse().unwrap(), port: 443 }));
+    Traffic::connection(&Caller::Unknown, origin).refused(Refused::new(Reason::HostNotAllowed, "No rule."))
 }
 
 #[track_caller]

@@ -2,21 +2,16 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use cellgate_audit::{Log, LogOptions};
+use cellgate_audit::{Log, LogOptions, OtlpBatch, OtlpEncoding, Position};
 
-use crate::{Machine, assert_begins};
+use crate::{Machine, assert_begins, denial};
 
 fn rotating(machine: &Machine, is_archived: bool, keep: u32) -> LogOptions {
     let mut options = machine.options(&format!("rotate_at = '4 KiB'\nkeep_parts = {keep}"));
     options.is_archived = is_archived;
     options
-}
-
-fn parts(machine: &Machine) -> Vec<PathBuf> {
-    cellgate_audit::logs_in(&machine.log.with_added_extension("parts")).unwrap()
 }
 
 #[test]
@@ -26,13 +21,13 @@ fn the_chain_runs_through_every_part() {
         machine.run(rotating(&machine, is_archived, 100), 98);
         machine.run(rotating(&machine, is_archived, 100), 98);
 
-        assert!(parts(&machine).len() > 10);
-        assert!(parts(&machine).iter().all(|part| part.metadata().unwrap().len() < 5000));
+        assert!(machine.parts().len() > 10);
+        assert!(machine.parts().iter().all(|part| part.metadata().unwrap().len() < 2500));
         assert_eq!(machine.seqs(), (1..=200).collect::<Vec<_>>());
         assert_begins(&machine.verdict(), "intact: 200 records");
 
-        fs::remove_file(&parts(&machine)[3]).unwrap();
-        assert!(machine.verdict().contains("000005.jsonl holds record"), "{}", machine.verdict());
+        fs::remove_file(&machine.parts()[3]).unwrap();
+        assert!(machine.verdict().contains("000005.jsonl.zst holds record"), "{}", machine.verdict());
     }
 }
 
@@ -53,11 +48,11 @@ fn verify_tells_retention_from_theft() {
         let machine = Machine::new();
         machine.run(rotating(&machine, is_archived, 3), 200);
 
-        assert_eq!(parts(&machine).len(), 3);
+        assert_eq!(machine.parts().len(), 3);
         let expired = format!("retention removed records 1 to {},", machine.seqs()[0] - 1);
         assert!(machine.verdict().starts_with("intact") && machine.verdict().contains(&expired));
 
-        fs::remove_file(&parts(&machine)[0]).unwrap();
+        fs::remove_file(&machine.parts()[0]).unwrap();
         assert!(machine.verdict().contains("are missing, and not through retention"));
     }
 }
@@ -67,7 +62,7 @@ fn a_crash_in_the_middle_of_a_rotation_loses_and_repeats_nothing() {
     for (denials, was_emptied) in [(1, false), (1, true), (50, false), (50, true)] {
         let machine = Machine::new();
         machine.run(rotating(&machine, false, 100), denials);
-        let next = format!("agent.jsonl.parts/{:06}.jsonl", parts(&machine).len() + 1);
+        let next = format!("agent.jsonl.parts/{:06}.jsonl", machine.parts().len() + 1);
         fs::copy(&machine.log, machine.log.with_file_name(next)).unwrap();
         if was_emptied {
             machine.rewrite(&[]);
@@ -127,4 +122,75 @@ fn only_an_idle_archived_log_past_its_own_term_expires() {
 
         assert_eq!(fs::read_dir(machine.archive.folder()).unwrap().count(), usize::from(survives), "{table}");
     }
+}
+
+/// Turns each part back into what the first release left.
+fn decompress_parts(machine: &Machine, keeps_compressed: bool) {
+    for part in machine.parts() {
+        fs::write(part.with_extension(""), zstd::decode_all(File::open(&part).unwrap()).unwrap()).unwrap();
+        if !keeps_compressed {
+            fs::remove_file(part).unwrap();
+        }
+    }
+}
+
+#[test]
+fn plain_parts_open_and_a_crash_while_compressing_loses_nothing() {
+    for keeps_compressed in [false, true] {
+        let machine = Machine::new();
+        machine.run(rotating(&machine, true, 100), 98);
+        decompress_parts(&machine, keeps_compressed);
+        fs::write(machine.log.with_added_extension("parts").join("draft"), "half a part").unwrap();
+        assert_begins(&machine.verdict(), "intact: 100 records");
+
+        machine.run(rotating(&machine, true, 100), 0);
+
+        assert_begins(&machine.verdict(), "intact: 102 records");
+        let names = fs::read_dir(machine.log.with_added_extension("parts")).unwrap();
+        assert!(names.flatten().all(|entry| entry.path().extension().is_some_and(|end| end == "zst")));
+    }
+}
+
+/// Parts of several frames, made while the writer goes on.
+fn with_large_parts(is_archived: bool) -> Machine {
+    let machine = Machine::new();
+    let mut options = machine.options("rotate_at = '200 KiB'");
+    options.is_archived = is_archived;
+    let log = machine.start(options);
+    for number in 0..2998 {
+        log.write(denial(&format!("host-{number}.test"))).unwrap();
+    }
+    log.close(None).unwrap();
+    machine
+}
+
+#[test]
+fn the_shipper_resumes_anywhere_in_a_compressed_part() {
+    for is_archived in [true, false] {
+        let machine = with_large_parts(is_archived);
+        let (mut from, mut last) = (Position::START, 0);
+        while let Some(batch) = OtlpBatch::read(&machine.log, from, &[], OtlpEncoding::Json).unwrap() {
+            assert_eq!(batch.seqs.0, last + 1);
+            (from, last) = (batch.end, batch.seqs.1);
+        }
+
+        assert_eq!(last, 3000);
+        assert!(machine.parts()[0].ends_with("000001.jsonl.zst"));
+        assert_begins(&machine.verdict(), "intact: 3,000 records");
+    }
+}
+
+#[test]
+fn damage_in_a_compressed_part_shows_and_hides_only_its_own_frame() {
+    let machine = with_large_parts(true);
+    let mut part = fs::read(&machine.parts()[1]).unwrap();
+    part[100] ^= 1;
+    fs::write(&machine.parts()[1], &part).unwrap();
+
+    assert_begins(&machine.verdict(), "not verified: line 1 of");
+    assert!((2700..3000).contains(&machine.seqs().len()) && machine.seqs().last() == Some(&3000));
+
+    fs::write(&machine.parts()[1], &part[..part.len() - 1]).unwrap();
+    let error = cellgate_audit::Verification::of(&machine.log, &machine.trust()).unwrap_err();
+    assert!(error.to_string().contains("000002.jsonl.zst: it is cut short"), "{error}");
 }

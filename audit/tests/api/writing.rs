@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Mutex};
 
-use cellgate_audit::{Event, Log, Record};
+use cellgate_audit::{Log, NewRecord};
 
 use crate::{Machine, assert_begins, denial};
 
@@ -101,11 +101,11 @@ fn the_file_itself_is_safe_to_print() {
     let machine = Machine::new();
     let host = "\u{1b}[2J\u{9b}2J\u{7f}\u{202e}\u{e0041}\n\",\"signer\":\"é";
     let log = machine.start(machine.options(""));
-    log.write(denial(host)).unwrap();
-    log.write(Record::new(Event::Stop)).unwrap();
+    log.write(NewRecord::missed_files(host.into())).unwrap();
+    log.write(NewRecord::stop(None)).unwrap();
 
     assert!(machine.lines()[1].chars().all(|character| matches!(character, ' '..='~' | 'é')));
-    assert_eq!(cellgate_audit::read(&machine.log).unwrap().nth(1).unwrap().unwrap().host.unwrap(), host);
+    assert_eq!(cellgate_audit::read(&machine.log).unwrap().nth(1).unwrap().unwrap().detail.unwrap(), host);
     assert_begins(&machine.verdict(), "intact");
 }
 

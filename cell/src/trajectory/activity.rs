@@ -32,7 +32,6 @@ pub struct Activity {
 /// What an [`Activity`] is.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum ActivityKind {
     /// A program started.
     Started,
@@ -52,27 +51,6 @@ pub enum ActivityKind {
     Read,
     /// Some of the last four went unrecorded.
     MissedFiles,
-}
-
-impl ActivityKind {
-    /// One word for it.
-    pub fn verb(self) -> &'static str {
-        match self {
-            Self::Started => "started",
-            Self::Refused => "refused",
-            Self::Ended => "ended",
-            Self::Created => "created",
-            Self::Changed => "changed",
-            Self::Removed => "removed",
-            Self::Read => "read",
-            Self::MissedPrograms | Self::MissedFiles => "missed",
-        }
-    }
-
-    /// Otherwise it is about programs.
-    pub fn is_about_files(self) -> bool {
-        !matches!(self, Self::Started | Self::Refused | Self::Ended | Self::MissedPrograms)
-    }
 }
 
 impl Activity {

@@ -5,13 +5,14 @@ use super::rules::byte_count;
 use super::settings::{Single, set_once};
 use crate::LogSettings;
 use crate::diagnostic::Mistake;
-
-const SMALLEST_PART: u64 = 4096;
+use crate::log::MIN_SIZE;
 
 #[derive(Default)]
 pub(super) struct LogDraft {
     rotate_at: Single<u64>,
     keep_parts: Single<u32>,
+    max_size: Single<u64>,
+    max_trajectory_size: Single<u64>,
     keep_days: Single<Option<u32>>,
     sync: Single<bool>,
     otlp: Single<String>,
@@ -19,9 +20,13 @@ pub(super) struct LogDraft {
 
 impl LogDraft {
     pub(super) fn read(&mut self, mut table: Table<'_>) {
-        set_once(&mut self.rotate_at, table.take("rotate_at"), |value| value.parse_number(part_size));
+        set_once(&mut self.rotate_at, table.take("rotate_at"), |value| value.parse_number(size));
         set_once(&mut self.keep_parts, table.take("keep_parts"), |value| {
             value.parse_number(|text| count(text, "write a whole number from 1"))
+        });
+        set_once(&mut self.max_size, table.take("max_size"), |value| value.parse_number(size));
+        set_once(&mut self.max_trajectory_size, table.take("max_trajectory_size"), |value| {
+            value.parse_number(size)
         });
         set_once(&mut self.keep_days, table.take("keep_days"), |value| value.parse_number(days));
         set_once(&mut self.sync, table.take("sync"), Value::flag);
@@ -33,7 +38,9 @@ impl LogDraft {
         let usual = LogSettings::default();
         LogSettings {
             rotate_at: self.rotate_at.map(|(size, _)| size),
-            keep_parts: self.keep_parts.map_or(usual.keep_parts, |(parts, _)| parts),
+            keep_parts: self.keep_parts.map(|(parts, _)| parts),
+            max_size: self.max_size.map_or(usual.max_size, |(size, _)| size),
+            max_trajectory_size: self.max_trajectory_size.map_or(usual.max_trajectory_size, |(size, _)| size),
             keep_days: self.keep_days.map_or(usual.keep_days, |(days, _)| days),
             sync: self.sync.map_or(usual.sync, |(sync, _)| sync),
             otlp: self.otlp.map(|(url, _)| url),
@@ -41,9 +48,9 @@ impl LogDraft {
     }
 }
 
-fn part_size(text: &str) -> Result<u64, Mistake> {
+fn size(text: &str) -> Result<u64, Mistake> {
     match byte_count(text)? {
-        ..SMALLEST_PART => {
+        ..MIN_SIZE => {
             Err(Mistake::new(format!("`{text}` is less than 4 KiB"), "write a size such as \"64 MiB\""))
         }
         size => Ok(size),

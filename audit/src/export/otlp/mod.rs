@@ -12,7 +12,7 @@ use self::messages::{
     ScopeLogs,
 };
 use crate::lines::{Lines, Position};
-use crate::reader::ReadError;
+use crate::parse::ReadError;
 use crate::review::{Entry, Tone};
 
 const MOST_RECORDS: usize = 512;

@@ -19,6 +19,8 @@ function drawHeadline() {
 function drawNotices() {
   const notices = [
     data.damaged_lines && `${counted(data.damaged_lines, "line")} could not be read: see Chains.`,
+    data.missing.length && `The counts are not complete. ${data.missing[0]}`,
+    data.missing.length > 1 && `(And ${counted(data.missing.length - 1, "more gap")}: see Chains.)`,
     data.merged && "There were too many names to keep. Counts are exact, and the rest are under (others).",
     data.left_out && `The table leaves out its ${counted(data.left_out, "smallest row")}.`,
   ].filter(Boolean);

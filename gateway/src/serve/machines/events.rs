@@ -2,20 +2,16 @@
 //! itself says what has been received, even after a crash.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
-use std::path::Path;
+use std::io;
 use std::sync::Arc;
 
-use cellgate_audit::{Decision, Event, Record};
+use cellgate_audit::{NewRecord, Refused, Traffic, last_reported};
 use cellgate_policy_lang::{Origin, Reason};
 use tokio::sync::Mutex;
 
 use crate::error::{GatewayError, Problem, blocking, failed_to};
 use crate::gate::Gate;
 use crate::pairing::{Batch, Happening};
-use crate::publish::inbound_record;
-use crate::record::CellLog;
 use crate::trajectory::Trajectory;
 
 /// Runs beyond these are forgotten, and looked up in the log if they are heard from again.
@@ -33,7 +29,12 @@ impl Receipts {
             Some(last) => *last,
             None if batch.is_resent => {
                 let (run, gate) = (run.clone(), Arc::clone(gate));
-                blocking(move || last_in_log(&gate.log, &run).map_err(failed_to("read the log"))).await?
+                blocking(move || {
+                    last_reported(gate.log.path(), &run)
+                        .map_err(io::Error::other)
+                        .map_err(failed_to("read the log"))
+                })
+                .await?
             }
             None => 0,
         };
@@ -49,69 +50,29 @@ impl Receipts {
             if number <= last {
                 continue;
             }
-            let write = |mut record: Record<'_>| {
-                (record.cell, record.run, record.run_seq) =
-                    (cell.to_string().into(), Some(run.clone().into()), Some(number));
-                log.defer(record).map(drop)
-            };
-            let (event, reason, detail, caller, host, port) = match happening {
-                Happening::Activity(activity) => {
-                    write(trajectory.record(&activity))?;
-                    last = number;
-                    continue;
-                }
-                Happening::Inbound { port } => {
-                    write(inbound_record(port))?;
-                    last = number;
-                    continue;
-                }
-                Happening::Datagram { caller, host, port } => (
-                    Event::Datagram,
-                    Reason::ProtocolNotAllowed,
-                    "Only TCP leaves a cell.",
-                    caller,
-                    host,
-                    port,
-                ),
-                Happening::Unsent { caller, host, port } => {
-                    let why = "The machine reset it, since the gateway was out of reach or turned it away.";
-                    (Event::Connection, Reason::UpstreamUnreachable, why, caller, host, port)
+            let write = |record: NewRecord<'_>| log.defer(record.in_cell(Some(&cell)).reported(&run, number));
+            let is_datagram = matches!(happening, Happening::Datagram { .. });
+            match happening {
+                Happening::Activity(activity) => write(trajectory.record(&activity))?,
+                Happening::Inbound { port } => write(NewRecord::inbound(port))?,
+                Happening::Datagram { caller, host, port } | Happening::Unsent { caller, host, port } => {
+                    let Ok(host) = host.parse() else { continue };
+                    let (caller, origin) = (caller.under(&policy), Origin { host, port });
+                    write(if is_datagram {
+                        let refused = Refused::new(Reason::ProtocolNotAllowed, "Only TCP leaves a cell.");
+                        NewRecord::datagram(&caller, &origin, refused)
+                    } else {
+                        let why =
+                            "The machine reset it, since the gateway was out of reach or turned it away.";
+                        Traffic::connection(&caller, &origin)
+                            .refused(Refused::new(Reason::UpstreamUnreachable, why))
+                    })?
                 }
             };
-            let Ok(host) = host.parse() else { continue };
-            let (caller, origin) = (caller.under(&policy), Origin { host, port });
-            let mut record = Record::of_attempt(event, &caller, &origin);
-            record.decision = Some(if reason.is_error() { Decision::Error } else { Decision::Deny });
-            (record.reason, record.detail) = (Some(reason), Some(detail.into()));
-            write(record)?;
             last = number;
         }
         log.flush()?;
         receipts.insert(batch.run, last);
         Ok(())
     }
-}
-
-/// Looks in the live file, and then in the rotated parts from the newest back.
-fn last_in_log(log: &CellLog, run: &str) -> io::Result<u64> {
-    let mut last = last_in_file(log.path(), run)?;
-    let mut parts = log.log().parts()?;
-    while let (0, Some(part)) = (last, parts.pop()) {
-        last = last_in_file(&part, run)?;
-    }
-    Ok(last)
-}
-
-fn last_in_file(path: &Path, run: &str) -> io::Result<u64> {
-    let mut last = 0;
-    for line in BufReader::new(File::open(path)?).split(b'\n') {
-        let line = line?;
-        if memchr::memmem::find(&line, run.as_bytes()).is_some()
-            && let Ok(record) = serde_json::from_slice::<Record<'_>>(&line)
-            && record.run.as_deref() == Some(run)
-        {
-            last = last.max(record.run_seq.unwrap_or_default());
-        }
-    }
-    Ok(last)
 }

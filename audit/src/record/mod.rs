@@ -1,5 +1,8 @@
 //! One line of the log.
 
+mod new;
+mod traffic;
+
 use std::borrow::Cow;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -7,8 +10,13 @@ use std::path::{Path, PathBuf};
 use cellgate_policy_lang::{Caller, Host, Origin, Reason, Selector};
 use serde::{Deserialize, Serialize};
 
-/// The version of the format that this build writes, and the newest that it reads.
-pub(crate) const VERSION: u32 = 1;
+pub use self::new::{ExecChange, FileChange, NewRecord, Outcome, Process};
+pub use self::traffic::{Refused, Reply, Traffic};
+
+/// The `change` of a record that stands for others that were never written.
+pub(crate) const MISSED: &str = "missed";
+/// The `answer` of a question that has none yet.
+pub(crate) const ASKED: &str = "asked";
 
 /// What a record is about.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
@@ -53,7 +61,7 @@ pub enum Decision {
     Error,
 }
 
-/// One line of the log. Fields that do not apply are left out; the log fills in the first four and `prev`.
+/// One line of the log, as it is read. Fields that do not apply are left out. [`NewRecord`] makes one.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[non_exhaustive]
 #[serde(expecting = "a whole JSON object on each line")]
@@ -165,7 +173,7 @@ pub struct Record<'a> {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub arguments: Vec<Cow<'a, str>>,
     /// In `file`: `created`, `changed`, `removed` or `read`. In `exec`: `started`, `ended` or `refused`.
-    /// In either, `missed`: something was not recorded, and `detail` says what.
+    /// In any event, `missed`: something was not recorded, and `detail` says what.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub change: Option<Cow<'a, str>>,
     /// In `policy`, the file or preset. In `file`, its path.
@@ -185,12 +193,6 @@ impl<'a> Record<'a> {
     /// A record with nothing but its event.
     pub fn new(event: Event) -> Self {
         Self { event, ..Self::default() }
-    }
-
-    /// The `policy` record for one file of a policy.
-    pub fn of_policy(file: &'a str, text: &str) -> Self {
-        let sha256 = crate::chain::Link::after(text.as_bytes()).as_str().to_owned();
-        Self { file: Some(file.into()), sha256: Some(sha256.into()), ..Self::new(Event::Policy) }
     }
 
     /// A record of who tried to reach what, with all that is needed to decide it again.

@@ -1,0 +1,128 @@
+//! The records of decisions: who tried to reach what, and then what became of it.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+
+use cellgate_policy_lang::{Caller, Origin, Reason};
+
+use super::{Decision, Event, NewRecord, Record};
+
+/// A connection or a request, with all that is needed to decide it again. Only a decision makes it a record.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Traffic<'a>(Record<'a>);
+
+/// Why traffic was denied, or how it failed.
+#[derive(Clone, Debug)]
+pub struct Refused<'a> {
+    /// It also tells a denial from a failure.
+    pub reason: Reason,
+    /// A sentence for the owner: the cause, and what would change it.
+    pub detail: Cow<'a, str>,
+    /// The rule that decided.
+    pub rule: Option<&'a str>,
+    /// The resolved address that was refused or failed.
+    pub address: Option<IpAddr>,
+    /// The id of the question that was put to the owner.
+    pub question: Option<&'a str>,
+    /// The `seq` of the record that had allowed it.
+    pub answers: Option<u64>,
+}
+
+/// What the owner said to a question.
+#[derive(Clone, Copy, Debug)]
+pub enum Reply {
+    /// Yes, from now on.
+    Approved,
+    /// Yes, this time.
+    ApprovedOnce,
+    /// No, from now on.
+    Rejected,
+    /// No, this time.
+    RejectedOnce,
+}
+
+impl<'a> Traffic<'a> {
+    /// A TCP connection.
+    pub fn connection(caller: &'a Caller, origin: &'a Origin) -> Self {
+        Self(Record::of_attempt(Event::Connection, caller, origin))
+    }
+
+    /// An HTTP request. `path` must hold no query and no secret.
+    pub fn request(
+        caller: &'a Caller,
+        origin: &'a Origin,
+        method: &'a str,
+        path: Cow<'a, str>,
+        is_encrypted: bool,
+    ) -> Self {
+        let record = Record::of_attempt(Event::Request, caller, origin);
+        Self(Record { method: Some(method.into()), path: Some(path), plaintext: !is_encrypted, ..record })
+    }
+
+    /// `rule` allows it, and adds `secrets`, whose names are joined by commas. The owner may have been asked.
+    pub fn allowed(
+        self,
+        rule: &'a str,
+        secrets: Option<Cow<'a, str>>,
+        question: Option<&'a str>,
+    ) -> NewRecord<'a> {
+        let (decision, rule, question) = (Some(Decision::Allow), Some(rule.into()), question.map(Cow::from));
+        NewRecord(Record { decision, rule, secret: secrets, question, ..self.0 })
+    }
+
+    /// It was denied, or it failed.
+    pub fn refused(self, refused: Refused<'a>) -> NewRecord<'a> {
+        let Refused { reason, detail, rule, address, question, answers } = refused;
+        NewRecord(Record {
+            decision: Some(if reason.is_error() { Decision::Error } else { Decision::Deny }),
+            reason: Some(reason),
+            detail: Some(detail),
+            rule: rule.map(Cow::from),
+            question: question.map(Cow::from),
+            address,
+            answers,
+            ..self.0
+        })
+    }
+
+    /// `rule` puts it to the owner, under the id `question`.
+    pub fn asked(
+        self,
+        question: Cow<'a, str>,
+        rule: &'a str,
+        secrets: Option<Cow<'a, str>>,
+    ) -> NewRecord<'a> {
+        NewRecord(Record { secret: secrets, ..self.approval(question, rule, super::ASKED) })
+    }
+
+    /// The owner answered.
+    pub fn answered(self, question: &'a str, rule: &'a str, reply: Reply) -> NewRecord<'a> {
+        let answer = match reply {
+            Reply::Approved => "approved",
+            Reply::ApprovedOnce => "approved_once",
+            Reply::Rejected => "rejected",
+            Reply::RejectedOnce => "rejected_once",
+        };
+        NewRecord(self.approval(question.into(), rule, answer))
+    }
+
+    fn approval(self, question: Cow<'a, str>, rule: &'a str, answer: &'static str) -> Record<'a> {
+        let (question, rule, answer) = (Some(question), Some(rule.into()), Some(answer.into()));
+        Record { event: Event::Approval, question, rule, answer, ..self.0 }
+    }
+}
+
+impl<'a> Refused<'a> {
+    /// With no rule, address, question or earlier record.
+    pub fn new(reason: Reason, detail: impl Into<Cow<'a, str>>) -> Self {
+        Self { reason, detail: detail.into(), rule: None, address: None, question: None, answers: None }
+    }
+}
+
+impl<'a> NewRecord<'a> {
+    /// A packet that is neither TCP nor DNS, which can only be refused.
+    pub fn datagram(caller: &'a Caller, origin: &'a Origin, refused: Refused<'a>) -> Self {
+        Traffic(Record::of_attempt(Event::Datagram, caller, origin)).refused(refused)
+    }
+}
