@@ -39,10 +39,14 @@ pub(crate) struct ApproveArgs {
     /// For a machine: append its records here [default: logs/MACHINE.jsonl in the state directory]
     #[arg(long, value_name = "FILE", requires = "terms")]
     log: Option<PathBuf>,
+    /// Take a wider policy from a file that a cell could have written. The refusal gives this value
+    #[arg(long, value_name = "FINGERPRINT", requires = "terms")]
+    accept: Option<String>,
 }
 
 pub(crate) fn pending(args: &PendingArgs) -> Outcome {
-    let questions = Control::new()?.pending()?;
+    let (questions, warnings) = Control::new()?.pending()?;
+    warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     if args.json {
         return print_json(&questions);
     }
@@ -65,7 +69,7 @@ pub(crate) fn approve(args: ApproveArgs) -> Outcome {
         return answer(&args.answer, true);
     }
     let policy = PolicySource::new(args.policy, args.preset);
-    let admitted = Control::new()?.admit(&args.answer.id, &policy, args.log.as_deref())?;
+    let admitted = Control::new()?.admit(&args.answer.id, &policy, args.log.as_deref(), args.accept)?;
     admitted.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     print(format_args!("{} is approved; its log is {}\n", admitted.name, admitted.log.display()))
 }

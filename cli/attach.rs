@@ -2,27 +2,33 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use cellgate_gateway::{Attachment, CellName, Control, Listen, Netns, PolicySource, Source};
 
-use crate::output::{Outcome, print, say};
+use crate::output::{Outcome, conclude, print, say};
+use crate::run::EXIT_FAILED;
+use crate::unseen::accepting_command;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The cell's name
     cell: CellName,
-    /// The policy file
+    /// The policy file, or - for standard input
     #[arg(long, value_name = "FILE", required_unless_present = "preset")]
     policy: Option<PathBuf>,
     /// Add a built-in policy
     #[arg(long, value_name = "NAME")]
     preset: Vec<String>,
+    /// Take a wider policy from a file that a cell could have written. The refusal gives this value
+    #[arg(long, value_name = "FINGERPRINT")]
+    accept: Option<String>,
     /// Append the records here [default: logs/CELL.jsonl in the state directory]
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
     #[command(flatten)]
     source: SourceArgs,
-    /// With --listen: require the cell's token on loopback too
+    /// With --listen: serve whoever has the cell's token, in place of this user and root
     #[arg(long, requires = "listen")]
     token: bool,
     /// A domain that the cell's resolver appends to names
@@ -74,7 +80,15 @@ pub(crate) struct DetachArgs {
     cell: String,
 }
 
-pub(crate) fn attach(args: Args) -> Outcome {
+/// A policy that a cell may have widened is refused with the status that `run` has for it.
+pub(crate) fn run(args: Args) -> ExitCode {
+    let outcome = attach(args);
+    let is_unseen = outcome.as_ref().is_err_and(|error| accepting_command(&**error).is_some());
+    let status = conclude(outcome);
+    if is_unseen { ExitCode::from(EXIT_FAILED) } else { status }
+}
+
+fn attach(args: Args) -> Outcome {
     let SourceArgs { netns, interface, listen } = args.source;
     let source = listen.map(|address| Source::Listen(Listen::new(address, args.token)));
     let source =
@@ -82,6 +96,7 @@ pub(crate) fn attach(args: Args) -> Outcome {
     let (name, policy) = (args.cell, PolicySource::new(args.policy, args.preset));
     let mut attachment = Attachment::new(name.clone(), policy, source.ok_or("name the cell's source")?);
     attachment.log = args.log;
+    attachment.accepted = args.accept;
     attachment.search_domains = args.search_domain;
     attachment.most_connections = args.max_connections;
 

@@ -17,7 +17,7 @@ pub(crate) struct ReloadArgs {
     /// The name of a cell or of a paired machine
     #[arg(value_name = "CELL|MACHINE")]
     cell: String,
-    /// Take a wider policy from a file that the cell could have written. The refusal gives this value
+    /// Take a wider policy from a file that a cell could have written. The refusal gives this value
     #[arg(long, value_name = "FINGERPRINT")]
     accept: Option<String>,
 }

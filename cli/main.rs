@@ -18,6 +18,7 @@ mod run;
 mod runtime;
 mod secret;
 mod serve;
+mod unseen;
 
 use std::process::ExitCode;
 
@@ -99,7 +100,7 @@ fn main() -> ExitCode {
             Command::Log(args) => log::run(args),
             Command::Secret(args) => secret::run(args),
             Command::Serve(args) => serve::run(args),
-            Command::Attach(args) => conclude(attach::attach(args)),
+            Command::Attach(args) => attach::run(args),
             Command::Ca(args) => conclude(attach::ca(&args)),
             Command::Env(args) => conclude(attach::env(&args)),
             Command::Detach(args) => conclude(attach::detach(&args)),

@@ -12,7 +12,7 @@ pub(crate) type Outcome = Result<(), Box<dyn Error>>;
 pub(crate) fn conclude(outcome: Outcome) -> ExitCode {
     outcome.map_or_else(
         |error| {
-            report(error);
+            report(&*error);
             ExitCode::from(UNUSABLE)
         },
         |()| ExitCode::SUCCESS,
@@ -39,9 +39,16 @@ pub(crate) fn print_json(value: &impl serde::Serialize) -> Outcome {
 }
 
 /// The mistakes in a policy come with their own heading.
-pub(crate) fn report(error: impl Display) {
+pub(crate) fn report(error: &(dyn Error + 'static)) {
     let text = error.to_string();
-    if text.starts_with("error: ") { to_stderr(text) } else { say(text) }
+    if text.starts_with("error: ") {
+        to_stderr(text)
+    } else {
+        say(text)
+    }
+    if let Some(command) = crate::unseen::accepting_command(error) {
+        to_stderr(format_args!("To accept it, run:\n    {command}"));
+    }
 }
 
 pub(crate) fn say(message: impl Display) {

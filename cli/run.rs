@@ -21,6 +21,9 @@ pub(crate) struct Args {
     /// Add a built-in policy; `cellgate policy presets` lists them
     #[arg(long, value_name = "NAME")]
     preset: Vec<String>,
+    /// Take a wider policy from a file that a cell could have written. The refusal gives this value
+    #[arg(long, value_name = "FINGERPRINT", conflicts_with = "gateway")]
+    accept: Option<String>,
     /// The cell's name, for the log [default: the command, the time and the process id]
     #[arg(long, value_name = "CELL")]
     name: Option<CellName>,
@@ -45,12 +48,13 @@ pub(crate) fn run(args: Args) -> ExitCode {
     options.asking = args.asking.into();
     options.name = args.name;
     options.log = args.log;
+    options.accepted = args.accept;
     options.gateway = args.gateway;
 
     let run = match Run::prepare(options) {
         Ok(run) => run,
         Err(error) => {
-            output::report(error);
+            output::report(&error);
             return ExitCode::from(EXIT_FAILED);
         }
     };

@@ -11,6 +11,7 @@ use cellgate_policy_lang::printable;
 use cellgate_vault_adapter::VaultError;
 
 use crate::pairing::Standing;
+use crate::unseen::Unseen;
 
 /// A failure of cellgate itself, as opposed to the command that it runs.
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +25,18 @@ impl<P: Into<Problem>> From<P> for GatewayError {
 }
 
 impl GatewayError {
+    /// If a policy was refused because a cell may have widened it, the value that accepts it.
+    pub fn fingerprint_to_accept(&self) -> Option<&str> {
+        if let Problem::Unseen(unseen) = &*self.0 { Some(&unseen.fingerprint) } else { None }
+    }
+
+    pub(crate) fn into_relayed(self) -> Relayed {
+        match *self.0 {
+            Problem::Unseen(unseen) => Relayed::Unseen(unseen),
+            other => Relayed::Text(other.to_string()),
+        }
+    }
+
     /// Some process gave no answer at all, which says nothing about the others.
     pub(crate) fn is_silence(&self) -> bool {
         matches!(*self.0, Problem::Silent { .. })
@@ -39,6 +52,23 @@ impl GatewayError {
     }
 }
 
+/// An error on its way to another process.
+#[derive(serde::Deserialize, serde::Serialize)]
+#[serde(untagged)]
+pub(crate) enum Relayed {
+    Text(String),
+    Unseen(Unseen),
+}
+
+impl From<Relayed> for Problem {
+    fn from(relayed: Relayed) -> Self {
+        match relayed {
+            Relayed::Text(text) => Self::Relayed(text),
+            Relayed::Unseen(unseen) => Self::Unseen(unseen),
+        }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Problem {
     #[error(transparent)]
@@ -47,6 +77,20 @@ pub(crate) enum Problem {
     Attach(#[from] AttachError),
     #[error("the process behind {} has ended, so the path no longer leads to the cell", .0.display())]
     ProcessGone(PathBuf),
+    #[error("cell {0} has ended, because its sandbox is gone. A new sandbox needs a new `cellgate attach`")]
+    Ended(String),
+    #[error(
+        "an earlier cellgate stored only the name of its sandbox, which may be another's by now. Check that it is not"
+    )]
+    Unidentified,
+    #[error("{source_name} is already a cell's. Use `{cell}`, or `cellgate detach {cell}` first")]
+    SourceTaken { source_name: String, cell: String },
+    #[error("the gateway is shutting down. Start `cellgate serve` again, then repeat this")]
+    Stopping,
+    #[error("cannot read {}: {cause}. Run this as the user who owns it, or set CELLGATE_HOME", path.display())]
+    StateUnreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot read the policy from {}: {cause}", path.display())]
+    PipedPolicy { path: PathBuf, cause: io::Error },
     #[error("the gateway that watched its programs has stopped, so it can start none. Restart the container")]
     ContainerOrphaned,
     #[error("the container could {access} {}. Move that out of the folders that it is given", path.display())]
@@ -94,12 +138,8 @@ pub(crate) enum Problem {
     Closed(String),
     #[error("its policy has changed since it was put in force, and none is reloaded unasked")]
     PolicyChanged,
-    #[error(
-        "{changes}The cell could have written {}, so nothing was reloaded. If the above is your own change, \
-         add --accept {fingerprint}. A policy outside the cell's writable directories needs no such step",
-        path.display()
-    )]
-    CellCouldHaveWritten { path: PathBuf, changes: String, fingerprint: String },
+    #[error("{0}")]
+    Unseen(Unseen),
     #[error("the running cell can see {}, so it cannot become a secret. Move it, or start the cell again", .0.display())]
     CellSeesSecret(PathBuf),
     #[error("--notify {} is not a program outside the cell's writable directories. Give the path of one", .0.display())]

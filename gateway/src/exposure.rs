@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use cellgate_cell::View;
 use cellgate_certs::Roots;
-use cellgate_policy_lang::{Diff, Policy};
+use cellgate_policy_lang::Policy;
 use cellgate_proxy::Terms;
 use cellgate_vault_adapter::{Vault, is_within_reach};
 use rustix::fs::{Mode, OFlags};
 
 use crate::error::{GatewayError, Problem};
+use crate::unseen::{Unseen, acceptance};
 
 /// The default is a cell that shares no file with its gateway.
 #[derive(Default)]
@@ -91,8 +92,7 @@ impl Exposure {
         &self,
         policy: &Policy,
         roots: &Roots,
-        diff: &Diff,
-        fingerprint: String,
+        changes: String,
     ) -> Result<(), GatewayError> {
         let is_frozen =
             |path: &Path| self.frozen.iter().any(|frozen| frozen.path == path && frozen.is_intact());
@@ -101,12 +101,7 @@ impl Exposure {
                 .is_ok_and(|path| !is_within_reach(&self.writable, &path) || is_frozen(&path))
         };
         match deciding_files(policy, roots).find(is_open) {
-            Some(path) => Err(Problem::CellCouldHaveWritten {
-                path: path.to_owned(),
-                changes: diff.to_string(),
-                fingerprint,
-            }
-            .into()),
+            Some(path) => Err(Problem::Unseen(Unseen::new(path, changes, acceptance(policy, roots))).into()),
             None => Ok(()),
         }
     }

@@ -12,13 +12,18 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio::task::block_in_place;
 
 use crate::control::{CellState, CellStatus, Kit, Reloaded};
 use crate::error::{GatewayError, blocking};
 use crate::exposure::Exposure;
+use crate::history::History;
 use crate::name::CellName;
-use crate::policy_source::{PolicySource, fingerprint};
+use crate::policy_source::PolicySource;
+use crate::publish::Cutoff;
 use crate::record::CellLog;
+use crate::state::create_private;
+use crate::unseen::{NEW_ROOTS, acceptance};
 
 /// Tells whatever identifies a cell's programs about a new policy, and gives warnings. It may block.
 pub(crate) type Adopt = Arc<dyn Fn(&Arc<Policy>) -> Vec<String> + Send + Sync>;
@@ -34,6 +39,8 @@ pub(crate) struct Plan {
     pub(crate) state: PathBuf,
     pub(crate) authority: Authority,
     pub(crate) exposure: Exposure,
+    /// The fingerprint that an earlier refusal of the policy gave.
+    pub(crate) accepted: Option<String>,
 }
 
 /// A gate whose secrets are fetched and whose log is open, and which has recorded nothing yet.
@@ -41,6 +48,9 @@ pub(crate) struct Prepared {
     pub(crate) plan: Plan,
     pub(crate) terms: Terms,
     pub(crate) log: CellLog,
+    pub(crate) cutoff: Cutoff,
+    /// Missing if there is no state directory to keep it in.
+    pub(crate) history: Option<History>,
 }
 
 /// What is known only once the cell has been wired.
@@ -55,7 +65,9 @@ pub(crate) struct Gate {
     pub(crate) name: CellName,
     pub(crate) proxy: Arc<Proxy>,
     pub(crate) log: CellLog,
-    pub(crate) reloaded: Notify,
+    /// By a reload or a revocation.
+    pub(crate) changed: Notify,
+    cutoff: Cutoff,
     kind: String,
     started: Timestamp,
     source: PolicySource,
@@ -69,22 +81,37 @@ pub(crate) struct Gate {
 impl Prepared {
     pub(crate) async fn new(mut plan: Plan) -> Result<Self, GatewayError> {
         let roots = Arc::new(Roots::load(plan.policy.upstream().ca_files())?);
+        let history = create_private(&plan.state).is_ok().then(|| History::of(&plan.state));
+        if let Some(history) = &history {
+            // Before any secret is fetched, since a policy can name commands to run.
+            block_in_place(|| history.admit(&plan.source, &plan.policy, &roots, plan.accepted.as_deref()))?;
+        }
         let terms = open_terms(Arc::clone(&plan.policy), roots, &plan.state, &plan.exposure).await?;
         let log = CellLog::open(&plan.state, plan.log.take(), &plan.name, &plan.policy)?;
-        Ok(Self { plan, terms, log })
+        Ok(Self { plan, terms, log, cutoff: Cutoff::default(), history })
     }
 
     pub(crate) fn warnings(&self) -> Vec<String> {
-        [&self.terms.vault.warnings(), self.log.warnings()].concat()
+        let unwatched =
+            "without a state directory, nothing notices if a cell widens a policy for a later run";
+        let unwatched = Vec::from_iter(self.history.is_none().then(|| unwatched.to_owned()));
+        [&self.terms.vault.warnings(), self.log.warnings(), &unwatched].concat()
     }
 
     /// Records the start. Call it inside the runtime that is to serve the cell.
     pub(crate) fn start(self, start: Start<'_>) -> Result<Arc<Gate>, GatewayError> {
-        let Self { plan: Plan { name, kind, source, state, authority, exposure, .. }, terms, log } = self;
+        let Self {
+            plan: Plan { name, kind, source, state, authority, exposure, .. },
+            terms,
+            log,
+            cutoff,
+            ..
+        } = self;
         log.start(start.program, start.machine, &terms.policy, &terms.roots, &Handle::current())?;
         Ok(Arc::new(Gate {
             proxy: Proxy::new(terms.clone(), Arc::clone(log.log()), authority, start.settings),
-            reloaded: Notify::new(),
+            changed: Notify::new(),
+            cutoff,
             started: Timestamp::now(),
             adopt: start.adopt,
             terms: Mutex::new(terms),
@@ -147,12 +174,12 @@ impl Gate {
         })
         .await?;
         // Before any secret is fetched, since a policy can name commands to run.
-        let bundle = |roots| Trust::bundle(self.proxy.authority(), roots);
-        let changes_roots = bundle(&roots) != bundle(&earlier.roots);
-        let fingerprint = fingerprint(&policy, &bundle(&roots));
-        if (diff.may_widen() || changes_roots) && accepted != Some(&fingerprint) {
-            self.exposure.refuse_if_cell_wrote(&policy, &roots, &diff, fingerprint)?;
+        let adds_roots = roots.private().any(|root| !earlier.roots.private().any(|known| known == root));
+        let changes = format!("{diff}{}", if adds_roots { NEW_ROOTS } else { "" });
+        if (diff.may_widen() || adds_roots) && accepted != Some(&acceptance(&policy, &roots)) {
+            self.exposure.refuse_if_cell_wrote(&policy, &roots, changes.clone())?;
         }
+        block_in_place(|| History::of(&self.state).admit(&self.source, &policy, &roots, accepted))?;
         let terms = open_terms(policy, roots, &self.state, &self.exposure).await?;
         self.exposure.refuse_if_cell_sees(&terms.vault)?;
         terms.vault.succeed(&earlier.vault);
@@ -166,15 +193,17 @@ impl Gate {
         }
         *self.terms.lock() = terms.clone();
         let cut = self.proxy.reload(terms);
-        self.reloaded.notify_waiters();
+        self.changed.notify_waiters();
         earlier.vault.settle().await;
-        Ok(Reloaded { changes: diff.to_string(), cut, warnings })
+        Ok(Reloaded { changes, cut, warnings })
     }
 
     /// Returns how many connections were cut. They are cut even if the order cannot be recorded.
     pub(crate) fn revoke(&self) -> usize {
         self.log.log().write(NewRecord::revoked()).map(drop).unwrap_or_default();
-        self.proxy.revoke()
+        let cut = self.proxy.revoke() + self.cutoff.cut();
+        self.changed.notify_waiters();
+        cut
     }
 
     pub(crate) fn status(&self) -> CellStatus {

@@ -10,6 +10,7 @@ mod control;
 mod error;
 mod exposure;
 mod gate;
+mod history;
 mod intake;
 mod machine;
 mod name;
@@ -29,6 +30,8 @@ mod state;
 mod stored;
 mod threads;
 mod trajectory;
+mod unseen;
+mod visitors;
 
 pub use control::{
     CellState, CellStatus, Control, JoinRequest, Kit, MachineState, MachineStatus, Question, Reloaded, Status,

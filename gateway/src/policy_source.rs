@@ -1,7 +1,9 @@
 //! Where a cell's policy is read from, at its start and at each reload.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{self, Path, PathBuf};
 
 use aws_lc_rs::digest::{Context, SHA256};
 use cellgate_policy_lang::{Policy, Selector};
@@ -9,30 +11,80 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{GatewayError, Problem};
 
+/// What a piped policy is called. It counts as lying in the caller's directory, where its paths start from.
+const PIPED: &str = "(piped)";
+/// More than a policy may have, so that its loader is the one to refuse it.
+const MAX_PIPED: u64 = 9 << 20;
+
 /// A policy file and presets. With neither, the policy denies everything.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct PolicySource {
     file: Option<PathBuf>,
     presets: Vec<String>,
+    /// The file's content, if it could be read only once, by the caller.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
 }
 
 impl PolicySource {
     /// A relative `file` is read from the working directory of the process that loads it.
     pub fn new(file: Option<PathBuf>, presets: Vec<String>) -> Self {
-        Self { file, presets }
+        Self { file, presets, text: None }
     }
 
     /// The error holds every mistake found.
     pub fn load(&self) -> Result<Policy, GatewayError> {
-        let policy = Policy::from_sources(self.file.as_deref(), &self.presets);
+        let policy = match (&self.file, &self.text) {
+            (Some(name), Some(text)) => Policy::from_text(name, text, &self.presets),
+            (file, _) => Policy::from_sources(file.as_deref(), &self.presets),
+        };
         Ok(policy.map_err(|mistakes| Problem::Policy(mistakes.to_string()))?)
     }
 
-    /// For another process to load.
-    pub(crate) fn absolute(&self) -> Self {
-        let file = self.file.as_ref().map(|file| std::path::absolute(file).unwrap_or_else(|_| file.clone()));
-        Self { file, presets: self.presets.clone() }
+    /// For another process to load. What only this one can read, such as its input, is read now.
+    pub(crate) fn for_gateway(&self) -> Result<Self, GatewayError> {
+        let Some(path) = self.file.as_ref().filter(|path| is_callers_own(path)) else {
+            return Ok(self.absolute());
+        };
+        let read = || {
+            // Standard input may be a socket, or another user's pipe, which cannot be opened by name.
+            let is_input = ["-", "/dev/stdin"].iter().any(|name| path == *name);
+            let input: Box<dyn Read> =
+                if is_input { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+            let text = io::read_to_string(input.take(MAX_PIPED))?;
+            if text.trim().is_empty() {
+                return Err(io::Error::other("it is empty. Check the command that was to write it"));
+            }
+            Ok(Self { file: Some(path::absolute(PIPED)?), presets: self.presets.clone(), text: Some(text) })
+        };
+        Ok(read().map_err(|cause| Problem::PipedPolicy { path: path.clone(), cause })?)
     }
+
+    pub(crate) fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
+    }
+
+    pub(crate) fn presets(&self) -> &[String] {
+        &self.presets
+    }
+
+    /// Whether `path` is only the name of a text that was piped in.
+    pub(crate) fn is_piped_as(&self, path: &Path) -> bool {
+        self.text.is_some() && self.file() == Some(path)
+    }
+
+    pub(crate) fn absolute(&self) -> Self {
+        let file = self.file.as_ref().map(|file| path::absolute(file).unwrap_or_else(|_| file.clone()));
+        Self { file, ..self.clone() }
+    }
+}
+
+/// Standard input, a pipe, or one of this process's descriptors.
+fn is_callers_own(path: &Path) -> bool {
+    let is_own = |step: &PathBuf| ["/proc/self", "/proc/thread-self"].iter().any(|own| step == *own);
+    path == "-"
+        || path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir())
+        || cellgate_cell::steps_to(path).iter().any(is_own)
 }
 
 impl fmt::Display for PolicySource {

@@ -10,16 +10,17 @@ use cellgate_certs::{Authority, Trust};
 use cellgate_policy_lang::{Policy, Selector};
 use cellgate_proxy::RefusedSummary;
 use tokio::runtime::Runtime;
-use tokio::task::JoinSet;
 
-use crate::control::{ControlSocket, Desk, Order, Reply, obey_among};
+use crate::control::{ControlSocket, Desk, Order, Reply, Serving, obey_among};
 use crate::error::{GatewayError, failed_to};
 use crate::exposure::Exposure;
 use crate::gate::{Adopt, Gate, Plan, Prepared, Start};
+use crate::history::{History, Writing};
 use crate::intake::Intake;
 use crate::machine::Uplink;
-use crate::publish::{Published, RecordVisit};
+use crate::publish::Published;
 use crate::trajectory::Trajectory;
+use crate::visitors::Visitors;
 use crate::{Asking, CellName, PairingUrl, PolicySource, own_limits, state_dir, threads};
 
 /// How long what the command sent just before it ended may take to reach its origin.
@@ -41,12 +42,22 @@ pub struct RunOptions {
     pub asking: Asking,
     /// A gateway that this machine is paired with. It then has the policy, the log and the questions.
     pub gateway: Option<PairingUrl>,
+    /// The fingerprint that an earlier refusal of the policy gave.
+    pub accepted: Option<String>,
 }
 
 impl RunOptions {
     /// With the default name and log.
     pub fn new(policy: PolicySource, command: Vec<OsString>) -> Self {
-        Self { policy, command, name: None, log: None, asking: Asking::default(), gateway: None }
+        Self {
+            policy,
+            command,
+            name: None,
+            log: None,
+            asking: Asking::default(),
+            gateway: None,
+            accepted: None,
+        }
     }
 }
 
@@ -68,6 +79,8 @@ pub struct Report {
 /// A cell that is confined, wired and on record, and whose command has not yet started.
 pub struct Run {
     cell: Cell,
+    /// After `cell`, which must have ended when this is dropped.
+    writing: Option<Writing>,
     keeper: Keeper,
     intake: Intake,
     published: Published,
@@ -77,7 +90,7 @@ pub struct Run {
 
 /// What decides the cell's traffic and keeps its log.
 enum Keeper {
-    ThisProcess { gate: Arc<Gate>, control: JoinSet<()> },
+    ThisProcess { gate: Arc<Gate>, control: Option<Serving> },
     Gateway(Arc<Uplink>),
 }
 
@@ -101,22 +114,23 @@ impl Run {
         program: &str,
         runtime: Runtime,
     ) -> Result<Self, GatewayError> {
-        let RunOptions { policy: source, command, log, asking, .. } = options;
+        let RunOptions { policy: source, command, log, asking, accepted, .. } = options;
         let policy = Arc::new(source.load()?);
         let (state, exposure) = (state_dir()?, Exposure::of_view(&policy)?);
         let asking = asking.resolved(exposure.writable())?;
         let (authority, kind) = (Authority::new(name.as_str())?, "run".to_owned());
-        let plan = Plan { name, kind, source, policy, log, state: state.clone(), authority, exposure };
+        let plan =
+            Plan { name, kind, source, policy, log, state: state.clone(), authority, exposure, accepted };
         let mut prepared = runtime.block_on(Prepared::new(plan))?;
 
-        let (cell, network) = Cell::create(declare(command, &mut prepared)?)?;
+        let declaration = declare(command, &mut prepared)?;
+        let begin = |history: History| history.begin(prepared.plan.exposure.writable(), &declaration.frozen);
+        let writing = prepared.history.clone().map(begin).transpose()?;
+        let (cell, network) = Cell::create(declaration)?;
         prepared.plan.exposure.note_view(cell.view());
         own_limits::adjust()?;
-        let log = Arc::clone(prepared.log.log());
-        let record: RecordVisit =
-            Arc::new(move |port| log.write(cellgate_audit::NewRecord::inbound(port)).is_ok());
-        let published =
-            Published::open(prepared.terms.policy.cell().publish(), &cell.inbound(), &record, &runtime)?;
+        let (settings, visitors) = (prepared.terms.policy.cell(), Visitors::in_log(prepared.log.log()));
+        let published = Published::open(settings, &cell.inbound(), &visitors, &prepared.cutoff, &runtime)?;
 
         let mut warnings = [cell.warnings(), &prepared.warnings()].concat();
         let (settings, identity) =
@@ -127,15 +141,13 @@ impl Run {
         let intake = Intake::start(network, &cell.identity(), &gate.proxy)
             .map_err(failed_to("watch the cell's network"))?;
         Trajectory::new(gate.log.log(), &gate.proxy, &gate.terms().policy).follow(&cell);
-        let mut control = JoinSet::new();
         let socket = format!("run-{}-{:08x}.sock", std::process::id(), fastrand::u32(..));
-        match ControlSocket::bind(&state, socket) {
-            Ok(socket) => drop(control.spawn(socket.serve(Arc::clone(&gate)))),
-            Err(error) => {
-                warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}"))
-            }
-        }
-        Ok(Self { cell, keeper: Keeper::ThisProcess { gate, control }, intake, published, warnings, runtime })
+        let control =
+            ControlSocket::bind(&state, socket).map(|socket| socket.serve(Arc::clone(&gate))).inspect_err(
+                |error| warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}")),
+            );
+        let keeper = Keeper::ThisProcess { gate, control: control.ok() };
+        Ok(Self { cell, writing, keeper, intake, published, warnings, runtime })
     }
 
     fn behind(
@@ -144,18 +156,21 @@ impl Run {
         command: Vec<OsString>,
         runtime: Runtime,
     ) -> Result<Self, GatewayError> {
-        let (uplink, declaration) = runtime.block_on(Uplink::open(gateway, &state_dir()?, name, command))?;
+        let state = state_dir()?;
+        let (uplink, declaration) = runtime.block_on(Uplink::open(gateway, &state, name, command))?;
         let policy = Arc::clone(&declaration.policy);
+        let writable = cellgate_cell::writable_directories(&policy)?;
+        let writing = Some(History::of(&state).begin(&writable, &declaration.frozen)?);
         let (cell, network) = Cell::create(declaration)?;
         own_limits::adjust()?;
         let reporter = Arc::clone(&uplink);
-        let record: RecordVisit = Arc::new(move |port| reporter.record_visit(port));
-        let published = Published::open(policy.cell().publish(), &cell.inbound(), &record, &runtime)?;
+        let visitors = Visitors::new(move |visit| reporter.record_visit(visit));
+        let published = Published::open(policy.cell(), &cell.inbound(), &visitors, &uplink.cutoff, &runtime)?;
         let intake = Intake::start(network, &cell.identity(), &uplink)
             .map_err(failed_to("watch the cell's network"))?;
         uplink.follow(&cell);
         let warnings = cell.warnings().to_vec();
-        Ok(Self { cell, keeper: Keeper::Gateway(uplink), intake, published, warnings, runtime })
+        Ok(Self { cell, writing, keeper: Keeper::Gateway(uplink), intake, published, warnings, runtime })
     }
 
     /// What the owner should know before the command starts.
@@ -165,7 +180,7 @@ impl Run {
 
     /// Runs the command, settles every connection that it made, and closes the log.
     pub fn finish(self) -> Report {
-        let Self { cell, keeper, intake, published, runtime, .. } = self;
+        let Self { cell, writing, keeper, intake, published, runtime, .. } = self;
         let (exit, failure) = match cell.run() {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
             Err(error) => (EXIT_FAILED, Some(error.to_string())),
@@ -179,6 +194,7 @@ impl Run {
             keeper.close(&mut report).await
         });
         threads::stop(runtime);
+        drop((cell, writing));
         match closed {
             Ok(()) => report,
             Err(error) => Report { exit: EXIT_FAILED, failure: Some(error.to_string()), ..report },
@@ -189,9 +205,12 @@ impl Run {
 impl Keeper {
     async fn close(self, report: &mut Report) -> Result<(), GatewayError> {
         match self {
-            Self::ThisProcess { gate, mut control } => {
-                control.shutdown().await;
+            Self::ThisProcess { gate, control } => {
+                // Orders are taken to the end, so that `revoke` can cut what is still flowing.
                 report.refused = gate.proxy.settle(GRACE).await;
+                if let Some(control) = control {
+                    control.stop().await;
+                }
                 report.log = Some(gate.log.path().to_owned());
                 gate.log.close(Some(report.exit)).await
             }
@@ -207,7 +226,7 @@ impl Desk for Gate {
 }
 
 fn declare(command: Vec<OsString>, prepared: &mut Prepared) -> Result<Declaration, GatewayError> {
-    let Prepared { plan, terms, log } = prepared;
+    let Prepared { plan, terms, log, .. } = prepared;
     let trust = Trust::new(&plan.authority, &terms.roots, may_allow_a_browser(&terms.policy))?;
     let hidden = [&terms.vault.private_paths(), log.hidden()].concat();
     Ok(Declaration {

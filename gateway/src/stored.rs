@@ -11,7 +11,12 @@ use tempfile::NamedTempFile;
 use crate::error::{GatewayError, Problem};
 use crate::state::create_private;
 
-const VERSION: u32 = 1;
+const FIRST_VERSION: u32 = 1;
+
+#[derive(Deserialize)]
+struct Version {
+    v: u32,
+}
 
 #[derive(Deserialize, Serialize)]
 struct Versioned<T> {
@@ -20,13 +25,17 @@ struct Versioned<T> {
     content: T,
 }
 
-/// Replaces the file whole or not at all. Only its owner can read it.
 pub(crate) fn write(path: &Path, content: &impl Serialize) -> Result<(), GatewayError> {
+    write_version(path, FIRST_VERSION, content)
+}
+
+/// Replaces the file whole or not at all. Only its owner can read it.
+pub(crate) fn write_version(path: &Path, v: u32, content: &impl Serialize) -> Result<(), GatewayError> {
     let folder = path.parent().unwrap_or(path);
     create_private(folder)?;
     let write = || {
         let mut file = NamedTempFile::new_in(folder)?;
-        writeln!(file, "{}", serde_json::to_string_pretty(&Versioned { v: VERSION, content })?)?;
+        writeln!(file, "{}", serde_json::to_string_pretty(&Versioned { v, content })?)?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         fs::File::open(folder)?.sync_all()
@@ -35,10 +44,20 @@ pub(crate) fn write(path: &Path, content: &impl Serialize) -> Result<(), Gateway
 }
 
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T, GatewayError> {
+    read_up_to(path, FIRST_VERSION)
+}
+
+pub(crate) fn read_if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, GatewayError> {
+    let exists =
+        fs::exists(path).map_err(|cause| Problem::StateUnreadable { path: path.to_owned(), cause })?;
+    exists.then(|| read(path)).transpose()
+}
+
+pub(crate) fn read_up_to<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T, GatewayError> {
     let read = || {
         let text = fs::read_to_string(path)?;
-        let Versioned::<serde_json::Value> { v, .. } = serde_json::from_str(&text)?;
-        if v > VERSION {
+        let Version { v } = serde_json::from_str(&text)?;
+        if v > newest {
             return Err(io::Error::other(format!("its format, version {v}, is newer than this cellgate")));
         }
         Ok(serde_json::from_str::<Versioned<T>>(&text)?.content)
@@ -55,7 +74,19 @@ pub(crate) fn remove(path: &Path) -> Result<(), GatewayError> {
     }
 }
 
-pub(crate) fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    paths.filter(|path| path.extension().is_some_and(|extension| extension == "json"))
+/// What is in a folder of the state directory, by name. One that has not been made yet is empty.
+pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>, GatewayError> {
+    let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
+    let mut paths = match list() {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),
+        listed => listed.map_err(|cause| Problem::StateUnreadable { path: folder.to_owned(), cause })?,
+    };
+    paths.sort();
+    Ok(paths)
+}
+
+pub(crate) fn files_in(folder: &Path) -> Result<Vec<PathBuf>, GatewayError> {
+    let mut paths = entries(folder)?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+    Ok(paths)
 }

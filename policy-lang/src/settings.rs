@@ -21,6 +21,7 @@ pub struct CellSettings {
     pub(crate) home: Option<PathBuf>,
     pub(crate) nested_sandbox: bool,
     pub(crate) publish: Vec<u16>,
+    pub(crate) publish_to_all_users: bool,
     pub(crate) address_pool: Ipv4Net,
     pub(crate) exec: Option<Vec<Selector>>,
     pub(crate) write_git_settings: bool,
@@ -110,6 +111,11 @@ impl CellSettings {
     /// Ports of the cell that appear on the owner's loopback.
     pub fn publish(&self) -> &[u16] {
         &self.publish
+    }
+
+    /// Whether they serve every user of the host, and not only the owner and root.
+    pub fn publish_to_all_users(&self) -> bool {
+        self.publish_to_all_users
     }
 
     /// The range that the cell's DNS answers from.

@@ -8,13 +8,14 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
 use cellgate_lab::{Cell, Connection, Http, KEY, Lab, Net, Owner, allow};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::gateway::{Gateway, STATE, allow_any, order, records};
 
-const WITH_KEY: &str = "hosts = ['api.test']\nsecret = 'key'";
-const API: &str = "GET https://api.test/";
+pub(crate) const WITH_KEY: &str = "hosts = ['api.test']\nsecret = 'key'";
+pub(crate) const API: &str = "GET https://api.test/";
 
-async fn attach(lab: &Lab, name: &str, policy: &str, flags: &str) -> String {
+pub(crate) async fn attach(lab: &Lab, name: &str, policy: &str, flags: &str) -> String {
     std::fs::rename(lab.policy(policy), lab.path(&format!("work/{name}.toml"))).unwrap();
     let attached = order(lab, &format!("attach {name} --policy {name}.toml {flags}")).await;
     assert_eq!(attached.code, Some(0), "{attached:?}");
@@ -22,7 +23,7 @@ async fn attach(lab: &Lab, name: &str, policy: &str, flags: &str) -> String {
     attached.stderr
 }
 
-async fn refusal(lab: &Lab, flags: &str) -> String {
+pub(crate) async fn refusal(lab: &Lab, flags: &str) -> String {
     lab.policy("");
     let refused = order(lab, &format!("attach refused --policy policy.toml {flags}")).await;
     assert_eq!(refused.code, Some(2), "{refused:?}");
@@ -102,7 +103,7 @@ async fn a_namespace_is_closed_while_the_gateway_is_dead_and_comes_back_with_it(
     guest.finish();
     drop(gateway);
     let gateway = Gateway::start(&lab, &[]);
-    assert!(gateway.notices.contains("has ended"), "{}", gateway.notices);
+    assert!(gateway.notices.contains("cell one has ended"), "{}", gateway.notices);
     order(&lab, "detach one").await.ok();
 }
 
@@ -239,7 +240,40 @@ async fn an_interface_that_cannot_be_closed_is_refused(mut lab: Lab) {
     assert_eq!(host.settings(), wired);
 }
 
+async fn a_new_interface_with_the_old_name_and_index_is_closed_and_is_not_the_old_cell(mut lab: Lab) {
+    lab.owner = Owner::Root;
+    let (plain, mut gateway) = (lab.http(8080).await, Gateway::start(&lab, &[]));
+    let policy = allow_any("hosts = ['127.0.0.1', '10.77.1.1']\nports = [8080]\naddresses = ['10.77.1.1']")
+        .replacen("addresses = ['127.0.0.0/8', '::1/128']\n", "", 1);
+    let (mut guest, before) = (routed_guest(&lab, "tap", 1), Net::of_lab().settings());
+
+    for (served, is_restarted) in [(1, false), (2, true)] {
+        attach(&lab, "old", &policy, "--interface tap").await;
+        assert_eq!(plain_verdict(&guest, "10.77.1.1:8080").await, "200");
+        let newcomer = lab.guest("new", "");
+        let running = (!is_restarted).then_some(gateway);
+        Net::of_lab().replace_veth("tap", newcomer.pid());
+        Net::of_lab().add_address("tap", Ipv4Addr::new(10, 77, 1, 1));
+        Net::of(newcomer.pid()).add_address("eth0", Ipv4Addr::new(10, 77, 1, 2));
+        Net::of(newcomer.pid()).route_through(Ipv4Addr::new(10, 77, 1, 1));
+        gateway = running.unwrap_or_else(|| Gateway::start(&lab, &[]));
+        guest = newcomer;
+
+        if let Ok(mut early) = guest.tcp("10.77.1.1:8080") {
+            early.write_all(b"GET / HTTP/1.1\r\nHost: 10.77.1.1:8080\r\n\r\n").await.unwrap_or_default();
+            assert!(early.read_u8().await.is_err());
+        }
+        assert!(order(&lab, "reload old").await.stderr.contains("cell old has ended"));
+        assert!(guest.tcp("10.77.1.1:8080").is_err());
+        assert_eq!(plain.seen().len(), served);
+    }
+    order(&lab, "detach old").await.ok();
+    assert_eq!(Net::of_lab().settings().split_once(']').unwrap().1, before.split_once(']').unwrap().1);
+    assert_eq!(plain_verdict(&guest, "10.77.1.1:8080").await, "200");
+}
+
 cellgate_lab::tests![
+    a_new_interface_with_the_old_name_and_index_is_closed_and_is_not_the_old_cell,
     a_users_own_namespace_is_wired_without_privilege_and_left_as_it_was,
     a_namespace_is_closed_while_the_gateway_is_dead_and_comes_back_with_it,
     a_namespace_with_another_way_out_is_refused,

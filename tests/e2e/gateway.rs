@@ -19,6 +19,26 @@ use crate::wire::read_head;
 
 pub(crate) const STATE: &str = "home/.local/state/cellgate";
 
+/// As `cellgate_lab::tests!`, and each test is run a second time with root as the owner.
+macro_rules! tests_for_both_owners {
+    ($($test:ident),+ $(,)?) => {
+        pub(crate) fn tests() -> Vec<cellgate_lab::Test> {
+            let module = module_path!().split_once("::").map_or("", |(_suite, module)| module);
+            vec![$(
+                cellgate_lab::Test { name: format!("{module}::{}", stringify!($test)), body: |lab| Box::pin($test(lab)) },
+                cellgate_lab::Test {
+                    name: format!("{module}::{}::as_root", stringify!($test)),
+                    body: |mut lab| {
+                        lab.owner = cellgate_lab::Owner::Root;
+                        Box::pin($test(lab))
+                    },
+                }
+            ),+]
+        }
+    };
+}
+pub(crate) use tests_for_both_owners;
+
 /// An `[[allow]]` rule for a cell whose programs cannot be known.
 pub(crate) fn allow_any(lines: &str) -> String {
     allow(&format!("programs = ['*']\n{lines}"))
@@ -32,6 +52,13 @@ pub(crate) async fn finish(mut command: Command) -> Finished {
 /// `cellgate` with these words.
 pub(crate) async fn order(lab: &Lab, line: &str) -> Finished {
     finish(lab.cellgate(&line.split_whitespace().collect::<Vec<_>>())).await
+}
+
+/// A shell script, as the owner.
+pub(crate) async fn shell(lab: &Lab, script: &str) -> Finished {
+    let mut command = lab.command("sh");
+    command.args(["-ec", script]);
+    finish(command).await
 }
 
 pub(crate) async fn json(lab: &Lab, line: &str) -> Value {

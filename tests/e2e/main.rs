@@ -5,6 +5,7 @@
 
 mod asking;
 mod attach;
+mod attach_identity;
 mod authoring;
 mod bounds;
 mod cell_files;
@@ -22,8 +23,10 @@ mod log;
 mod log_shipping;
 mod main_job;
 mod one_reading;
+mod owner_only;
 mod pairing;
 mod pass_through;
+mod plumbing;
 mod pool;
 mod promises;
 mod reasons;
@@ -33,12 +36,14 @@ mod secret_store;
 mod serve;
 mod streams;
 mod trajectory;
+mod unseen_policy;
 mod wire;
 
 fn main() -> std::process::ExitCode {
     let modules = [
         asking::tests(),
         attach::tests(),
+        attach_identity::tests(),
         authoring::tests(),
         bounds::tests(),
         cell_files::tests(),
@@ -53,7 +58,9 @@ fn main() -> std::process::ExitCode {
         live::tests(),
         main_job::tests(),
         one_reading::tests(),
+        owner_only::tests(),
         pairing::tests(),
+        plumbing::tests(),
         log::tests(),
         log_shipping::tests(),
         pass_through::tests(),
@@ -66,6 +73,7 @@ fn main() -> std::process::ExitCode {
         serve::tests(),
         streams::tests(),
         trajectory::tests(),
+        unseen_policy::tests(),
     ];
     cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)
 }

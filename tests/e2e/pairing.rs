@@ -12,12 +12,12 @@ use crate::gateway::{Gateway, STATE, finish, json, order, records, until};
 use crate::live::{endless, open_raw, open_stream, still_flows};
 use crate::wire::{read_head, read_rest};
 
-const PAIRING: [&str; 2] = ["--pairing", "127.0.0.1:7443"];
+pub(crate) const PAIRING: [&str; 2] = ["--pairing", "127.0.0.1:7443"];
 const WITH_KEY: &str = "hosts = ['api.test']\nsecret = 'key'";
 const RAW: &str = "hosts = ['db.test']\nports = [5432]";
 
 /// It has neither the owner's key nor the gateway's state.
-struct Machine<'a> {
+pub(crate) struct Machine<'a> {
     lab: &'a Lab,
     name: &'static str,
     url: String,
@@ -28,7 +28,7 @@ impl<'a> Machine<'a> {
         Self { lab, name, url: json(lab, "status --json").await["pairing_url"].as_str().unwrap().to_owned() }
     }
 
-    async fn approved(lab: &'a Lab, name: &'static str, policy: &str) -> Self {
+    pub(crate) async fn approved(lab: &'a Lab, name: &'static str, policy: &str) -> Self {
         let machine = Self::new(lab, name).await;
         machine.set_policy(policy);
         let code = machine.ask_to_join().await;
@@ -55,7 +55,7 @@ impl<'a> Machine<'a> {
         self.cellgate(&["run", "--gateway", &self.url, "--name", cell, "--"])
     }
 
-    fn start(&self) -> Cell {
+    pub(crate) fn start(&self) -> Cell {
         Cell::start(self.run_command("job"))
     }
 

@@ -142,7 +142,7 @@ async fn cells_come_back_after_a_crash_or_say_why_not(lab: Lab) {
     order(&lab, "revoke revoked").await.ok();
     fs::rename(lab.policy(&allow_any("hosts = ['**']\ninspect = true")), lab.path("work/edited.toml"))
         .unwrap();
-    lab.write(&format!("{STATE}/cells/later.json"), "{\"v\": 2}");
+    lab.write(&format!("{STATE}/cells/later.json"), "{\"v\": 3}");
     drop(gateway);
     assert!(ports[0].dial().await.is_err());
 
@@ -153,7 +153,7 @@ async fn cells_come_back_after_a_crash_or_say_why_not(lab: Lab) {
     assert!(gateway.notices.contains("cell edited is closed: its policy has changed"), "{}", gateway.notices);
     assert!(
         gateway.notices.contains("`cellgate reload edited`")
-            && gateway.notices.contains("version 2, is newer")
+            && gateway.notices.contains("version 3, is newer")
     );
     order(&lab, "reload edited").await.ok();
     assert_eq!(ports[2].get("other.test").await.verdict(), "200");

@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::time::Duration;
 
-use super::{Event, MISSED, Record};
+use cellgate_policy_lang::Reason;
+
+use super::{Decision, Event, MISSED, Record};
 use crate::chain::Link;
 
 /// A well-formed record that is not in a log yet. Its fields can be read, and not set.
@@ -103,6 +105,12 @@ impl<'a> NewRecord<'a> {
     /// The host connected to a published port.
     pub fn inbound(port: u16) -> Self {
         Self(Record { port: Some(port), ..Record::new(Event::Inbound) })
+    }
+
+    /// A client of one of the cell's ports on the host was turned away.
+    pub fn inbound_refused(port: u16, reason: Reason, detail: String) -> Self {
+        let (decision, reason, detail) = (Some(Decision::Deny), Some(reason), Some(detail.into()));
+        Self(Record { decision, reason, detail, ..Self::inbound(port).0 })
     }
 
     /// A program started, ended or was refused. `detail` says what is uncertain, or why.

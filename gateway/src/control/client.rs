@@ -9,14 +9,17 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::{Folder, GATEWAY_SOCKET, Kit, Order, Question, Reloaded, Status};
-use crate::error::{GatewayError, Problem, failed_to};
-use crate::{Attached, Attachment, PolicySource, state_dir};
+use crate::error::{GatewayError, Problem, Relayed, failed_to};
+use crate::{Attached, Attachment, PolicySource, state_dir, stored};
 
 /// For orders that need no file or secret read. A `run` that was stopped by Ctrl-Z does not answer at all.
 const QUICK: Duration = Duration::from_secs(5);
 const SLOW: Duration = Duration::from_mins(5);
 /// Younger sockets may belong to a process that is about to listen.
 const STALE_AFTER: Duration = Duration::from_mins(1);
+
+/// By the name of each process's socket.
+type Answers<T> = Vec<(String, Result<T, GatewayError>)>;
 
 /// The owner's way to the cells under one state directory.
 pub struct Control {
@@ -37,7 +40,7 @@ impl Control {
     /// Every cell, whether of `run` or of `serve`.
     pub fn status(&self) -> Result<Status, GatewayError> {
         let (mut all, mut others) = (Status::default(), Status::default());
-        for (socket, answer) in self.ask_each::<Status>(&Order::Status) {
+        for (socket, answer) in self.ask_each::<Status>(&Order::Status)? {
             match answer {
                 Ok(status) if socket == GATEWAY_SOCKET => all = status,
                 Ok(status) => others.cells.extend(status.cells),
@@ -50,11 +53,16 @@ impl Control {
         Ok(Status { warnings: others.warnings, ..all })
     }
 
-    /// Every question that awaits the owner.
-    pub fn pending(&self) -> Result<Vec<Question>, GatewayError> {
-        let answers = self.ask_each::<Vec<Question>>(&Order::Pending).into_iter().map(|(_, answer)| answer);
-        let answers = answers.filter(|answer| !answer.as_ref().is_err_and(GatewayError::is_silence));
-        Ok(answers.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    /// Every question that awaits the owner, and a warning for each process that did not answer.
+    pub fn pending(&self) -> Result<(Vec<Question>, Vec<String>), GatewayError> {
+        let (mut questions, mut warnings) = (Vec::new(), Vec::new());
+        for (_, answer) in self.ask_each::<Vec<Question>>(&Order::Pending)? {
+            match answer {
+                Err(error) if error.is_silence() => warnings.push(error.to_string()),
+                answer => questions.extend(answer?),
+            }
+        }
+        Ok((questions, warnings))
     }
 
     /// Settles a question, once or for its cell's life, and gives it back.
@@ -71,10 +79,11 @@ impl Control {
         id: &str,
         policy: &PolicySource,
         log: Option<&Path>,
+        accepted: Option<String>,
     ) -> Result<Attached, GatewayError> {
         let log =
             log.map(std::path::absolute).transpose().map_err(failed_to("find the working directory"))?;
-        let order = Order::Admit { id: id.into(), policy: policy.absolute(), log };
+        let order = Order::Admit { id: id.into(), policy: policy.for_gateway()?, log, accepted };
         self.ask_holder(&order, Problem::NoSuchMachineRequest(id.into()))
     }
 
@@ -95,7 +104,7 @@ impl Control {
 
     /// Has `serve` become a sandbox's way out.
     pub fn attach(&self, attachment: Attachment) -> Result<Attached, GatewayError> {
-        self.ask_gateway(&Order::Attach(Box::new(attachment.with_absolute_paths())))
+        self.ask_gateway(&Order::Attach(Box::new(attachment.for_gateway()?)))
     }
 
     /// Undoes [`Self::attach`]. The cell's log stays.
@@ -110,24 +119,22 @@ impl Control {
 
     /// Every process gets the order, so a revocation reaches namesakes too.
     fn ask_holder<T: DeserializeOwned>(&self, order: &Order, otherwise: Problem) -> Result<T, GatewayError> {
-        let answers = self.ask_each(order).into_iter().map(|(_, answer)| answer);
+        let answers = self.ask_each(order)?.into_iter().map(|(_, answer)| answer);
         let best = answers.min_by_key(|answer| answer.as_ref().err().map(GatewayError::is_silence));
         best.unwrap_or_else(|| Err(otherwise.into()))
     }
 
     /// All at once, so that one process that hangs delays no order to another.
-    fn ask_each<T: DeserializeOwned>(&self, order: &Order) -> Vec<(String, Result<T, GatewayError>)> {
-        let entries = fs::read_dir(Folder::path_in(&self.state)).into_iter().flatten().flatten();
-        let names =
-            entries.flat_map(|entry| entry.file_name().into_string()).filter(|name| name.ends_with(".sock"));
-        let mut names: Vec<String> = names.collect();
-        names.sort();
-        let sent: Vec<_> = names.into_iter().map(|name| (self.send(&name, order), name)).collect();
+    fn ask_each<T: DeserializeOwned>(&self, order: &Order) -> Result<Answers<T>, GatewayError> {
+        let sockets = stored::entries(&Folder::path_in(&self.state))?;
+        let names = sockets.iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
+        let names = names.filter(|name| name.ends_with(".sock"));
+        let sent: Vec<_> = names.map(|name| (self.send(&name, order), name)).collect();
         let answer = |(stream, name): (Result<Option<UnixStream>, GatewayError>, String)| {
             let answer = stream.and_then(|stream| stream.map_or(Ok(None), |stream| receive(stream, &name)));
             Some((name, answer.transpose()?))
         };
-        sent.into_iter().filter_map(answer).collect()
+        Ok(sent.into_iter().filter_map(answer).collect())
     }
 
     fn ask<T: DeserializeOwned>(&self, socket: &str, order: &Order) -> Result<Option<T>, GatewayError> {
@@ -154,6 +161,9 @@ impl Control {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
                 Ok(None)
             }
+            Err(cause) if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::NotADirectory) => {
+                Err(Problem::StateUnreadable { path: Folder::path_in(&self.state), cause }.into())
+            }
             sent => Ok(Some(sent.map_err(|cause| Problem::Silent { socket: socket.into(), cause })?)),
         }
     }
@@ -167,12 +177,10 @@ fn receive<T: DeserializeOwned>(stream: UnixStream, socket: &str) -> Result<Opti
             Err(error) if error.kind() != ErrorKind::ConnectionReset => Err(error),
             _ if line.is_empty() && socket != GATEWAY_SOCKET => Ok(Ok(None)),
             _ if line.is_empty() => Err(io::Error::other("it ended first")),
-            _ => Ok(serde_json::from_str::<Result<Option<T>, String>>(&line)?),
+            _ => Ok(serde_json::from_str::<Result<Option<T>, Relayed>>(&line)?),
         }
     };
-    Ok(receive()
-        .map_err(|cause| Problem::Silent { socket: socket.into(), cause })?
-        .map_err(Problem::Relayed)?)
+    Ok(receive().map_err(|cause| Problem::Silent { socket: socket.into(), cause })??)
 }
 
 fn remove_if_stale(socket: &Path) {

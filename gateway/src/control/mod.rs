@@ -18,7 +18,7 @@ pub use self::machine_status::{MachineState, MachineStatus};
 pub(crate) use self::orders::{Order, Reply, obey_among, questions_of, reply};
 pub use self::question::{JoinRequest, Question};
 pub use self::reports::{CellState, CellStatus, Kit, Reloaded, Status};
-pub(crate) use self::server::{ControlSocket, Desk};
+pub(crate) use self::server::{ControlSocket, Desk, Serving};
 
 /// The socket of `serve`. Those of `run` lie beside it.
 pub(crate) const GATEWAY_SOCKET: &str = "serve.sock";

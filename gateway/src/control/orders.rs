@@ -17,7 +17,7 @@ pub(crate) enum Order {
     Status,
     Pending,
     Answer { id: String, approves: bool, always: bool },
-    Admit { id: String, policy: PolicySource, log: Option<PathBuf> },
+    Admit { id: String, policy: PolicySource, log: Option<PathBuf>, accepted: Option<String> },
     Reload { cell: String, accepted: Option<String> },
     Revoke { cell: String },
     Kit { cell: String },

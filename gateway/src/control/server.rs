@@ -9,12 +9,15 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::{Folder, Order, Reply};
-use crate::error::{GatewayError, failed_to};
+use crate::error::{GatewayError, Relayed, failed_to};
 use crate::state::create_private;
 
-const LONGEST_ORDER: u64 = 1 << 20;
+/// An order can carry a whole policy.
+const LONGEST_ORDER: u64 = 64 << 20;
+const LAST_ORDERS_TIME: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
 
 /// Whatever holds the cells that orders are about.
@@ -27,6 +30,22 @@ pub(crate) struct ControlSocket {
     folder: Folder,
     name: String,
     listener: UnixListener,
+}
+
+/// A socket that is taking orders.
+pub(crate) struct Serving {
+    accepting: AbortOnDropHandle<()>,
+    orders: TaskTracker,
+}
+
+impl Serving {
+    /// Lets the orders under way be answered. One of them may be the `revoke` that let this process end.
+    pub(crate) async fn stop(self) {
+        self.accepting.abort();
+        self.accepting.await.unwrap_or_default();
+        self.orders.close();
+        tokio::time::timeout(LAST_ORDERS_TIME, self.orders.wait()).await.unwrap_or_default();
+    }
 }
 
 impl ControlSocket {
@@ -45,13 +64,18 @@ impl ControlSocket {
         Ok(Self { folder, name, listener })
     }
 
-    /// Never returns. An order is carried out in full even if the client leaves, or this is dropped.
-    pub(crate) async fn serve(self, desk: Arc<impl Desk>) {
+    /// Call inside the runtime. An order is carried out in full even if the client leaves.
+    pub(crate) fn serve(self, desk: Arc<impl Desk>) -> Serving {
+        let orders = TaskTracker::new();
+        Serving { accepting: AbortOnDropHandle::new(tokio::spawn(self.accept(desk, orders.clone()))), orders }
+    }
+
+    async fn accept(self, desk: Arc<impl Desk>, orders: TaskTracker) {
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => {
                     let admitted = self.admit(&stream);
-                    tokio::spawn(answer(stream, admitted, Arc::clone(&desk)));
+                    orders.spawn(answer(stream, admitted, Arc::clone(&desk)));
                 }
                 Err(_) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
             }
@@ -81,16 +105,15 @@ impl Drop for ControlSocket {
 
 async fn answer(mut stream: UnixStream, admitted: Result<(), &str>, desk: Arc<impl Desk>) -> io::Result<()> {
     let reply = match admitted {
-        Err(why) => Err(why.to_owned()),
+        Err(why) => Err(Relayed::Text(why.to_owned())),
         Ok(()) => {
             let mut line = String::new();
             BufReader::new((&mut stream).take(LONGEST_ORDER)).read_line(&mut line).await?;
             match serde_json::from_str(&line) {
-                Ok(order) => desk.obey(order).await.map_err(|error| error.to_string()),
-                Err(_) => {
-                    Err("the running cellgate does not know this order. Restart it with this version"
-                        .to_owned())
-                }
+                Ok(order) => desk.obey(order).await.map_err(GatewayError::into_relayed),
+                Err(_) => Err(Relayed::Text(
+                    "the running cellgate does not know this order. Restart it with this version".to_owned(),
+                )),
             }
         }
     };

@@ -32,7 +32,7 @@ impl Credentials {
 
     pub(super) fn read(state: &Path, gateway: &PairingUrl) -> Result<Option<Self>, GatewayError> {
         let path = Self::folder(state, gateway).join("machine.json");
-        path.exists().then(|| stored::read(&path)).transpose()
+        stored::read_if_present(&path)
     }
 
     fn write(&self, state: &Path, gateway: &PairingUrl) -> Result<(), GatewayError> {

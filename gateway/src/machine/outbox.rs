@@ -38,8 +38,10 @@ struct Queue {
 
 impl Outbox {
     pub(super) fn new(cell: &CellName, unsent_folder: PathBuf) -> Arc<Self> {
-        let earlier =
-            stored::files_in(&unsent_folder).filter_map(|file| Some((stored::read(&file).ok()?, Some(file))));
+        let earlier = stored::files_in(&unsent_folder)
+            .unwrap_or_default()
+            .into_iter()
+            .filter_map(|file| Some((stored::read(&file).ok()?, Some(file))));
         let own = Batch {
             cell: cell.clone(),
             run: fastrand::u64(..),

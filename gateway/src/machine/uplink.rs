@@ -21,6 +21,8 @@ use super::outbox::Outbox;
 use crate::CellName;
 use crate::error::{GatewayError, Problem, blocking};
 use crate::pairing::{self, Brief, Happening, PairingUrl, Standing};
+use crate::publish::Cutoff;
+use crate::visitors::Visit;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -34,6 +36,8 @@ pub(crate) struct Uplink {
     /// Empty while the gateway is away.
     pub(super) connection: watch::Sender<Option<Arc<Connection>>>,
     pub(super) naming: Mutex<Arc<Naming>>,
+    /// Cut while the gateway is away, and once it has revoked this machine.
+    pub(crate) cutoff: Cutoff,
     dialler: Dialler,
     background: Mutex<JoinSet<()>>,
 }
@@ -71,6 +75,7 @@ impl Uplink {
             room: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
             connection: watch::Sender::new(Some(Arc::new(connection))),
             naming: Mutex::new(Naming::of(&brief)),
+            cutoff: Cutoff::default(),
             background: Mutex::default(),
             dialler,
         });
@@ -98,9 +103,9 @@ impl Uplink {
     }
 
     /// False while the gateway is away, since the cell is closed both ways.
-    pub(crate) fn record_visit(&self, port: u16) -> bool {
-        let is_open = self.connection.borrow().is_some() && self.outbox.has_room();
-        is_open.then(|| self.outbox.push(Happening::Inbound { port })).is_some()
+    pub(crate) fn record_visit(&self, visit: Visit) -> bool {
+        let is_open = !self.cutoff.is_cut() && self.outbox.has_room();
+        is_open.then(|| self.outbox.push(Happening::Inbound(visit))).is_some()
     }
 
     /// Lets open flows end and the last events arrive. What cannot be delivered is kept for the next run.
@@ -124,6 +129,7 @@ impl Uplink {
             let Err(error) = async { self.beat(connection?, &identity, &mut pause).await }.await;
             tracing::debug!(%error, "the gateway is away");
             self.connection.send_replace(None);
+            self.cutoff.cut();
             if error.turns_machine_away() {
                 self.outbox.give_up();
             }
@@ -145,6 +151,11 @@ impl Uplink {
             known = connection
                 .ask(connection.request(pairing::HEARTBEAT).header(pairing::EDITION, &known), None)
                 .await?;
+            if known == pairing::REVOKED {
+                self.cutoff.cut();
+                continue;
+            }
+            self.cutoff.restore();
             if known != self.naming.lock().edition {
                 let brief: Brief = connection.ask(connection.request(pairing::CELL), None).await?;
                 let (policy, identity) = (load(&brief)?, identity.clone());

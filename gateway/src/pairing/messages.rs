@@ -10,6 +10,7 @@ use cellgate_policy_lang::{Caller, CellPart, Policy, Program, Selector, printabl
 use serde::{Deserialize, Serialize};
 
 use crate::CellName;
+use crate::visitors::Visit;
 
 /// Who is speaking, by their own account. Only the key is proof.
 #[derive(Clone, Deserialize, Serialize)]
@@ -91,9 +92,7 @@ pub(crate) struct Batch {
 pub(crate) enum Happening {
     Activity(Activity),
     /// A visit from the machine's loopback to a port that the policy publishes.
-    Inbound {
-        port: u16,
-    },
+    Inbound(Visit),
     /// A packet that the cell's kernel refused.
     Datagram {
         caller: SentCaller,

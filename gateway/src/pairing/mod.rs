@@ -3,7 +3,7 @@
 //! ```text
 //! POST /v1/join        Greeting ─▶ Standing     anyone with a key may ask
 //! GET  /v1/cell        ─▶ Brief                 all else needs the owner's approval
-//! GET  /v1/heartbeat   ─▶ 204, after a while or when the policy's programs change
+//! GET  /v1/heartbeat   ─▶ 204, after a while or when the policy's programs change, or on `revoke`
 //! POST /v1/events      Batch ─▶ 204, once it is in the log
 //! CONNECT HOST:PORT    one flow, with its caller in a header
 //! ```
@@ -35,6 +35,8 @@ pub(crate) const GREETING: &str = "cellgate-greeting";
 pub(crate) const CALLER: &str = "cellgate-caller";
 /// On a flow or a heartbeat: which [`Brief`] the machine identifies programs by.
 pub(crate) const EDITION: &str = "cellgate-edition";
+/// In a heartbeat, in place of an edition: the machine is to close the ports that it publishes.
+pub(crate) const REVOKED: &str = "revoked";
 
 /// The gateway holds each heartbeat for this long. Either side gives the other up after `SILENCE`.
 pub(crate) const BEAT: Duration = Duration::from_secs(5);

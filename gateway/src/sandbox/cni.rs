@@ -148,7 +148,7 @@ impl Configuration {
     }
 
     fn collect_garbage(&self) -> Result<(), Problem> {
-        for folder in Folder::all(&self.home) {
+        for folder in Folder::all(&self.home)? {
             let Some(record) = folder.record()? else { continue };
             let is_valid = self.valid_attachments.iter().flatten().any(|valid| valid.container == record.id);
             if record.network.as_ref() == Some(&self.name) && !is_valid {

@@ -20,6 +20,10 @@ pub(super) enum Problem {
     Gateway(#[from] GatewayError),
     #[error(transparent)]
     Attach(#[from] AttachError),
+    #[error(
+        "{error}. An engine cannot pass that on, so first run: cellgate run --policy {policy} --accept {fingerprint} -- true"
+    )]
+    Unseen { error: GatewayError, policy: String, fingerprint: String },
     #[error("expected a runc command line with one container's id, in UTF-8")]
     Usage,
     #[error("`{0}` could start a process outside its cell, so this runtime does not do it")]

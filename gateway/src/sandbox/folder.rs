@@ -7,6 +7,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Problem, at};
+use crate::history::History;
 use crate::{Attachment, Control, Kit, serve, stored};
 
 const RECORD: &str = "record.json";
@@ -36,9 +37,8 @@ impl<'a> Folder<'a> {
         Self { state, path: state.join("containers").join(name) }
     }
 
-    pub(super) fn all(state: &'a Path) -> impl Iterator<Item = Self> {
-        let entries = fs::read_dir(state.join("containers")).into_iter().flatten().flatten();
-        entries.map(move |entry| Self { state, path: entry.path() })
+    pub(super) fn all(state: &'a Path) -> Result<impl Iterator<Item = Self>, Problem> {
+        Ok(stored::entries(&state.join("containers"))?.into_iter().map(move |path| Self { state, path }))
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -50,8 +50,7 @@ impl<'a> Folder<'a> {
     }
 
     pub(super) fn record(&self) -> Result<Option<Record>, Problem> {
-        let path = self.path.join(RECORD);
-        Ok(path.exists().then(|| stored::read(&path)).transpose()?)
+        Ok(stored::read_if_present(&self.path.join(RECORD))?)
     }
 
     pub(super) fn save(&self, record: &Record) -> Result<(), Problem> {
@@ -63,7 +62,12 @@ impl<'a> Folder<'a> {
         self.release()?;
         // A namesake that makes the attachment fail is not this container's to detach.
         self.save(&Record { id: record.id.clone(), ..Record::default() })?;
-        let attached = Control::at(self.state).attach(attachment).map_err(Problem::from);
+        let policy = attachment.policy.to_string();
+        let attached =
+            Control::at(self.state).attach(attachment).map_err(|error| match error.fingerprint_to_accept() {
+                Some(fingerprint) => Problem::Unseen { policy, fingerprint: fingerprint.to_owned(), error },
+                None => error.into(),
+            });
         let kit = attached.and_then(|attached| self.save(record).map(|()| attached.kit));
         kit.inspect_err(|_| self.release().unwrap_or_default())
     }
@@ -78,7 +82,8 @@ impl<'a> Folder<'a> {
         }
         match fs::remove_dir_all(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            removed => removed.map_err(at(&self.path)),
+            // While the folder was there, the container counted as able to write.
+            removed => removed.map(|()| History::of(self.state).settle()).map_err(at(&self.path)),
         }
     }
 }

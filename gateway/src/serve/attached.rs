@@ -7,26 +7,39 @@ use std::time::Duration;
 use cellgate_certs::Authority;
 use cellgate_policy_lang::Policy;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
+use super::claims::Claims;
+use super::ended::Ended;
+use super::saved::Saved;
 use super::{Attached, Attachment, Premises};
 use crate::control::{CellStatus, Kit, Reloaded};
 use crate::error::{GatewayError, Problem, blocking};
 use crate::exposure::Exposure;
 use crate::gate::{Gate, Plan, Prepared, Start};
+use crate::history::History;
 use crate::policy_source::fingerprint;
-use crate::source::{Running, Source};
+use crate::source::{Check, Presence, Reported, Running, Source, SourceId};
 use crate::stored;
+use crate::visitors::Visitors;
 
-/// All that is needed to bring the cell back.
-#[derive(Clone, Deserialize, Serialize)]
-struct Saved {
-    attachment: Attachment,
-    /// The certificate and key that the cell has been told to trust. Missing until it is first opened.
-    authority: Option<String>,
-    /// Of the policy that the owner last put in force.
-    fingerprint: String,
-    revoked: bool,
+/// How long what a sandbox sent just before it ended may take to reach its origin.
+const LAST_BYTES_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Leaving {
+    /// By the owner's order, which also undoes the wiring.
+    Detached,
+    /// With its sandbox.
+    Ended,
+}
+
+/// On whose word a cell is opened.
+#[derive(Clone, Copy)]
+pub(super) enum Opening<'a> {
+    /// Nobody's, so only if nothing has changed.
+    Restart,
+    /// The owner's, for the policy and the sandbox as they now stand.
+    Order { accepted: Option<&'a str> },
 }
 
 pub(super) struct AttachedCell {
@@ -43,20 +56,19 @@ struct State {
     /// From the start of `detach`, so that no other order opens it between the steps.
     is_leaving: bool,
     is_detached: bool,
+    /// Where its namespace was last found.
+    last_seen: Option<PathBuf>,
+    /// For a container, until its namespace is in `saved`.
+    reported: Option<Reported>,
 }
 
 impl AttachedCell {
-    pub(super) fn folder(state: &Path) -> PathBuf {
-        state.join("cells")
-    }
-
     pub(super) fn new(state: &Path, attachment: Attachment) -> Self {
-        let path = saved_at(state, attachment.name.as_str());
-        Self::with(path, Saved { attachment, authority: None, fingerprint: String::new(), revoked: false })
+        Self::with(Saved::path(state, attachment.name.as_str()), Saved::new(attachment))
     }
 
     pub(super) fn read(path: PathBuf) -> Result<Self, GatewayError> {
-        stored::read(&path).map(|saved| Self::with(path, saved))
+        Saved::read(&path).map(|saved| Self::with(path, saved))
     }
 
     fn with(path: PathBuf, saved: Saved) -> Self {
@@ -65,6 +77,8 @@ impl AttachedCell {
             gate: Err("it is being attached".to_owned()),
             is_leaving: false,
             is_detached: false,
+            last_seen: None,
+            reported: None,
         };
         Self { path, state: Mutex::new(state), running: tokio::sync::Mutex::default() }
     }
@@ -108,13 +122,16 @@ impl AttachedCell {
         Ok(kit)
     }
 
-    /// `is_asked` says that the owner has just asked for the policy as it now stands.
-    pub(super) async fn open(&self, premises: &Premises, is_asked: bool) -> Result<Attached, GatewayError> {
+    pub(super) async fn open(
+        &self,
+        premises: &Premises,
+        opening: Opening<'_>,
+    ) -> Result<Attached, GatewayError> {
         let mut running = self.running.lock().await;
         if running.is_some() || self.state.lock().is_leaving {
             return Err(Problem::Closed("another order has just changed it".to_owned()).into());
         }
-        let opened = Box::pin(self.try_to_open(premises, is_asked, &mut running)).await;
+        let opened = Box::pin(self.try_to_open(premises, opening, &mut running)).await;
         if let Err(error) = &opened {
             let (name, cause) = (self.name(), error.to_string());
             let remedy =
@@ -127,10 +144,20 @@ impl AttachedCell {
     async fn try_to_open(
         &self,
         premises: &Premises,
-        is_asked: bool,
+        opening: Opening<'_>,
         running: &mut Option<Running>,
     ) -> Result<Attached, GatewayError> {
-        let Saved { mut attachment, authority, fingerprint: approved, .. } = self.state.lock().saved.clone();
+        let Saved { mut attachment, authority, fingerprint: approved, mut source_id, .. } =
+            self.state.lock().saved.clone();
+        let (is_asked, accepted) = match opening {
+            Opening::Restart => (false, None),
+            Opening::Order { accepted } => (true, accepted.map(str::to_owned)),
+        };
+        if source_id.is_none() && attachment.source.goes_by_name() {
+            source_id =
+                if is_asked { attachment.source.identify().await? } else { Err(Problem::Unidentified)? };
+        }
+        premises.claims.take(attachment.name.as_str(), &attachment.source, source_id.as_ref())?;
         let source = attachment.policy.clone();
         let policy = Arc::new(blocking(move || source.load()).await?);
         if !is_asked && fingerprint(&policy, "") != approved {
@@ -154,16 +181,22 @@ impl AttachedCell {
             authority: authority
                 .map_or_else(|| Authority::new(name), |saved| Authority::restore(name, &saved))?,
             exposure,
+            accepted,
         })
         .await?;
         prepared.plan.exposure.refuse_if_cell_sees(&prepared.terms.vault)?;
 
-        let wired = attachment.source.wire(&policy).await?;
+        let wired = attachment.source.wire(&policy, &mut source_id).await?;
+        if let Source::Container(container) = &attachment.source {
+            let (history, writable) = (History::of(&premises.state), prepared.plan.exposure.writable());
+            tokio::task::block_in_place(|| history.begin_while(container.folder(), writable))?;
+        }
         prepared.plan.kind = attachment.source.to_string();
         let (source, mut warnings, adopt) = (prepared.plan.kind.clone(), prepared.warnings(), wired.adopt());
         warnings.extend(without_effect(&policy, adopt.is_some()));
         self.save(|saved| {
             saved.attachment = attachment;
+            saved.source_id = source_id;
             saved.authority = Some(prepared.plan.authority.save());
             saved.fingerprint = fingerprint(&policy, "");
         })?;
@@ -175,7 +208,8 @@ impl AttachedCell {
             if state.saved.revoked {
                 gate.revoke();
             }
-            *running = Some(wired.start(&gate.proxy)?);
+            state.reported = wired.reported();
+            *running = Some(wired.start(&gate.proxy, Visitors::in_log(gate.log.log()))?);
             state.gate = Ok(Arc::clone(&gate));
         }
         Ok(Attached { name, source, log: gate.log.path().to_owned(), kit: self.kit()?, warnings })
@@ -191,7 +225,7 @@ impl AttachedCell {
         let Some(gate) = self.gate() else {
             drop(one_at_a_time);
             return Ok(Reloaded {
-                warnings: self.open(premises, true).await?.warnings,
+                warnings: self.open(premises, Opening::Order { accepted }).await?.warnings,
                 ..Reloaded::default()
             });
         };
@@ -215,53 +249,88 @@ impl AttachedCell {
         self.save(|_| ()).map(|()| cut)
     }
 
-    /// Closes the cell and its log, and gives back its gate for the last totals.
+    /// Closes the cell and its log, and gives back its gate for the last totals. Meanwhile it can be revoked.
     pub(super) async fn suspend(&self, grace: Duration) -> Result<Option<Arc<Gate>>, GatewayError> {
         let mut running = self.running.lock().await;
         let Some(running) = running.take() else { return Ok(None) };
         running.stop().await;
-        let closed = Err("it is being closed".to_owned());
-        let Ok(gate) = std::mem::replace(&mut self.state.lock().gate, closed) else { return Ok(None) };
+        let Some(gate) = self.gate() else { return Ok(None) };
         gate.proxy.settle(grace).await;
+        self.state.lock().gate = Err("it is being closed".to_owned());
         gate.log.close(None).await.map(|()| Some(gate))
     }
 
     /// Leaves nothing but the log. The inner result is that of [`Self::suspend`].
-    pub(super) async fn detach(&self) -> Result<Result<Option<Arc<Gate>>, GatewayError>, GatewayError> {
+    pub(super) async fn leave(
+        &self,
+        how: Leaving,
+    ) -> Result<Result<Option<Arc<Gate>>, GatewayError>, GatewayError> {
         self.state.lock().is_leaving = true;
-        let suspended = self.suspend(Duration::ZERO).await;
-        let removed = self.remove().await;
+        let suspended =
+            self.suspend(if how == Leaving::Ended { LAST_BYTES_TIME } else { Duration::ZERO }).await;
+        let removed = self.remove(how).await;
         let state = &mut *self.state.lock();
         state.is_leaving = state.is_detached;
         removed.map(|()| suspended)
     }
 
-    async fn remove(&self) -> Result<(), GatewayError> {
+    async fn remove(&self, how: Leaving) -> Result<(), GatewayError> {
         let _one_at_a_time = self.running.lock().await;
-        let Saved { attachment, authority, .. } = self.state.lock().saved.clone();
-        if authority.is_some() {
-            attachment.source.remove().await?;
+        let Saved { attachment, authority, source_id, .. } = self.state.lock().saved.clone();
+        if authority.is_some() && how == Leaving::Detached {
+            attachment.source.remove(source_id).await?;
         }
-        self.state.lock().is_detached = true;
-        stored::remove(&self.path)
+        // After the first time, the file could be a namesake's.
+        let was_detached = std::mem::replace(&mut self.state.lock().is_detached, true);
+        if was_detached { Ok(()) } else { stored::remove(&self.path) }
+    }
+
+    /// What to keep of it, if its sandbox has gone. It blocks.
+    pub(super) fn ended(&self, check: Check) -> Option<Ended> {
+        self.note_reported_namespace();
+        let state = self.state.lock();
+        let Saved { attachment: Attachment { source, .. }, source_id, authority, .. } = &state.saved;
+        // One that is being attached has no sandbox yet.
+        authority.as_ref()?;
+        let check = if state.gate.is_ok() { Check::FromOutside } else { check };
+        let (source, id, last_seen) = (source.clone(), source_id.clone(), state.last_seen.clone());
+        drop(state);
+        if let Presence::Here(path) = source.presence(id.as_ref(), last_seen.as_deref(), check) {
+            self.state.lock().last_seen = path.or(last_seen);
+            return None;
+        }
+        Some(Ended { interface: source.interface().map(str::to_owned).zip(id.and_then(|id| id.interface())) })
+    }
+
+    fn note_reported_namespace(&self) {
+        let reported = self.state.lock().reported.take_if(|reported| reported.get().is_some());
+        if let Some((id, path)) = reported.as_ref().and_then(|reported| reported.get()) {
+            self.state.lock().last_seen = Some(path.clone());
+            // Unsaved, it stays closed after a restart, as any container does.
+            self.save(|saved| saved.source_id = Some(SourceId::Namespace(id.clone()))).unwrap_or_default();
+        }
+    }
+
+    /// Takes up the claim that it had before a restart.
+    pub(super) fn reclaim(&self, claims: &Claims) {
+        let Saved { attachment, source_id, .. } = &self.state.lock().saved;
+        if source_id.is_some() {
+            // If another cell has it, opening says so.
+            claims.take(attachment.name.as_str(), &attachment.source, source_id.as_ref()).unwrap_or_default();
+        }
+    }
+
+    pub(super) fn has_interface(&self, name: &str) -> bool {
+        self.state.lock().saved.attachment.source.interface() == Some(name)
     }
 
     fn save(&self, change: impl FnOnce(&mut Saved)) -> Result<(), GatewayError> {
         tokio::task::block_in_place(|| {
             let mut state = self.state.lock();
             change(&mut state.saved);
-            if state.is_detached { Ok(()) } else { stored::write(&self.path, &state.saved) }
+            if state.is_detached { Ok(()) } else { state.saved.write(&self.path) }
         })
     }
-}
-
-/// Keeps a cell whose sandbox is gone from coming back, when there is no gateway to detach it.
-pub(crate) fn forget(state: &Path, cell: &str) -> Result<(), GatewayError> {
-    stored::remove(&saved_at(state, cell))
-}
-
-fn saved_at(state: &Path, cell: &str) -> PathBuf {
-    AttachedCell::folder(state).join(format!("{cell}.json"))
 }
 
 /// A warning for each part of `policy` that cannot apply to an attached cell.
@@ -281,22 +350,4 @@ fn without_effect(policy: &Policy, knows_programs: bool) -> Vec<String> {
         ));
     }
     warnings
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_cell_saved_in_format_1_still_opens() {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/format-1/cell.json");
-        let Saved { attachment, authority, revoked, .. } = stored::read(&path).unwrap();
-
-        assert_eq!(attachment.source.to_string(), "listen 127.0.0.1:3128");
-        assert_eq!(attachment.policy.to_string(), "/etc/cellgate/review.toml preset:pypi");
-        assert!(
-            revoked && attachment.source.variables(&attachment.name)[0].1.starts_with("http://review:0f")
-        );
-        assert!(Authority::restore("review", &authority.unwrap()).unwrap().server_for("api.test").is_ok());
-    }
 }

@@ -25,6 +25,9 @@ pub struct Attachment {
     pub search_domains: Vec<String>,
     /// By default, a share of the gateway's descriptors.
     pub most_connections: Option<u32>,
+    /// The fingerprint that an earlier refusal of the policy gave.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub accepted: Option<String>,
 }
 
 /// A cell that has been attached.
@@ -46,13 +49,21 @@ pub struct Attached {
 impl Attachment {
     /// With the default log and limits.
     pub fn new(name: CellName, policy: PolicySource, source: Source) -> Self {
-        Self { name, policy, source, log: None, search_domains: Vec::new(), most_connections: None }
+        Self {
+            name,
+            policy,
+            source,
+            log: None,
+            search_domains: Vec::new(),
+            most_connections: None,
+            accepted: None,
+        }
     }
 
-    /// `serve` has a working directory of its own.
-    pub(crate) fn with_absolute_paths(self) -> Self {
+    /// `serve` has a working directory and descriptors of its own.
+    pub(crate) fn for_gateway(self) -> Result<Self, GatewayError> {
         let log = self.log.map(|log| std::path::absolute(&log).unwrap_or(log));
-        Self { policy: self.policy.absolute(), log, ..self }
+        Ok(Self { policy: self.policy.for_gateway()?, log, ..self })
     }
 
     pub(super) fn search_domains(&self) -> Result<Vec<DnsName>, GatewayError> {

@@ -3,8 +3,11 @@
 mod attached;
 mod attachment;
 mod cells;
+mod claims;
+mod ended;
 mod machines;
 mod metrics;
+mod saved;
 
 use std::fs::{File, TryLockError};
 use std::net::SocketAddr;
@@ -17,10 +20,11 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
-pub(crate) use self::attached::forget;
 pub use self::attachment::{Attached, Attachment};
 use self::cells::Cells;
-use crate::control::{ControlSocket, GATEWAY_SOCKET};
+use self::claims::Claims;
+pub(crate) use self::saved::forget;
+use crate::control::{ControlSocket, GATEWAY_SOCKET, Serving};
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::notify::Asking;
 use crate::state::{create_private, state_dir};
@@ -55,12 +59,14 @@ pub(crate) struct Premises {
     pub(crate) asking: Asking,
     /// Unless a cell is given its own limit.
     pub(crate) most_connections: u32,
+    claims: Claims,
 }
 
 /// A gateway that is taking orders, with the cells of its last run attached again.
 pub struct Gateway {
     cells: Arc<Cells>,
     services: JoinSet<()>,
+    control: Serving,
     stop_signals: [Signal; 2],
     grace: Duration,
     notices: Vec<String>,
@@ -82,8 +88,12 @@ impl Gateway {
         let stop_signals = [watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?];
 
         let control = ControlSocket::bind(&state, GATEWAY_SOCKET.to_owned())?;
-        let premises =
-            Premises { state, asking: options.asking.resolved(&[])?, most_connections: fair_share() };
+        let premises = Premises {
+            state,
+            asking: options.asking.resolved(&[])?,
+            most_connections: fair_share(),
+            claims: Claims::default(),
+        };
         let cells = Cells::new(premises);
         let (mut services, mut notices) = (JoinSet::new(), Vec::new());
         if let Some(address) = options.metrics {
@@ -95,12 +105,22 @@ impl Gateway {
         }
         let pairing = options.pairing.map(|address| machines::open(address, &cells)).transpose()?;
         notices.extend(cells.machines.url().map(|url| format!("machines pair with {url}")));
-        notices.extend(runtime.block_on(cells.restore()));
+        notices.extend(runtime.block_on(cells.restore())?);
         // Only now, or a machine that has not yet been restored would be told that it is unknown.
         services.extend(pairing);
-        services.spawn(control.serve(Arc::clone(&cells)));
+        services.spawn(Arc::clone(&cells).watch_sandboxes());
+        let control = control.serve(Arc::clone(&cells));
         drop(inside);
-        Ok(Self { cells, services, stop_signals, grace: options.grace, notices, runtime, _lock: lock })
+        Ok(Self {
+            cells,
+            services,
+            control,
+            stop_signals,
+            grace: options.grace,
+            notices,
+            runtime,
+            _lock: lock,
+        })
     }
 
     /// What the owner should know: ports, and cells that stayed closed.
@@ -112,7 +132,13 @@ impl Gateway {
     /// and closed until the next start. Returns the logs that could not be closed.
     pub fn run(self) -> Vec<GatewayError> {
         let Self {
-            cells, mut services, stop_signals: [mut terminate, mut interrupt], grace, runtime, ..
+            cells,
+            mut services,
+            control,
+            stop_signals: [mut terminate, mut interrupt],
+            grace,
+            runtime,
+            ..
         } = self;
         let failures = runtime.block_on(async {
             tokio::select! {
@@ -120,7 +146,10 @@ impl Gateway {
                 _ = interrupt.recv() => {}
             }
             services.shutdown().await;
-            cells.suspend(grace).await
+            // Orders are taken to the end, so that `revoke` can cut what is still flowing.
+            let failures = cells.suspend(grace).await;
+            control.stop().await;
+            failures
         });
         threads::stop(runtime);
         failures

@@ -1,8 +1,9 @@
 //! What the kernel's sources have in common: a captured network, read by an `Intake`.
 
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
-use cellgate_cell::{Container, Identity, Interface, Network};
+use cellgate_cell::{Container, Identity, Interface, NamespaceId, Network};
 use cellgate_proxy::Proxy;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -12,11 +13,13 @@ use crate::error::{GatewayError, failed_to};
 use crate::gate::Adopt;
 use crate::intake::Intake;
 
+/// A container's namespace and a path to it, once its runtime has made one.
+pub(crate) type Reported = Arc<OnceLock<(NamespaceId, PathBuf)>>;
+
 /// What must live as long as the network is read.
-#[expect(dead_code, reason = "each is held for what dropping it does")]
 pub(super) enum Holder {
     Nothing,
-    Interface(Interface),
+    Interface(#[expect(dead_code, reason = "it is held for what dropping it does")] Interface),
     Container(Container),
 }
 
@@ -41,6 +44,10 @@ impl Captured {
 
     pub(super) fn awaited(network: oneshot::Receiver<Network>, identity: Identity, holder: Holder) -> Self {
         Self { network, identity: Some(identity), holder }
+    }
+
+    pub(super) fn reported(&self) -> Option<Reported> {
+        if let Holder::Container(container) = &self.holder { Some(container.namespace()) } else { None }
     }
 
     pub(super) fn adopt(&self) -> Option<Adopt> {

@@ -1,8 +1,9 @@
 //! A container or a pod that the OCI runtime started.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use cellgate_cell::NamespaceId;
 use cellgate_policy_lang::Policy;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
@@ -17,7 +18,7 @@ pub struct Container {
     /// Where the runtime reports.
     socket: PathBuf,
     /// A pod's outlasts its containers. A lone container's does not exist yet.
-    namespace: Option<Netns>,
+    pub(super) namespace: Option<Netns>,
     /// The host's files that it is given, and whether it can write them.
     pub(super) shared: Vec<(PathBuf, bool)>,
     was_expected: bool,
@@ -32,6 +33,11 @@ impl Container {
         Self { namespace: Some(namespace), ..Self::alone(socket, Vec::new()) }
     }
 
+    /// What the runtime keeps until the container has gone, whatever becomes of the gateway.
+    pub(crate) fn folder(&self) -> &Path {
+        self.socket.parent().unwrap_or(&self.socket)
+    }
+
     /// A container's seccomp listener dies with the gateway, and cannot be had again. A pod comes
     /// back, for the containers that will be started in it.
     pub(super) fn expect(&mut self) -> Result<Self, Problem> {
@@ -41,10 +47,9 @@ impl Container {
         Ok(self.clone())
     }
 
-    pub(super) fn wire(&self, policy: &Policy) -> Result<Captured, GatewayError> {
-        let namespace = self.namespace.as_ref().map(Netns::path).transpose()?;
-        let id = namespace.map(|path| cellgate_cell::Namespace::at(path).identify()).transpose()?;
-        let namespace = namespace.zip(id.as_ref());
+    pub(super) fn wire(&self, policy: &Policy, id: Option<&NamespaceId>) -> Result<Captured, GatewayError> {
+        let path = self.namespace.as_ref().zip(id).map(|(namespace, id)| namespace.path_to(id));
+        let namespace = path.as_deref().zip(id);
         let (sender, network) = oneshot::channel();
         // Nobody receives once the cell is detached, and the network then closes.
         let deliver = move |network| drop(sender.send(network));

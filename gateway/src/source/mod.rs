@@ -2,11 +2,12 @@
 
 mod captured;
 mod container;
+mod id;
 mod listen;
 mod netns;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cellgate_cell::Interface;
@@ -14,13 +15,16 @@ use cellgate_policy_lang::Policy;
 use cellgate_proxy::Proxy;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::captured::Reported;
 use self::captured::{Captured, Holder, Reading};
 pub use self::container::Container;
+pub(crate) use self::id::{Check, Presence, SourceId};
 pub use self::listen::Listen;
 pub use self::netns::Netns;
-use crate::error::{GatewayError, blocking};
+use crate::error::{GatewayError, Problem, blocking};
 use crate::gate::Adopt;
 use crate::name::CellName;
+use crate::visitors::Visitors;
 
 /// Where an attached cell's traffic comes from. It is kept in the state directory, to be wired again at a restart.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -58,35 +62,89 @@ pub(crate) enum Running {
 }
 
 impl Source {
-    /// Fills in what was left to the gateway to choose, so that a restart chooses the same.
-    pub(crate) async fn wire(&mut self, policy: &Arc<Policy>) -> Result<Wired, GatewayError> {
+    /// Whether its name could come to mean another sandbox.
+    pub(crate) fn goes_by_name(&self) -> bool {
+        self.netns().is_some() || self.interface().is_some()
+    }
+
+    pub(crate) fn interface(&self) -> Option<&str> {
+        if let Self::Interface(name) = self { Some(name) } else { None }
+    }
+
+    fn netns(&self) -> Option<&Netns> {
+        match self {
+            Self::Netns(netns) => Some(netns),
+            Self::Container(container) => container.namespace.as_ref(),
+            Self::Listen(_) | Self::Interface(_) | Self::Paired { .. } => None,
+        }
+    }
+
+    /// The namespace that its name leads to now, if it is one.
+    pub(crate) async fn identify(&self) -> Result<Option<SourceId>, GatewayError> {
+        let Some(netns) = self.netns().cloned() else { return Ok(None) };
+        blocking(move || netns.identify().map(|id| Some(SourceId::Namespace(id)))).await
+    }
+
+    /// `last_seen` is where an earlier call found it. It blocks.
+    pub(crate) fn presence(&self, id: Option<&SourceId>, last_seen: Option<&Path>, check: Check) -> Presence {
+        let named = self.netns().map(Netns::path);
+        match (id, self.interface()) {
+            (Some(SourceId::Namespace(id)), _) => {
+                // The name comes with a check that its process is still the same.
+                let elsewhere =
+                    last_seen.filter(|path| !self.netns().is_some_and(|netns| netns.is_named(path)));
+                id::find_namespace(id, elsewhere.or(named.and_then(Result::ok)), check)
+            }
+            (Some(SourceId::Interface(id)), Some(name)) if id.is_gone(name) => Presence::Gone,
+            (None, _) if named.is_some_and(|path| path.is_err()) => Presence::Gone,
+            _ => Presence::Here(None),
+        }
+    }
+
+    /// Fills in what was left to the gateway to choose, so that a restart chooses the same. A namespace must
+    /// have its `id` already, and an interface gets one here.
+    pub(crate) async fn wire(
+        &mut self,
+        policy: &Arc<Policy>,
+        id: &mut Option<SourceId>,
+    ) -> Result<Wired, GatewayError> {
+        let namespace = id.as_ref().and_then(SourceId::namespace).cloned();
         let captured = match self {
             Self::Listen(listen) => return listen.bind().map(Wired::Listen),
             Self::Paired { .. } => return Ok(Wired::Paired),
             Self::Netns(netns) => {
-                let netns = netns.clone();
-                Captured::ready(blocking(move || netns.wire()).await?, Holder::Nothing)
+                let (netns, namespace) = (netns.clone(), namespace.ok_or(Problem::Unidentified)?);
+                Captured::ready(blocking(move || netns.wire(&namespace)).await?, Holder::Nothing)
             }
             Self::Interface(name) => {
-                let name = name.clone();
-                let (rules, network, _) = blocking(move || Ok(Interface::wire(&name, None)?)).await?;
+                let (name, earlier) = (name.clone(), id.as_ref().and_then(SourceId::interface));
+                let (rules, network, device) = blocking(move || Ok(Interface::wire(&name, earlier)?)).await?;
+                *id = Some(SourceId::Interface(device));
                 Captured::ready(network, Holder::Interface(rules))
             }
             Self::Container(container) => {
                 let (expected, policy) = (container.expect()?, Arc::clone(policy));
-                blocking(move || expected.wire(&policy)).await?
+                blocking(move || expected.wire(&policy, namespace.as_ref())).await?
             }
         };
         Ok(Wired::Captured(captured))
     }
 
     /// Undoes what `wire` did to the host, perhaps in an earlier process. The source is no longer being read.
-    pub(crate) async fn remove(&self) -> Result<(), GatewayError> {
+    pub(crate) async fn remove(&self, id: Option<SourceId>) -> Result<(), GatewayError> {
         match self.clone() {
             // A container's rules keep it closed until it ends, and end with it.
             Self::Listen(_) | Self::Container(_) | Self::Paired { .. } => Ok(()),
-            Self::Netns(netns) => blocking(move || netns.unwire()).await,
-            Self::Interface(name) => blocking(move || Ok(Interface::unwire(&name, None)?)).await,
+            Self::Netns(netns) => {
+                let known = id.as_ref().and_then(SourceId::namespace).cloned();
+                blocking(move || {
+                    known.or_else(|| netns.identify().ok()).map_or(Ok(()), |id| netns.unwire(&id))
+                })
+                .await
+            }
+            Self::Interface(name) => {
+                blocking(move || Ok(Interface::unwire(&name, id.and_then(|id| id.interface()))?)).await
+            }
         }
     }
 
@@ -130,9 +188,13 @@ impl Wired {
         }
     }
 
-    pub(crate) fn start(self, proxy: &Arc<Proxy>) -> Result<Running, GatewayError> {
+    pub(crate) fn reported(&self) -> Option<Reported> {
+        if let Self::Captured(captured) = self { captured.reported() } else { None }
+    }
+
+    pub(crate) fn start(self, proxy: &Arc<Proxy>, visitors: Visitors) -> Result<Running, GatewayError> {
         match self {
-            Self::Listen(bound) => Ok(Running::Listen(bound.start(proxy))),
+            Self::Listen(bound) => Ok(Running::Listen(bound.start(proxy, visitors))),
             Self::Captured(captured) => captured.start(proxy).map(Running::Captured),
             Self::Paired => Ok(Running::Paired),
         }

@@ -3,7 +3,7 @@
 use std::path::{self, Path, PathBuf};
 use std::{fmt, fs};
 
-use cellgate_cell::{Namespace, Network, OtherLinks};
+use cellgate_cell::{Namespace, NamespaceId, Network, OtherLinks};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{GatewayError, Problem};
@@ -29,17 +29,28 @@ impl Netns {
         Self { other_links: OtherLinks::Cut, ..Self::at(path) }
     }
 
-    pub(super) fn wire(&self) -> Result<Network, GatewayError> {
-        let namespace = Namespace::at(self.path()?);
-        Ok(namespace.wire(&namespace.identify()?, self.other_links)?)
+    pub(super) fn is_named(&self, path: &Path) -> bool {
+        self.path == path
     }
 
-    pub(super) fn unwire(&self) -> Result<(), GatewayError> {
-        let Ok(namespace) = self.path().map(Namespace::at) else { return Ok(()) };
-        Ok(namespace.identify().map_or(Ok(()), |id| namespace.unwire(&id))?)
+    pub(super) fn identify(&self) -> Result<NamespaceId, GatewayError> {
+        Ok(Namespace::at(self.path()?).identify()?)
     }
 
-    /// A stranger's namespace must not get the cell's secrets after a restart.
+    /// A path to the namespace `id`, which may have outlasted its name.
+    pub(super) fn path_to(&self, id: &NamespaceId) -> PathBuf {
+        id.find(self.path().ok()).ok().flatten().unwrap_or_else(|| self.path.clone())
+    }
+
+    pub(super) fn wire(&self, id: &NamespaceId) -> Result<Network, GatewayError> {
+        Ok(Namespace::at(&self.path_to(id)).wire(id, self.other_links)?)
+    }
+
+    pub(super) fn unwire(&self, id: &NamespaceId) -> Result<(), GatewayError> {
+        Ok(Namespace::at(&self.path_to(id)).unwire(id)?)
+    }
+
+    /// Fails if the path was under a process that has ended.
     pub(super) fn path(&self) -> Result<&Path, Problem> {
         let is_same = process_behind(&self.path) == self.process;
         if is_same { Ok(&self.path) } else { Err(Problem::ProcessGone(self.path.clone())) }

@@ -65,6 +65,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         home,
         nested_sandbox,
         publish,
+        publish_to_all_users,
         address_pool,
         exec,
         write_git_settings,
@@ -89,6 +90,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     permissions.extend(policy.rules.asks_about_unmatched().then(|| "unmatched = \"ask\"".to_owned()));
     permissions.extend(env.iter().map(|name| format!("[cell] env = {name}")));
     permissions.extend(publish.iter().map(|port| format!("[cell] publish = {port}")));
+    permissions.extend(publish_to_all_users.then(|| "[cell] publish_to_all_users = true".to_owned()));
     permissions.extend(nested_sandbox.then(|| "[cell] nested_sandbox = true".to_owned()));
     permissions.extend(write_git_settings.then(|| "[cell] write_git_settings = true".to_owned()));
     permissions.extend(unrecorded(*recording));

@@ -35,6 +35,7 @@ pub(super) struct CellDraft {
     home: Single<PathBuf>,
     nested_sandbox: Single<bool>,
     publish: Vec<u16>,
+    publish_to_all_users: Single<bool>,
     address_pool: Single<Ipv4Net>,
     exec: Option<(Vec<Selector>, Place)>,
     write_git_settings: Single<bool>,
@@ -77,6 +78,7 @@ impl CellDraft {
         self.env.extend(items(&mut table, "env").filter_map(|item| item.parse(words::variable_name)));
         self.publish
             .extend(items(&mut table, "publish").filter_map(|item| item.parse_number(published)).flatten());
+        set_once(&mut self.publish_to_all_users, table.take("publish_to_all_users"), Value::flag);
         set_once(&mut self.home, table.take("home"), path);
         set_once(&mut self.nested_sandbox, table.take("nested_sandbox"), Value::flag);
         set_once(&mut self.address_pool, table.take("address_pool"), |value| value.parse(address_pool));
@@ -124,6 +126,7 @@ impl CellDraft {
             home: value_of(self.home),
             nested_sandbox,
             publish: distinct(self.publish),
+            publish_to_all_users: value_of(self.publish_to_all_users).unwrap_or(false),
             address_pool: value_of(self.address_pool).unwrap_or(DEFAULT_POOL),
             exec: value_of(self.exec).map(distinct),
             write_git_settings: value_of(self.write_git_settings).unwrap_or(false),

@@ -70,10 +70,23 @@ impl Net {
 
     /// Adds a veth whose other end is `eth0` in the namespace of `process`. Both ends are up.
     pub fn add_veth(&self, name: &str, process: u32) {
+        self.add_numbered_veth(name, [0; 4], process);
+    }
+
+    /// Deletes a veth, and adds one with the same name and index that leads to `process`.
+    pub fn replace_veth(&self, name: &str, process: u32) {
+        const DELETE_LINK: u16 = 17;
+        const ACKNOWLEDGE: u16 = 4;
+        let index = self.index(name);
+        self.ask(None, DELETE_LINK, ACKNOWLEDGE, &[[0; 4], index, [0; 4], [0; 4]].concat());
+        self.add_numbered_veth(name, index, process);
+    }
+
+    fn add_numbered_veth(&self, name: &str, index: [u8; 4], process: u32) {
         let peer =
             [&link_header(0)[..], &text(NAME, "eth0"), &attribute(19, &process.to_ne_bytes())].concat();
         let kind = [text(1, "veth"), attribute(2, &attribute(1, &peer))].concat();
-        self.change(NEW_LINK, &[&UP, &text(NAME, name), &attribute(18, &kind)]);
+        self.change(NEW_LINK, &[&UP[..4], &index, &UP[8..], &text(NAME, name), &attribute(18, &kind)]);
         Self::of(process).change(NEW_LINK, &[&UP, &text(NAME, "eth0")]);
     }
 

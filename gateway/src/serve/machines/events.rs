@@ -54,7 +54,7 @@ impl Receipts {
             let is_datagram = matches!(happening, Happening::Datagram { .. });
             match happening {
                 Happening::Activity(activity) => write(trajectory.record(&activity))?,
-                Happening::Inbound { port } => write(NewRecord::inbound(port))?,
+                Happening::Inbound(visit) => write(visit.record())?,
                 Happening::Datagram { caller, host, port } | Happening::Unsent { caller, host, port } => {
                     let Ok(host) = host.parse() else { continue };
                     let (caller, origin) = (caller.under(&policy), Origin { host, port });

@@ -145,13 +145,20 @@ impl Admitted {
         request: Request<RecvStream>,
         respond: SendResponse<Bytes>,
     ) -> Result<(), BoxError> {
-        let reloaded = self.gate.reloaded.notified();
+        let changed = self.gate.changed.notified();
         match request.uri().path() {
             pairing::HEARTBEAT => {
-                if Self::is_current(&request, &self.gate.terms().policy) {
-                    timeout(pairing::BEAT, reloaded).await.unwrap_or_default();
+                let news = || {
+                    if self.gate.proxy.is_revoked() {
+                        pairing::REVOKED.to_owned()
+                    } else {
+                        edition(&self.gate.terms().policy)
+                    }
+                };
+                if request.headers().get(pairing::EDITION).is_some_and(|known| *known == news()) {
+                    timeout(pairing::BEAT, changed).await.unwrap_or_default();
                 }
-                answer(respond, StatusCode::OK, &edition(&self.gate.terms().policy))
+                answer(respond, StatusCode::OK, &news())
             }
             _ if self.gate.proxy.is_revoked() => answer(respond, StatusCode::FORBIDDEN, &Standing::Revoked),
             pairing::CELL => answer(respond, StatusCode::OK, &brief(&self.gate)),

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use self::events::Receipts;
 use self::joins::Joins;
 pub(super) use self::listener::open;
-use super::attached::AttachedCell;
+use super::attached::{AttachedCell, Leaving};
 use super::cells::Cells;
 use crate::control::{CellState, CellStatus, JoinRequest, MachineState, MachineStatus};
 use crate::error::{GatewayError, Problem};
@@ -100,10 +100,11 @@ impl Cells {
 
     /// `None` if no machine is waiting under this code. It takes the place of a revoked machine of its name.
     pub(super) async fn approve_machine(
-        &self,
+        self: &Arc<Self>,
         code: &str,
         policy: PolicySource,
         log: Option<std::path::PathBuf>,
+        accepted: Option<String>,
     ) -> Result<Option<Attached>, GatewayError> {
         let Some((name, key)) = self.machines.joins.lock().find(code, Instant::now()) else {
             return Ok(None);
@@ -111,10 +112,10 @@ impl Cells {
         if let Some(earlier) =
             self.named(name.as_str()).filter(|it| it.paired_key().is_some() && it.is_revoked())
         {
-            self.detach(&earlier).await?;
+            self.remove(&earlier, Leaving::Detached).await?;
         }
         let mut attachment = Attachment::new(name, policy, Source::Paired { key });
-        attachment.log = log;
+        (attachment.log, attachment.accepted) = (log, accepted);
         let attached = self.attach(attachment).await?;
         self.machines.joins.lock().remove(code);
         Ok(Some(attached))

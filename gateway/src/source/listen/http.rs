@@ -8,7 +8,8 @@ use cellgate_policy_lang::Origin;
 use http::Uri;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::Token;
+use super::Admission;
+use crate::visitors::Refused;
 
 const LONGEST_HEAD: usize = 64 * 1024;
 const MOST_HEADERS: usize = 100;
@@ -20,27 +21,33 @@ pub(super) struct Greeting {
     pub(super) is_tunnel: bool,
 }
 
-/// A status line with any headers, and a sentence.
-type Refusal = (&'static str, &'static str);
+enum Refusal {
+    /// A status line, and a sentence.
+    Request(&'static str, &'static str),
+    Client(Refused),
+}
 
-const NOT_HTTP: Refusal = ("400 Bad Request", "This port takes HTTP proxy requests, CONNECT and SOCKS5.");
-const TOO_LONG: Refusal =
-    ("431 Request Header Fields Too Large", "The limit on a request to this port is 64 KiB and 100 headers.");
-const NO_TARGET: Refusal =
-    ("400 Bad Request", "Use this port as a proxy: send CONNECT HOST:PORT, or a request for an http:// URL.");
-const NO_TOKEN: Refusal = (
-    "407 Proxy Authentication Required\r\nproxy-authenticate: Basic realm=\"cellgate\"",
-    "This cell's token is the proxy password. `cellgate env CELL` prints it.",
+const NOT_HTTP: Refusal =
+    Refusal::Request("400 Bad Request", "This port takes HTTP proxy requests, CONNECT and SOCKS5.");
+const TOO_LONG: Refusal = Refusal::Request(
+    "431 Request Header Fields Too Large",
+    "The limit on a request to this port is 64 KiB and 100 headers.",
 );
+const NO_TARGET: Refusal = Refusal::Request(
+    "400 Bad Request",
+    "Use this port as a proxy: send CONNECT HOST:PORT, or a request for an http:// URL.",
+);
+const ASK_FOR_TOKEN: &str =
+    "407 Proxy Authentication Required\r\nproxy-authenticate: Basic realm=\"cellgate\"";
 
 pub(super) async fn greet(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     first: u8,
-    token: &Token,
+    admission: &Admission,
 ) -> io::Result<Greeting> {
     let mut read = vec![first];
-    let (status, why) = loop {
-        match parse(&read, token) {
+    let refusal = loop {
+        match parse(&read, admission) {
             Ok(Some(greeting)) => {
                 if greeting.is_tunnel {
                     stream.write_all(b"HTTP/1.1 200 Connection established\r\n\r\n").await?;
@@ -55,14 +62,20 @@ pub(super) async fn greet(
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     };
+    let (status, why) = match refusal {
+        Refusal::Request(status, why) => (status, io::Error::other(why)),
+        Refusal::Client(why @ Refused::NoToken) => (ASK_FOR_TOKEN, io::Error::other(why)),
+        Refusal::Client(why) => ("403 Forbidden", io::Error::other(why)),
+    };
     let body = format!("cellgate refused this, not the service. {why}\n");
     let head = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
-    stream.write_all((head + &body).as_bytes()).await?;
-    Err(io::Error::other(why))
+    // The refusal is to be recorded even if the client has left.
+    stream.write_all((head + &body).as_bytes()).await.unwrap_or_default();
+    Err(why)
 }
 
 /// `None` until the head is whole.
-fn parse(read: &[u8], token: &Token) -> Result<Option<Greeting>, Refusal> {
+fn parse(read: &[u8], admission: &Admission) -> Result<Option<Greeting>, Refusal> {
     let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let length = match request.parse(read) {
@@ -72,9 +85,7 @@ fn parse(read: &[u8], token: &Token) -> Result<Option<Greeting>, Refusal> {
         Err(_) => return Err(NOT_HTTP),
     };
     let login = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("proxy-authorization"));
-    if !token.admits(login.and_then(|header| password(header.value)).as_deref()) {
-        return Err(NO_TOKEN);
-    }
+    admission.check(login.and_then(|header| password(header.value)).as_deref()).map_err(Refusal::Client)?;
     let is_tunnel = request.method == Some("CONNECT");
     let origin = request.path.and_then(|target| origin(target, is_tunnel)).ok_or(NO_TARGET)?;
     let unread = read.get(if is_tunnel { length } else { 0 }..).unwrap_or_default().to_vec();
@@ -116,7 +127,12 @@ mod tests {
             ("GET https://api.test/", None),
             ("GET /", None),
         ] {
-            let greeting = parse(format!("{line} HTTP/1.1\r\n\r\n").as_bytes(), &Token(None)).ok().flatten();
+            let greeting = parse(
+                format!("{line} HTTP/1.1\r\n\r\n").as_bytes(),
+                &Admission { token: None, stranger: None },
+            )
+            .ok()
+            .flatten();
             assert_eq!(greeting.map(|it| it.origin.to_string()).as_deref(), expected, "{line}");
         }
     }

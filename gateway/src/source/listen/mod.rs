@@ -20,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::name::CellName;
 use crate::port;
+use crate::visitors::{Refused, Visitors, require_owner};
 
 /// Connections that have not yet said where they are going, and how long each may take.
 const MOST_GREETINGS: usize = 512;
@@ -34,6 +35,7 @@ pub struct Listen {
 
 impl Listen {
     /// Port 0 picks a free one. Any address but loopback gets a token, whether or not one is asked for.
+    /// A port without one serves only the gateway's own user, and root.
     pub fn new(address: SocketAddr, with_token: bool) -> Self {
         Self { address, token: with_token.then(String::new) }
     }
@@ -50,7 +52,7 @@ impl Listen {
         let listener =
             port::listen(self.address).map_err(|cause| Problem::Listen { address: self.address, cause })?;
         self.address = listener.local_addr().map_err(failed_to("find the port"))?;
-        Ok(Bound { listener, token: Token(self.token.as_deref().map(Arc::from)) })
+        Ok(Bound { listener, port: self.address.port(), token: self.token.as_deref().map(Arc::from) })
     }
 
     pub(super) fn variables(&self, cell: &CellName) -> Vec<(String, String)> {
@@ -77,31 +79,36 @@ impl fmt::Debug for Listen {
     }
 }
 
-/// What a client must give as its password, if anything.
-#[derive(Clone)]
-struct Token(Option<Arc<str>>);
+/// What one client must show.
+struct Admission {
+    token: Option<Arc<str>>,
+    /// Why it is refused, if the port has no token to go by.
+    stranger: Option<Refused>,
+}
 
-impl Token {
-    fn admits(&self, offered: Option<&[u8]>) -> bool {
-        let Some(token) = &self.0 else { return true };
-        offered.is_some_and(|offered| verify_slices_are_equal(offered, token.as_bytes()).is_ok())
+impl Admission {
+    fn check(&self, password: Option<&[u8]>) -> Result<(), Refused> {
+        let Some(token) = &self.token else { return self.stranger.map_or(Ok(()), Err) };
+        let is_right = password.is_some_and(|it| verify_slices_are_equal(it, token.as_bytes()).is_ok());
+        if is_right { Ok(()) } else { Err(Refused::NoToken) }
     }
 }
 
 pub(crate) struct Bound {
     listener: TcpListener,
-    token: Token,
+    port: u16,
+    token: Option<Arc<str>>,
 }
 
 pub(crate) struct Accepting(AbortOnDropHandle<()>);
 
 impl Bound {
-    pub(super) fn start(self, proxy: &Arc<Proxy>) -> Accepting {
-        Accepting(AbortOnDropHandle::new(tokio::spawn(self.accept(Arc::clone(proxy)))))
+    pub(super) fn start(self, proxy: &Arc<Proxy>, visitors: Visitors) -> Accepting {
+        Accepting(AbortOnDropHandle::new(tokio::spawn(self.accept(Arc::clone(proxy), visitors))))
     }
 
     /// Flows are handed on from this task alone, so none reaches the proxy after it has stopped.
-    async fn accept(self, proxy: Arc<Proxy>) {
+    async fn accept(self, proxy: Arc<Proxy>, visitors: Visitors) {
         let mut greetings = JoinSet::new();
         loop {
             let next = async {
@@ -114,7 +121,10 @@ impl Bound {
                 }
                 Some(greeted) = greetings.join_next() => match greeted {
                     Ok(Ok(Ok(flow))) => proxy.accept(flow),
-                    Ok(Ok(Err(error))) => tracing::debug!(%error, "a client of the proxy port was turned away"),
+                    Ok(Ok(Err(error))) => match error.downcast::<Refused>() {
+                        Ok(why) => visitors.refuse(self.port, why),
+                        Err(error) => tracing::debug!(%error, "a client of the proxy port was turned away"),
+                    },
                     _ => {}
                 },
             }
@@ -130,13 +140,15 @@ impl Accepting {
 }
 
 /// Success is reported before the decision, so that a refusal can explain itself inside the tunnel.
-async fn greet(mut stream: TcpStream, token: Token) -> io::Result<Flow> {
+async fn greet(mut stream: TcpStream, token: Option<Arc<str>>) -> io::Result<Flow> {
+    let stranger = if token.is_none() { require_owner(&stream).err() } else { None };
+    let admission = Admission { token, stranger };
     let first = stream.read_u8().await?;
     if first == socks::VERSION {
-        let origin = socks::greet(&mut stream, &token).await?;
+        let origin = socks::greet(&mut stream, &admission).await?;
         return Ok(Flow::new(Caller::Unknown, origin, stream));
     }
-    let http::Greeting { origin, unread, is_tunnel } = http::greet(&mut stream, first, &token).await?;
+    let http::Greeting { origin, unread, is_tunnel } = http::greet(&mut stream, first, &admission).await?;
     let flow = Flow::new(Caller::Unknown, origin, stream).starting_with(&unread);
     Ok(if is_tunnel { flow } else { flow.for_one_request() })
 }

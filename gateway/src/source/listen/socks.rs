@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use cellgate_policy_lang::{Host, Origin};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::Token;
+use super::Admission;
 
 pub(super) const VERSION: u8 = 5;
 const NO_LOGIN: u8 = 0;
@@ -23,9 +23,9 @@ const UNSUPPORTED_ADDRESS: u8 = 8;
 /// The version byte has been read.
 pub(super) async fn greet(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    token: &Token,
+    admission: &Admission,
 ) -> io::Result<Origin> {
-    log_in(stream, token).await?;
+    log_in(stream, admission).await?;
     let [_, command, _, kind] = stream.read_u32().await?.to_be_bytes();
     let host = match kind {
         IPV4 => Some(Host::from(IpAddr::from(Ipv4Addr::from_bits(stream.read_u32().await?)))),
@@ -42,21 +42,23 @@ pub(super) async fn greet(
     Ok(Origin { host: host.map_err(|_| io::Error::other("not a CONNECT to a host"))?, port })
 }
 
-async fn log_in(stream: &mut (impl AsyncRead + AsyncWrite + Unpin), token: &Token) -> io::Result<()> {
+async fn log_in(stream: &mut (impl AsyncRead + AsyncWrite + Unpin), admission: &Admission) -> io::Result<()> {
     let offered = counted(stream).await?;
-    let is_usable = |method: &u8| offered.contains(method) && (*method == PASSWORD || token.admits(None));
+    let is_usable =
+        |method: &u8| offered.contains(method) && (*method == PASSWORD || admission.check(None).is_ok());
     let method = [NO_LOGIN, PASSWORD].into_iter().find(is_usable).unwrap_or(NO_METHOD);
     stream.write_all(&[VERSION, method]).await?;
-    let is_admitted = match method {
+    let admitted = match method {
         PASSWORD => {
             let (version, _user) = (stream.read_u8().await?, counted(stream).await?);
-            let is_right = token.admits(Some(&counted(stream).await?));
-            stream.write_all(&[version, u8::from(!is_right)]).await?;
-            is_right
+            let admitted = admission.check(Some(&counted(stream).await?));
+            stream.write_all(&[version, u8::from(admitted.is_err())]).await?;
+            admitted
         }
-        method => method == NO_LOGIN,
+        NO_METHOD if admission.check(None).is_ok() => return Err(io::Error::other("no known way to log in")),
+        _ => admission.check(None),
     };
-    if is_admitted { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
+    admitted.map_err(io::Error::other)
 }
 
 /// A length byte, and that many more.

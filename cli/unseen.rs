@@ -1,0 +1,29 @@
+//! Tells the owner the very command that accepts a policy which a cell may have widened.
+
+use std::error::Error;
+
+use cellgate_gateway::GatewayError;
+use cellgate_policy_lang::printable;
+
+/// `None` unless that is what `error` is about.
+pub(crate) fn accepting_command(error: &(dyn Error + 'static)) -> Option<String> {
+    let fingerprint = error.downcast_ref::<GatewayError>()?.fingerprint_to_accept()?;
+    let mut words: Vec<String> =
+        std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let is_accept = |word: &String| word == "--accept" || word.starts_with("--accept=");
+    if let Some(stale) = words.iter().take_while(|word| *word != "--").position(is_accept) {
+        let length = if words.get(stale)? == "--accept" { 2 } else { 1 };
+        words.drain(stale..words.len().min(stale + length));
+    }
+    let (command, rest) = words.split_at_checked(2)?;
+    let accept = ["--accept".to_owned(), fingerprint.to_owned()];
+    let words: Vec<String> = command.iter().chain(&accept).chain(rest).map(|word| quoted(word)).collect();
+    Some(words.join(" ").split('\n').map(printable).collect::<Vec<_>>().join("\n"))
+}
+
+/// As one word for a shell.
+fn quoted(word: &str) -> String {
+    let is_plain = !word.is_empty()
+        && word.chars().all(|next| next.is_ascii_alphanumeric() || "-_./:=@,+".contains(next));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}

@@ -1,0 +1,196 @@
+//! The stored list of periods and of the policies in use. It has a bounded size, and one writer at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::footprint::{Nanoseconds, Step, digest_of_file, now, real_name};
+use super::period::{End, Period};
+use crate::error::{GatewayError, Problem};
+use crate::state::create_private;
+use crate::stored;
+
+const FILE: &str = "ledger.json";
+/// Beyond this many that have ended, the oldest are merged. That can only make more files suspect.
+const MAX_PERIODS: usize = 128;
+/// Beyond this many, the one that was used longest ago counts as never used.
+const MAX_POLICIES: usize = 256;
+
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
+struct Ledger {
+    periods: Vec<Period>,
+    /// The latest to be used is last.
+    policies: Vec<Known>,
+}
+
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
+struct Known {
+    key: String,
+    /// Of each file, as it was last used.
+    digests: BTreeMap<PathBuf, String>,
+    /// Files that a cell may have changed since. A later `touch` or edit by the owner does not clear them.
+    suspect: BTreeSet<PathBuf>,
+}
+
+pub(super) struct Locked {
+    /// The time that was given to the periods which had ended.
+    pub(super) opened: Nanoseconds,
+    folder: PathBuf,
+    ledger: Ledger,
+    on_disk: Ledger,
+    _lock: File,
+}
+
+impl Locked {
+    /// Waits for the lock, and ends the periods of cells that have gone.
+    pub(super) fn open(folder: &Path) -> Result<Self, GatewayError> {
+        create_private(folder)?;
+        let lock = lock(&folder.join("ledger.lock"))?;
+        let on_disk: Ledger = stored::read_if_present(&folder.join(FILE))?.unwrap_or_default();
+        let mut ledger = on_disk.clone();
+        let mut over: Vec<&mut Period> = ledger.periods.iter_mut().filter(|it| is_over(it, folder)).collect();
+        let opened = now();
+        for period in &mut over {
+            period.end = End::At(opened.max(period.from));
+            ledger.policies.iter_mut().for_each(|policy| policy.note_changes_in(period));
+        }
+        ledger.merge_oldest();
+        Ok(Self { opened, folder: folder.to_owned(), ledger, on_disk, _lock: lock })
+    }
+
+    pub(super) fn save(&mut self) -> Result<(), GatewayError> {
+        if self.ledger != self.on_disk {
+            stored::write(&self.folder.join(FILE), &self.ledger)?;
+            self.on_disk = self.ledger.clone();
+        }
+        Ok(())
+    }
+
+    pub(super) fn new_lock(&self) -> Result<(String, File), GatewayError> {
+        let name = format!("{:016x}.lock", fastrand::u64(..));
+        lock(&self.folder.join(&name)).map(|lock| (name, lock))
+    }
+
+    pub(super) fn add(&mut self, period: Period) {
+        self.ledger.periods.push(period);
+    }
+
+    pub(super) fn snapshots_of(&self, key: &str) -> PathBuf {
+        self.folder.join(format!("policy-{key}.json"))
+    }
+
+    pub(super) fn cell_could_have_changed(&self, key: &str, file: &Path) -> bool {
+        let (Ledger { periods, policies }, steps) = (&self.ledger, Step::all_to(file));
+        let mut suspects =
+            policies.iter().filter(|policy| policy.key == key).flat_map(|policy| &policy.suspect);
+        suspects.any(|suspect| real_name(suspect) == real_name(file))
+            || periods.iter().any(|period| period.could_have_changed(&steps))
+    }
+
+    pub(super) fn note_use(
+        &mut self,
+        key: &str,
+        digests: &BTreeMap<PathBuf, String>,
+    ) -> Result<(), GatewayError> {
+        let policies = &mut self.ledger.policies;
+        policies.retain(|policy| policy.key != key);
+        policies.push(Known { key: key.to_owned(), digests: digests.clone(), suspect: BTreeSet::new() });
+        let dropped: Vec<Known> = policies.drain(..policies.len().saturating_sub(MAX_POLICIES)).collect();
+        dropped.iter().try_for_each(|policy| stored::remove(&self.snapshots_of(&policy.key)))
+    }
+}
+
+impl Ledger {
+    fn merge_oldest(&mut self) {
+        let (mut ended, open): (Vec<_>, Vec<_>) = self.periods.drain(..).partition(|it| it.until().is_some());
+        ended.sort_by_key(|period| period.from);
+        let mut oldest = ended.drain(..ended.len().saturating_sub(MAX_PERIODS - 1));
+        if let Some(mut merged) = oldest.next() {
+            oldest.by_ref().for_each(|period| merged.absorb(period));
+            self.periods.push(merged);
+        }
+        drop(oldest);
+        self.periods.extend(ended.into_iter().chain(open));
+    }
+}
+
+impl Known {
+    fn note_changes_in(&mut self, period: &Period) {
+        let is_changed = |(file, digest): &(&PathBuf, &String)| {
+            (period.is_near(file) || file.canonicalize().is_ok_and(|real| period.is_near(&real)))
+                && period.could_have_changed(&Step::all_to(file))
+                && digest_of_file(file).as_ref() != Some(digest)
+        };
+        self.suspect.extend(self.digests.iter().filter(is_changed).map(|(file, _)| file.clone()));
+    }
+}
+
+/// In any doubt it goes on.
+fn is_over(period: &Period, folder: &Path) -> bool {
+    match &period.end {
+        End::At(_) => false,
+        End::WithPath(path) => fs::exists(path).is_ok_and(|exists| !exists),
+        End::WithLock(name) => match File::open(folder.join(name)) {
+            Ok(lock) => lock.try_lock_shared().is_ok() && fs::remove_file(folder.join(name)).is_ok(),
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        },
+    }
+}
+
+fn lock(path: &Path) -> Result<File, GatewayError> {
+    let lock = || {
+        let file = File::create(path)?;
+        file.lock()?;
+        io::Result::Ok(file)
+    };
+    Ok(lock().map_err(|cause| Problem::Unsaved { path: path.to_owned(), cause })?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::history::footprint::wait_for_file_clock;
+
+    #[test]
+    fn a_ledger_in_format_1_still_opens() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/history-1/ledger.json");
+        let Ledger { periods, policies } = stored::read(&path).unwrap();
+
+        assert_eq!(
+            periods.iter().map(Period::until).collect::<Vec<_>>(),
+            [Some(1_798_540_060_000_000_001), None, None]
+        );
+        assert!(periods[0].is_near("/home/me/project/agent.toml".as_ref()));
+        assert!(policies[0].suspect.contains(Path::new("/home/me/project/agent.toml")));
+    }
+
+    #[test]
+    fn merging_keeps_the_size_and_forgets_no_write() {
+        let (folder, mut ledger) = (tempfile::tempdir().unwrap(), Ledger::default());
+        let write = |path: &Path| {
+            wait_for_file_clock(now());
+            fs::write(path, "").unwrap();
+        };
+        let (before, during) = (folder.path().join("before"), folder.path().join("0/during"));
+        write(&before);
+        for number in 0..1000 {
+            let own = folder.path().join(number.to_string());
+            fs::create_dir(&own).unwrap();
+            let mut period = Period::new(&[own], &[], End::At(0));
+            if number == 0 {
+                write(&during);
+            }
+            period.end = End::At(now());
+            ledger.periods.push(period);
+            ledger.merge_oldest();
+        }
+        let is_suspect = |path| ledger.periods.iter().any(|it| it.could_have_changed(&Step::all_to(path)));
+        assert_eq!(
+            (ledger.periods.len(), is_suspect(&before), is_suspect(&during)),
+            (MAX_PERIODS, false, true)
+        );
+    }
+}

@@ -1,0 +1,133 @@
+//! A policy's files as they were when it was used, and what has changed since.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use cellgate_certs::Roots;
+use cellgate_policy_lang::{Diff, Policy};
+use serde::{Deserialize, Serialize};
+
+use super::footprint::{digest_of, digest_of_file, real_name, storable};
+use crate::error::GatewayError;
+use crate::policy_source::PolicySource;
+use crate::stored;
+use crate::unseen::NEW_ROOTS;
+
+/// The default is that of a policy which was never used.
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
+pub(super) struct Snapshot {
+    file: Option<PathBuf>,
+    /// A path with no text led to a file that had been read already.
+    texts: BTreeMap<PathBuf, Option<String>>,
+    /// The digest of each certificate in `ca_files`.
+    roots: BTreeSet<String>,
+}
+
+#[derive(Default, Deserialize, PartialEq, Serialize)]
+pub(super) struct Snapshots {
+    /// The last that the owner wrote or accepted.
+    trusted: Snapshot,
+    /// A later one that was used since it was no wider. Beside other presets it might be, so it is not trusted.
+    narrower: Option<Snapshot>,
+}
+
+impl Snapshots {
+    pub(super) fn read(path: &Path) -> Result<Self, GatewayError> {
+        Ok(stored::read_if_present(path)?.unwrap_or_default())
+    }
+
+    pub(super) fn each(&self) -> impl Iterator<Item = &Snapshot> {
+        self.narrower.iter().chain([&self.trusted])
+    }
+
+    pub(super) fn replace(self, path: &Path, used: Snapshot, is_trusted: bool) -> Result<(), GatewayError> {
+        let new = if is_trusted {
+            Self { trusted: used, narrower: None }
+        } else {
+            Self { trusted: self.trusted.clone(), narrower: Some(used) }
+        };
+        if new == self { Ok(()) } else { stored::write(path, &new) }
+    }
+}
+
+impl Snapshot {
+    pub(super) fn of(source: &PolicySource, policy: &Policy, roots: &Roots) -> Self {
+        let mut texts: BTreeMap<_, _> = policy.paths().map(|path| (storable(path), None)).collect();
+        texts.extend(
+            policy.sources().filter_map(|it| Some((storable(it.path()?), Some(it.text().to_owned())))),
+        );
+        Self {
+            file: source.absolute().file().map(storable),
+            texts,
+            roots: roots.private().map(digest_of).collect(),
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Stands for the name of the policy's own file.
+    pub(super) fn key(&self) -> String {
+        digest_of(self.file.as_deref().map(real_name).unwrap_or_default().as_os_str().as_encoded_bytes())
+    }
+
+    pub(super) fn digests(&self, roots: &Roots) -> BTreeMap<PathBuf, String> {
+        let texts = self
+            .texts
+            .iter()
+            .filter_map(|(path, text)| Some((path.clone(), digest_of(text.as_ref()?.as_bytes()))));
+        texts
+            .chain(roots.files().iter().filter_map(|path| Some((storable(path), digest_of_file(path)?))))
+            .collect()
+    }
+
+    pub(super) fn files_changed_since<'a>(
+        &self,
+        earlier: &Self,
+        source: &PolicySource,
+        policy: &'a Policy,
+        roots: &'a Roots,
+    ) -> impl Iterator<Item = &'a Path> {
+        let differs = |path: &&Path| self.texts.get(&storable(path)) != earlier.texts.get(&storable(path));
+        let root_files = roots.files().iter().map(PathBuf::as_path).filter(|_| self.adds_roots_to(earlier));
+        policy.paths().filter(|path| !source.is_piped_as(path)).filter(differs).chain(root_files)
+    }
+
+    /// All the changes, if any of them may give a cell more.
+    pub(super) fn widening_since(
+        &self,
+        earlier: &Self,
+        source: &PolicySource,
+        policy: &Policy,
+    ) -> Option<String> {
+        let texts = earlier.texts.iter().filter_map(|(path, text)| Some((path.clone(), text.clone()?)));
+        let old = Policy::from_snapshot(earlier.file.as_deref(), source.presets(), texts.collect());
+        // One that no longer loads is no measure.
+        let Ok(old) = old.or_else(|_| Policy::from_sources(None, &[])) else { return Some(String::new()) };
+        let (diff, adds_roots) = (Diff::between(&old, policy), self.adds_roots_to(earlier));
+        (diff.may_widen() || adds_roots).then(|| format!("{diff}{}", if adds_roots { NEW_ROOTS } else { "" }))
+    }
+
+    fn adds_roots_to(&self, earlier: &Self) -> bool {
+        !self.roots.is_subset(&earlier.roots)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn snapshots_in_format_1_still_open() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/history-1/policy.json");
+        let Snapshots { trusted, narrower } = Snapshots::read(&path).unwrap();
+        let widening = |host: &str| {
+            let text = format!("version = 1\n[[allow]]\nprograms = ['*']\nhosts = ['{host}']");
+            let policy = Policy::parse("agent.toml".as_ref(), &text).unwrap();
+            trusted.widening_since(&trusted, &PolicySource::default(), &policy)
+        };
+        assert!(narrower.is_none() && widening("api.test").is_none());
+        assert!(widening("other.test").unwrap().contains("other.test"));
+    }
+}
