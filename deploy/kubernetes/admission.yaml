@@ -19,6 +19,13 @@ spec:
       message: >-
         a pod that names a cellgate policy must be unable to leave its cell.
         Label its namespace pod-security.kubernetes.io/enforce=baseline
+    # A new node has no plugin at first. Under the RuntimeClass, a pod cannot start without cellgate anyway.
+    - expression: >-
+        object.spec.?nodeSelector[?'cellgate.plugin'].orValue('') == 'installed'
+        || object.spec.?runtimeClassName.orValue('') == 'cellgate'
+      message: >-
+        a pod that names a cellgate policy must wait for a node that can confine it.
+        Give it the nodeSelector cellgate.plugin: installed
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -5,7 +5,7 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
-# It has no role: the gateway never calls the API server. Its token is for Vault's Kubernetes login.
+# Its one right is in node-label.yaml. The gateway itself uses its token only for Vault's Kubernetes login.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -49,6 +49,8 @@ spec:
           env:
             - name: REQUIRED_NAMESPACES
               value: agents
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           volumeMounts:
             - {name: plugins, mountPath: /node/plugins}
             - {name: networks, mountPath: /node/networks}

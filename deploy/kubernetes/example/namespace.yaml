@@ -6,7 +6,7 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: baseline
 ---
-# Cells do not use the pod network. This closes a pod that starts on a new node before the plugin is there.
+# Cells do not use the pod network. This also closes a pod that names no policy, on a node with no plugin yet.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,5 +1,4 @@
 # Wired by the CNI plugin alone, which puts the CA and the placeholders in the volume named `cellgate`.
-# On a node that has no plugin yet the volume stays empty, and the command stops at its first word.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -8,6 +7,8 @@ metadata:
   annotations:
     cellgate.policy: model
 spec:
+  nodeSelector:
+    cellgate.plugin: installed
   restartPolicy: Never
   containers:
     - name: agent

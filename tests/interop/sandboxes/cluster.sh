@@ -28,6 +28,8 @@ ln -s /usr/lib/cni/* /opt/cni/bin
 hostname node
 ip link add node type bridge
 ip address add $address/24 dev node
+# In place of kube-proxy, the API server listens at its service's own address.
+ip address add 10.96.0.1/32 dev node
 ip link set node up
 echo '{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "isDefaultGateway": true,
     "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}]}' >/etc/cni/net.d/10-pods.conflist
@@ -95,6 +97,7 @@ client=(--kubeconfig "$HOME/.kube/config")
 start kubelet "${client[@]}" --config "$PWD/kubelet.yaml" --node-ip $address
 start kube-scheduler "${client[@]}" --leader-elect=false --secure-port 0
 start kube-controller-manager "${client[@]}" --leader-elect=false --secure-port 0 \
+    --root-ca-file /run/apiserver/apiserver.crt \
     --controllers daemonset,nodelifecycle,root-ca-cert-publisher,serviceaccount
 touch cluster-is-up
 wait -n

@@ -91,8 +91,12 @@ fn install(cluster: &Cluster<'_>) {
         let rules = rules.map(|rule| allow(&format!("programs = ['{programs}']\n{rule}"))).concat();
         cluster.lab.write(&format!("work/policies/agents.{name}.toml"), head.clone() + &rules);
     }
+    a_pod_waits_for_a_node_that_has_the_plugin(cluster);
+    // The lab's API server is not on its service's port.
+    let port = "s/^\\( *\\)- name: NODE_NAME/\\1- {name: KUBERNETES_SERVICE_PORT, value: \"6443\"}\\n&/";
+    cluster.host.sh(cluster.lab, &format!("sed -i '{port}' deploy/kubernetes/gateway.yaml")).ok();
     for line in [
-        "apply -f deploy/kubernetes -f deploy/kubernetes/example/namespace.yaml",
+        "apply -f deploy/kubernetes",
         "-n cellgate create secret generic secrets --from-literal key=$LAB_KEY",
         "-n cellgate create configmap policies --from-file policies --from-file ../etc/lab-ca.pem",
         "create namespace other",
@@ -102,12 +106,55 @@ fn install(cluster: &Cluster<'_>) {
     cluster.await_gateway();
 }
 
+/// As on a new node: the pod `plugin` is there before the DaemonSet's.
+fn a_pod_waits_for_a_node_that_has_the_plugin(cluster: &Cluster<'_>) {
+    cluster
+        .kubectl("apply -f deploy/kubernetes/admission.yaml -f deploy/kubernetes/example/namespace.yaml")
+        .ok();
+    cluster.until("-n agents get serviceaccount default");
+    cluster.until("wait --for condition=Ready node/node");
+    let anywhere = "s/cellgate.plugin: installed/any: node/";
+    let create = format!(
+        "sed '{anywhere}' deploy/kubernetes/example/pods.yaml | kubectl create --dry-run=server -f - 2>&1"
+    );
+    cluster.host.until(cluster.lab, &format!("{create} | grep 'Give it the nodeSelector'"));
+
+    cluster.create("with-the-plugin", "agents", "plugin", |_| ()).ok();
+    cluster.until("-n agents events --for pod/plugin | grep 'match Pod.s node affinity/selector'");
+}
+
+fn the_gateway_can_only_label_its_own_node(cluster: &Cluster<'_>) {
+    // With the token that the gateway's pod really has.
+    let by_gateway = |node: &str, change: &str| {
+        let account = "/var/run/secrets/kubernetes.io/serviceaccount";
+        cluster.lab.write("work/change.json", change);
+        cluster.order(&format!(
+            "sh -c 'curl -sS --cacert {account}/ca.crt -X PATCH -H \"Authorization: Bearer $(cat {account}/token)\" \
+             -H Content-Type:application/merge-patch+json -d \"$0\" https://10.96.0.1:6443/api/v1/nodes/{node}' \"$(cat change.json)\""
+        ))
+    };
+    let labels = json!({"kubernetes.io/arch": "none"});
+    cluster.lab.write(
+        "work/node.json",
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "another", "labels": labels}})
+            .to_string(),
+    );
+    cluster.kubectl("create -f node.json").ok();
+    let label = |key: &str| json!({"metadata": {"labels": {key: "other"}}}).to_string();
+    let cordon = json!({"spec": {"unschedulable": true}}).to_string();
+    for (node, change) in [("another", label("cellgate.plugin")), ("node", label("pool")), ("node", cordon)] {
+        let answer = by_gateway(node, &change);
+        assert!(answer.contains("may set only"), "{node} {change}: {answer}");
+    }
+    cluster.kubectl("delete node another").ok();
+}
+
 /// One test, because a cluster takes most of a minute to start.
 async fn pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart(lab: Lab) {
     let (api, collector, cluster) = (lab.https(443).await, lab.http(4318).await, Cluster::start(&lab));
     install(&cluster);
     let by_curl = |pod: &mut Value| pod["metadata"]["annotations"]["cellgate.policy"] = json!("curl");
-    cluster.create("with-the-plugin", "agents", "plugin", |_| ()).ok();
+    the_gateway_can_only_label_its_own_node(&cluster);
     cluster.create("with-the-runtime", "agents", "runtime", by_curl).ok();
     only_pods_that_can_be_confined_start(&cluster);
 
@@ -165,7 +212,7 @@ async fn the_manifests_fit_kubernetes_schemas_and_their_policy_is_sound(lab: Lab
     copy_deploy(&lab);
     let validate = |files: &str| sh(&lab, &format!("kubernetes-validate --strict -k 1.34 {files}"));
     let said = validate("deploy/kubernetes/*.yaml deploy/kubernetes/example/*.yaml").ok();
-    assert_eq!(said.matches(" passed ").count(), 11, "{said}");
+    assert_eq!(said.matches(" passed ").count(), 15, "{said}");
 
     sh(&lab, "sed s/hostPID/hostPid/ deploy/kubernetes/gateway.yaml > misspelt.yaml").ok();
     assert_refused(&validate("misspelt.yaml"), "hostPid");
