@@ -54,9 +54,11 @@ impl<'a> Namespace<'a> {
         other_links: OtherLinks,
         identity: Identity,
     ) -> Result<Network, AttachError> {
+        let replaced = || Problem::Replaced(self.0.display().to_string());
+        id.is_of_this_boot().during(Step::Namespaces)?.then_some(()).ok_or_else(replaced)?;
         match self.have_done(&open(self.0)?, Task::Wire(other_links, id.cookie))? {
             (Outcome::Done, sockets) => Ok(Network::adopt(sockets, identity).during(Step::Sockets)?),
-            _ => Err(Problem::Replaced(self.0.display().to_string()).into()),
+            _ => Err(replaced().into()),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
@@ -18,13 +19,18 @@ pub struct NamespaceId {
 
 impl NamespaceId {
     pub(super) fn new(cookie: u64, inode: u64) -> io::Result<Self> {
-        Ok(Self { boot: boot()?, cookie, inode })
+        Ok(Self { boot: boot()?.to_owned(), cookie, inode })
+    }
+
+    /// Cookies start again at each boot.
+    pub(super) fn is_of_this_boot(&self) -> io::Result<bool> {
+        Ok(boot()? == self.boot)
     }
 
     /// A path that seems to lead to it: `usual`, or else that of a mount or a process. `None` if nothing
     /// but sockets can be keeping it alive. Only entering it gives proof, unless it is known to be held.
     pub fn find(&self, usual: Option<&Path>) -> io::Result<Option<PathBuf>> {
-        if boot()? != self.boot {
+        if !self.is_of_this_boot()? {
             return Ok(None);
         }
         let device = fs::metadata(super::helper::OWN_NAMESPACE)?.dev();
@@ -45,6 +51,11 @@ impl NamespaceId {
     }
 }
 
-fn boot() -> io::Result<String> {
-    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+fn boot() -> io::Result<&'static str> {
+    static BOOT: OnceLock<String> = OnceLock::new();
+    if let Some(boot) = BOOT.get() {
+        return Ok(boot);
+    }
+    let text = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(BOOT.get_or_init(|| text.trim().to_owned()))
 }

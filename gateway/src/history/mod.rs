@@ -84,10 +84,13 @@ impl History {
         Ok(Writing { history: self, lock: Some(lock) })
     }
 
-    /// The same for a container, which outlives its gateway. It can write for as long as `witness` exists.
+    /// The same for a container, which outlives its gateway. It can write until `witness`, made here, is removed.
     pub(crate) fn begin_while(&self, witness: &Path, folders: &[PathBuf]) -> Result<(), GatewayError> {
-        let period = Period::new(folders, &[], End::WithPath(witness.to_owned()));
-        if folders.is_empty() { Ok(()) } else { Self::add(Locked::open(&self.folder)?, period) }
+        if folders.is_empty() {
+            return Ok(());
+        }
+        File::create(witness).map_err(|cause| Problem::Unsaved { path: witness.to_owned(), cause })?;
+        Self::add(Locked::open(&self.folder)?, Period::new(folders, &[], End::WithPath(witness.to_owned())))
     }
 
     fn add(mut ledger: Locked, period: Period) -> Result<(), GatewayError> {

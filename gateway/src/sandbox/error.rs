@@ -57,6 +57,8 @@ pub(super) enum Problem {
     Unknown(String),
     #[error("the mount of {} would give the container cellgate's control socket. Share another directory", .0.display())]
     SharesState(PathBuf),
+    #[error("with {}, the container could start another that is no cell. Leave that socket out of its mounts", .0.display())]
+    SharesEngine(PathBuf),
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
 }

@@ -4,6 +4,7 @@
 
 mod choice;
 mod cni;
+mod engine_socket;
 mod error;
 mod folder;
 mod invocation;

@@ -16,7 +16,7 @@ use super::error::{Problem, SandboxError, at};
 use super::folder::{Folder, Record};
 use super::invocation::{Action, Invocation};
 use super::pod::Pod;
-use super::{ANNOTATION, choice, kit};
+use super::{ANNOTATION, choice, engine_socket, kit};
 use crate::source::Container;
 use crate::{Attachment, Control, Kit, Netns, PolicySource, Source, state_dir};
 
@@ -119,6 +119,9 @@ impl Runtime {
         let bundle = path::absolute(bundle).map_err(at(bundle))?;
         let mut config = OciConfig::load(&bundle)?;
         self.refuse_if_state_is_shared(&config)?;
+        if let Some(socket) = config.shared().find_map(|(source, ..)| engine_socket::within(&real(source))) {
+            return Err(Problem::SharesEngine(socket));
+        }
         let sandbox =
             if self.options.kubernetes { cri_annotation(&config, SANDBOX_ID)? } else { id }.to_owned();
         let socket = Folder::of(&self.state, &sandbox).socket();

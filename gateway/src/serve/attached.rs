@@ -54,7 +54,7 @@ struct State {
     /// Or why the cell is closed.
     gate: Result<Arc<Gate>, String>,
     /// From the start of `detach`, so that no other order opens it between the steps.
-    is_leaving: bool,
+    leaving: Option<Leaving>,
     is_detached: bool,
     /// Where its namespace was last found.
     last_seen: Option<PathBuf>,
@@ -75,7 +75,7 @@ impl AttachedCell {
         let state = State {
             saved,
             gate: Err("it is being attached".to_owned()),
-            is_leaving: false,
+            leaving: None,
             is_detached: false,
             last_seen: None,
             reported: None,
@@ -128,7 +128,7 @@ impl AttachedCell {
         opening: Opening<'_>,
     ) -> Result<Attached, GatewayError> {
         let mut running = self.running.lock().await;
-        if running.is_some() || self.state.lock().is_leaving {
+        if running.is_some() || self.state.lock().leaving.is_some() {
             return Err(Problem::Closed("another order has just changed it".to_owned()).into());
         }
         let opened = Box::pin(self.try_to_open(premises, opening, &mut running)).await;
@@ -189,7 +189,7 @@ impl AttachedCell {
         let wired = attachment.source.wire(&policy, &mut source_id).await?;
         if let Source::Container(container) = &attachment.source {
             let (history, writable) = (History::of(&premises.state), prepared.plan.exposure.writable());
-            tokio::task::block_in_place(|| history.begin_while(container.folder(), writable))?;
+            tokio::task::block_in_place(|| history.begin_while(&container.witness(), writable))?;
         }
         prepared.plan.kind = attachment.source.to_string();
         let (source, mut warnings, adopt) = (prepared.plan.kind.clone(), prepared.warnings(), wired.adopt());
@@ -265,12 +265,12 @@ impl AttachedCell {
         &self,
         how: Leaving,
     ) -> Result<Result<Option<Arc<Gate>>, GatewayError>, GatewayError> {
-        self.state.lock().is_leaving = true;
+        self.state.lock().leaving = Some(how);
         let suspended =
             self.suspend(if how == Leaving::Ended { LAST_BYTES_TIME } else { Duration::ZERO }).await;
         let removed = self.remove(how).await;
         let state = &mut *self.state.lock();
-        state.is_leaving = state.is_detached;
+        state.leaving = state.is_detached.then_some(how);
         removed.map(|()| suspended)
     }
 
@@ -279,6 +279,10 @@ impl AttachedCell {
         let Saved { attachment, authority, source_id, .. } = self.state.lock().saved.clone();
         if authority.is_some() && how == Leaving::Detached {
             attachment.source.remove(source_id).await?;
+        }
+        if let (Source::Container(container), Leaving::Ended) = (&attachment.source, how) {
+            // Its runtime may never come to do this, as after a power failure.
+            stored::remove(&container.witness())?;
         }
         // After the first time, the file could be a namesake's.
         let was_detached = std::mem::replace(&mut self.state.lock().is_detached, true);
@@ -297,6 +301,10 @@ impl AttachedCell {
         drop(state);
         if let Presence::Here(path) = source.presence(id.as_ref(), last_seen.as_deref(), check) {
             self.state.lock().last_seen = path.or(last_seen);
+            return None;
+        }
+        // Detaching takes the mark off an interface, which has not gone for that.
+        if self.state.lock().leaving == Some(Leaving::Detached) {
             return None;
         }
         Some(Ended { interface: source.interface().map(str::to_owned).zip(id.and_then(|id| id.interface())) })

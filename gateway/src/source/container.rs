@@ -1,7 +1,7 @@
 //! A container or a pod that the OCI runtime started.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use cellgate_cell::NamespaceId;
 use cellgate_policy_lang::Policy;
@@ -33,9 +33,9 @@ impl Container {
         Self { namespace: Some(namespace), ..Self::alone(socket, Vec::new()) }
     }
 
-    /// What the runtime keeps until the container has gone, whatever becomes of the gateway.
-    pub(crate) fn folder(&self) -> &Path {
-        self.socket.parent().unwrap_or(&self.socket)
+    /// A file that exists until the container has gone, whatever becomes of the gateway: it is in the runtime's folder.
+    pub(crate) fn witness(&self) -> PathBuf {
+        self.socket.with_file_name("running")
     }
 
     /// A container's seccomp listener dies with the gateway, and cannot be had again. A pod comes

@@ -88,7 +88,11 @@ async fn a_container_that_cannot_be_confined_does_not_start(lab: Lab) {
     let share =
         |folder: &str| json!({"destination": "/tmp", "source": lab.path(folder), "options": ["rbind"]});
     type Edit<'a> = &'a dyn Fn(&mut Value);
-    let edits: [(&str, Edit); 9] = [
+    fs::create_dir(lab.path("engine")).unwrap();
+    let _engine = std::os::unix::net::UnixListener::bind(lab.path("engine/docker.sock")).unwrap();
+    let edits: [(&str, Edit); 11] = [
+        ("no cell", &|config| push(&mut config["mounts"], share("engine"))),
+        ("no cell", &|config| push(&mut config["mounts"], share("engine/docker.sock"))),
         ("names no policy", &|config| config["annotations"] = json!({})),
         ("absent.toml", &|config| config["annotations"]["cellgate.policy"] = json!("absent")),
         ("no policy's name", &|config| config["annotations"]["cellgate.policy"] = json!("../policy")),
