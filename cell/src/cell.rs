@@ -101,7 +101,7 @@ impl Cell {
             Some(listener) => {
                 let recorder = Recorder::new(recording, layout.clone()).during(Step::Identity)?;
                 let recorder = Some(Arc::new(Mutex::new(recorder)));
-                let oversight = Oversight { recorder: recorder.clone(), startable };
+                let oversight = Oversight { recorder: recorder.clone(), startable, broker: handles.next() };
                 let identity = Identity::watch(listener, init.pid, proc, programs, layout, oversight);
                 (identity.during(Step::Identity)?, recorder)
             }

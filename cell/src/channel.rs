@@ -7,22 +7,23 @@ use std::os::unix::net::UnixStream;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{CellError, Step};
 
-const MAX_DESCRIPTORS: usize = 8;
+/// The kernel's own limit.
+const MAX_DESCRIPTORS: usize = 253;
 
 /// What pid 1 tells the supervisor.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Report {
     /// With the DNS socket, the log of refused datagrams, and the TCP listeners.
     Wired,
-    /// With the cell's `/proc`, the channel for inbound sockets, and the seccomp listener if any.
+    /// With the cell's `/proc`, the channel for inbound sockets, and any seccomp listener, then any broker.
     Confined,
     /// With the supervisor's end of each stream.
     StreamsOpen,
@@ -120,7 +121,8 @@ impl Channel {
         }
         let mut frame = vec![0; usize::from_ne_bytes(length)];
         (&self.0).read_exact(&mut frame)?;
-        Ok((frame, Descriptors(descriptors.into_iter())))
+        let is_cut_short = received.flags.contains(ReturnFlags::CTRUNC);
+        Ok((frame, Descriptors { rest: descriptors.into_iter(), is_cut_short }))
     }
 }
 
@@ -137,11 +139,17 @@ impl AsFd for Channel {
 }
 
 /// The descriptors that came with a message, in the order they were sent.
-pub(crate) struct Descriptors(std::vec::IntoIter<OwnedFd>);
+pub(crate) struct Descriptors {
+    rest: std::vec::IntoIter<OwnedFd>,
+    /// Some were lost, so one that is optional cannot be taken to be absent.
+    is_cut_short: bool,
+}
 
 impl Descriptors {
     pub(crate) fn required(&mut self) -> io::Result<OwnedFd> {
-        self.next().ok_or_else(|| io::Error::other("a descriptor was lost; raise `ulimit -n`"))
+        self.next()
+            .filter(|_| !self.is_cut_short)
+            .ok_or_else(|| io::Error::other("a descriptor was lost; raise `ulimit -n`"))
     }
 }
 
@@ -149,6 +157,6 @@ impl Iterator for Descriptors {
     type Item = OwnedFd;
 
     fn next(&mut self) -> Option<OwnedFd> {
-        self.0.next()
+        self.rest.next()
     }
 }

@@ -151,8 +151,8 @@ fn traffic(cell: &Cell, mut network: Network) -> [Check; 5] {
 }
 
 fn limits(cell: &Cell) -> [Check; 2] {
-    let sockets = "without Landlock 9 (Linux 7.1), only the socket files that are in use when a cell starts are \
-        hidden from it; keep sockets out of shared directories";
+    let sockets =
+        "without Landlock 9 (Linux 7.1) cellgate checks socket calls itself, which makes `sendmsg` slower";
     let root = "the cell has root's user id, without its capabilities; start cellgate as an ordinary user, \
         or as the host's root in a directory on ext4, xfs, btrfs or tmpfs";
     [

@@ -24,6 +24,7 @@ mod network;
 mod plan;
 mod programs;
 mod remedy;
+mod seccomp;
 mod session;
 #[expect(unsafe_code, reason = "the one home of system calls that have no safe wrapper")]
 mod sys;

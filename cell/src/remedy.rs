@@ -14,6 +14,7 @@ const CONTAINER: &str = "A container's default confinement forbids this. Start t
 /// For a host where programs cannot be told apart.
 pub(crate) const LISTENER_TAKEN: &str = "programs will be unknown, so only rules with programs = [\"*\"] \
     apply: something around cellgate already holds the one seccomp listener that a process can have. \
+    Before Linux 7.1, or with `nested_sandbox`, the cell then has no named Unix sockets either. \
     On WSL2, set networkingMode=nat in .wslconfig and run `wsl --shutdown`";
 
 pub(crate) const CANNOT_INSPECT: &str = "The kernel does not let cellgate look at the cell's programs. \

@@ -18,6 +18,7 @@ mod site;
 mod stand_in;
 mod trust;
 mod two_machines;
+mod unix_sockets;
 
 fn main() -> std::process::ExitCode {
     let modules = [
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
         sandboxes::tests(),
         trust::tests(),
         two_machines::tests(),
+        unix_sockets::tests(),
         credentials::tests(),
     ];
     cellgate_lab::main_needing(

@@ -43,6 +43,7 @@ pub(super) struct Images {
     /// Missed by the last sweep. A process that forks during one can be missed while alive.
     missed: HashSet<Addresses>,
     next_sweep: usize,
+    pub(super) first_process: Pid,
     init: ImageKey,
     started: SystemTime,
 }
@@ -57,7 +58,7 @@ struct Image {
 impl Images {
     pub(super) fn new(init: Pid, proc: OwnedFd, programs: Programs, layout: Layout) -> io::Result<Self> {
         let (running, launching, missed) = Default::default();
-        let init = Thread(init).image_key()?;
+        let (first_process, init) = (init, Thread(init).image_key()?);
         let started = SystemTime::now() - CLOCK_TICK;
         Ok(Self {
             programs,
@@ -67,6 +68,7 @@ impl Images {
             launching,
             missed,
             next_sweep: FIRST_SWEEP,
+            first_process,
             init,
             started,
         })

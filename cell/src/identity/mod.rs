@@ -9,6 +9,7 @@ mod images;
 mod marks;
 mod names;
 mod thread;
+mod unix;
 mod watcher;
 
 use std::io;

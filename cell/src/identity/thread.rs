@@ -40,6 +40,13 @@ impl ProcessKey {
     }
 }
 
+#[derive(Default)]
+pub(super) struct PendingSignals {
+    /// One that no other thread can take.
+    pub(super) for_thread: bool,
+    pub(super) for_process: bool,
+}
+
 /// By its id on the host.
 #[derive(Clone, Copy)]
 pub(crate) struct Thread(pub(crate) Pid);
@@ -68,6 +75,26 @@ impl Thread {
     pub(super) fn process_key(self) -> io::Result<ProcessKey> {
         let leader = self.leader()?;
         Ok(ProcessKey { id: leader.0, started: leader.stat()?.started })
+    }
+
+    /// Whether its process has no other thread.
+    pub(super) fn is_alone(self) -> io::Result<bool> {
+        Ok(self.stat()?.threads == 1)
+    }
+
+    /// Those that it does not block.
+    pub(super) fn pending_signals(self) -> io::Result<PendingSignals> {
+        let status = fs::read(self.entry("status"))?;
+        let status = String::from_utf8_lossy(&status);
+        let [own, shared, blocked] = ["SigPnd:", "ShdPnd:", "SigBlk:"].map(|name| {
+            let digits = status.lines().find_map(|line| line.strip_prefix(name));
+            digits.and_then(|digits| u64::from_str_radix(digits.trim(), 16).ok()).unwrap_or(0)
+        });
+        let for_process = shared & !blocked != 0;
+        Ok(PendingSignals {
+            for_thread: own & !blocked != 0 || (for_process && self.is_alone()?),
+            for_process,
+        })
     }
 
     pub(super) fn parent(self) -> io::Result<Self> {
@@ -127,7 +154,7 @@ impl Thread {
             Ok(handle) => handle,
             Err(_) => rustix::process::pidfd_open(self.leader()?.0, PidfdFlags::empty())?,
         };
-        let number = i32::try_from(argument & u64::from(u32::MAX)).map_err(io::Error::other)?;
+        let number = i32::try_from(argument & u64::from(u32::MAX)).or(Err(rustix::io::Errno::BADF))?;
         Ok(rustix::process::pidfd_getfd(handle.as_fd(), number, PidfdGetfdFlags::empty())?)
     }
 
@@ -150,6 +177,7 @@ impl Thread {
 /// The fields of `/proc/PID/stat` that are used, numbered as in proc(5).
 pub(super) struct Stat {
     parent: u32,
+    threads: u64,
     started: u64,
     pub(super) addresses: Addresses,
 }
@@ -167,7 +195,7 @@ impl Stat {
         let fields: Vec<&str> = after_name.split_ascii_whitespace().collect();
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let addresses = [field(26)?, field(28)?, field(47)?, field(48)?, field(51)?];
-        Some(Self { parent: field(4)?.try_into().ok()?, started: field(22)?, addresses })
+        Some(Self { parent: field(4)?.try_into().ok()?, threads: field(20)?, started: field(22)?, addresses })
     }
 }
 

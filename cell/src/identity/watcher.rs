@@ -9,9 +9,10 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
 
+use super::unix::UnixGuard;
 use super::{Shared, Thread};
-use crate::init::Watched;
 use crate::programs::Startable;
+use crate::seccomp::{SocketCall, Watched};
 use crate::sys::confine::Listener;
 use crate::trajectory::{Activity, ActivityKind, ExecCall, Recorder};
 use crate::{network, sys};
@@ -25,10 +26,13 @@ pub(crate) struct Oversight {
     pub(crate) recorder: Option<Arc<Mutex<Recorder>>>,
     /// Landlock enforces it. Here refusals get their record, and the loader is kept from running alone.
     pub(crate) startable: Option<Startable>,
+    /// The channel to pid 1's broker, where the host's Unix sockets have to be guarded here.
+    pub(crate) broker: Option<OwnedFd>,
 }
 
 pub(super) struct Watcher {
-    listener: Listener,
+    listener: Arc<Listener>,
+    unix_guard: Option<UnixGuard>,
     shared: Arc<Shared>,
     oversight: Oversight,
     endings: Option<OwnedFd>,
@@ -40,9 +44,12 @@ enum Answer {
 }
 
 impl Watcher {
-    pub(super) fn new(listener: OwnedFd, shared: Arc<Shared>, oversight: Oversight) -> io::Result<Self> {
+    pub(super) fn new(listener: OwnedFd, shared: Arc<Shared>, mut oversight: Oversight) -> io::Result<Self> {
         let endings = oversight.recorder.as_ref().map(|recorder| recorder.lock().endings()).transpose()?;
-        Ok(Self { listener: Listener::new(listener), shared, oversight, endings })
+        let (listener, init) = (Arc::new(Listener::new(listener)), shared.images.lock().first_process);
+        let unix_guard =
+            oversight.broker.take().map(|broker| UnixGuard::new(Arc::clone(&listener), broker, init));
+        Ok(Self { listener, unix_guard, shared, oversight, endings })
     }
 
     /// If this returns early the listener closes, and every watched call in the cell then fails.
@@ -51,7 +58,17 @@ impl Watcher {
             // The caller may have been interrupted or killed in the meantime.
             let call = has_call.then(|| self.listener.receive().ok()).flatten();
             self.record(Recorder::catch_up);
+            self.unix_guard.iter().for_each(UnixGuard::catch_up);
             let Some(call) = call else { continue };
+            if let Some((guard, kind)) = self.unix_guard.as_ref().zip(SocketCall::from_number(call.data.nr)) {
+                if kind == SocketCall::Connect
+                    && let Err(error) = self.inspect(&call)
+                {
+                    tracing::debug!(%error, thread = call.pid, "could not identify a program");
+                }
+                guard.answer(kind, &call);
+                continue;
+            }
             let _ = match self.inspect(&call) {
                 Ok(Answer::GoAhead) => self.listener.resume(&call),
                 Ok(Answer::Refuse) => self.listener.fail(&call, libc::EACCES),
@@ -70,6 +87,8 @@ impl Watcher {
         let mut sources: Vec<_> =
             sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
         let patience = self.oversight.recorder.as_ref().and_then(|recorder| recorder.lock().patience());
+        let patience =
+            patience.into_iter().chain(self.unix_guard.as_ref().and_then(UnixGuard::patience)).min();
         let patience = patience.and_then(|patience| Timespec::try_from(patience).ok());
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut sources, patience.as_ref())).ok()?;
         let listener = sources.first()?.revents();

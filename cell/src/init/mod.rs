@@ -2,6 +2,7 @@
 //!
 //! It is a fresh execution of the binary, with no environment, so it never held a secret.
 
+pub(crate) mod broker;
 mod command;
 mod filter;
 mod mounts;
@@ -17,7 +18,6 @@ use rustix::process::Signal;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::filter::Watched;
 pub(crate) use self::privileges::{can_limit_programs, can_refuse_host_sockets};
 use crate::account::Ids;
 use crate::channel::{Channel, Report};
@@ -87,7 +87,9 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     let proc = mounts::build_view(&blueprint, trees)?;
 
     privileges::drop_all().during(Step::DropPrivileges)?;
-    if !blueprint.nested_sandbox && can_refuse_host_sockets() {
+    // Landlock does it at no cost, where it can. Elsewhere the supervisor does.
+    let guards_sockets = blueprint.nested_sandbox || !can_refuse_host_sockets();
+    if !guards_sockets {
         privileges::refuse_host_sockets().during(Step::DropPrivileges)?;
     }
     if let Some(places) = &blueprint.startable {
@@ -98,13 +100,16 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
         file.write_if_in_home().during(Step::Files)?;
     }
     limits::bind_self(blueprint.limits).during(Step::Limits)?;
-    // Last, since the calls that it holds get no answer until the supervisor has its listener.
-    let listener = filter::install(&blueprint).during(Step::Filter)?;
-
     let (inbound, inbound_peer) = Channel::pair().during(Step::StartInit)?;
-    let handles: Vec<OwnedFd> = [proc, inbound_peer].into_iter().chain(listener).collect();
-    channel.send(&Report::Confined, &borrowed(&handles)).during(Step::StartInit)?;
-    drop(handles);
+    let broker = guards_sockets.then(broker::start).transpose().during(Step::Filter)?;
+    // Last, since the calls that it holds get no answer until the supervisor has its listener.
+    filter::install(&blueprint, guards_sockets, |listener| {
+        let watching = listener.map(|listener| [listener].into_iter().chain(broker));
+        let handles: Vec<OwnedFd> =
+            [proc, inbound_peer].into_iter().chain(watching.into_iter().flatten()).collect();
+        channel.send(&Report::Confined, &borrowed(&handles))
+    })
+    .during(Step::Filter)?;
 
     let ((), _) = channel.receive().during(Step::Supervise)?;
     command::run(&blueprint, channel, &inbound)

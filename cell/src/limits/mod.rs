@@ -14,8 +14,8 @@ pub(crate) use self::cgroup::{Cgroup, Controller, DELEGATE};
 use crate::CellError;
 use crate::account::Account;
 
-/// Pid 1 has two threads at most, which the policy's number should not have to allow for.
-const OWN_THREADS: u64 = 2;
+/// Pid 1 has three threads at most, which the policy's number should not have to allow for.
+const OWN_THREADS: u64 = 3;
 
 /// Refuses a limit that would not hold, and says which one holds only in part.
 pub(crate) fn review(left: CellLimits, account: &Account) -> Result<Option<String>, CellError> {

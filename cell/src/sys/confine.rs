@@ -120,6 +120,11 @@ impl Listener {
         self.respond(libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: CONTINUE })
     }
 
+    /// Answers a call that has been made on the caller's behalf.
+    pub(crate) fn succeed(&self, call: &libc::seccomp_notif, val: i64) -> io::Result<()> {
+        self.respond(libc::seccomp_notif_resp { id: call.id, val, error: 0, flags: 0 })
+    }
+
     pub(crate) fn fail(&self, call: &libc::seccomp_notif, errno: libc::c_int) -> io::Result<()> {
         self.respond(libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 })
     }

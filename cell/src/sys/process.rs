@@ -115,6 +115,14 @@ pub(crate) fn read_memory(thread: Pid, address: usize, buffer: &mut [u8]) -> io:
     checked(read).map(isize::unsigned_abs)
 }
 
+/// Copies into another process's memory.
+pub(crate) fn write_memory(thread: Pid, address: usize, bytes: &[u8]) -> io::Result<()> {
+    let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let remote = libc::iovec { iov_base: ptr::without_provenance_mut(address), iov_len: bytes.len() };
+    // SAFETY: the kernel only reads `bytes`; `remote` is an address in the other process.
+    checked(unsafe { libc::process_vm_writev(thread.as_raw_pid(), &local, 1, &remote, 1, 0) }).map(drop)
+}
+
 /// How a process that has ended did so.
 pub(crate) enum Fate {
     /// As a shell gives it: 128 plus the signal that killed it.

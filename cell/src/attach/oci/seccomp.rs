@@ -3,29 +3,23 @@
 //! A profile has no order, and a rule without conditions hides the others for its call. So refusing
 //! some uses of a call means rewriting each rule that allows it.
 
+mod region;
+
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use libc::{EAFNOSUPPORT, EINVAL, ENOSYS, EPERM, c_int};
+use libc::c_int;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use self::region::{Bits, Region};
 use crate::attach::error::Problem;
+use crate::seccomp::{self, Settings, Watched};
 
 const ALLOW: &str = "SCMP_ACT_ALLOW";
 const NOTIFY: &str = "SCMP_ACT_NOTIFY";
-
-const WATCHED: &[&str] = &["connect", "execve", "execveat", "set_tid_address"];
-/// Ways to drive another program or to hide its start, and calls whose arguments a filter cannot read.
-const REFUSED: &[(&str, c_int)] = &[
-    ("clone3", ENOSYS),
-    ("io_uring_setup", ENOSYS),
-    ("pidfd_getfd", EPERM),
-    ("process_vm_writev", EPERM),
-    ("ptrace", EPERM),
-    ("seccomp", EINVAL),
-];
-/// Others, such as vsock, are not contained by a network namespace.
-const FAMILIES: [c_int; 4] = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
+const EQUAL: &str = "SCMP_CMP_EQ";
+const MASKED: &str = "SCMP_CMP_MASKED_EQ";
 
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -56,17 +50,6 @@ struct Condition {
     value_two: u64,
 }
 
-/// A call that is refused for some values of its first argument.
-struct Guard {
-    call: &'static str,
-    errno: c_int,
-    /// Any one of these refuses it; any one of `allowed` holds otherwise.
-    refused: Vec<Condition>,
-    allowed: Vec<Condition>,
-    /// Refused values. A rule that matches none needs no change.
-    samples: Vec<u64>,
-}
-
 pub(super) fn confine(json: &mut Value, socket: &Path, metadata: &str) -> Result<(), Problem> {
     let given = if json.is_null() { json!({"defaultAction": ALLOW}) } else { json.take() };
     let mut profile: Profile =
@@ -76,26 +59,33 @@ pub(super) fn confine(json: &mut Value, socket: &Path, metadata: &str) -> Result
         return Err(Problem::Profile("it has a listener of its own".into()));
     }
     let allows_by_default = permits(&profile.default_action);
-    for call in WATCHED {
+    for call in Watched::ALL.map(|(call, _)| call.name()) {
         let earlier = extract(&mut rules, call);
         let is_allowed = earlier.iter().all(|rule| permits(&rule.action) && rule.conditions().is_empty());
         if is_allowed && (allows_by_default || !earlier.is_empty()) {
-            rules.push(Rule { action: NOTIFY.into(), errno_ret: None, ..Rule::refusing(call, 0, None) });
+            rules.push(Rule {
+                action: NOTIFY.into(),
+                errno_ret: None,
+                ..Rule::refusing(call, 0, &Region::default())
+            });
         } else {
             return Err(Problem::Profile(format!("it restricts `{call}`, which cellgate must watch")));
         }
     }
-    for &(call, errno) in REFUSED {
-        extract(&mut rules, call);
-        rules.push(Rule::refusing(call, errno, None));
+    // For each call, what no refusal so far has taken.
+    let mut allowed = BTreeMap::new();
+    let mut refusals = Vec::new();
+    for seccomp::Rule { tests, refusal, .. } in seccomp::refusals(Settings::default()) {
+        let Some((call, errno)) = refusal else { continue };
+        let (refused, rest) = (Region::passing(&tests), allowed.remove(call.name()));
+        allowed.insert(call.name(), Region::subtract(rest.unwrap_or(vec![Region::default()]), &refused));
+        refusals.extend(refused.iter().map(|region| Rule::refusing(call.name(), errno, region)));
     }
-    for guard in guards() {
-        let earlier = extract(&mut rules, guard.call);
-        rules.extend(earlier.into_iter().flat_map(|rule| guard.narrow(rule)));
-        rules.extend(
-            guard.refused.into_iter().map(|when| Rule::refusing(guard.call, guard.errno, Some(when))),
-        );
+    for (call, regions) in allowed {
+        let earlier = extract(&mut rules, call);
+        rules.extend(earlier.into_iter().flat_map(|rule| rule.narrowed_to(&regions)));
     }
+    rules.extend(refusals);
     profile.syscalls = Some(rules);
     // Only this machine's own calls are understood. With no list, the others kill the process.
     profile.rest.remove("architectures");
@@ -106,78 +96,33 @@ pub(super) fn confine(json: &mut Value, socket: &Path, metadata: &str) -> Result
     Ok(())
 }
 
-fn guards() -> [Guard; 4] {
-    const PAST_ALL_FAMILIES: u64 = 64;
-    let families = FAMILIES.map(|family| u64::from(family.unsigned_abs()));
-    let other_families: Vec<u64> = (0..=PAST_ALL_FAMILIES).filter(|it| !families.contains(it)).collect();
-    let compared = |op, value| Condition { index: 0, op: format!("SCMP_CMP_{op}"), value, value_two: 0 };
-    let masked = |mask, value_two| Condition { value_two, ..compared("MASKED_EQ", mask) };
-    let new_user = u64::from(libc::CLONE_NEWUSER.unsigned_abs());
-    let options @ [one, other] =
-        [libc::PR_SET_MM, libc::PR_SET_SECCOMP].map(|it| u64::from(it.unsigned_abs()));
-    // A value is neither if it differs from both in one bit, or from each in a bit where they differ.
-    let (agreed, split): (Vec<u64>, Vec<u64>) =
-        (0..32).map(|bit| 1 << bit).partition(|bit| (one ^ other) & bit == 0);
-    let mut neither: Vec<_> = agreed.iter().map(|&bit| masked(bit, !one & bit)).collect();
-    if let [first, rest @ ..] = split.as_slice() {
-        let unlike =
-            |option: u64| rest.iter().map(move |bit| masked(first | bit, option & first | !option & bit));
-        neither.extend(options.into_iter().flat_map(unlike));
-    }
-    let user_namespaces = |call| Guard {
-        call,
-        errno: EPERM,
-        refused: vec![masked(new_user, new_user)],
-        allowed: vec![masked(new_user, 0)],
-        samples: vec![new_user],
-    };
-    let each_other = other_families.iter().map(|&family| compared("EQ", family));
-    [
-        user_namespaces("clone"),
-        user_namespaces("unshare"),
-        // The kernel reads 32 bits and a profile compares 64, so "not equal" would let this by.
-        Guard {
-            call: "prctl",
-            errno: EPERM,
-            refused: options.map(|option| masked(u32::MAX.into(), option)).into(),
-            allowed: neither,
-            samples: options.into_iter().flat_map(|option| [option, option | 1 << 32]).collect(),
-        },
-        Guard {
-            call: "socket",
-            errno: EAFNOSUPPORT,
-            refused: each_other.chain([compared("GT", PAST_ALL_FAMILIES)]).collect(),
-            allowed: families.map(|family| compared("EQ", family)).into(),
-            samples: other_families,
-        },
-    ]
-}
-
-impl Guard {
-    /// Rules that allow what `rule` does, less what is refused.
-    fn narrow(&self, rule: Rule) -> Vec<Rule> {
-        let (on_first, others): (Vec<_>, Vec<_>) = rule.conditions().iter().partition(|it| it.index == 0);
-        // The runtime takes several conditions on one argument as alternatives.
-        let matches = |value| on_first.is_empty() || on_first.iter().any(|condition| condition.holds(value));
-        if !permits(&rule.action) || !self.samples.iter().any(|&sample| matches(sample)) {
-            return vec![rule];
-        }
-        let kept = self
-            .allowed
-            .iter()
-            .filter(|it| on_first.is_empty() || (it.op == "SCMP_CMP_EQ" && matches(it.value)));
-        kept.map(|it| Rule {
-            args: Some(others.iter().copied().chain([it]).cloned().collect()),
-            ..rule.clone()
-        })
-        .collect()
-    }
-}
-
 impl Rule {
-    fn refusing(call: &str, errno: c_int, when: Option<Condition>) -> Self {
-        let args = Some(when.into_iter().collect());
+    fn refusing(call: &str, errno: c_int, region: &Region) -> Self {
+        let args = Some(region.0.iter().map(|(&index, &bits)| Condition::masked(index, bits)).collect());
         Self { names: vec![call.into()], action: "SCMP_ACT_ERRNO".into(), errno_ret: Some(errno), args }
+    }
+
+    /// Rules that allow what this one does, as far as it lies in `regions`.
+    fn narrowed_to(self, regions: &[Region]) -> Vec<Self> {
+        if !permits(&self.action) {
+            return if regions.is_empty() { Vec::new() } else { vec![self] };
+        }
+        // If a rule has two conditions on one argument, the runtime takes each condition as a rule.
+        let all = self.conditions();
+        let repeats = all.iter().any(|one| all.iter().filter(|other| other.index == one.index).count() > 1);
+        let alternatives: Vec<&[Condition]> = if repeats { all.chunks(1).collect() } else { vec![all] };
+        let within = |conditions: &[Condition], region: &Region| {
+            let mut merged: BTreeMap<_, _> = conditions.iter().map(|it| (it.index, it.clone())).collect();
+            for (&index, &bits) in &region.0 {
+                let both =
+                    merged.get(&index).map_or(Some(Condition::masked(index, bits)), |it| it.and(bits))?;
+                merged.insert(index, both);
+            }
+            Some(Self { args: Some(merged.into_values().collect()), ..self.clone() })
+        };
+        let pairs =
+            alternatives.iter().flat_map(|conditions| regions.iter().map(move |region| (conditions, region)));
+        pairs.filter_map(|(conditions, region)| within(conditions, region)).collect()
     }
 
     fn conditions(&self) -> &[Condition] {
@@ -186,6 +131,26 @@ impl Rule {
 }
 
 impl Condition {
+    /// The kernel reads 32 bits and a profile compares 64, so "equal" and "not equal" would let a call by.
+    fn masked(index: u32, Bits { mask, value }: Bits) -> Self {
+        Self { index, op: MASKED.into(), value: mask.into(), value_two: value.into() }
+    }
+
+    /// One condition that holds only where both do. `None` if they never do, or if no one condition says so.
+    fn and(&self, bits: Bits) -> Option<Self> {
+        let (other, equal) =
+            (Self::masked(self.index, bits), |value| Self { op: EQUAL.into(), value, value_two: 0, ..*self });
+        match self.op.as_str() {
+            EQUAL => other.holds(self.value).then(|| self.clone()),
+            MASKED => ((self.value_two ^ other.value_two) & self.value & other.value == 0).then_some(Self {
+                value: self.value | other.value,
+                value_two: self.value_two | other.value_two,
+                ..other
+            }),
+            _ => (bits.mask == u32::MAX && self.holds(other.value_two)).then(|| equal(other.value_two)),
+        }
+    }
+
     fn holds(&self, argument: u64) -> bool {
         match self.op.trim_start_matches("SCMP_CMP_") {
             "EQ" => argument == self.value,
@@ -218,12 +183,16 @@ fn extract(rules: &mut Vec<Rule>, call: &str) -> Vec<Rule> {
 mod tests {
     use super::*;
 
-    /// The one action that the merged profile has for a call with this first argument.
+    const WATCHED: &[&str] = &["connect", "execve", "execveat", "set_tid_address"];
+
+    /// The one action that the merged profile has for a call with this first argument, and zeros after it.
     fn action(mut profile: Value, call: &str, argument: u64) -> String {
         confine(&mut profile, "/socket".as_ref(), "").unwrap();
         let profile: Profile = serde_json::from_value(profile).unwrap();
         let rules = extract(&mut profile.syscalls.unwrap(), call);
-        let matching = rules.iter().filter(|rule| rule.conditions().iter().all(|it| it.holds(argument)));
+        let matching = rules.iter().filter(|rule| {
+            rule.conditions().iter().all(|it| it.holds(if it.index == 0 { argument } else { 0 }))
+        });
         let mut actions: Vec<&String> = matching.map(|rule| &rule.action).collect();
         actions.dedup();
         assert!(actions.len() <= 1, "rules disagree on {call}({argument})");
@@ -257,6 +226,45 @@ mod tests {
         ] {
             let actions = [strict.clone(), Value::Null].map(|profile| action(profile, call, argument));
             assert_eq!(actions, [if_strict, if_absent], "{call}({argument:#x})");
+        }
+    }
+
+    #[test]
+    fn a_container_is_refused_just_what_run_is() {
+        use seccomp::Test::{HasAny, HasNone, Is, IsNoneOf};
+        let policy = seccomp::refusals(Settings::default());
+        let names = policy.iter().map(|rule| rule.refusal.unwrap().0.name());
+        let names: std::collections::BTreeSet<_> = names.chain(WATCHED.iter().copied()).collect();
+        let mut profile =
+            json!({"defaultAction": "SCMP_ACT_KILL", "syscalls": [{"names": names, "action": ALLOW}]});
+        confine(&mut profile, "/socket".as_ref(), "").unwrap();
+        let mut merged = serde_json::from_value::<Profile>(profile).unwrap().syscalls.unwrap();
+        let values = [0, 1, 2, 6, 10, 16, 22, 35, 40, 132, 0x5412, 0x4_0000, 0x1000_0000, 0x2000_0000, -1];
+
+        for call in names.into_iter().filter(|call| !WATCHED.contains(call)) {
+            let rules = extract(&mut merged, call);
+            let ours: Vec<_> = policy.iter().filter(|rule| rule.refusal.unwrap().0.name() == call).collect();
+            for (first, rest) in values.into_iter().flat_map(|first| values.map(|rest| (first, rest))) {
+                let argument = |index| if index == 0 { first } else { rest };
+                let passes = |&(index, test): &(u32, _)| match test {
+                    Is(value) => argument(index) == value,
+                    IsNoneOf(values) => !values.contains(&argument(index)),
+                    HasAny(bits) => argument(index) & bits != 0,
+                    HasNone(bits) => argument(index) & bits == 0,
+                };
+                let expected = ours
+                    .iter()
+                    .find(|rule| rule.tests.iter().all(passes))
+                    .map(|rule| rule.refusal.unwrap().1);
+                let holds =
+                    |it: &Condition| it.holds(u64::from(argument(it.index).cast_unsigned()) | 1 << 40);
+                let matching = rules.iter().filter(|rule| rule.conditions().iter().all(holds));
+                assert_eq!(
+                    matching.map(|rule| rule.errno_ret).collect::<Vec<_>>(),
+                    [expected],
+                    "{call}({first}, {rest})"
+                );
+            }
         }
     }
 

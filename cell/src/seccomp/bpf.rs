@@ -2,7 +2,9 @@
 
 use std::io;
 
-use libc::{c_int, c_long, sock_filter};
+use libc::sock_filter;
+
+use super::{Rule, Test};
 
 #[cfg(target_arch = "x86_64")]
 const ARCHITECTURE: u32 = 0xc000_003e;
@@ -21,40 +23,12 @@ const JUMP_IF_EQUAL: u16 = 0x15;
 const JUMP_IF_ANY_BIT: u16 = 0x45;
 const RETURN: u16 = 0x06;
 
-/// A test of an argument's low 32 bits, which are all that the kernel reads of those tested.
-#[derive(Clone, Copy)]
-pub(super) enum Test {
-    Is(c_int),
-    IsNoneOf(&'static [c_int]),
-    HasAny(c_int),
-    HasNone(c_int),
-}
-
-#[derive(Clone)]
-pub(super) struct Rule {
-    call: c_long,
-    tests: Vec<(u32, Test)>,
-    action: u32,
-}
-
 impl Rule {
-    pub(super) fn notify(call: c_long) -> Self {
-        Self { call, tests: Vec::new(), action: libc::SECCOMP_RET_USER_NOTIF }
-    }
-
-    pub(super) fn refuse(call: c_long, errno: c_int) -> Self {
-        Self { call, tests: Vec::new(), action: libc::SECCOMP_RET_ERRNO | errno.cast_unsigned() }
-    }
-
-    pub(super) fn when(mut self, argument: u32, test: Test) -> Self {
-        self.tests.push((argument, test));
-        self
-    }
-
     /// Built backwards, so that each failed test knows how far away the next rule is.
     fn compile(&self) -> Result<Vec<sock_filter>, std::num::TryFromIntError> {
-        let mut code = vec![statement(RETURN, self.action)];
-        let call = (NUMBER_AT, Test::Is(self.call.try_into()?));
+        let action = self.refusal.map(|(_, errno)| libc::SECCOMP_RET_ERRNO | errno.cast_unsigned());
+        let mut code = vec![statement(RETURN, action.unwrap_or(libc::SECCOMP_RET_USER_NOTIF))];
+        let call = (NUMBER_AT, Test::Is(self.number.try_into()?));
         let arguments = self.tests.iter().map(|&(argument, test)| (ARGUMENTS_AT + 8 * argument, test));
         for (offset, test) in arguments.chain([call]) {
             let past_rule = u8::try_from(code.len())?;
@@ -75,7 +49,7 @@ impl Rule {
     }
 }
 
-pub(super) fn compile(rules: &[Rule]) -> io::Result<Vec<sock_filter>> {
+pub(crate) fn compile(rules: &[Rule]) -> io::Result<Vec<sock_filter>> {
     // Under another architecture the same numbers mean other calls.
     let mut program = vec![
         statement(LOAD, ARCHITECTURE_AT),
