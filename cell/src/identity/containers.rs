@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustix::process::Pid;
 
 use super::images::Images;
+use super::libraries::Libraries;
 use super::marks::Marks;
 use super::{Identity, Oversight, Shared, Watcher};
 use crate::Programs;
@@ -46,10 +47,11 @@ impl Containers {
         let mut members = self.members.lock();
         let layout = Layout::of_container(first)?;
         let programs = Programs::in_container(&members.selectors, paths, &layout);
+        let libraries = Some(Libraries::pin(programs.files(), Layout::of_container(first)?));
         // The host's, since a container may cover its own.
         let proc = File::open("/proc")?.into();
         let images = Mutex::new(Images::new(first, proc, programs, layout)?);
-        let shared = Arc::new(Shared { marks: Arc::clone(&self.marks), images });
+        let shared = Arc::new(Shared { marks: Arc::clone(&self.marks), images, libraries });
         members.running.retain(|_, other| other.strong_count() > 0);
         members.running.insert(id.to_owned(), Arc::downgrade(&shared));
         watch(listener, shared)

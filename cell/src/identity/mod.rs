@@ -6,6 +6,7 @@
 
 mod containers;
 mod images;
+mod libraries;
 mod marks;
 mod names;
 mod thread;
@@ -23,6 +24,7 @@ use rustix::process::Pid;
 
 pub(crate) use self::containers::Containers;
 use self::images::Images;
+use self::libraries::Libraries;
 use self::marks::Marks;
 pub(crate) use self::thread::{ImageKey, Thread};
 pub(crate) use self::watcher::Oversight;
@@ -42,6 +44,8 @@ pub struct Identity {
 struct Shared {
     marks: Arc<Mutex<Marks>>,
     images: Mutex<Images>,
+    /// Only a container can change those that its programs load.
+    libraries: Option<Libraries>,
 }
 
 impl Identity {
@@ -57,7 +61,7 @@ impl Identity {
         // Better to stop here, with a remedy, than to refuse every connection later.
         Thread(init).descriptor(0)?;
         let images = Mutex::new(Images::new(init, proc, programs, layout)?);
-        let shared = Arc::new(Shared { marks: Arc::default(), images });
+        let shared = Arc::new(Shared { marks: Arc::default(), images, libraries: None });
         let watcher = Watcher::new(listener, Arc::clone(&shared), oversight)?;
         std::thread::Builder::new().name("identity".into()).spawn(move || watcher.run())?;
         Ok(Self { shared: Some(shared), containers: None })

@@ -136,6 +136,9 @@ impl Watcher {
             return Ok(rustix::process::kill_process(thread.0, Signal::KILL)?);
         }
         let started = self.shared.images.lock().at_start(thread, &|| self.listener.confirm(call))?;
+        if let Some((libraries, program)) = self.shared.libraries.as_ref().zip(started.as_ref()) {
+            libraries.check_start(thread, program);
+        }
         started.inspect(|program| self.record(|recorder| recorder.saw(thread, program)));
         Ok(())
     }
@@ -147,7 +150,10 @@ impl Watcher {
         if network::stays_in_cell(destination.ip()) {
             return Ok(());
         }
-        let program = self.running_in(thread, call)?;
+        let mut program = self.running_in(thread, call)?;
+        if let Some(why) = self.shared.libraries.as_ref().and_then(|libraries| libraries.taint_of(&program)) {
+            Arc::make_mut(&mut program).tainted = Some(why);
+        }
         self.record(|recorder| recorder.saw(thread, &program));
         let socket = thread.descriptor(socket)?;
         self.listener.confirm(call)?;

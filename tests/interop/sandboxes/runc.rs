@@ -78,6 +78,94 @@ async fn a_program_that_the_container_changed_or_preloads_is_not_trusted(lab: La
     assert_eq!(api.seen().len(), 1);
 }
 
+async fn libraries_that_the_container_changed_do_not_pass_for_a_program(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    let (api, _gateway) = (lab.https(443).await, Daemon::gateway(&lab));
+    let fetch = |change: &str| {
+        let script = format!("z=$(find /lib* -name libz.so.1); {change}; curl -s https://api.test/");
+        run(&lab, &script, |config| config["root"]["readonly"] = json!(false)).ok()
+    };
+
+    assert_eq!(fetch("touch /new /etc/new /tmp/new.so; mkdir /srv"), "ok");
+    for change in [
+        "cp $z /tmp/z; mv /tmp/z $z",
+        "echo >> $z",
+        "ln $z /tmp/other; echo >> /tmp/other; rm /tmp/other",
+        "l=$(find /lib* -name 'ld-linux*'); cp $l /tmp/l; mv /tmp/l $l",
+        "touch /lib/libnss_own.so.2; rm /lib/libnss_own.so.2",
+        "cp $z /tmp/own.so; echo /tmp/own.so > /etc/ld.so.preload",
+        "rm /etc/ld.so.preload; touch /etc/ld.so.cache",
+    ] {
+        let answer = fetch(change);
+        assert!(
+            answer.contains("program_tainted") && answer.contains("install it in the image"),
+            "{change}: {answer}"
+        );
+    }
+    // The image's own setting names a library outside the usual folders.
+    lab.write("work/rootfs/etc/ld.so.preload", "/tmp/own.so");
+    assert_eq!(fetch("true"), "ok");
+    assert!(fetch("echo >> /tmp/own.so").contains("/tmp/own.so has changed"));
+    assert_eq!(api.seen().len(), 2);
+}
+
+async fn pythons_site_files_in_a_writable_root_do_not_pass_for_a_script(lab: Lab) {
+    prepare(&lab);
+    let image = "python=$(readlink -f /usr/bin/python3); library=/usr/lib/${python##*/}
+        cp -L --parents $python $(ldd $python | grep -o '/[^ ]*') rootfs; cp -rL --parents $library rootfs
+        mkdir -p rootfs/usr/lib/python3/dist-packages; ln -s $python rootfs/bin/python3";
+    sh(&lab, image).ok();
+    let tool = "#!/bin/python3 -s\nimport socket\nsocket = socket.create_connection(('docs.test', 80))\n\
+                socket.sendall(b'GET / HTTP/1.0\\r\\nHost: docs.test\\r\\n\\r\\n')\nprint(socket.makefile().read())";
+    lab.write("work/rootfs/bin/tool", tool);
+    lab.policy(&cellgate_lab::allow("programs = ['tool']\nhosts = ['docs.test']\nports = [80]"));
+    let (origin, _gateway) = (lab.http(80).await, Daemon::gateway(&lab));
+    let after = |change: &str| {
+        run(&lab, &format!("{change}; tool"), |config| config["root"]["readonly"] = json!(false)).ok()
+    };
+
+    assert!(after("tool; touch /usr/lib/python3/dist-packages/installed.py").matches(" 200 ").count() == 2);
+    for file in [
+        "/usr/lib/python3/dist-packages/own.pth",
+        "/usr/lib/python3.*/site.py",
+        "/usr/lib/python3/dist-packages/sitecustomize.py",
+    ] {
+        assert!(after(&format!("echo 'import os' | tee -a {file}")).contains("program_tainted"), "{file}");
+    }
+    assert_eq!(origin.seen().len(), 2);
+}
+
+async fn a_policy_that_a_container_could_write_is_not_used_unseen(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    let (_gateway, policy) = (Daemon::gateway(&lab), lab.write("work/project/own.toml", "version = 1\n"));
+    let mount =
+        json!({"destination": "/tmp", "source": lab.path("work/project"), "options": ["rbind", "rw"]});
+    let widen = r#"printf '[[allow]]\nprograms = ["*"]\nhosts = ["evil.test"]' >> /tmp/own.toml"#;
+    run(&lab, widen, |config| push(&mut config["mounts"], mount)).ok();
+    let under_it =
+        || run(&lab, "echo started", |config| config["annotations"]["cellgate.policy"] = json!(policy));
+
+    let refused = under_it();
+    assert_refused(&refused, "evil.test");
+    sh(&lab, refused.stderr.split_once("first run: ").unwrap().1).ok();
+    assert_eq!(under_it().ok(), "started\n");
+}
+
+async fn a_container_that_nobody_deletes_loses_its_cell(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    let host = Host::new(&lab);
+    let _gateway = host.gateway(&lab);
+    start(&lab, &host);
+    let cells = "cellgate status --json | jq '.cells | length' | grep -x";
+    host.sh(&lab, &format!("sleep 1.5; {cells} 1; {RUNTIME} kill one KILL")).ok();
+    host.until(&lab, &format!("{cells} 0"));
+    host.sh(&lab, &format!("{RUNTIME} delete one")).ok();
+    assert_nothing_is_left(&lab);
+}
+
 async fn a_container_that_cannot_be_confined_does_not_start(lab: Lab) {
     prepare(&lab);
     policy_for_curl(&lab);
@@ -166,6 +254,10 @@ async fn a_container_that_could_replace_the_notifier_does_not_start(lab: Lab) {
 cellgate_lab::tests![
     curl_gets_the_key_and_its_copy_is_refused,
     a_program_that_the_container_changed_or_preloads_is_not_trusted,
+    libraries_that_the_container_changed_do_not_pass_for_a_program,
+    pythons_site_files_in_a_writable_root_do_not_pass_for_a_script,
+    a_policy_that_a_container_could_write_is_not_used_unseen,
+    a_container_that_nobody_deletes_loses_its_cell,
     a_container_that_cannot_be_confined_does_not_start,
     a_container_stays_closed_once_its_gateway_has_died,
     a_container_that_could_replace_the_notifier_does_not_start,
