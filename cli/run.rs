@@ -61,6 +61,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
     for warning in run.warnings() {
         say(format_args!("warning: {warning}"));
     }
+    run.masked().inspect(|masked| say(format_args!("masked credentials in {masked}")));
     let report = run.finish();
     summarize(&report);
     ExitCode::from(report.exit)
@@ -85,5 +86,5 @@ fn summarize(report: &Report) {
     if let Some(log) = report.log.as_ref().filter(|_| total > 0) {
         say(format_args!("the log is {}", printable(&log.to_string_lossy())));
     }
-    report.warning.iter().chain(&report.failure).for_each(say);
+    report.notes.iter().chain(&report.warning).chain(&report.failure).for_each(say);
 }

@@ -106,6 +106,20 @@ impl Account {
         Ok(unmappable)
     }
 
+    /// The cell's user and group on the host, unless they are the supervisor's.
+    pub(crate) fn other_ids(&self) -> Option<(u32, u32)> {
+        (self.host.user != rustix::process::geteuid().as_raw()).then_some((self.host.user, self.host.group))
+    }
+
+    /// Root may keep its state where pid 1, which lacks root's rights on the host, cannot go.
+    pub(crate) fn prepare(&mut self, folder: &Path) -> io::Result<()> {
+        if let Some(tree) = self.other_ids().and_then(|_| copy_tree(folder).ok()) {
+            sys::confine::restrict_tree(&tree, Mount::Write.attributes(), None)?;
+            self.prepared.push((folder.to_owned(), tree));
+        }
+        Ok(())
+    }
+
     /// Whether the cell has the id that owns the system's files and the kernel's settings.
     pub(crate) fn shares_root_id(&self) -> bool {
         self.started_by_root && owner("/proc/sys".as_ref()).is_ok_and(|root| root.user == self.host.user)

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cellgate_policy_lang::Policy;
+use cellgate_policy_lang::{Policy, printable};
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitIdStatus};
 use rustix::thread::UnshareFlags;
@@ -21,10 +21,12 @@ use crate::init::{self, Blueprint};
 use crate::limits::Cgroup;
 use crate::neighbours::View;
 use crate::plan::Plan;
+use crate::project::{Project, Ties};
 use crate::session::{self, Streams};
-use crate::trajectory::Recorder;
-use crate::view::GitSettings;
-use crate::{Activity, ActivityKind, CellError, Exit, Identity, Network, Step, remedy, sys};
+use crate::trajectory::{Changes, Recorder, Sink};
+use crate::{
+    Activity, ActivityKind, CellError, Exit, Identity, Network, Step, WithPlaceholders, remedy, sys,
+};
 
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWNET)
@@ -34,7 +36,7 @@ const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWUTS)
     .union(UnshareFlags::NEWCGROUP);
 
-const UNWATCHED: &str = "programs and files have no records, because the one seccomp listener is taken";
+const UNWATCHED: &str = "programs have no records, because the one seccomp listener is taken";
 
 /// Everything that a cell is made from.
 pub struct Declaration {
@@ -48,6 +50,12 @@ pub struct Declaration {
     pub variables: Vec<(String, String)>,
     /// Never passed in from the owner, even if `[cell] env` names them.
     pub withheld_variables: Vec<String>,
+    /// Puts placeholders into the files and variables that the cell sees. Missing if there is no secret here.
+    pub with_placeholders: Option<WithPlaceholders>,
+    /// The placeholders themselves, which are never masked.
+    pub placeholders: Vec<String>,
+    /// The state directory, which must exist. Copies of files, and what the cell may not leave behind, go there.
+    pub state: PathBuf,
     /// Files or folders that the cell can neither read, rename nor replace.
     pub hidden: Vec<PathBuf>,
     /// Files or folders that the cell cannot change, rename or replace.
@@ -58,18 +66,29 @@ pub struct Declaration {
     pub home_files: Vec<(PathBuf, Vec<u8>)>,
 }
 
+/// How a cell ended.
+pub struct Ending {
+    /// What became of its command.
+    pub exit: Result<Exit, CellError>,
+    /// What it left that was moved aside, a line each.
+    pub notes: Vec<String>,
+}
+
 /// A confined sandbox. Dropping it kills everything inside.
 pub struct Cell {
     init: Init,
     /// After `init`, so that it is empty when it is dropped.
     cgroup: Option<Cgroup>,
+    /// After `init` too, since it sweeps when it is dropped.
+    project: Mutex<Project>,
+    sink: Sink,
     identity: Identity,
     /// Missing if the cell's programs cannot be watched.
     recorder: Option<Arc<Mutex<Recorder>>>,
     inbound: Inbound,
     streams: Streams,
     lifetime: Option<Duration>,
-    git: GitSettings,
+    masked: Option<String>,
     view: View,
     warnings: Vec<String>,
     pub(crate) shares_root_id: bool,
@@ -84,7 +103,7 @@ impl Cell {
         let cgroup = Cgroup::for_limits(&mut limits).during(Step::Limits)?;
         // Pid 1 wires the network while the view is planned here.
         let init = Init::start()?;
-        let Plan { blueprint, account, programs, startable, git, mut warnings } =
+        let Plan { blueprint, account, programs, startable, project, masked, mut warnings } =
             Plan::draw(declaration, limits)?;
 
         let sockets = init.expect_report()?;
@@ -93,13 +112,18 @@ impl Cell {
         init.send(&blueprint, &account).during(Step::StartInit)?;
         let mut handles = init.expect_report()?;
 
-        let Blueprint { layout, recording, streams, .. } = blueprint;
+        let Blueprint { layout, guards, recording, streams, .. } = blueprint;
         let view = View(Arc::new(layout.clone()));
         let proc = handles.required().during(Step::Identity)?;
         let inbound = Inbound(Arc::new(Mutex::new(handles.required().during(Step::Sockets)?.into())));
+        let (sink, mounter) = (Sink::default(), handles.required().during(Step::Mounts)?.into());
+        let changes = (recording.changes && !recording.writers).then(|| Changes::new(sink.clone()));
+        let ties = Ties { layout: &layout, guards: &guards, mounter, init: init.handle.as_fd(), changes };
+        let project = Project::start(project, ties).during(Step::Files)?;
         let (identity, recorder) = match handles.next() {
             Some(listener) => {
-                let recorder = Recorder::new(recording, layout.clone()).during(Step::Identity)?;
+                let recorder = Recorder::new(recording, layout.clone(), sink.clone(), project.observer())
+                    .during(Step::Identity)?;
                 let recorder = Some(Arc::new(Mutex::new(recorder)));
                 let oversight = Oversight { recorder: recorder.clone(), startable, broker: handles.next() };
                 let identity = Identity::watch(listener, init.pid, proc, programs, layout, oversight);
@@ -119,12 +143,14 @@ impl Cell {
         let cell = Self {
             init,
             cgroup,
+            project: Mutex::new(project),
+            sink,
             identity,
             recorder,
             inbound,
             streams,
             lifetime,
-            git,
+            masked,
             view,
             warnings,
             shares_root_id,
@@ -137,14 +163,19 @@ impl Cell {
         self.view.clone()
     }
 
-    /// Hands `sink` each thing that the cell does, in order, from now until [`Self::run`] returns.
+    /// Hands `sink` the things that the cell does, in order, from now until [`Self::run`] returns.
     ///
-    /// The cell's programs wait while `sink` runs, so a slow one slows them and loses nothing.
-    pub fn record(&self, mut sink: impl FnMut(Activity) + Send + 'static) {
-        match &self.recorder {
-            Some(recorder) => recorder.lock().send_to(Box::new(sink)),
-            None => sink(Activity::new(ActivityKind::MissedPrograms).noting(UNWATCHED)),
+    /// A program that starts or connects waits while `sink` runs.
+    pub fn record(&self, sink: impl FnMut(Vec<Activity>) + Send + 'static) {
+        self.sink.connect(Some(Box::new(sink)));
+        if self.recorder.is_none() {
+            self.sink.send(Activity::new(ActivityKind::MissedPrograms).noting(UNWATCHED));
         }
+    }
+
+    /// The files and variables in which the cell sees no credential, as a list in words.
+    pub fn masked(&self) -> Option<&str> {
+        self.masked.as_deref()
     }
 
     /// What the owner should know before the command starts.
@@ -170,21 +201,25 @@ impl Cell {
     /// Starts the command, and blocks until it and all else in the cell are gone.
     ///
     /// Meanwhile this process's signals, standard streams and terminal belong to the command.
-    pub fn run(&self) -> Result<Exit, CellError> {
+    pub fn run(&self) -> Ending {
         let started = Instant::now();
         let exit = session::run(&self.init.channel, self.streams, || self.init.end());
         self.recorder.iter().for_each(|recorder| recorder.lock().finish());
-        let left_in_git = self.git.undo_redirections();
+        let swept = self.project.lock().finish();
+        self.sink.connect(None);
 
-        let mut exit = exit?;
+        let notes = swept.iter().map(|line| printable(line).into_owned()).collect();
+        Ending { exit: exit.map(|exit| self.explained(exit, started)), notes }
+    }
+
+    fn explained(&self, mut exit: Exit, started: Instant) -> Exit {
         if let Some(lifetime) = self.lifetime.filter(|&it| exit.was_killed() && started.elapsed() >= it) {
             exit.remark(&format!("the cell was killed at the end of its `[cell] lifetime` of {lifetime:?}"));
         }
         if self.cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory) {
             exit.remark("a program was killed because the cell reached its `[cell] memory`");
         }
-        left_in_git.inspect(|found| exit.remark(found));
-        Ok(exit)
+        exit
     }
 
     /// Kills everything in the cell.

@@ -23,7 +23,7 @@ const MAX_DESCRIPTORS: usize = 253;
 pub(crate) enum Report {
     /// With the DNS socket, the log of refused datagrams, and the TCP listeners.
     Wired,
-    /// With the cell's `/proc`, the channel for inbound sockets, and any seccomp listener, then any broker.
+    /// With the cell's `/proc`, the channels for inbound sockets and the mounter, and any seccomp listener, then any broker.
     Confined,
     /// With the supervisor's end of each stream.
     StreamsOpen,

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
@@ -67,8 +68,10 @@ impl Check {
 
 /// Tries each operation that a cell depends on. Later ones are left out once one has failed.
 pub fn examine_host() -> Vec<Check> {
-    let (cell, network) = match trial_cell() {
-        Ok(made) => made,
+    let trial =
+        tempfile::tempdir().during(Step::Plan).and_then(|state| Ok((trial_cell(state.path())?, state)));
+    let (_state, (cell, network)) = match trial {
+        Ok((made, state)) => (state, made),
         Err(error) => {
             let is_at =
                 |steps: &[Step]| matches!(&error, CellError::Failed { step, .. } if steps.contains(step));
@@ -82,7 +85,7 @@ pub fn examine_host() -> Vec<Check> {
         }
     };
     let mut checks: Vec<Check> = STAGES.map(|(subject, _)| Check::new(subject, Finding::Works)).into();
-    let failure = match cell.run() {
+    let failure = match cell.run().exit {
         Ok(exit) if exit.code() == 0 => None,
         Ok(exit) => Some(exit.failure().map_or(format!("it exited with {}", exit.code()), str::to_owned)),
         Err(error) => Some(error.to_string()),
@@ -97,7 +100,7 @@ pub fn examine_host() -> Vec<Check> {
 }
 
 /// A cell as `run` would make it here, or without the working directory if `run` would refuse that.
-fn trial_cell() -> Result<(Cell, Network), CellError> {
+fn trial_cell(state: &Path) -> Result<(Cell, Network), CellError> {
     let create = |policy: &str| {
         let policy =
             Policy::parse("doctor".as_ref(), policy).map_err(|error| io::Error::other(error.to_string()));
@@ -107,6 +110,9 @@ fn trial_cell() -> Result<(Cell, Network), CellError> {
             policy: Arc::new(policy.during(Step::Plan)?),
             variables: Vec::new(),
             withheld_variables: Vec::new(),
+            with_placeholders: None,
+            placeholders: Vec::new(),
+            state: state.to_owned(),
             hidden: Vec::new(),
             frozen: Vec::new(),
             files: Vec::new(),

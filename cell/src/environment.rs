@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use crate::Declaration;
+use crate::masking::Masker;
 use crate::view::Layout;
+use crate::{Declaration, git};
 
 pub(crate) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -30,15 +32,25 @@ const PASSED_IN: &[&str] = &[
 /// Exact names: ssh forwards any `LC_*` variable, so people put all sorts of things in others.
 const LOCALE_CATEGORIES: &[&str] = &["ALL", "COLLATE", "CTYPE", "MESSAGES", "MONETARY", "NUMERIC", "TIME"];
 
-pub(crate) fn build(declaration: &Declaration, layout: &Layout, user: &str) -> Vec<(OsString, OsString)> {
+pub(crate) struct Environment {
+    pub(crate) variables: Vec<(OsString, OsString)>,
+    /// The owner's variables that hold a placeholder in place of a secret.
+    pub(crate) masked: Vec<String>,
+}
+
+pub(crate) fn build(declaration: &Declaration, layout: &Layout, user: &str, masker: &Masker) -> Environment {
     let mut variables = BTreeMap::from([("PATH".to_owned(), OsString::from(DEFAULT_PATH))]);
-    let names = PASSED_IN
-        .iter()
+    let names = (PASSED_IN.iter().chain(git::PASSED_VARIABLES))
         .map(|&name| name.to_owned())
         .chain(LOCALE_CATEGORIES.iter().map(|category| format!("LC_{category}")))
         .chain(declaration.policy.cell().env().iter().cloned())
         .filter(|name| !declaration.withheld_variables.contains(name));
-    variables.extend(names.filter_map(|name| env::var_os(&name).map(|value| (name, value))));
+    let mut masked = Vec::new();
+    for (name, value) in names.filter_map(|name| env::var_os(&name).map(|value| (name, value))) {
+        let with_placeholders = masker.declared(value.as_bytes()).map(OsString::from_vec);
+        masked.extend(with_placeholders.is_some().then(|| name.clone()));
+        variables.insert(name, with_placeholders.unwrap_or(value));
+    }
     variables.extend([
         ("HOME".into(), layout.home().into()),
         ("PWD".into(), layout.start().into()),
@@ -46,5 +58,8 @@ pub(crate) fn build(declaration: &Declaration, layout: &Layout, user: &str) -> V
         ("LOGNAME".into(), user.into()),
     ]);
     variables.extend(declaration.variables.iter().map(|(name, value)| (name.clone(), value.into())));
-    variables.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    Environment {
+        variables: variables.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+        masked,
+    }
 }

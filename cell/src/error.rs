@@ -43,6 +43,16 @@ pub enum CellError {
         /// What stands in the way.
         why: &'static str,
     },
+    /// There is nowhere to keep the owner's files, or the cell's versions of them.
+    #[error("the state directory cannot be used: {0}; set CELLGATE_HOME to a folder that you can write")]
+    NoState(io::Error),
+    /// The cell could read a declared secret from the repository.
+    #[error(
+        "git tracks {0} with a secret of the policy in it, so the cell could read that from the repository. \
+         Replace the secret with a new one, since the history keeps the old; then `git rm --cached` the file, \
+         add it to .gitignore, and commit"
+    )]
+    TrackedSecret(PathBuf),
     /// `nested_sandbox` makes `/proc` writable, which root's user id must never have.
     #[error(
         "`[cell] nested_sandbox` would let this cell change the host's kernel settings, because it has \

@@ -1,7 +1,7 @@
 //! A Linux cell: a sandbox whose only network route is a set of sockets held outside it.
 //!
 //! Two processes share the work. The *supervisor* calls [`Cell::create`]: it plans the files that
-//! the cell sees (`view`), starts *pid 1* in new namespaces, and learns which program opens each
+//! the cell sees (`view`, `project`), starts *pid 1* in new namespaces, and learns which program opens each
 //! connection (`identity`, `programs`) and what else the cell does (`trajectory`).
 //! Pid 1 (`init`) wires the network, builds the planned view,
 //! gives up every privilege and starts the command. `cell.rs` and `init/mod.rs` list the steps of
@@ -16,30 +16,37 @@ mod environment;
 mod error;
 #[cfg(fuzzing)]
 mod fuzzing;
+mod git;
 mod identity;
 mod init;
 mod limits;
+mod masking;
 mod neighbours;
 mod network;
+mod obeyed;
 mod plan;
 mod programs;
+mod project;
+mod raw_path;
 mod remedy;
 mod seccomp;
 mod session;
 #[expect(unsafe_code, reason = "the one home of system calls that have no safe wrapper")]
 mod sys;
 mod trajectory;
+mod tree;
 mod view;
 
 pub use attach::{
     AttachError, Container, Interface, InterfaceId, Namespace, NamespaceId, OciConfig, OciProcess, OtherLinks,
 };
-pub use cell::{Cell, Declaration, Inbound};
+pub use cell::{Cell, Declaration, Ending, Inbound};
 pub use doctor::{Check, Finding, examine_host};
 pub use error::{CellError, Step};
 #[cfg(fuzzing)]
 pub use fuzzing::parse_as_everything;
 pub use identity::Identity;
+pub use masking::WithPlaceholders;
 pub use neighbours::{View, share_a_network, steps_to};
 pub use network::{
     Capture, DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user,
@@ -49,7 +56,7 @@ pub use session::Exit;
 pub use trajectory::{Activity, ActivityKind};
 pub use view::writable_directories;
 
-/// If this process was started as a cell's pid 1, to wire a [`Namespace`], or as [`examine_host`]'s probe, does that job
+/// If this process was started as a cell's pid 1, to sweep after a cell, to wire a [`Namespace`], or as [`examine_host`]'s probe, does that job
 /// and never returns.
 ///
 /// A binary that creates cells must call this first in `main`.
@@ -58,6 +65,7 @@ pub fn run_helper_if_asked() {
     match (arguments.next(), arguments.next()) {
         (Some(name), None) if name.as_encoded_bytes() == init::NAME.to_bytes() => init::main(),
         (Some(name), None) if name == attach::HELPER => attach::helper_main(),
+        (Some(name), Some(folder)) if name == project::keeper::NAME => project::keeper::main(folder.into()),
         (_, Some(first)) if first == doctor::PROBE => doctor::probe(),
         _ => {}
     }

@@ -1,92 +1,125 @@
 //! From a declaration to all that pid 1 is told, and all that the supervisor keeps.
 
 use std::mem::take;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_policy_lang::CellLimits;
+use cellgate_policy_lang::{CellLimits, Policy, printable};
 
 use crate::account::Account;
 use crate::error::During;
+use crate::git::{CellSettings, Git};
 use crate::init::{self, Blueprint};
-use crate::programs::Startable;
+use crate::masking::Masker;
+use crate::programs::{Startable, is_executable};
 use crate::session::Streams;
-use crate::view::{self, GitSettings, Layout};
-use crate::{CellError, Declaration, Programs, Step, environment, limits};
+use crate::view::{self, Layout, Protected, Trail};
+use crate::{CellError, Declaration, Programs, Step, environment, limits, project};
 
 pub(crate) struct Plan {
     pub(crate) blueprint: Blueprint,
     pub(crate) account: Account,
     pub(crate) programs: Programs,
     pub(crate) startable: Option<Startable>,
-    pub(crate) git: GitSettings,
+    pub(crate) project: project::Plan,
+    /// The files and variables in which the cell sees no credential, in words.
+    pub(crate) masked: Option<String>,
     pub(crate) warnings: Vec<String>,
 }
 
 impl Plan {
-    /// `limits` are those that no cgroup holds.
+    /// `limits` are the ones that pid 1 must enforce itself, for want of a cgroup.
     pub(crate) fn draw(mut declaration: Declaration, limits: CellLimits) -> Result<Self, CellError> {
         let policy = Arc::clone(&declaration.policy);
         view::create_kept_home(&policy)?;
         let mut layout = Layout::declared(&policy)?;
+        let shared = project::shared_folders(&layout);
         let programs = Programs::within(&policy, &layout);
         let startable = policy.cell().exec().map(|declared| Startable::resolve(declared, &layout));
-        let tools = programs.files().chain(startable.iter().flat_map(Startable::shared));
-        view::share_tools(&mut layout, declaration.command.first(), tools);
-
-        let git = if policy.cell().write_git_settings() {
-            GitSettings::default()
-        } else {
-            GitSettings::find(&layout)
-        };
-        declaration.frozen.extend(git.frozen.iter().cloned());
+        let tools = || programs.files().chain(startable.iter().flat_map(Startable::shared));
+        view::share_tools(&mut layout, declaration.command.first(), tools());
         // Landlock goes by inode, so a declared program that the cell could overwrite would be any program.
         let declared = startable.iter().flat_map(Startable::paths);
         declaration.frozen.extend(declared.filter(|path| layout.fix_in_place(path)).map(Path::to_owned));
 
-        let account = Account::choose(&layout).during(Step::MapIds)?;
-        let blueprint = blueprint(declaration, layout, &account, startable.as_ref(), limits)?;
-        let mut warnings = view::warnings(&policy, &blueprint.layout, &blueprint.guards, &git, &account);
+        let mut account = Account::choose(&layout).during(Step::MapIds)?;
+        refuse_unenforceable(&policy, &account)?;
+        let (hidden, frozen) = (take(&mut declaration.hidden), take(&mut declaration.frozen));
+        let mut warnings = view::warnings(&policy, &layout, &[&*hidden, &frozen].concat(), &account);
         warnings.extend(programs.warnings(&policy));
         warnings.extend(startable.iter().flat_map(Startable::warnings));
         warnings.extend(limits::review(limits, &account)?);
-        Ok(Self { blueprint, account, programs, startable, git, warnings })
+
+        let masker = Masker::new(declaration.with_placeholders.take(), take(&mut declaration.placeholders));
+        let mut project = project::Plan::draw(project::Inputs {
+            cell: &declaration.name,
+            policy: &policy,
+            state: &declaration.state,
+            layout: &layout,
+            masker: masker.clone(),
+            git: owners_git(&layout),
+            protected: Protected { hidden, frozen, ..Protected::default() },
+            programs: tools().map(Path::to_owned).collect(),
+            other_ids: account.other_ids(),
+            shared,
+        })?;
+        account.prepare(&project.copies()).during(Step::Plan)?;
+        warnings.extend(project.warnings.iter().map(|warning| printable(warning).into_owned()));
+
+        let mut git_settings = project.git_settings.take();
+        if let Some(settings) = &mut git_settings {
+            declaration.variables.push(("GIT_CONFIG_SYSTEM".into(), CellSettings::SYSTEM_FILE.into()));
+            // A kept home's file is written once, and the owner's settings change.
+            if policy.cell().home().is_some() {
+                *settings = format!("[include]\n\tpath = {}\n", CellSettings::SYSTEM_FILE).into();
+            }
+        }
+        let environment = environment::build(&declaration, &layout, &account.name, &masker);
+        let variables = environment.masked.iter().map(|name| format!("${name}"));
+        let masked: Vec<String> = project.masked().into_iter().chain(variables).collect();
+
+        let host_name = host_name(&declaration.name);
+        let files = [declaration.files, take(&mut project.files)].concat();
+        let home_files = [take(&mut project.home_files), declaration.home_files].concat();
+        let blueprint = Blueprint {
+            files: view::own_files(&mut layout, &account, &host_name, files, home_files, git_settings)?,
+            ids: account.inside,
+            prepared: account.prepared.iter().map(|(path, _)| path.clone()).collect(),
+            guards: view::guards(&layout, &policy, &project.protected, &account)?,
+            copies: project.copies(),
+            environment: environment.variables,
+            startable: startable.as_ref().map(|startable| startable.paths().map(Path::to_owned).collect()),
+            recording: policy.cell().recording(),
+            command: declaration.command,
+            started_by_root: account.started_by_root,
+            nested_sandbox: policy.cell().nested_sandbox(),
+            streams: Streams::of_this_process(),
+            host_name,
+            layout,
+            limits,
+        };
+        let masked = (!masked.is_empty()).then(|| printable(&masked.join(", ")).into_owned());
+        Ok(Self { blueprint, account, programs, startable, project, masked, warnings })
     }
 }
 
-fn blueprint(
-    mut declaration: Declaration,
-    mut layout: Layout,
-    account: &Account,
-    startable: Option<&Startable>,
-    limits: CellLimits,
-) -> Result<Blueprint, CellError> {
-    let nested_sandbox = declaration.policy.cell().nested_sandbox();
-    if nested_sandbox && account.shares_root_id() {
+fn refuse_unenforceable(policy: &Policy, account: &Account) -> Result<(), CellError> {
+    if policy.cell().nested_sandbox() && account.shares_root_id() {
         return Err(CellError::NestedSandboxAsRoot);
     }
-    if startable.is_some() && !init::can_limit_programs() {
+    if policy.cell().exec().is_some() && !init::can_limit_programs() {
         let why = "the kernel has Landlock turned off; add `landlock` to its `lsm=` parameter";
         return Err(CellError::Unenforceable { key: "exec", why });
     }
-    let host_name = host_name(&declaration.name);
-    let (files, home_files) = (take(&mut declaration.files), take(&mut declaration.home_files));
-    Ok(Blueprint {
-        files: view::own_files(&mut layout, account, &host_name, files, home_files)?,
-        ids: account.inside,
-        prepared: account.prepared.iter().map(|(path, _)| path.clone()).collect(),
-        guards: view::guards(&layout, &declaration, account)?,
-        environment: environment::build(&declaration, &layout, &account.name),
-        startable: startable.map(|startable| startable.paths().map(Path::to_owned).collect()),
-        recording: declaration.policy.cell().recording(),
-        command: declaration.command,
-        started_by_root: account.started_by_root,
-        streams: Streams::of_this_process(),
-        host_name,
-        layout,
-        limits,
-        nested_sandbox,
-    })
+    Ok(())
+}
+
+/// The first on `PATH` that the cell can neither change nor replace, since it is run outside.
+fn owners_git(layout: &Layout) -> Option<Git> {
+    let is_safe = |path: &PathBuf| {
+        is_executable(path) && !Trail::of(path).steps.iter().any(|it| layout.is_writable(it))
+    };
+    view::search_path().iter().map(|folder| folder.join("git")).find(is_safe).map(|path| Git::new(&path))
 }
 
 /// The prefix keeps a cell named after a host from capturing that name in its hosts file.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_cell::{Cell, Declaration};
+use cellgate_cell::{Cell, Declaration, Ending, WithPlaceholders};
 use cellgate_certs::{Authority, Trust};
 use cellgate_policy_lang::{Policy, Selector};
 use cellgate_proxy::RefusedSummary;
@@ -68,6 +68,8 @@ pub struct Report {
     pub exit: u8,
     /// Why the command could not start, or how cellgate failed.
     pub failure: Option<String>,
+    /// What the cell left in the project that was moved aside, a line each.
+    pub notes: Vec<String>,
     /// What the cell was refused.
     pub refused: RefusedSummary,
     /// Where the records are, unless a gateway has them.
@@ -173,6 +175,11 @@ impl Run {
         Ok(Self { cell, writing, keeper: Keeper::Gateway(uplink), intake, published, warnings, runtime })
     }
 
+    /// The files and variables in which the cell sees no credential, as a list in words.
+    pub fn masked(&self) -> Option<&str> {
+        self.cell.masked()
+    }
+
     /// What the owner should know before the command starts.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
@@ -181,13 +188,14 @@ impl Run {
     /// Runs the command, settles every connection that it made, and closes the log.
     pub fn finish(self) -> Report {
         let Self { cell, writing, keeper, intake, published, runtime, .. } = self;
-        let (exit, failure) = match cell.run() {
+        let Ending { exit, notes } = cell.run();
+        let (exit, failure) = match exit {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
             Err(error) => (EXIT_FAILED, Some(error.to_string())),
         };
         cell.kill();
         let mut report =
-            Report { exit, failure, refused: RefusedSummary::default(), log: None, warning: None };
+            Report { exit, failure, notes, refused: RefusedSummary::default(), log: None, warning: None };
         let closed = runtime.block_on(async {
             intake.drain().await;
             published.close(GRACE).await;
@@ -229,12 +237,17 @@ fn declare(command: Vec<OsString>, prepared: &mut Prepared) -> Result<Declaratio
     let Prepared { plan, terms, log, .. } = prepared;
     let trust = Trust::new(&plan.authority, &terms.roots, may_allow_a_browser(&terms.policy))?;
     let hidden = [&terms.vault.private_paths(), log.hidden()].concat();
+    let vault = Arc::clone(&terms.vault);
+    let with_placeholders: WithPlaceholders = Arc::new(move |text| vault.with_placeholders(text));
     Ok(Declaration {
         name: plan.name.to_string(),
         command,
         policy: Arc::clone(&terms.policy),
         variables: [trust.variables, terms.vault.placeholder_variables()].concat(),
         withheld_variables: terms.vault.private_variables(),
+        with_placeholders: (!terms.policy.secrets().is_empty()).then_some(with_placeholders),
+        placeholders: terms.policy.secrets().iter().map(|secret| secret.placeholder().to_owned()).collect(),
+        state: plan.state.clone(),
         frozen: plan.exposure.guard(terms, &hidden),
         hidden,
         files: trust.files,

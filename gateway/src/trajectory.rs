@@ -25,13 +25,13 @@ impl Trajectory {
 
     /// The last record is written before [`Cell::run`] returns.
     pub(crate) fn follow(self, cell: &Cell) {
-        cell.record(move |activity| self.write(&activity));
+        cell.record(move |activities| self.write(&activities));
     }
 
-    fn write(&self, activity: &Activity) {
+    fn write(&self, activities: &[Activity]) {
         // A log that has failed stays so: it stops the cell's traffic, and is reported when the cell ends.
-        if let Err(error) = self.log.write(self.record(activity)) {
-            tracing::debug!(%error, "an activity was not recorded");
+        if let Err(error) = self.log.write_batch(activities.iter().map(|activity| self.record(activity))) {
+            tracing::debug!(%error, "activities were not recorded");
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::pattern::HostPattern;
+use crate::pattern::{FilePattern, HostPattern};
 use crate::{Host, Origin, Secret, Selector};
 
 /// What a cell may see and do, apart from its network rules.
@@ -17,6 +17,8 @@ pub struct CellSettings {
     pub(crate) read: Vec<PathBuf>,
     pub(crate) write: Vec<PathBuf>,
     pub(crate) write_is_default: bool,
+    pub(crate) hide: Vec<FilePattern>,
+    pub(crate) show: Vec<FilePattern>,
     pub(crate) env: Vec<String>,
     pub(crate) home: Option<PathBuf>,
     pub(crate) nested_sandbox: bool,
@@ -53,6 +55,8 @@ pub struct Recording {
     pub arguments: bool,
     /// What it creates, changes and removes in the writable directories.
     pub changes: bool,
+    /// Which program made each of those changes. It holds up every call that changes a file.
+    pub writers: bool,
     /// Which of the owner's files it opens for reading.
     pub reads: bool,
 }
@@ -91,6 +95,21 @@ impl CellSettings {
     /// Whether the working directory is writable without being named: `write` is left out, or holds `"."`.
     pub fn write_is_default(&self) -> bool {
         self.write_is_default
+    }
+
+    /// Whether `hide` has any entry.
+    pub fn hides_any(&self) -> bool {
+        !self.hide.is_empty()
+    }
+
+    /// Whether `hide` matches this file or folder itself, so that the cell cannot read it.
+    pub fn hides(&self, path: &Path) -> bool {
+        self.hide.iter().any(|pattern| pattern.matches(path))
+    }
+
+    /// Whether `show` matches this file or folder itself, so that only the policy's own secrets are masked in it.
+    pub fn shows(&self, path: &Path) -> bool {
+        self.show.iter().any(|pattern| pattern.matches(path))
     }
 
     /// The owner's variables that are passed in, beyond the usual few.

@@ -84,6 +84,7 @@ async fn a_secret_stays_hidden_under_every_name(mut lab: Lab) {
                 ("ln -sfn /tmp side/link", false),
                 ("mv side moved", false),
                 ("mv side/file side/moved && mv side/moved side/file", true),
+                ("ln side/file deep/er/linked && rm deep/er/linked", true),
             ],
         );
     }
@@ -109,13 +110,6 @@ async fn a_policy_cannot_be_changed_or_replaced(mut lab: Lab) {
         );
     }
     assert_eq!(fs::read_to_string(included).unwrap(), "version = 1\n");
-}
-
-async fn a_secret_in_a_shared_directory_earns_a_warning(lab: Lab) {
-    lab.write("work/key", KEY);
-    lab.write("home/key", KEY);
-    assert!(lab.run(&secret_in("key"), &["true"]).stderr.contains("do not replace it while the cell runs"));
-    assert_eq!(lab.run(&secret_in("../home/key"), &["true"]).stderr, "");
 }
 
 async fn the_environment_is_built_from_a_short_list(mut lab: Lab) {
@@ -199,19 +193,15 @@ async fn the_owner_needs_no_home(lab: Lab) {
 }
 
 async fn a_home_is_kept_between_runs_on_request(mut lab: Lab) {
-    lab.write("home/.gitconfig", "[user]\n\tname = Owner\n[github]\n\ttoken = private\n");
     lab.write("home/.local/bin/tool", "#!/bin/sh\necho tool\n");
     for owner in OWNERS {
         lab.owner = owner;
         let policy = format!("[cell]\nhome = '~/kept-{owner:?}'");
-        assert_eq!(
-            lab.run(&policy, &["sh", "-c", "cat ~/.gitconfig; echo mine > ~/.gitconfig"]).ok(),
-            "[user]\n\tname = Owner\n"
-        );
+        lab.run(&policy, &["sh", "-c", "echo mine > ~/.gitconfig"]).ok();
         let mut again = lab.run_command(&policy);
         again.env("PATH", format!("{}:/usr/bin:/bin", lab.path("home/.local/bin").display()));
         assert_eq!(Finished::of(again.args(["sh", "-c", "cat ~/.gitconfig; tool"])).ok(), "mine\ntool\n");
-        assert_eq!(lab.run("", &["sh", "-c", "cat ~/.gitconfig"]).ok(), "[user]\n\tname = Owner\n");
+        lab.run("", &["sh", "-c", "! grep -s mine ~/.gitconfig"]).ok();
     }
 }
 
@@ -296,7 +286,6 @@ cellgate_lab::tests![
     only_the_declared_directories_are_shared,
     a_secret_stays_hidden_under_every_name,
     a_policy_cannot_be_changed_or_replaced,
-    a_secret_in_a_shared_directory_earns_a_warning,
     the_environment_is_built_from_a_short_list,
     home_and_the_root_are_shared_only_when_named,
     roots_cell_leaves_no_set_id_file,

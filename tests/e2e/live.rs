@@ -145,21 +145,22 @@ async fn a_policy_that_cannot_be_put_in_force_leaves_the_last_good_one(lab: Lab)
 async fn a_replaced_policy_file_that_the_cell_could_write_widens_nothing_unless_accepted(lab: Lab) {
     lab.https(443).await;
     let cell = lab.start(&(allow(WITH_KEY) + &allow(RAW)));
-    // As editors save: the new file is not the one that was made read-only.
+    // As editors save: the cell could write to the new file before it is made read-only again.
     fs::remove_file(lab.path("work/policy.toml")).unwrap();
     lab.policy(&allow(WITH_KEY));
     order(&lab, "reload lab").await.ok();
 
     let planted = allow("hosts = ['evil.test']\ninspect = true");
-    assert_eq!(cell.sh(&format!("echo \"{planted}\" >> policy.toml")), "");
+    let widened = fs::read_to_string(lab.path("work/policy.toml")).unwrap() + &planted;
+    lab.write("work/policy.toml", &widened);
     let refused = order(&lab, "reload lab").await;
     assert!(refused.stderr.contains("+ client -> evil.test") && refused.code == Some(2), "{refused:?}");
     let fingerprint = refused.stderr.split_once("--accept ").unwrap().1.split_once('.').unwrap().0;
-    cell.sh("echo '# more' >> policy.toml");
+    lab.write("work/policy.toml", format!("{widened}# more"));
     assert_eq!(order(&lab, &format!("reload lab --accept {fingerprint}")).await.code, Some(2));
     assert_eq!(cell.fetch("GET https://evil.test/").await.verdict(), "403 host_not_allowed");
 
-    cell.sh("sed -i '$d' policy.toml");
+    lab.write("work/policy.toml", &widened);
     order(&lab, &format!("reload lab --accept {fingerprint}")).await.ok();
     assert_eq!(cell.fetch("GET https://evil.test/").await.verdict(), "200");
 }
@@ -203,9 +204,9 @@ async fn a_link_from_one_policy_file_to_another_widens_nothing(lab: Lab) {
     lab.write("work/deny.toml", deny);
     let cell = lab.start("include = ['allow.toml', 'deny.toml']\n");
     fs::remove_file(lab.path("work/deny.toml")).unwrap();
-    lab.write("work/deny.toml", deny);
+    // As a cell could, in the moment after the owner has removed the file.
+    std::os::unix::fs::symlink("allow.toml", lab.path("work/deny.toml")).unwrap();
 
-    assert_eq!(cell.sh("ln -sf allow.toml deny.toml && echo linked"), "linked\n");
     let refused = order(&lab, "reload lab").await;
     assert!(refused.stderr.contains("--accept") && refused.code == Some(2), "{refused:?}");
     assert_eq!(cell.fetch("DELETE https://api.test/").await.verdict(), "403 denied_by_rule");

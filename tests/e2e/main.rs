@@ -22,6 +22,8 @@ mod live;
 mod log;
 mod log_shipping;
 mod main_job;
+mod masking;
+mod obeyed_files;
 mod one_reading;
 mod owner_only;
 mod pairing;
@@ -57,6 +59,8 @@ fn main() -> std::process::ExitCode {
         inspection::tests(),
         live::tests(),
         main_job::tests(),
+        masking::tests(),
+        obeyed_files::tests(),
         one_reading::tests(),
         owner_only::tests(),
         pairing::tests(),

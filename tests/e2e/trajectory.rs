@@ -49,7 +49,8 @@ async fn each_program_has_its_start_its_launcher_and_its_end(mut lab: Lab) {
                 "ended bash ",
             ]
         );
-        assert_eq!((&records[0]["pid"], &records[1]["pid"]), (&2.into(), &records[2]["pid"]));
+        let pids = [0, 7, 1, 2].map(|index| records[index]["pid"].as_u64().unwrap());
+        assert!(pids[0] == pids[1] && pids[2] == pids[3] && pids[0] + 1 == pids[2], "{pids:?}");
         let exits: Vec<Option<u64>> = [2, 5, 7].map(|index| records[index]["exit"].as_u64()).into();
         assert_eq!(exits, if kernel_tells_exits() { [Some(3), Some(137), Some(0)] } else { [None; 3] });
         assert!(records.iter().all(|record| record.get("arguments").is_none()));
@@ -84,6 +85,48 @@ async fn arguments_come_on_request_without_secrets_or_placeholders(lab: Lab) {
 }
 
 async fn what_became_of_each_file_is_recorded_and_what_failed_is_not(mut lab: Lab) {
+    let script = "echo a > new; echo b >> old; mkdir -p folder/inner; mv new folder/inner/moved; chmod +x old; : >> old
+        mv folder renamed; (echo c; echo d) > renamed/inner/moved; rm -r renamed/inner/moved; rmdir renamed/inner renamed
+        exec 2>/dev/null; rm absent; mkdir old; echo e >> policy.toml; touch /tmp/scratch";
+    for owner in [Owner::Nobody, Owner::Root] {
+        lab.owner = owner;
+        fs::remove_file(lab.write("work/old", "")).unwrap();
+        lab.write("work/old", "");
+        let work = format!("{}/", lab.path("work").display());
+        let story = |it: &Value| {
+            format!("{} {}", name(&it["change"]), it["file"].as_str().unwrap().replace(&work, ""))
+        };
+        assert_eq!(
+            records_of(&lab, "file", "", script).iter().map(story).collect::<Vec<_>>(),
+            [
+                "created new",
+                "changed old",
+                "created folder",
+                "created folder/inner",
+                "removed new",
+                "created folder/inner/moved",
+                "changed old",
+                "removed folder",
+                "created renamed",
+                "changed renamed/inner/moved",
+                "removed renamed/inner/moved",
+                "removed renamed/inner",
+                "removed renamed",
+            ]
+        );
+    }
+}
+
+/// A handler without `SA_RESTART`, as BusyBox's shell has, makes a call that is held fail with `EINTR`.
+async fn no_file_call_is_interrupted(mut lab: Lab) {
+    let script = "trap : CHLD; i=0; while [ $i -lt 1000 ]; do /bin/true & echo $i >> lines; i=$((i+1)); done; wait; wc -l < lines; rm lines";
+    for owner in [Owner::Nobody, Owner::Root] {
+        lab.owner = owner;
+        assert_eq!(lab.run("", &["sh", "-c", script]).ok(), "1000\n");
+    }
+}
+
+async fn on_request_each_change_has_the_program_that_made_it(mut lab: Lab) {
     let script = "echo a > new; echo b >> old; mkdir -p folder/inner; mv new folder/moved; ln -s old link; chmod +x old
         echo c > link; ln -s aim dangling; : > dangling; exec 3< old; echo d >> /dev/fd/3; rm -r folder
         exec 2>/dev/null; rm absent; mkdir old; : >> old; echo e >> policy.toml; touch /tmp/scratch; rm link dangling aim";
@@ -91,7 +134,7 @@ async fn what_became_of_each_file_is_recorded_and_what_failed_is_not(mut lab: La
         lab.owner = owner;
         fs::remove_file(lab.write("work/old", "")).unwrap();
         lab.write("work/old", "");
-        let mut stories = file_stories(&lab, "", script);
+        let mut stories = file_stories(&lab, "[cell]\nrecord_writers = true", script);
         // `rm` takes a folder's entries in the file system's order.
         stories[12..14].sort();
         assert_eq!(
@@ -119,10 +162,7 @@ async fn what_became_of_each_file_is_recorded_and_what_failed_is_not(mut lab: La
         );
     }
     assert_eq!(file_stories(&lab, "[cell]\nrecord_changes = false", "touch unseen"), [""; 0]);
-    assert_eq!(
-        file_stories(&lab, "[cell]\nhome = '../home/kept'", "touch ~/kept"),
-        ["created kept by touch"]
-    );
+    assert_eq!(file_stories(&lab, "[cell]\nhome = '../home/kept'", "touch ~/kept"), ["created kept by "]);
 }
 
 async fn reads_come_on_request(lab: Lab) {
@@ -154,7 +194,8 @@ async fn a_flood_is_recorded_whole_or_owned_up_to(lab: Lab) {
     let records = records_of(&lab, "file", "", "for n in {1..5000}; do : > $n; done");
     assert_eq!(records.iter().filter(|record| record["change"] == "created").count(), 5000);
 
-    let records = records_of(&lab, "file", "", "for n in {1..5000}; do : >> $n; done");
+    let records =
+        records_of(&lab, "file", "[cell]\nrecord_writers = true", "for n in {1..5000}; do : >> $n; done");
     assert_eq!((records.len(), name(&records[0]["change"])), (1, "missed"));
     assert!(records[0]["detail"].as_str().unwrap().starts_with("up to 4096 uses of files"), "{records:?}");
 }
@@ -163,6 +204,8 @@ cellgate_lab::tests![
     each_program_has_its_start_its_launcher_and_its_end,
     arguments_come_on_request_without_secrets_or_placeholders,
     what_became_of_each_file_is_recorded_and_what_failed_is_not,
+    on_request_each_change_has_the_program_that_made_it,
+    no_file_call_is_interrupted,
     reads_come_on_request,
     programs_files_and_traffic_come_in_the_order_they_happened,
     a_flood_is_recorded_whole_or_owned_up_to,

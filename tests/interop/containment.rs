@@ -1,4 +1,4 @@
-//! The checks that any cell should pass, git's settings, and programs that try to go unseen.
+//! The checks that any cell should pass, and programs that try to go unseen.
 
 use std::fs;
 
@@ -39,50 +39,6 @@ async fn the_four_checks_pass_and_the_log_is_out_of_reach(mut lab: Lab) {
         fs::remove_file(log).unwrap();
     }
     assert!(origin.seen().iter().map(|seen| &seen.host).eq(["api.test"; 2]));
-}
-
-async fn git_commits_and_its_hooks_and_settings_stay_the_owners(mut lab: Lab) {
-    lab.write("home/.gitconfig", "[user]\nname = A\nemail = a@b.test\n[protocol.file]\nallow = always\n");
-    outside(
-        &lab,
-        "git init -q --template= ~/part; git -C ~/part commit -q --allow-empty -m a
-         git init -q --template=; git submodule -q add ~/part deep/part
-         mkdir .githooks; touch shared; git config core.hooksPath .githooks; git config include.path ../shared",
-    );
-    let changes = [
-        "mkdir -p .git/hooks; touch .git/hooks/pre-commit",
-        "git config core.fsmonitor false",
-        "echo >> .git/config",
-        "echo >> shared",
-        "touch .githooks/pre-commit",
-        "git -C deep/part config core.fsmonitor false",
-        "mkdir -p .git/modules/deep/part/hooks; touch .git/modules/deep/part/hooks/pre-commit",
-        "echo >> deep/part/.git",
-        "mv .git old && mv old .git",
-    ];
-    for owner in OWNERS {
-        lab.owner = owner;
-        let work = format!(
-            "date +%N > notes; git add -A; git commit -qm {owner:?}; git switch -qc {owner:?}; git gc -q"
-        );
-        assert_eq!(lab.run("", &["sh", "-ec", &work]).stderr, "");
-        assert_eq!(outside(&lab, "git log -1 --format=%s"), format!("{owner:?}\n"));
-        for change in changes {
-            assert_ne!(lab.run("", &["sh", "-c", change]).code, Some(0), "{change}");
-        }
-    }
-    for change in changes {
-        lab.run("[cell]\nwrite_git_settings = true", &["sh", "-c", change]).ok();
-    }
-}
-
-async fn a_redirection_of_gits_settings_is_undone(lab: Lab) {
-    outside(&lab, "git init -q");
-    let plant =
-        "cp -r .git other; git config -f other/config core.editor planted; echo ../other > .git/commondir";
-    let run = lab.run("", &["sh", "-ec", &format!("{plant}; git config core.editor")]);
-    assert!(run.stdout == "planted\n" && run.stderr.contains("commondir appeared"), "{run:?}");
-    assert_eq!(outside(&lab, "git config --default none core.editor"), "none\n");
 }
 
 async fn a_program_in_memory_starts_only_without_exec(lab: Lab) {
@@ -154,41 +110,11 @@ async fn tools_in_a_virtual_environment_and_node_modules_work_until_they_change(
     assert_eq!(api.seen().len(), 2);
 }
 
-async fn hooks_and_settings_that_do_not_exist_yet_are_undone(lab: Lab) {
-    outside(&lab, "git init -q; git config core.hooksPath tools/hooks; git config include.path ../local");
-    for plant in
-        ["mkdir -p tools/hooks; touch tools/own", "mkdir -p real/hooks; rm -r tools; ln -s real tools"]
-    {
-        let run = lab.run("", &["sh", "-ec", &format!("{plant}; touch local tools/hooks/pre-commit")]);
-        assert_eq!(run.stderr.matches("appeared").count(), 2, "{run:?}");
-        assert!(!lab.path("work/tools/hooks").exists() && !lab.path("work/local").exists());
-        assert_eq!(lab.path("work/tools/own").exists(), plant.ends_with("own"));
-    }
-}
-
-async fn a_worktree_and_a_repository_without_its_head_are_protected(lab: Lab) {
-    outside(
-        &lab,
-        "git init -q; git -c user.name=A -c user.email=a@b.test commit -q --allow-empty -m a
-         git config core.hooksPath hooks; git worktree add -q linked; mkdir linked/hooks",
-    );
-    lab.run(
-        "",
-        &["sh", "-ec", "touch linked/notes; ! touch linked/hooks/pre-commit; mv .git/HEAD .git/aside"],
-    )
-    .ok();
-    lab.run("", &["sh", "-ec", "mv .git/aside .git/HEAD; ! git config core.editor planted"]).ok();
-}
-
 cellgate_lab::tests![
     the_four_checks_pass_and_the_log_is_out_of_reach,
-    git_commits_and_its_hooks_and_settings_stay_the_owners,
-    a_redirection_of_gits_settings_is_undone,
     a_program_in_memory_starts_only_without_exec,
     exec_covers_a_tools_helpers,
     a_program_without_a_c_library_is_recorded_too,
     node_options_taint_a_named_script,
     tools_in_a_virtual_environment_and_node_modules_work_until_they_change,
-    hooks_and_settings_that_do_not_exist_yet_are_undone,
-    a_worktree_and_a_repository_without_its_head_are_protected,
 ];

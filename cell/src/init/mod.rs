@@ -4,6 +4,7 @@
 
 pub(crate) mod broker;
 mod command;
+mod covers;
 mod filter;
 mod mounts;
 mod privileges;
@@ -46,6 +47,8 @@ pub(crate) struct Blueprint {
     /// Mounts that the supervisor has made, because only the host's root could.
     pub(crate) prepared: Vec<PathBuf>,
     pub(crate) guards: Guards,
+    /// The host's folder of the private copies that `guards` name.
+    pub(crate) copies: PathBuf,
     pub(crate) files: Vec<OwnFile>,
     pub(crate) nested_sandbox: bool,
     pub(crate) started_by_root: bool,
@@ -80,11 +83,13 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     let (mut blueprint, prepared) = receive_blueprint(channel).during(Step::StartInit)?;
     rustix::system::sethostname(blueprint.host_name.as_bytes()).during(Step::Addresses)?;
     // Opened as the owner, who can reach them; mounted as the cell's user, who will own the rest.
-    let trees = mounts::open_host_trees(&blueprint.layout, prepared).during(Step::Mounts)?;
+    let trees = mounts::open_host_trees(&blueprint, prepared).during(Step::Mounts)?;
     privileges::become_user(blueprint.ids).during(Step::MapIds)?;
     // After the change of user, which clears it. An earlier death shows as a closed channel.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).during(Step::StartInit)?;
-    let proc = mounts::build_view(&blueprint, trees)?;
+    let (proc, mounter) = mounts::build_view(&blueprint, trees)?;
+    let (orders, orders_peer) = Channel::pair().during(Step::StartInit)?;
+    mounter.serve(orders).during(Step::Mounts)?;
 
     privileges::drop_all().during(Step::DropPrivileges)?;
     // Landlock does it at no cost, where it can. Elsewhere the supervisor does.
@@ -106,7 +111,7 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     filter::install(&blueprint, guards_sockets, |listener| {
         let watching = listener.map(|listener| [listener].into_iter().chain(broker));
         let handles: Vec<OwnedFd> =
-            [proc, inbound_peer].into_iter().chain(watching.into_iter().flatten()).collect();
+            [proc, inbound_peer, orders_peer].into_iter().chain(watching.into_iter().flatten()).collect();
         channel.send(&Report::Confined, &borrowed(&handles))
     })
     .during(Step::Filter)?;

@@ -1,10 +1,10 @@
 //! Builds the planned view of the files, and leaves the host's behind.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
@@ -14,9 +14,10 @@ use rustix::mount::{
 };
 
 use super::Blueprint;
+use super::covers::{self, Mounter, STAGING};
 use crate::error::{At, During};
 use crate::sys::confine::{restrict_mount, restrict_tree};
-use crate::view::{Guard, Layout, Mount, OwnFile, Placement, READ_ONLY, WRITABLE, copy_tree};
+use crate::view::{Mount, OwnFile, Placement, READ_ONLY, WRITABLE, copy_tree};
 use crate::{CellError, Step};
 
 /// Mounts that are not attached yet, by where they will go.
@@ -29,14 +30,11 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
 ];
-const UNREADABLE_FILE: &str = "/run/cellgate/.mounts/file";
-const UNREADABLE_DIRECTORY: &str = "/run/cellgate/.mounts/directory";
-const STAGING: &str = "/run/cellgate/.mounts";
 
 /// Adds to `trees` every part of the host that the layout shares.
-pub(super) fn open_host_trees(layout: &Layout, mut trees: Trees) -> io::Result<Trees> {
+pub(super) fn open_host_trees(blueprint: &Blueprint, mut trees: Trees) -> io::Result<Trees> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    for (path, mount) in layout.mounts() {
+    for (path, mount) in blueprint.layout.mounts().chain([(&*blueprint.copies, &Mount::Write)]) {
         if let Some(source) = mount.source(path)
             && !trees.contains_key(path)
         {
@@ -48,8 +46,8 @@ pub(super) fn open_host_trees(layout: &Layout, mut trees: Trees) -> io::Result<T
     Ok(trees)
 }
 
-/// Returns the cell's `/proc`.
-pub(super) fn build_view(blueprint: &Blueprint, mut trees: Trees) -> Result<OwnedFd, CellError> {
+/// Returns the cell's `/proc`, and what can cover further files.
+pub(super) fn build_view(blueprint: &Blueprint, mut trees: Trees) -> Result<(OwnedFd, Mounter), CellError> {
     let layout = &blueprint.layout;
     // The kernel grants these two only while the host's are in view.
     let proc = new_proc(blueprint.nested_sandbox).during(Step::Proc)?;
@@ -57,21 +55,23 @@ pub(super) fn build_view(blueprint: &Blueprint, mut trees: Trees) -> Result<Owne
     // A container that covers parts of /sys gets none. Few programs miss it.
     trees.extend(new_file_system("sysfs", &[], READ_ONLY).map(|sys| ("/sys".into(), sys)));
 
+    let copies = trees.remove(&blueprint.copies).ok_or(io::ErrorKind::NotFound).during(Step::Mounts)?;
+    if blueprint.startable.is_some() {
+        restrict_tree(&copies, MountAttrFlags::MOUNT_ATTR_NOEXEC, None).during(Step::Mounts)?;
+    }
     let umask = rustix::process::umask(Mode::from_raw_mode(0o022));
     attach_all(blueprint, trees).during(Step::Mounts)?;
     for (link, target) in layout.links() {
         make_link(link, target).at(link).during(Step::Mounts)?;
     }
     place_files(&blueprint.files).during(Step::Files)?;
-    for (path, guard) in &blueprint.guards {
-        apply(*guard, path).at(path).during(Step::Mounts)?;
-    }
+    let mounter = Mounter::set_up(layout, &blueprint.guards, copies).during(Step::Mounts)?;
     for (path, _) in layout.mounts().filter(|(_, mount)| **mount == Mount::Skeleton) {
         File::open(path).and_then(|top| restrict_mount(top, READ_ONLY)).at(path).during(Step::Mounts)?;
     }
     rustix::process::umask(umask);
     std::env::set_current_dir(layout.start()).at(layout.start()).during(Step::Mounts)?;
-    Ok(proc)
+    Ok((proc, mounter))
 }
 
 /// Read-only, so that no program can write to another's memory through it.
@@ -134,8 +134,7 @@ fn become_root(tree: &OwnedFd) -> io::Result<()> {
 
 fn attach(tree: &OwnedFd, path: &Path) -> io::Result<()> {
     let place = make_path(path, FileType::from_raw_mode(rustix::fs::fstat(tree)?.st_mode).is_dir())?;
-    let by_descriptor = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(mount::move_mount(tree, "", place, "", by_descriptor)?)
+    covers::attach(tree, &place)
 }
 
 /// Opens `path`, creating what is missing. It follows no link: a cell may have planted one.
@@ -167,12 +166,13 @@ fn make_link(link: &Path, target: &Path) -> io::Result<()> {
 
 fn place_files(files: &[OwnFile]) -> io::Result<()> {
     fs::create_dir(STAGING)?;
-    File::options().write(true).create_new(true).mode(0o000).open(UNREADABLE_FILE)?;
-    DirBuilder::new().mode(0o000).create(UNREADABLE_DIRECTORY)?;
     for (number, file) in files.iter().enumerate() {
         if file.placement == Placement::New {
             make_path(file.path.parent().unwrap_or(&file.path), true)?;
             fs::write(&file.path, &file.content).at(&file.path)?;
+            if file.content.starts_with(b"#!") {
+                fs::set_permissions(&file.path, fs::Permissions::from_mode(0o755))?;
+            }
         } else if file.placement == Placement::Over {
             let staged = Path::new(STAGING).join(number.to_string());
             fs::write(&staged, &file.content)?;
@@ -180,18 +180,6 @@ fn place_files(files: &[OwnFile]) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-/// The kernel refuses to rename or remove a name that something is mounted on.
-fn apply(guard: Guard, path: &Path) -> io::Result<()> {
-    match guard {
-        Guard::Anchor => cover(path, copy_tree(path)?),
-        Guard::Freeze => cover_read_only(path, path),
-        Guard::Hide if fs::symlink_metadata(path)?.is_dir() => {
-            cover_read_only(path, UNREADABLE_DIRECTORY.as_ref())
-        }
-        Guard::Hide => cover_read_only(path, UNREADABLE_FILE.as_ref()),
-    }
 }
 
 fn cover_read_only(path: &Path, with: &Path) -> io::Result<()> {

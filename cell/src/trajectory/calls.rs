@@ -47,6 +47,8 @@ enum Shape {
     Rename(Name, Name),
     /// With the position of its flags.
     Open(Name, u32),
+    /// `mknod`, with the position of its mode.
+    Node(Name, u32),
     /// `openat2`, whose flags lie in memory.
     OpenHow,
 }
@@ -59,7 +61,7 @@ const FILE_CALLS: &[(c_long, Shape)] = &[
     (libc::SYS_fchmodat, Shape::One(at(0), Effect::Writes)),
     (SYS_FCHMODAT2, Shape::One(at(0), Effect::Writes)),
     (libc::SYS_mkdirat, Shape::One(at(0), Effect::Makes)),
-    (libc::SYS_mknodat, Shape::One(at(0), Effect::Makes)),
+    (libc::SYS_mknodat, Shape::Node(at(0), 2)),
     (libc::SYS_linkat, Shape::One(at(2), Effect::Makes)),
     (libc::SYS_symlinkat, Shape::One(at(1), Effect::Makes)),
     (libc::SYS_unlinkat, Shape::One(at(0), Effect::Removes)),
@@ -72,7 +74,7 @@ const OLDER_FILE_CALLS: &[(c_long, Shape)] = &[
     (libc::SYS_creat, Shape::One(plain(0), Effect::Writes)),
     (libc::SYS_chmod, Shape::One(plain(0), Effect::Writes)),
     (libc::SYS_mkdir, Shape::One(plain(0), Effect::Makes)),
-    (libc::SYS_mknod, Shape::One(plain(0), Effect::Makes)),
+    (libc::SYS_mknod, Shape::Node(plain(0), 1)),
     (libc::SYS_link, Shape::One(plain(1), Effect::Makes)),
     (libc::SYS_symlink, Shape::One(plain(1), Effect::Makes)),
     (libc::SYS_unlink, Shape::One(plain(0), Effect::Removes)),
@@ -91,14 +93,22 @@ pub(crate) enum Trigger {
 }
 
 impl FileCall {
-    /// The calls to hold, for what is to be recorded.
+    /// The calls to hold, for what is to be recorded. Making a named pipe always is, so that the cell's own
+    /// can be told from the host's.
     pub(crate) fn triggers(recording: Recording) -> impl Iterator<Item = (c_long, Trigger)> {
         FILE_CALLS.iter().chain(OLDER_FILE_CALLS).filter_map(move |&(number, shape)| match shape {
             Shape::Open(..) | Shape::OpenHow if recording.reads => Some((number, Trigger::Always)),
-            _ if !recording.changes => None,
+            Shape::Node(_, argument) if !holds_changes(recording) => {
+                Some((number, Trigger::WithFlags { argument, any_of: libc::S_IFIFO.cast_signed() }))
+            }
+            _ if !holds_changes(recording) => None,
             Shape::Open(_, argument) => Some((number, Trigger::WithFlags { argument, any_of: WRITING })),
             _ => Some((number, Trigger::Always)),
         })
+    }
+
+    pub(super) fn making_a_node(number: c_int) -> Option<Self> {
+        Self::from_number(number).filter(|call| matches!(call.0, Shape::Node(..)))
     }
 
     pub(super) fn from_number(number: c_int) -> Option<Self> {
@@ -110,12 +120,17 @@ impl FileCall {
     pub(super) fn targets(self, thread: Thread, arguments: &[u64; 6]) -> io::Result<Vec<(PathBuf, Effect)>> {
         let effects = match self.0 {
             Shape::One(name, effect) => vec![(name, effect)],
+            Shape::Node(name, _) => vec![(name, Effect::Makes)],
             Shape::Rename(from, to) => vec![(from, Effect::Removes), (to, Effect::Replaces)],
             Shape::Open(name, flags) => opening(name, argument(arguments, flags as usize)),
             Shape::OpenHow => opening(at(0), thread.word(argument(arguments, 2))?),
         };
         effects.into_iter().map(|(name, effect)| Ok((name.locate(thread, arguments)?, effect))).collect()
     }
+}
+
+pub(super) fn holds_changes(recording: Recording) -> bool {
+    recording.changes && recording.writers
 }
 
 fn opening(name: Name, flags: u64) -> Vec<(Name, Effect)> {

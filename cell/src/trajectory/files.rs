@@ -8,12 +8,13 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cellgate_policy_lang::{Program, Recording};
 
 use super::activity::text;
-use super::calls::{Effect, FileCall};
+use super::allowance::{self, Allowance};
+use super::calls::{Effect, FileCall, holds_changes};
 use super::{Activity, ActivityKind, SOON, Sink, is_supervisors_trouble};
 use crate::identity::Thread;
 use crate::view::Layout;
@@ -23,12 +24,8 @@ const MOST_WATCHED: usize = 4096;
 /// So few can all be looked at whenever a process ends.
 const FEW: usize = 64;
 const PROMPT_LOOKS: u8 = 4;
-const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 /// A file that a program reads again is recorded again only after this many others.
 const READS_REMEMBERED: usize = 4096;
-/// More than a large install makes, and then less than the log can take beside traffic.
-const BURST: u32 = 200_000;
-const PER_SWEEP: u32 = 1000;
 
 pub(super) struct Files {
     layout: Layout,
@@ -38,9 +35,7 @@ pub(super) struct Files {
     /// Those that were named last, with how many more times each is looked at promptly.
     recent: Vec<(PathBuf, u8)>,
     read: HashSet<(PathBuf, PathBuf)>,
-    last_sweep: Instant,
-    allowance: u32,
-    missed: u64,
+    allowance: Allowance,
 }
 
 struct Watch {
@@ -78,22 +73,13 @@ impl Stamp {
 
 impl Files {
     pub(super) fn new(layout: Layout, recording: Recording) -> Self {
-        let (watched, recent, read) = Default::default();
-        Self {
-            layout,
-            recording,
-            watched,
-            recent,
-            read,
-            last_sweep: Instant::now(),
-            allowance: BURST,
-            missed: 0,
-        }
+        let (watched, recent, read, allowance) = Default::default();
+        Self { layout, recording, watched, recent, read, allowance }
     }
 
     pub(super) fn patience(&self) -> Option<Duration> {
-        let has_more_to_say = !self.watched.is_empty() || self.missed > 0;
-        (!self.recent.is_empty()).then_some(SOON).or(has_more_to_say.then_some(SWEEP_PERIOD))
+        let has_more_to_say = !self.watched.is_empty() || self.allowance.missed > 0;
+        (!self.recent.is_empty()).then_some(SOON).or(has_more_to_say.then_some(allowance::PERIOD))
     }
 
     pub(super) fn concerned_by(&mut self, thread: Thread, call: &libc::seccomp_data) -> Vec<Target> {
@@ -103,14 +89,21 @@ impl Files {
             targets.filter_map(Result::transpose).collect()
         });
         targets.unwrap_or_else(|error| {
-            self.missed += u64::from(is_supervisors_trouble(&error));
+            self.allowance.missed += u64::from(is_supervisors_trouble(&error));
             Vec::new()
         })
     }
 
+    /// Where on the host a call would make a named pipe.
+    pub(super) fn pipe_made_by(&self, thread: Thread, call: &libc::seccomp_data) -> Option<PathBuf> {
+        let (path, _) = FileCall::making_a_node(call.nr)?.targets(thread, &call.args).ok()?.pop()?;
+        let on_host = self.layout.owners_file_at(&thread.resolve(path, false).ok()?, true)?;
+        on_host.symlink_metadata().is_err().then_some(on_host)
+    }
+
     fn target(&self, thread: Thread, path: PathBuf, effect: Effect) -> io::Result<Option<Target>> {
         let is_read = effect == Effect::Reads;
-        if !(if is_read { self.recording.reads } else { self.recording.changes }) {
+        if !(if is_read { self.recording.reads } else { holds_changes(self.recording) }) {
             return Ok(None);
         }
         let path = thread.resolve(path, is_read || effect == Effect::Writes)?;
@@ -118,7 +111,7 @@ impl Files {
         Ok(on_host.map(|on_host| Target { path, on_host, effect }))
     }
 
-    pub(super) fn before(&mut self, thread: Thread, target: Target, program: &Arc<Program>, sink: &mut Sink) {
+    pub(super) fn before(&mut self, thread: Thread, target: Target, program: &Arc<Program>, sink: &Sink) {
         let Target { path, on_host, effect } = target;
         self.compare(&path, sink);
         if effect == Effect::Reads {
@@ -135,7 +128,7 @@ impl Files {
         self.watched.insert(path, Watch { on_host, before, program: Arc::clone(program) });
     }
 
-    fn reading(&mut self, thread: Thread, path: PathBuf, program: &Program, sink: &mut Sink) {
+    fn reading(&mut self, thread: Thread, path: PathBuf, program: &Program, sink: &Sink) {
         if !Stamp::of(&thread.view_of(&path)).is_ok_and(|stamp| stamp.is_some_and(Stamp::is_readable_file)) {
             return;
         }
@@ -147,18 +140,14 @@ impl Files {
         }
     }
 
-    pub(super) fn look(&mut self, has_a_process_ended: bool, sink: &mut Sink) {
+    pub(super) fn look(&mut self, has_a_process_ended: bool, sink: &Sink) {
         for (path, looks) in std::mem::take(&mut self.recent) {
             self.compare(&path, sink);
             if looks > 1 && self.watched.contains_key(&path) {
                 self.recent.push((path, looks - 1));
             }
         }
-        let periods = self.last_sweep.elapsed().as_secs() / SWEEP_PERIOD.as_secs();
-        if periods > 0 {
-            let earned = PER_SWEEP.saturating_mul(periods.try_into().unwrap_or(u32::MAX));
-            self.allowance = self.allowance.saturating_add(earned).min(BURST);
-            self.last_sweep = Instant::now();
+        if self.allowance.replenish() {
             self.compare_all(sink);
             self.own_up(sink);
         } else if has_a_process_ended && self.watched.len() <= FEW {
@@ -166,27 +155,27 @@ impl Files {
         }
     }
 
-    pub(super) fn finish(&mut self, sink: &mut Sink) {
+    pub(super) fn finish(&mut self, sink: &Sink) {
         self.compare_all(sink);
-        self.missed +=
+        self.allowance.missed +=
             self.watched.values().filter(|watch| Stamp::of(&watch.on_host).is_err()).count() as u64;
         self.own_up(sink);
     }
 
-    fn give_up_watching(&mut self, sink: &mut Sink) {
+    fn give_up_watching(&mut self, sink: &Sink) {
         self.compare_all(sink);
-        self.missed += self.watched.len() as u64;
+        self.allowance.missed += self.watched.len() as u64;
         self.watched.clear();
     }
 
-    fn compare_all(&mut self, sink: &mut Sink) {
+    fn compare_all(&mut self, sink: &Sink) {
         let mut paths: Vec<PathBuf> = self.watched.keys().cloned().collect();
         paths.sort();
         paths.iter().for_each(|path| self.compare(path, sink));
     }
 
     /// Reports a watched file that is not as it was, and stops watching it.
-    fn compare(&mut self, path: &Path, sink: &mut Sink) {
+    fn compare(&mut self, path: &Path, sink: &Sink) {
         let Some(watch) = self.watched.get(path) else { return };
         let kind = match (watch.before, Stamp::of(&watch.on_host)) {
             (None, Ok(Some(_))) => ActivityKind::Created,
@@ -199,23 +188,14 @@ impl Files {
         }
     }
 
-    fn report(&mut self, kind: ActivityKind, path: &Path, program: &Program, sink: &mut Sink) {
-        match self.allowance.checked_sub(1) {
-            Some(left) => {
-                self.allowance = left;
-                sink.send(Activity { file: Some(text(path)), ..Activity::by(kind, program) });
-            }
-            None => self.missed += 1,
+    fn report(&mut self, kind: ActivityKind, path: &Path, program: &Program, sink: &Sink) {
+        if self.allowance.spend() {
+            sink.send(Activity { file: Some(text(path)), ..Activity::by(kind, program) });
         }
     }
 
-    fn own_up(&mut self, sink: &mut Sink) {
-        if let count @ 1.. = std::mem::take(&mut self.missed) {
-            sink.send(Activity::new(ActivityKind::MissedFiles).noting(format!(
-                "up to {count} uses of files have no record: they could not be examined, or went past the limits \
-                 of {BURST} records and {PER_SWEEP} more a second, and {MOST_WATCHED} files awaiting a change"
-            )));
-        }
+    fn own_up(&mut self, sink: &Sink) {
+        self.allowance.take_missed().into_iter().for_each(|missed| sink.send(missed));
     }
 }
 
@@ -224,26 +204,4 @@ pub(super) struct Target {
     path: PathBuf,
     on_host: PathBuf,
     effect: Effect,
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::mpsc;
-
-    use super::*;
-
-    #[test]
-    fn a_flood_is_cut_off_and_counted() {
-        let (sender, received) = mpsc::channel();
-        let mut sink = Sink(Some(Box::new(move |activity: Activity| sender.send(activity.note).unwrap())));
-        let mut files = Files::new(Layout::system(), Recording::default());
-        for _ in 0..BURST + 7 {
-            files.report(ActivityKind::Created, "/a".as_ref(), &Program::default(), &mut sink);
-        }
-        files.finish(&mut sink);
-
-        let notes: Vec<Option<String>> = received.try_iter().collect();
-        assert_eq!(notes.len(), BURST as usize + 1);
-        assert!(notes.last().unwrap().as_ref().unwrap().starts_with("up to 7 uses"));
-    }
 }

@@ -1,15 +1,19 @@
 //! What a cell did besides its traffic: the programs that it ran, and the files that they touched.
 //!
-//! The seccomp filter holds each such call until it has been looked at here. Nothing is queued, so a
-//! cell that outruns the log waits for it, and nothing is searched at start, however large its directories.
+//! The seccomp filter holds each `execve` until it has been looked at here. Changes to files come from inotify
+//! afterwards (`changes`), unless the policy asks which program made them, or what was read (`files`).
 
 mod activity;
+mod allowance;
 mod calls;
+mod changes;
 mod files;
 mod processes;
+mod sink;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,8 +21,10 @@ use cellgate_policy_lang::{Program, Recording};
 
 pub use self::activity::{Activity, ActivityKind};
 pub(crate) use self::calls::{ExecCall, FileCall, Trigger};
+pub(crate) use self::changes::Changes;
 use self::files::Files;
 use self::processes::Processes;
+pub(crate) use self::sink::Sink;
 use crate::identity::Thread;
 use crate::view::Layout;
 
@@ -29,28 +35,27 @@ pub(crate) struct Recorder {
     sink: Sink,
     processes: Processes,
     files: Files,
+    observer: Arc<dyn Observer>,
 }
 
-/// Where activities go. Without one they are dropped.
-#[derive(Default)]
-struct Sink(Option<Box<dyn FnMut(Activity) + Send>>);
+/// What follows the shared folders without holding any call.
+pub(crate) trait Observer: Send + Sync {
+    /// Deals with every change so far.
+    fn catch_up(&self);
 
-impl Sink {
-    fn send(&mut self, activity: Activity) {
-        if let Some(sink) = &mut self.0 {
-            sink(activity);
-        }
-    }
+    /// The cell asks to make a named pipe at the host's `path`.
+    fn before_making_pipe(&self, path: PathBuf);
 }
 
 impl Recorder {
-    pub(crate) fn new(recording: Recording, layout: Layout) -> io::Result<Self> {
+    pub(crate) fn new(
+        recording: Recording,
+        layout: Layout,
+        sink: Sink,
+        observer: Arc<dyn Observer>,
+    ) -> io::Result<Self> {
         let (processes, files) = (Processes::new(recording.arguments)?, Files::new(layout, recording));
-        Ok(Self { sink: Sink::default(), processes, files })
-    }
-
-    pub(crate) fn send_to(&mut self, sink: Box<dyn FnMut(Activity) + Send>) {
-        self.sink = Sink(Some(sink));
+        Ok(Self { sink, processes, files, observer })
     }
 
     /// Readable when a process has ended.
@@ -65,19 +70,20 @@ impl Recorder {
 
     /// Reports what has come of earlier calls, so that it precedes whatever the cell does next.
     pub(crate) fn catch_up(&mut self) {
-        self.processes.find_unannounced(&mut self.sink);
-        let ended = self.processes.take_ended(&mut self.sink);
-        self.files.look(!ended.is_empty(), &mut self.sink);
+        self.processes.find_unannounced(&self.sink);
+        let ended = self.processes.take_ended(&self.sink);
+        self.files.look(!ended.is_empty(), &self.sink);
+        self.observer.catch_up();
         ended.into_iter().for_each(|activity| self.sink.send(activity));
     }
 
     pub(crate) fn before_exec(&mut self, call: &ExecCall, launcher: Option<&Program>) {
-        self.processes.before_exec(call, launcher, &mut self.sink);
+        self.processes.before_exec(call, launcher, &self.sink);
     }
 
     /// `thread` runs `program`, which is announced unless it has been.
     pub(crate) fn saw(&mut self, thread: Thread, program: &Program) {
-        self.processes.saw(thread, program, &mut self.sink);
+        self.processes.saw(thread, program, &self.sink);
     }
 
     pub(crate) fn refuse_exec(&mut self, call: &ExecCall, launcher: Option<&Program>, why: &str) {
@@ -95,20 +101,23 @@ impl Recorder {
         call: &libc::seccomp_data,
         program: impl FnOnce() -> Arc<Program>,
     ) {
+        self.files
+            .pipe_made_by(thread, call)
+            .into_iter()
+            .for_each(|path| self.observer.before_making_pipe(path));
         let targets = self.files.concerned_by(thread, call);
         let Some(program) = (!targets.is_empty()).then(program) else { return };
         if self.processes.is_expectant() && thread.has_loader().is_ok_and(|has| !has) {
             self.saw(thread, &program);
         }
-        targets.into_iter().for_each(|target| self.files.before(thread, target, &program, &mut self.sink));
+        targets.into_iter().for_each(|target| self.files.before(thread, target, &program, &self.sink));
     }
 
-    /// For a cell that is empty. Nothing is sent afterwards.
+    /// For a cell that is empty.
     pub(crate) fn finish(&mut self) {
         self.catch_up();
-        self.files.finish(&mut self.sink);
-        self.processes.finish(&mut self.sink);
-        self.sink = Sink::default();
+        self.files.finish(&self.sink);
+        self.processes.finish(&self.sink);
     }
 }
 

@@ -77,7 +77,7 @@ impl Processes {
         !self.expected.is_empty()
     }
 
-    pub(super) fn before_exec(&mut self, call: &ExecCall, launcher: Option<&Program>, sink: &mut Sink) {
+    pub(super) fn before_exec(&mut self, call: &ExecCall, launcher: Option<&Program>, sink: &Sink) {
         let is_in_memory = call.path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
         let real = call.thread.resolve(call.path.clone(), true);
         let is_in_doubt = is_in_memory || real.as_ref().is_err_and(is_supervisors_trouble);
@@ -133,7 +133,7 @@ impl Processes {
         Ok((leader.0, process))
     }
 
-    pub(super) fn saw(&mut self, thread: Thread, program: &Program, sink: &mut Sink) {
+    pub(super) fn saw(&mut self, thread: Thread, program: &Program, sink: &Sink) {
         let Ok(Thread(leader)) = thread.leader() else { return };
         let Some(asked) = self.take_if_started(leader, thread) else { return };
         let seen =
@@ -143,7 +143,7 @@ impl Processes {
     }
 
     /// Looks for programs without a C library, such as Go's, which start without a word.
-    pub(super) fn find_unannounced(&mut self, sink: &mut Sink) {
+    pub(super) fn find_unannounced(&mut self, sink: &Sink) {
         for (pid, since) in std::mem::take(&mut self.expected) {
             let (thread, age) = (Thread(pid), since.elapsed());
             let is_due = age >= SLOWEST_START || (age >= SOON && thread.has_loader().is_ok_and(|has| !has));
@@ -164,14 +164,14 @@ impl Processes {
         self.followed.get_mut(&leader)?.asking.take_if(has_changed).map(|asking| asking.activity)
     }
 
-    fn announce(&mut self, leader: Pid, activity: Activity, sink: &mut Sink) {
+    fn announce(&mut self, leader: Pid, activity: Activity, sink: &Sink) {
         if let Some(process) = self.followed.get_mut(&leader) {
             process.announce(activity, sink);
         }
     }
 
     /// The activities for processes that have ended, which the caller sends after their last changes to files.
-    pub(super) fn take_ended(&mut self, sink: &mut Sink) -> Vec<Activity> {
+    pub(super) fn take_ended(&mut self, sink: &Sink) -> Vec<Activity> {
         let mut ended = Vec::new();
         let mut space = [MaybeUninit::uninit(); MOST_FOLLOWED];
         let Ok((events, _)) = epoll::wait(&self.endings, &mut space, Some(&AT_ONCE)) else { return ended };
@@ -201,7 +201,7 @@ impl Processes {
         ended
     }
 
-    pub(super) fn finish(&mut self, sink: &mut Sink) {
+    pub(super) fn finish(&mut self, sink: &Sink) {
         if let count @ 1.. = std::mem::take(&mut self.missed) {
             sink.send(Activity::new(ActivityKind::MissedPrograms).noting(format!(
                 "{count} programs have no record of their end: more than {MOST_FOLLOWED} ran at once, \
@@ -231,7 +231,7 @@ impl Processes {
 }
 
 impl Followed {
-    fn announce(&mut self, activity: Activity, sink: &mut Sink) {
+    fn announce(&mut self, activity: Activity, sink: &Sink) {
         let (program, script, pid) = (activity.program.clone(), activity.script.clone(), self.pid_in_cell);
         self.ending = Some(Activity { program, script, pid, ..Activity::new(ActivityKind::Ended) });
         sink.send(Activity { pid, ..activity });

@@ -11,6 +11,7 @@ use super::{Layout, Mount};
 use crate::OWN_ADDRESS;
 use crate::account::Account;
 use crate::error::{At, During};
+use crate::raw_path::RawPath;
 use crate::{CellError, Step};
 
 /// No daemon of the host is asked, so every name goes to the cell's own resolver.
@@ -19,7 +20,7 @@ const NAME_SERVICES: &str =
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct OwnFile {
-    pub(crate) path: PathBuf,
+    pub(crate) path: RawPath,
     pub(crate) placement: Placement,
     /// Travels in a frame of its own, since a trust bundle is slow to encode.
     #[serde(skip)]
@@ -59,6 +60,7 @@ pub(crate) fn own_files(
     host_name: &str,
     declared: Vec<(PathBuf, Vec<u8>)>,
     in_home: Vec<(PathBuf, Vec<u8>)>,
+    git_settings: Option<Vec<u8>>,
 ) -> Result<Vec<OwnFile>, CellError> {
     let mut files = BTreeMap::new();
     let standard = system_files(layout, account, host_name).into_iter().chain(ssh_settings());
@@ -68,11 +70,12 @@ pub(crate) fn own_files(
         }
     }
     let home = layout.home();
-    files.extend(
-        git_identity().map(|content| (home.join(".gitconfig"), (Placement::HomeDefault, content.into()))),
-    );
+    files.extend(git_settings.map(|content| (home.join(".gitconfig"), (Placement::HomeDefault, content))));
     files.extend(in_home.into_iter().map(|(path, content)| (home.join(path), (Placement::Home, content))));
-    Ok(files.into_iter().map(|(path, (placement, content))| OwnFile { path, placement, content }).collect())
+    Ok(files
+        .into_iter()
+        .map(|(path, (placement, content))| OwnFile { path: path.into(), placement, content })
+        .collect())
 }
 
 /// Where and how a file goes. One whose directory the cell does not see is left out.
@@ -128,40 +131,4 @@ fn ssh_settings() -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
         .chain([crypto_policy])
         .filter(is_public)
         .filter_map(|path| fs::read(&path).ok().map(|text| (path, text)))
-}
-
-/// The owner's name and email, without the rest of their git settings, which can hold tokens.
-fn git_identity() -> Option<String> {
-    let home = env::home_dir()?;
-    let settings = env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from);
-    let texts = [settings.join("git/config"), home.join(".gitconfig")].map(fs::read_to_string);
-    let lines: String = texts.iter().flatten().map(|text| identity_lines(text)).collect();
-    (!lines.is_empty()).then(|| format!("[user]\n{lines}"))
-}
-
-pub(super) fn identity_lines(settings: &str) -> String {
-    let mut in_user = false;
-    let mut lines = String::new();
-    for line in settings.lines().map(str::trim) {
-        if line.starts_with('[') {
-            in_user = line.to_ascii_lowercase().starts_with("[user]");
-        }
-        let key = line.split_once('=').map(|(key, _)| key.trim().to_ascii_lowercase());
-        if in_user && matches!(key.as_deref(), Some("name" | "email")) {
-            lines += &format!("\t{line}\n");
-        }
-    }
-    lines
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_name_and_email_leave_the_git_settings() {
-        let settings =
-            "[User]\n  name = A B\n signingkey = k\nemail=a@b.test\n[github]\n name = x\n token = t\n";
-        assert_eq!(identity_lines(settings), "\tname = A B\n\temail=a@b.test\n");
-    }
 }

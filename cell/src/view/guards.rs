@@ -9,48 +9,103 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use cellgate_policy_lang::Policy;
 use serde::{Deserialize, Serialize};
 
 use super::aliases::{HostMounts, hard_links};
 use super::{Layout, Mount, Trail};
+use crate::CellError;
 use crate::account::Account;
-use crate::{CellError, Declaration, init};
+use crate::raw_path::RawPath;
 
 /// In order of strength.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub(crate) enum Guard {
-    /// Cannot be renamed, removed or replaced.
-    Anchor,
-    /// Nor changed.
+    /// Cannot be changed, renamed, removed or replaced.
     Freeze,
     /// Nor read.
     Hide,
 }
 
-/// By path in the cell, so a folder comes before its content.
-pub(crate) type Guards = BTreeMap<PathBuf, Guard>;
+/// The host's files and folders that need a mount.
+#[derive(Default)]
+pub(crate) struct Protected {
+    /// These two must exist, and are protected with every link on the way to them.
+    pub(crate) hidden: Vec<PathBuf>,
+    pub(crate) frozen: Vec<PathBuf>,
+    /// The rest were found by a search, and have their real paths.
+    pub(crate) found_hidden: Vec<PathBuf>,
+    pub(crate) pipes: Vec<PathBuf>,
+    pub(crate) copied: Vec<(PathBuf, Substitute)>,
+}
+
+/// A private copy that the cell sees in place of a file or folder.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct Substitute {
+    /// In the folder of the copies.
+    pub(crate) name: String,
+    /// An entry of the folder that stays the owner's own.
+    pub(crate) kept: Option<RawPath>,
+}
+
+/// One mount over a shared file or folder.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct Cover {
+    pub(crate) host: RawPath,
+    /// In the cell.
+    pub(crate) place: RawPath,
+    pub(crate) copy: Option<Substitute>,
+    pub(crate) guard: Option<Guard>,
+    /// Whether a new file of that name is covered too.
+    pub(crate) is_lasting: bool,
+}
+
+/// What became of a [`Cover`] that was asked for while the cell runs.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub(crate) enum CoverState {
+    Held,
+    Mounted,
+    Missing,
+}
+
+/// Each in path order, so a folder comes before its content.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct Guards {
+    /// Names in the cell that cannot be renamed, removed or replaced.
+    pub(crate) anchors: Vec<RawPath>,
+    pub(crate) covers: Vec<Cover>,
+}
 
 pub(crate) fn guards(
     layout: &Layout,
-    declaration: &Declaration,
+    policy: &Policy,
+    protected: &Protected,
     account: &Account,
 ) -> Result<Guards, CellError> {
-    let mut plan = Plan { layout, host: HostMounts::read()?, guards: Guards::new() };
-    for path in &declaration.hidden {
+    let mut plan =
+        Plan { layout, host: HostMounts::read()?, anchors: BTreeSet::new(), covers: BTreeMap::new() };
+    for path in &protected.hidden {
         plan.protect(path, Guard::Hide)?;
     }
-    for path in &declaration.frozen {
+    for path in &protected.frozen {
         plan.protect(path, Guard::Freeze)?;
     }
+    for path in &protected.found_hidden {
+        plan.names_of(path, Guard::Hide)?.iter().for_each(|name| plan.add(name, Guard::Hide));
+    }
+    for (path, copy) in &protected.copied {
+        plan.names_of(path, Guard::Hide)?.iter().for_each(|name| plan.substitute(name, copy));
+    }
+    for place in protected.pipes.iter().flat_map(|pipe| layout.places_of(pipe)) {
+        let cover = plan.cover_at(place);
+        (cover.guard, cover.is_lasting) = (Some(Guard::Hide), cover.guard.is_some());
+    }
     // Or the next run would get as its home whatever folder the cell had linked there.
-    let to_home = declaration.policy.cell().home().map(|home| Trail::of(home).steps).unwrap_or_default();
-    to_home.iter().for_each(|step| plan.add(step, Guard::Anchor));
+    let to_home = policy.cell().home().map(|home| Trail::of(home).steps).unwrap_or_default();
+    to_home.iter().for_each(|step| plan.anchor(step));
     if account.shares_root_id() || (account.started_by_root && layout.covering("/etc".as_ref()).1.is_owners())
     {
         roots_own_files("/etc".as_ref()).iter().for_each(|path| plan.add(path, Guard::Hide));
-    }
-    if declaration.policy.cell().nested_sandbox() || !init::can_refuse_host_sockets() {
-        listening_sockets().iter().for_each(|path| plan.add(path, Guard::Hide));
     }
     Ok(plan.finish())
 }
@@ -58,13 +113,15 @@ pub(crate) fn guards(
 struct Plan<'a> {
     layout: &'a Layout,
     host: HostMounts,
-    guards: Guards,
+    anchors: BTreeSet<PathBuf>,
+    /// By path in the cell.
+    covers: BTreeMap<PathBuf, Cover>,
 }
 
 impl Plan<'_> {
     fn protect(&mut self, path: &Path, guard: Guard) -> Result<(), CellError> {
         let trail = Trail::of(path);
-        trail.steps.iter().for_each(|step| self.add(step, Guard::Anchor));
+        trail.steps.iter().for_each(|step| self.anchor(step));
         if !trail.exists {
             let why = "it does not exist, and the cell could create it";
             let unprotectable = CellError::Unprotectable { path: path.to_owned(), why };
@@ -77,6 +134,12 @@ impl Plan<'_> {
         if guard == Guard::Hide {
             self.refuse_sharing_within(&trail.end)?;
         }
+        self.names_of(&trail.end, guard)?.iter().for_each(|name| self.add(name, guard));
+        Ok(())
+    }
+
+    /// `path` and its hard links, as far as they matter for `guard`.
+    fn names_of(&self, path: &Path, guard: Guard) -> Result<BTreeSet<PathBuf>, CellError> {
         let reaches =
             |mount: &Mount| if guard == Guard::Hide { mount.is_owners() } else { mount.is_writable() };
         let trees = self
@@ -84,11 +147,9 @@ impl Plan<'_> {
             .mounts()
             .filter(|(_, mount)| reaches(mount))
             .filter_map(|(top, mount)| mount.source(top));
-        for name in hard_links(&trail.end, trees)? {
-            self.add(&name, guard);
-        }
-        self.add(&trail.end, guard);
-        Ok(())
+        let mut names = hard_links(path, trees)?;
+        names.insert(path.to_owned());
+        Ok(names)
     }
 
     fn refuse_sharing_within(&self, hidden: &Path) -> Result<(), CellError> {
@@ -102,46 +163,67 @@ impl Plan<'_> {
         }
     }
 
-    /// Guards the host's `path` wherever it appears in the cell.
-    fn add(&mut self, path: &Path, guard: Guard) {
+    /// Wherever the host's `path` appears in the cell.
+    fn places(&self, path: &Path, with_content: bool) -> Vec<PathBuf> {
         let mut names = self.host.other_paths_to(path);
-        if guard != Guard::Anchor {
+        if with_content {
             names.extend(self.host.mounts_from_within(path));
         }
         names.push(path.to_owned());
-        for place in names.iter().flat_map(|name| self.layout.places_of(name)) {
+        names.iter().flat_map(|name| self.layout.places_of(name)).collect()
+    }
+
+    fn anchor(&mut self, path: &Path) {
+        self.anchors.extend(self.places(path, false));
+    }
+
+    fn add(&mut self, path: &Path, guard: Guard) {
+        for place in self.places(path, true) {
             if guard == Guard::Hide || self.layout.covering(&place).1.is_writable() {
-                self.strengthen(place, guard);
+                let cover = self.cover_at(place);
+                cover.guard = cover.guard.max(Some(guard));
             }
         }
     }
 
-    fn strengthen(&mut self, place: PathBuf, guard: Guard) {
-        let held = self.guards.entry(place).or_insert(guard);
-        *held = guard.max(*held);
+    fn substitute(&mut self, path: &Path, copy: &Substitute) {
+        for place in self.places(path, false) {
+            let is_frozen = |above: &Path| self.covers.get(above).is_some_and(|cover| cover.guard.is_some());
+            let is_read_only =
+                !self.layout.covering(&place).1.is_writable() || place.ancestors().any(is_frozen);
+            let cover = self.cover_at(place);
+            (cover.copy, cover.guard) =
+                (Some(copy.clone()), cover.guard.max(is_read_only.then_some(Guard::Freeze)));
+        }
     }
 
-    fn finish(mut self) -> Guards {
-        let layout = self.layout;
-        let held = self.guards.keys().map(PathBuf::as_path).chain(layout.fixtures());
-        let names: BTreeSet<PathBuf> = held.flat_map(Path::ancestors).map(Path::to_owned).collect();
-        for name in names {
-            let mount = layout.covering(&name).1;
-            if mount.is_writable() || *mount == Mount::Scratch {
-                self.strengthen(name, Guard::Anchor);
-            }
+    fn cover_at(&mut self, place: PathBuf) -> &mut Cover {
+        let host = self.layout.owners_file_at(&place, false).unwrap_or(place.clone()).into();
+        let cover = Cover { host, place: place.as_path().into(), copy: None, guard: None, is_lasting: true };
+        self.covers.entry(place).or_insert(cover)
+    }
+
+    fn finish(self) -> Guards {
+        let Self { layout, anchors, covers, .. } = self;
+        let is_inside_hidden = |path: &Path| {
+            path.ancestors()
+                .skip(1)
+                .any(|above| covers.get(above).is_some_and(|it| it.guard == Some(Guard::Hide)))
+        };
+        let needs_anchor = |name: &&Path| {
+            let (top, mount) = layout.covering(name);
+            (mount.is_writable() || *mount == Mount::Scratch)
+                && top != *name
+                && !covers.contains_key(*name)
+                && !is_inside_hidden(name)
+        };
+        let lasting = covers.values().filter(|cover| cover.is_lasting).map(|cover| &*cover.place);
+        let held = anchors.iter().map(PathBuf::as_path).chain(lasting).chain(layout.fixtures());
+        let names: BTreeSet<&Path> = held.flat_map(Path::ancestors).collect();
+        Guards {
+            anchors: names.into_iter().filter(needs_anchor).map(Into::into).collect(),
+            covers: covers.values().filter(|cover| !is_inside_hidden(&cover.place)).cloned().collect(),
         }
-        let hidden: Vec<PathBuf> = self
-            .guards
-            .iter()
-            .filter(|(_, guard)| **guard == Guard::Hide)
-            .map(|(path, _)| path.clone())
-            .collect();
-        self.guards.retain(|path, guard| {
-            let is_mount_already = *guard == Guard::Anchor && layout.covering(path).0 == path;
-            !is_mount_already && !hidden.iter().any(|above| path != above && path.starts_with(above))
-        });
-        self.guards
     }
 }
 
@@ -159,12 +241,4 @@ fn roots_own_files(directory: &Path) -> Vec<PathBuf> {
         }
     }
     private
-}
-
-/// The socket files that the host's servers have bound by absolute path.
-fn listening_sockets() -> BTreeSet<PathBuf> {
-    let table = fs::read("/proc/net/unix").unwrap_or_default();
-    let path = |line: &str| Path::new(line.get(line.find(" /")? + 1..)?).canonicalize().ok();
-    let is_socket = |path: &PathBuf| path.metadata().is_ok_and(|file| file.file_type().is_socket());
-    String::from_utf8_lossy(&table).lines().filter_map(path).filter(is_socket).collect()
 }

@@ -12,8 +12,8 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::{READ_ONLY, Root, Trail, WRITABLE};
-use crate::CellError;
+use super::{READ_ONLY, Root, Trail, WRITABLE, real_once_made};
+use crate::{CellError, obeyed};
 
 /// Shared read-only where they exist.
 const SYSTEM: &[&str] = &[
@@ -144,6 +144,9 @@ impl Layout {
             layout.share(&declared_trail("read", path)?, Mount::Read);
         }
         for path in settings.write() {
+            if layout.only_permits(path) {
+                continue;
+            }
             let trail = declared_trail("write", path)?;
             if settings.write_is_default()
                 && Some(&trail.end) == working_directory.as_ref()
@@ -166,6 +169,17 @@ impl Layout {
         layout.place_home(owners_home, home);
         layout.start = working_directory.filter(|path| layout.shows(path)).unwrap_or(layout.home.clone());
         Ok(layout)
+    }
+
+    /// An entry of `write` that names an obeyed file in a writable folder needs no mount, and need not exist.
+    fn only_permits(&self, path: &Path) -> bool {
+        let Some(real) = real_once_made(path).filter(|real| *self.covering(real).1 == Mount::Write) else {
+            return false;
+        };
+        let inner = real.strip_prefix(self.covering(&real).0).unwrap_or(&real);
+        real.is_file()
+            || obeyed::obeyed_part(inner).is_some()
+            || (inner.iter().any(|name| name == ".git") && !real.ends_with(".git"))
     }
 
     /// At the owner's path if that is free, because installed tools have it written into them.
@@ -259,13 +273,13 @@ impl Layout {
     }
 
     /// The mount that a path in the cell lies on.
-    pub(super) fn covering(&self, path: &Path) -> (&Path, &Mount) {
+    pub(crate) fn covering(&self, path: &Path) -> (&Path, &Mount) {
         let deepest = path.ancestors().find_map(|above| self.mounts.get_key_value(above));
         deepest.map_or((Path::new("/"), &Mount::Skeleton), |(top, mount)| (top, mount))
     }
 
     /// Every path in the cell at which the host's `path` appears.
-    pub(super) fn places_of(&self, path: &Path) -> Vec<PathBuf> {
+    pub(crate) fn places_of(&self, path: &Path) -> Vec<PathBuf> {
         let through = |(top, mount): (&Path, &Mount)| {
             let mut place = top.to_owned();
             place.extend(path.strip_prefix(mount.source(top)?).ok()?);

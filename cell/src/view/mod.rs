@@ -2,8 +2,6 @@
 
 mod aliases;
 mod files;
-mod git;
-mod git_config;
 mod guards;
 mod layout;
 mod root;
@@ -20,12 +18,11 @@ use cellgate_policy_lang::Policy;
 use rustix::mount::{MountAttrFlags, OpenTreeFlags};
 
 pub(crate) use self::files::{OwnFile, Placement, own_files};
-pub(crate) use self::git::GitSettings;
-pub(crate) use self::guards::{Guard, Guards, guards};
+pub(crate) use self::guards::{Cover, CoverState, Guard, Guards, Protected, Substitute, guards};
 pub(crate) use self::layout::{Layout, Mount};
 pub(crate) use self::root::Root;
 pub(crate) use self::tools::{rustup_home, search_path, share_tools};
-pub(crate) use self::trail::Trail;
+pub(crate) use self::trail::{Trail, real_once_made};
 pub(crate) use self::warnings::warnings;
 use crate::CellError;
 
@@ -55,8 +52,5 @@ pub(crate) fn copy_tree(path: &Path) -> io::Result<OwnedFd> {
 
 #[cfg(fuzzing)]
 pub(crate) fn parse_any(input: &[u8]) {
-    let text = String::from_utf8_lossy(input);
     aliases::HostMounts::parse(input);
-    git_config::entries(&text).for_each(drop);
-    assert!(files::identity_lines(&text).lines().all(|line| line.starts_with('\t')));
 }

@@ -68,6 +68,18 @@ impl Trail {
     }
 }
 
+/// The real path that `path` has, or would have once the missing folders on the way were made.
+pub(crate) fn real_once_made(path: &Path) -> Option<PathBuf> {
+    let trail = Trail::of(path);
+    let missing =
+        |above: &Path| Some(Trail::of(above).end.iter().chain(path.strip_prefix(above).ok()?).collect());
+    if trail.exists {
+        return Some(trail.end);
+    }
+    // The first name that cannot be followed may be a link that leads nowhere yet.
+    missing(path.ancestors().take_while(|above| !above.exists()).last()?)
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;

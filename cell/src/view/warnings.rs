@@ -4,26 +4,25 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use cellgate_policy_lang::{Policy, SecretSource, printable};
+use cellgate_policy_lang::{Policy, printable};
 
-use super::{GitSettings, Guard, Guards, Layout, Trail};
+use super::{Layout, Trail};
 use crate::account::Account;
 
+/// `declared` are the secrets, logs and policies that must be protected.
 pub(crate) fn warnings(
     policy: &Policy,
     layout: &Layout,
-    guards: &Guards,
-    git: &GitSettings,
+    declared: &[PathBuf],
     account: &Account,
 ) -> Vec<String> {
     let warnings = [
         roots_id(account),
         unshared_working_directory(layout),
-        policy.cell().nested_sandbox().then(|| replaceable_by_cell(layout, guards, git)).flatten(),
+        policy.cell().nested_sandbox().then(|| replaceable_by_cell(layout, declared)).flatten(),
         linked_worktree(layout),
     ];
-    let warnings = warnings.into_iter().flatten().chain(shared_secrets(policy, layout));
-    warnings.map(|warning| printable(&warning).into_owned()).collect()
+    warnings.into_iter().flatten().map(|warning| printable(&warning).into_owned()).collect()
 }
 
 fn roots_id(account: &Account) -> Option<String> {
@@ -46,30 +45,14 @@ fn unshared_working_directory(layout: &Layout) -> Option<String> {
 }
 
 /// A mount protects a name only from processes in whose mount namespace it is.
-fn replaceable_by_cell(layout: &Layout, guards: &Guards, git: &GitSettings) -> Option<String> {
-    let mut protected = guards.iter().filter(|(_, guard)| **guard != Guard::Anchor).map(|(path, _)| path);
-    // Nearly every project has git's settings, which are not the owner's to move.
-    let can_move = |path: &Path| !git.frozen.iter().any(|own| Trail::of(own).end == path);
-    let is_at_risk = |path: &&PathBuf| layout.is_writable(path) && (path.is_file() || path.is_dir());
-    let path = protected.find(|path| is_at_risk(path) && can_move(path))?.display();
+fn replaceable_by_cell(layout: &Layout, declared: &[PathBuf]) -> Option<String> {
+    let is_at_risk = |path: &PathBuf| layout.is_writable(path) && (path.is_file() || path.is_dir());
+    let path = declared.iter().map(|path| Trail::of(path).end).find(is_at_risk)?;
+    let path = path.display();
     Some(format!(
         "with `nested_sandbox` the cell can delete or replace {path}; keep policies, secrets and logs \
          outside its writable directories"
     ))
-}
-
-/// The kernel removes a mount when the host replaces the file beneath it.
-fn shared_secrets(policy: &Policy, layout: &Layout) -> impl Iterator<Item = String> {
-    policy.secrets().iter().filter_map(|secret| {
-        let SecretSource::File(path) = secret.source() else { return None };
-        (!layout.places_of(&Trail::of(path).end).is_empty()).then(|| {
-            format!(
-                "{} lies in a directory that the cell sees. It is hidden, but a new file in its place \
-                 would not be: do not replace it while the cell runs, or keep it elsewhere",
-                path.display()
-            )
-        })
-    })
 }
 
 /// A linked worktree has a file for `.git`, which says where the repository is.

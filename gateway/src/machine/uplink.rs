@@ -83,6 +83,9 @@ impl Uplink {
             name: cell.to_string(),
             command,
             policy,
+            with_placeholders: None,
+            placeholders: brief.variables.iter().map(|(_, placeholder)| placeholder.clone()).collect(),
+            state: state.to_owned(),
             variables: [trust.variables, brief.variables].concat(),
             withheld_variables: Vec::new(),
             hidden: vec![state.to_owned()],
@@ -96,7 +99,9 @@ impl Uplink {
     /// Call inside the runtime.
     pub(crate) fn follow(self: &Arc<Self>, cell: &Cell) {
         let outbox = Arc::clone(&self.outbox);
-        cell.record(move |activity| outbox.push_or_wait(Happening::Activity(activity)));
+        cell.record(move |activities| {
+            activities.into_iter().for_each(|it| outbox.push_or_wait(Happening::Activity(it)))
+        });
         let mut background = self.background.lock();
         background.spawn(Arc::clone(self).stay_connected(cell.identity()));
         background.spawn(Arc::clone(&self.outbox).deliver(self.connection.subscribe()));

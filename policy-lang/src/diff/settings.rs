@@ -28,8 +28,23 @@ pub(super) fn compare(old: &Policy, new: &Policy) -> Vec<Finding> {
     let mut findings: Vec<_> =
         after.difference(&before).map(|one| finding(one, Direction::Wider, "now")).collect();
     findings.extend(before.difference(&after).map(|one| finding(one, Direction::Narrower, "was")));
+    findings.extend(compare_hidden(old, new));
     findings.extend(compare_secrets(old, new));
     findings
+}
+
+/// Unlike any other entry of a list, one of `hide` takes something away.
+fn compare_hidden<'a>(old: &'a Policy, new: &'a Policy) -> impl Iterator<Item = Finding> + 'a {
+    [(old, new, Direction::Wider), (new, old, Direction::Narrower)].into_iter().flat_map(
+        |(hiding, showing, direction)| {
+            let shown = hiding.cell.hide.iter().filter(|pattern| !showing.cell.hide.contains(pattern));
+            shown.map(move |pattern| Finding {
+                topic: Topic::Settings,
+                direction,
+                text: format!("[cell] reading {pattern}, which `hide` forbids"),
+            })
+        },
+    )
 }
 
 fn compare_secrets(old: &Policy, new: &Policy) -> Vec<Finding> {
@@ -61,6 +76,8 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         read,
         write,
         write_is_default,
+        hide: _,
+        show,
         env,
         home,
         nested_sandbox,
@@ -88,6 +105,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     let lifts_guard = !write_is_default && write.iter().any(is_guarded);
     permissions.extend(lifts_guard.then(|| "[cell] write names the home or root directory".to_owned()));
     permissions.extend(policy.rules.asks_about_unmatched().then(|| "unmatched = \"ask\"".to_owned()));
+    permissions.extend(show.iter().map(|pattern| format!("[cell] show = {pattern}")));
     permissions.extend(env.iter().map(|name| format!("[cell] env = {name}")));
     permissions.extend(publish.iter().map(|port| format!("[cell] publish = {port}")));
     permissions.extend(publish_to_all_users.then(|| "[cell] publish_to_all_users = true".to_owned()));
@@ -108,8 +126,8 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     permissions.chain(others.into_iter().map(|text| Setting { text, is_permission: false })).collect()
 }
 
-fn unrecorded(Recording { arguments, changes, reads }: Recording) -> impl Iterator<Item = String> {
-    let kinds = [("arguments", arguments), ("changes", changes), ("reads", reads)];
+fn unrecorded(Recording { arguments, changes, writers, reads }: Recording) -> impl Iterator<Item = String> {
+    let kinds = [("arguments", arguments), ("changes", changes), ("writers", writers), ("reads", reads)];
     kinds.into_iter().filter(|(_, is_on)| !is_on).map(|(kind, _)| format!("[cell] record_{kind} = false"))
 }
 

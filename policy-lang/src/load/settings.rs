@@ -12,7 +12,7 @@ use super::document::{Report, Table, Value};
 use super::draft::items;
 use super::{paths, words};
 use crate::diagnostic::Mistake;
-use crate::pattern::{HostPattern, PortRange, parse_network};
+use crate::pattern::{FilePattern, HostPattern, PortRange, parse_network};
 use crate::secret::read::duration;
 use crate::source::Place;
 use crate::{CellLimits, CellSettings, Origin, ParentProxy, Recording, Secret, Selector, UpstreamSettings};
@@ -31,6 +31,8 @@ pub(super) struct CellDraft {
     read: Vec<PathBuf>,
     write: Option<Vec<PathBuf>>,
     writes_to_dot: bool,
+    hide: Vec<FilePattern>,
+    show: Vec<FilePattern>,
     env: Vec<String>,
     home: Single<PathBuf>,
     nested_sandbox: Single<bool>,
@@ -46,6 +48,7 @@ pub(super) struct CellDraft {
     lifetime: Single<Duration>,
     record_arguments: Single<bool>,
     record_changes: Single<bool>,
+    record_writers: Single<bool>,
     record_reads: Single<bool>,
 }
 
@@ -75,6 +78,8 @@ impl CellDraft {
                 write.push(directory);
             }
         }
+        self.hide.extend(items(&mut table, "hide").filter_map(|item| item.parse(FilePattern::parse)));
+        self.show.extend(items(&mut table, "show").filter_map(|item| item.parse(FilePattern::parse)));
         self.env.extend(items(&mut table, "env").filter_map(|item| item.parse(words::variable_name)));
         self.publish
             .extend(items(&mut table, "publish").filter_map(|item| item.parse_number(published)).flatten());
@@ -90,6 +95,7 @@ impl CellDraft {
         self.read_limits(&mut table);
         set_once(&mut self.record_arguments, table.take("record_arguments"), Value::flag);
         set_once(&mut self.record_changes, table.take("record_changes"), Value::flag);
+        set_once(&mut self.record_writers, table.take("record_writers"), Value::flag);
         set_once(&mut self.record_reads, table.take("record_reads"), Value::flag);
         table.finish();
     }
@@ -122,6 +128,8 @@ impl CellDraft {
             read: distinct(self.read),
             write: distinct(write),
             write_is_default,
+            hide: self.hide,
+            show: self.show,
             env: distinct(self.env),
             home: value_of(self.home),
             nested_sandbox,
@@ -140,6 +148,7 @@ impl CellDraft {
             recording: Recording {
                 arguments: value_of(self.record_arguments).unwrap_or(false),
                 changes: value_of(self.record_changes).unwrap_or(true),
+                writers: value_of(self.record_writers).unwrap_or(false),
                 reads: value_of(self.record_reads).unwrap_or(false),
             },
         }

@@ -1,10 +1,12 @@
 //! The patterns that rules are made of.
 
+mod file;
 mod host;
 mod path;
 mod port;
 mod wildcard;
 
+pub(crate) use file::FilePattern;
 pub(crate) use host::{HostPattern, NamePattern, parents, parse_network};
 pub(crate) use path::PathPattern;
 pub(crate) use port::PortRange;

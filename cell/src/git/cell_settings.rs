@@ -1,0 +1,228 @@
+//! The git settings that a cell gets: the owner's, less credentials and the programs of the owner's desk.
+//!
+//! Conditional includes are kept as they are, so the cell's git decides them as the owner's would, in
+//! every repository.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use bstr::{ByteSlice, ByteVec};
+
+use super::config::{SettingsFile, in_own_folder};
+use super::{OwnerSettings, Setting, to_text};
+use crate::masking::{Format, Masker};
+
+const FOLDER: &str = "/run/cellgate/git";
+/// Those that give git an identity.
+pub(crate) const PASSED_VARIABLES: &[&str] =
+    &["EMAIL", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_NAME", "GIT_COMMITTER_EMAIL", "GIT_COMMITTER_NAME"];
+
+/// Stands in for gpg and ssh-keygen, so that a commit that should be signed fails, and says why.
+const NO_SIGNER: &str = "#!/bin/sh
+echo 'cellgate: your git settings ask for a signature, and the cell holds no key. To commit unsigned, add \
+--no-gpg-sign; afterwards you can sign outside the cell, with: git rebase --force-rebase --gpg-sign BASE' >&2
+exit 1
+";
+/// Gives git the version that it has already, so that it never stores the masked one.
+const CLEAN_FILTER: &str = "git cat-file blob :%f 2>/dev/null || \
+    { echo cellgate: %f is masked in this cell, and cannot be committed from it >&2; exit 1; }";
+
+/// A file that the cell sees masked, or cannot read.
+pub(crate) struct MaskedFile {
+    /// From the top of its work tree or, outside any, of its shared folder.
+    pub(crate) relative: PathBuf,
+    pub(crate) is_tracked: bool,
+    pub(crate) is_in_repository: bool,
+}
+
+impl MaskedFile {
+    /// The line for an attributes file. Of several such files, `info/attributes` has the last word.
+    pub(crate) fn attribute(&self) -> Vec<u8> {
+        let quoted = self.pattern().replace("\\", "\\\\").replace("\"", "\\\"");
+        [b"\n\"", &*quoted, b"\" filter=cellgate\n"].concat()
+    }
+
+    fn pattern(&self) -> Vec<u8> {
+        let escaped = |&byte: &u8| match byte {
+            b'\n' | b'\r' => vec![b'?'],
+            b'\\' | b'*' | b'?' | b'[' | b' ' => vec![b'\\', byte],
+            _ => vec![byte],
+        };
+        [b'/'].into_iter().chain(self.relative.as_os_str().as_bytes().iter().flat_map(escaped)).collect()
+    }
+}
+
+pub(crate) struct CellSettings<'a> {
+    masker: &'a Masker,
+    /// Added to every ignore file, and to every attributes file.
+    ignored: Vec<u8>,
+    attributes: Vec<u8>,
+    /// Read-only, under [`FOLDER`].
+    pub(crate) files: Vec<(PathBuf, Vec<u8>)>,
+    /// For `~/.gitconfig`, where programs other than git look too.
+    pub(crate) text: Vec<u8>,
+}
+
+impl<'a> CellSettings<'a> {
+    /// It holds [`Self::text`], and takes the place of the system's file, which may name a helper.
+    pub(crate) const SYSTEM_FILE: &'static str = "/run/cellgate/git/config";
+
+    pub(crate) fn new(owner: &OwnerSettings, masked: &[MaskedFile], masker: &'a Masker) -> Self {
+        let untracked = masked.iter().filter(|file| !file.is_tracked);
+        let loose = masked.iter().filter(|file| !file.is_in_repository);
+        let mut cell = Self {
+            masker,
+            ignored: untracked.flat_map(|file| [b"\n", &*file.pattern(), b"\n"].concat()).collect(),
+            attributes: loose.flat_map(MaskedFile::attribute).collect(),
+            files: Vec::new(),
+            text: Vec::new(),
+        };
+        let mut settings = Vec::new();
+        for (name, default) in [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")] {
+            let path = in_own_folder(default).unwrap_or_default();
+            let setting = Setting::new(name, Some(path.as_os_str().as_bytes()));
+            settings
+                .extend(setting.and_then(|it| cell.with_copy(&it)).filter(|_| cell.has_content_in_last()));
+        }
+        for top in owner.files.iter().filter(|file| owner.tops.contains(&file.path)) {
+            settings.extend(cell.translate(top, &owner.files, 0));
+        }
+        let from_variables = SettingsFile { path: "/".into(), settings: owner.from_variables.clone() };
+        settings.extend(cell.translate(&from_variables, &owner.files, 0));
+        settings.extend(cell.guards(masked));
+        cell.text = to_text(&settings);
+        cell.files.push((Self::SYSTEM_FILE.into(), cell.text.clone()));
+        cell
+    }
+
+    /// Makes git say why it cannot sign. A repository's own settings can ask for a signature too.
+    pub(crate) fn explain_signing(&mut self) {
+        let program = Path::new(FOLDER).join("no-signer");
+        let names = ["gpg.program", "gpg.ssh.program", "gpg.x509.program"];
+        let settings = names.map(|name| Setting::new(name, Some(program.as_os_str().as_bytes())));
+        self.text.extend(to_text(settings.iter().flatten()));
+        self.files.extend([(program, NO_SIGNER.into()), (Self::SYSTEM_FILE.into(), self.text.clone())]);
+    }
+
+    /// The cell's version of a file that a repository's own settings include.
+    pub(crate) fn text_of(&mut self, file: &SettingsFile, all: &[SettingsFile]) -> Vec<u8> {
+        to_text(&self.translate(file, all, 0))
+    }
+
+    fn translate(&mut self, file: &SettingsFile, all: &[SettingsFile], depth: usize) -> Vec<Setting> {
+        const MAX_DEPTH: usize = 10;
+        const MAX_FILES: usize = 256;
+        let mut settings = Vec::new();
+        for setting in &file.settings {
+            let Some(path) = setting.included(&file.path) else {
+                settings.extend(self.passed(setting));
+                continue;
+            };
+            let has_room = depth < MAX_DEPTH && self.files.len() < MAX_FILES;
+            let Some(included) = all.iter().find(|file| file.path == path).filter(|_| has_room) else {
+                continue;
+            };
+            let inner = self.translate(included, all, depth + 1);
+            match &setting.subsection {
+                None => settings.extend(inner),
+                Some(condition) => settings.push(Setting {
+                    subsection: Some(absolute(condition, &file.path).into()),
+                    ..self.naming(setting, to_text(&inner))
+                }),
+            }
+        }
+        settings
+    }
+
+    fn passed(&mut self, setting: &Setting) -> Option<Setting> {
+        match setting.name() {
+            ("core", "excludesfile" | "attributesfile") | ("commit", "template") | ("mailmap", "file") => {
+                return self.with_copy(setting);
+            }
+            // Programs of the owner's desk, and ways to log in.
+            ("core", "askpass" | "editor" | "fsmonitor" | "gitproxy" | "pager" | "sshcommand")
+            | ("diff", "external" | "tool" | "guitool")
+            | ("merge", "tool" | "guitool")
+            | ("init", "templatedir")
+            | ("gpg", "program" | "defaultkeycommand") => return None,
+            ("lfs", _) if setting.subsection.is_some() => return None,
+            // A cell has no SSH key, so a remote that works over HTTPS must stay there.
+            ("url", _) if is_ssh(setting.subsection.as_ref()?) => return None,
+            (
+                "add" | "advice" | "alias" | "am" | "apply" | "author" | "blame" | "branch" | "checkout"
+                | "clean" | "clone" | "color" | "column" | "commit" | "committer" | "core" | "diff"
+                | "extensions" | "feature" | "fetch" | "filter" | "format" | "gc" | "gpg" | "grep" | "i18n"
+                | "index" | "init" | "lfs" | "log" | "merge" | "notes" | "pack" | "pretty" | "protocol"
+                | "pull" | "push" | "rebase" | "remote" | "rerere" | "revert" | "safe" | "stash" | "status"
+                | "submodule" | "tag" | "trailer" | "transfer" | "url" | "user" | "versionsort" | "worktree",
+                _,
+            ) => {}
+            _ => return None,
+        }
+        let masked = |text: &bstr::BString| {
+            self.masker.mask(Format::GitSettings, text).map_or(text.clone(), Into::into)
+        };
+        let is_identity = matches!(setting.name(), ("user" | "author" | "committer", _) | ("core", _));
+        let value = if is_identity { setting.value.clone() } else { setting.value.as_ref().map(masked) };
+        Some(Setting { subsection: setting.subsection.as_ref().map(masked), value, ..setting.clone() })
+    }
+
+    /// A setting that names one of the owner's files, which the cell does not see, gets a copy of it.
+    fn with_copy(&mut self, setting: &Setting) -> Option<Setting> {
+        let path = setting.path();
+        if path.is_relative() && !setting.text().is_empty() {
+            return Some(setting.clone());
+        }
+        let mut content = path.is_file().then(|| fs::read(&path).ok()).flatten().unwrap_or_default();
+        match setting.key.as_str() {
+            "excludesfile" => content.push_str(&self.ignored),
+            "attributesfile" => content.push_str(&self.attributes),
+            _ => {}
+        }
+        Some(self.naming(setting, self.masker.declared(&content).unwrap_or(content)))
+    }
+
+    fn has_content_in_last(&self) -> bool {
+        self.files.last().is_some_and(|(_, content)| !content.is_empty())
+    }
+
+    fn naming(&mut self, setting: &Setting, content: Vec<u8>) -> Setting {
+        let path = format!("{FOLDER}/{}-{}", setting.section, self.files.len());
+        self.files.push((path.clone().into(), content));
+        Setting { value: Some(path.into()), ..setting.clone() }
+    }
+
+    fn guards(&self, masked: &[MaskedFile]) -> impl Iterator<Item = Setting> + use<> {
+        let filter = [
+            ("filter.cellgate.clean", CLEAN_FILTER),
+            ("filter.cellgate.smudge", "cat"),
+            ("filter.cellgate.required", "true"),
+        ];
+        // A masked copy has its original's size and time, and another inode.
+        let stat = [("core.checkstat", "minimal"), ("core.trustctime", "false")];
+        let filter = (!masked.is_empty()).then_some(filter).into_iter().flatten();
+        let stat = masked.iter().any(|file| file.is_tracked).then_some(stat).into_iter().flatten();
+        filter.chain(stat).filter_map(|(name, value)| Setting::new(name, Some(value.as_bytes())))
+    }
+}
+
+/// A `gitdir:` condition can start from the home or from its own file, and both lie elsewhere in a cell.
+fn absolute(condition: &[u8], file: &Path) -> Vec<u8> {
+    let rebased = || {
+        let (kind, pattern) =
+            condition.split_once_str(":").filter(|(kind, _)| kind.starts_with(b"gitdir"))?;
+        let (base, rest) = match pattern.split_once_str("/")? {
+            (b"~", rest) => (env::home_dir()?.canonicalize().ok()?, rest),
+            (b".", rest) => (file.canonicalize().ok()?.parent()?.to_owned(), rest),
+            _ => return None,
+        };
+        Some([kind, b":", base.join(OsStr::from_bytes(rest)).as_os_str().as_bytes()].concat())
+    };
+    rebased().unwrap_or(condition.to_vec())
+}
+
+fn is_ssh(url: &[u8]) -> bool {
+    url.split_once_str("://").map_or(url.contains(&b':'), |(scheme, _)| scheme.contains_str("ssh"))
+}
