@@ -66,6 +66,33 @@ async fn streams_may_be_pipes_files_or_nothing(mut lab: Lab) {
     }
 }
 
+async fn a_stream_that_fails_is_an_error_and_a_reader_that_leaves_is_not(mut lab: Lab) {
+    for owner in [Owner::Nobody, Owner::Root] {
+        lab.owner = owner;
+        for (script, status, message) in [
+            ("run echo result > /dev/full", 125, "cannot write standard output: No space left on device"),
+            ("run yes > /dev/full", 125, "cannot write standard output"),
+            ("run sh -c 'echo result; exit 3' > /dev/full", 3, "cannot write standard output"),
+            ("run sh -c 'echo warning >&2' 2> /dev/full", 125, ""),
+            ("run cat < /", 125, "cannot read standard input: Is a directory"),
+            ("run true > /dev/full 0> /dev/null", 0, ""),
+        ] {
+            let run = outside(&lab, script);
+            assert!(run.code == Some(status) && run.stderr.contains(message), "{script}: {run:?}");
+        }
+        for command in ["yes", "sh -c 'echo y; until [ -e left ]; do sleep 0.01; done; sleep 0.5; echo more'"]
+        {
+            let run = outside(
+                &lab,
+                &format!(
+                    "{{ run {command}; echo $? >&2; }} | {{ head -n 1; exec <&-; touch left; }}; rm left"
+                ),
+            );
+            assert_eq!((run.stdout.as_str(), run.stderr.as_str()), ("y\n", "141\n"), "{command}");
+        }
+    }
+}
+
 async fn streams_may_be_a_unix_socket(lab: Lab) {
     let (mut ours, theirs) = UnixStream::pair().unwrap();
     let [input, output] = [theirs.try_clone().unwrap(), theirs].map(OwnedFd::from);
@@ -139,6 +166,7 @@ async fn nothing_outlives_run(mut lab: Lab) {
 cellgate_lab::tests![
     run_exits_as_its_command_did,
     streams_may_be_pipes_files_or_nothing,
+    a_stream_that_fails_is_an_error_and_a_reader_that_leaves_is_not,
     streams_may_be_a_unix_socket,
     input_that_the_command_leaves_is_left_for_the_next,
     no_descriptor_of_the_owners_enters_the_cell,

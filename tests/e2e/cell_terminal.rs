@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Child;
 
-use cellgate_lab::Lab;
+use cellgate_lab::{Lab, Owner};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
@@ -137,7 +137,40 @@ async fn a_background_job_leaves_the_keyboard_alone(lab: Lab) {
     assert!(person.types("keys\n").sees(PROMPT).contains("got-keys"));
 }
 
+/// The test plays the terminal.
+fn the_clipboard_can_be_set_and_not_read(lab: &Lab) {
+    lab.write("work/ask", r"printf '\033]5'; sleep 0.1; printf '2;c;?\a'");
+    lab.write("work/listen", r#"echo ready >&2; read -r reply; echo "got $reply." | tr -d '\033\a' >&2"#);
+    let mut person = Person::at_shell(lab);
+    for stream in ["", ">&2", ">/dev/tty"] {
+        assert_eq!(person.asks(&format!("{RUN} sh -c 'sh ask {stream}'")), "\x1b]529999;c;?\x07");
+    }
+    assert_eq!(
+        person.asks(&format!(r"{RUN} printf '\033]52;c;aGk=\a\033]11;?\a'")),
+        "\x1b]52;c;aGk=\x07\x1b]11;?\x07"
+    );
+
+    // A pipe is left alone, so here the terminal is asked, and answers.
+    assert_eq!(person.asks(&format!("{RUN} sh ask | cat")), "\x1b]52;c;?\x07");
+    for after in ["", "| cat"] {
+        person.types(&format!("{RUN} sh listen {after}\n")).sees("ready\r");
+        let drawn = person.types("\x1b]52;c;c2Vj").types("cmV0\x07\x1b]11;rgb:1/2/3\x07\n").sees(PROMPT);
+        assert!(drawn.contains("got ]52;c;]11;rgb:1/2/3."), "{drawn:?}");
+    }
+}
+
+async fn a_users_cell_cannot_read_the_clipboard(lab: Lab) {
+    the_clipboard_can_be_set_and_not_read(&lab);
+}
+
+async fn roots_cell_cannot_read_the_clipboard(mut lab: Lab) {
+    lab.owner = Owner::Root;
+    the_clipboard_can_be_set_and_not_read(&lab);
+}
+
 cellgate_lab::tests![
+    a_users_cell_cannot_read_the_clipboard,
+    roots_cell_cannot_read_the_clipboard,
     a_shell_in_the_cell_has_job_control,
     ctrl_z_and_ctrl_c_act_on_the_command_and_restore_the_terminal,
     a_resize_reaches_the_command,

@@ -1,5 +1,6 @@
 //! Follows the running command from outside: its streams, its terminal and the owner's signals.
 
+mod clipboard;
 mod relay;
 mod streams;
 mod terminal;
@@ -25,6 +26,9 @@ const HANDLED: [i32; 9] = [SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, S
 
 const ENDING: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 const PATIENCE: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+
+/// As for cellgate's other failures.
+const LOST_STREAM: u8 = 125;
 
 /// How a cell's command ended.
 #[derive(Clone, Debug)]
@@ -54,6 +58,15 @@ impl Exit {
             Some(self.failure.take().map_or(remark.to_string(), |first| format!("{first}; {remark}")));
     }
 
+    /// The command's own failure stands, unless it is only the broken pipe by which it learnt of the loss.
+    fn with_loss(mut self, loss: &str) -> Self {
+        if self.code == 0 || i32::from(self.code) == 128 + libc::SIGPIPE {
+            self.code = LOST_STREAM;
+        }
+        self.remark(loss);
+        self
+    }
+
     fn killed() -> Self {
         Self { code: 128 + 9, failure: None }
     }
@@ -70,8 +83,8 @@ pub(crate) fn run(channel: &Channel, streams: Streams, end_cell: impl FnOnce()) 
     };
     let exit = session.follow().or_else(killed_or);
     end_cell();
-    session.finish();
-    exit
+    let loss = session.finish();
+    exit.map(|exit| loss.iter().fold(exit, |exit, loss| exit.with_loss(loss)))
 }
 
 /// The channel closes without a report only if pid 1 was killed.
@@ -175,9 +188,10 @@ impl<'a> Session<'a> {
     }
 
     /// Waits for the last output to be read, but not for long once the owner has asked for an end.
-    fn finish(mut self) {
+    /// Says what was lost, if anything was.
+    fn finish(mut self) -> Option<String> {
         drop(self.terminal);
-        let done = self.relays.finish();
+        let (done, loss) = self.relays.finish();
         loop {
             self.end_requested |= self.signals.pending().any(|signal| ENDING.contains(&signal));
             let mut sources =
@@ -186,7 +200,7 @@ impl<'a> Session<'a> {
             let ready = rustix::io::retry_on_intr(|| rustix::event::poll(&mut sources, patience));
             let [done, _] = sources;
             if ready.unwrap_or(0) == 0 || !done.revents().is_empty() {
-                return;
+                return loss.get().cloned();
             }
         }
     }

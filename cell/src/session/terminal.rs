@@ -12,6 +12,7 @@ use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions::Now, QueueSelector, SpecialCodeIndex, Termios};
 
 use super::Streams;
+use super::clipboard::{Queries, Replies};
 use super::relay::write_all;
 
 const LINE_MODES: LocalModes = LocalModes::ECHO.union(LocalModes::ICANON);
@@ -25,6 +26,8 @@ pub(super) struct Terminal {
     streams: Streams,
     /// Keys that the cell's terminal has had no room for yet.
     typed: Vec<u8>,
+    queries: Queries,
+    replies: Replies,
     initial_modes: LocalModes,
     interactive: bool,
     /// The owner's settings, while their terminal is raw.
@@ -56,6 +59,8 @@ impl Terminal {
             screen,
             streams,
             typed: Vec::new(),
+            queries: Queries::default(),
+            replies: Replies::default(),
             initial_modes,
             interactive,
             saved: None,
@@ -105,6 +110,7 @@ impl Terminal {
     pub(super) fn release(&mut self) {
         // Bounded, because a stopped command's other processes may go on drawing.
         let _ = (0..64).all(|_| self.draw());
+        let _ = write_all(self.screen, &self.queries.finish());
         if let Some(saved) = self.saved.take() {
             let _ = termios::tcsetattr(self.screen, Now, &saved);
             // The terminal's answers to the cell's queries must not reach the owner's shell.
@@ -161,7 +167,9 @@ impl Terminal {
                 self.become_interactive();
                 self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]);
             }
-            (Ok(length), Ok(_)) => self.typed.extend(keys.iter().take(length)),
+            (Ok(length), Ok(_)) => {
+                self.typed.extend(keys.iter().take(length).filter(|&&key| self.replies.admits(key)))
+            }
             (Err(rustix::io::Errno::INTR | rustix::io::Errno::AGAIN), _) => {}
             // The terminal has hung up.
             _ => self.keyboard = None,
@@ -169,10 +177,10 @@ impl Terminal {
     }
 
     /// Whether there was anything to draw. A screen that has gone away loses it.
-    fn draw(&self) -> bool {
+    fn draw(&mut self) -> bool {
         let mut drawn = [0; 16384];
         let length = rustix::io::read(&self.cells, &mut drawn).unwrap_or(0);
-        let _ = write_all(self.screen, drawn.get(..length).unwrap_or_default());
+        let _ = write_all(self.screen, &self.queries.filter(drawn.get(..length).unwrap_or_default()));
         length > 0
     }
 }
