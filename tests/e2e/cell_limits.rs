@@ -93,6 +93,26 @@ async fn processes_are_limited(mut lab: Lab) {
     }
 }
 
+async fn by_default_processes_are_limited_and_nothing_is_said(mut lab: Lab) {
+    let limits = "ulimit -Hu; ulimit -d";
+    for owner in OWNERS {
+        lab.owner = owner;
+        let under = |own: u32, policy: &str| {
+            lab.policy(policy);
+            let script =
+                format!("ulimit -Su {own} && cellgate run --policy policy.toml -- bash -c '{limits}'");
+            let run = Finished::of(lab.command("bash").args(["-c", &script]));
+            assert_eq!(run.stderr, "");
+            run.ok()
+        };
+        assert_eq!(under(4000, ""), "3000\nunlimited\n");
+        assert!(bash(&lab, "", "ulimit -Hu").ok().trim().parse::<u32>().unwrap() <= 16_384);
+        if owner == Owner::Nobody {
+            assert_eq!(under(4000, "[cell]\nprocesses = 3500"), "3503\nunlimited\n");
+        }
+    }
+}
+
 async fn processors_are_limited(lab: Lab) {
     assert_eq!(bash(&lab, "cpus = 1", "taskset -p ffff $$ >/dev/null 2>&1; nproc").ok(), "1\n");
     assert_eq!(bash(&lab, "", "nproc").ok(), Finished::of(&mut lab.command("nproc")).ok());
@@ -130,6 +150,7 @@ cellgate_lab::tests![
     a_declared_program_cannot_be_overwritten_or_given_a_library,
     memory_is_limited,
     processes_are_limited,
+    by_default_processes_are_limited_and_nothing_is_said,
     processors_are_limited,
     scratch_space_is_limited,
     a_cell_ends_with_its_lifetime,

@@ -1,7 +1,8 @@
-//! How much a cell may use. A delegated cgroup holds the whole cell to its limits. What is left,
+//! How much a cell may use. A cgroup holds the whole cell to its limits. What is left,
 //! pid 1 sets on itself, for all that it starts.
 
 mod cgroup;
+mod place;
 
 use std::io;
 use std::time::Duration;
@@ -17,9 +18,25 @@ use crate::account::Account;
 /// Pid 1 has three threads at most, which the policy's number should not have to allow for.
 const OWN_THREADS: u64 = 3;
 
+/// The kernel's own limit, and so none.
+const MAX_PROCESSES: u64 = 1 << 22;
+/// With their threads. Half of the smallest usual `kernel.pid_max`.
+const USUAL_PROCESSES: u64 = 16_384;
+
+/// Leaves the owner a quarter of their own limit, so that they can still end the cell.
+fn default_processes() -> u64 {
+    getrlimit(Resource::Nproc).current.map_or(USUAL_PROCESSES, |own| USUAL_PROCESSES.min(own - own / 4))
+}
+
+/// Leaves the rest of the machine a fifth. Only a cgroup holds a cell to it: an rlimit would break sound programs.
+fn default_memory() -> u64 {
+    let machine = rustix::system::sysinfo();
+    machine.totalram.saturating_mul(machine.mem_unit.into()) / 5 * 4
+}
+
 /// Refuses a limit that would not hold, and says which one holds only in part.
 pub(crate) fn review(left: CellLimits, account: &Account) -> Result<Option<String>, CellError> {
-    if left.processes.is_some() && account.shares_root_id() {
+    if left.processes.is_some_and(|count| count < MAX_PROCESSES) && account.shares_root_id() {
         let why = "the cell has root's user id, which no process limit binds; start cellgate as another user";
         return Err(CellError::Unenforceable { key: "processes", why });
     }
@@ -32,7 +49,7 @@ pub(crate) fn review(left: CellLimits, account: &Account) -> Result<Option<Strin
 
 /// Applies to pid 1 the limits that no cgroup has taken.
 pub(crate) fn bind_self(left: CellLimits) -> io::Result<()> {
-    let processes = left.processes.map(|count| count + OWN_THREADS);
+    let processes = Some(left.processes.map_or_else(default_processes, |count| count + OWN_THREADS));
     for (resource, limit) in [(Resource::Data, left.memory), (Resource::Nproc, processes)] {
         if let Some(limit) = limit {
             let limit = Some(getrlimit(resource).maximum.map_or(limit, |held| held.min(limit)));

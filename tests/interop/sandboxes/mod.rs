@@ -1,9 +1,9 @@
 //! Sandboxes that others make: containers under runc, Podman and Docker, pods, and a virtual machine.
 
-mod cgroup;
 mod cni;
 mod docker;
 mod kubernetes;
+mod old_kernel;
 mod podman;
 mod qemu;
 mod runc;
@@ -29,10 +29,10 @@ const SERVICES: &str = "search.tools.svc.cluster.local collector.monitoring.svc.
 
 pub(crate) fn tests() -> Vec<Test> {
     let modules = [
-        cgroup::tests,
         cni::tests,
         docker::tests,
         kubernetes::tests,
+        old_kernel::tests,
         podman::tests,
         qemu::tests,
         runc::tests,

@@ -1,5 +1,5 @@
-//! Limits held by a delegated cgroup. The machine's own cgroups are not a test's to divide, so cellgate runs
-//! on Debian's kernel in QEMU, with no network.
+//! cellgate on Debian's kernel in QEMU, with no network. That kernel's Landlock knows nothing of sockets, and its
+//! cgroups, unlike this machine's, are a test's to divide.
 
 use cellgate_lab::{Lab, Owner};
 
@@ -14,19 +14,23 @@ const MODULES: &str = "libcrc32c nfnetlink nfnetlink_log nf_tables nf_log_syslog
 /// `pivot_root` cannot leave the kernel's first file system.
 const INIT: &str = "#!/bin/sh
 mkdir /new && mount -t tmpfs -o mode=755 none /new
-cp -a /bin /etc /lib* /scene /tools /new
+cp -a /bin /etc /lib* /scene /tools /usr /new
 for module in $(cat /modules/order); do insmod /modules/$module.ko; done
 exec switch_root /new /scene
 ";
 
-const SCENE: &str = r#"#!/bin/sh
-mkdir -p /dev /proc /sys /tmp /home/owner/work
+const SETUP: &str = r#"#!/bin/sh
+mkdir -p /dev /proc /sys /tmp /root /home/owner/work
 mount -t devtmpfs none /dev; mount -t proc none /proc; mount -t sysfs none /sys
 mount -t cgroup2 none /sys/fs/cgroup
 echo '+memory +pids +cpu' > /sys/fs/cgroup/cgroup.subtree_control
 echo owner:x:1000:1000::/home/owner:/bin/sh > /etc/passwd
 chown -R 1000:1000 /home/owner; cd /home/owner/work
+echo 'version = 1' > /etc/policy.toml
+as_owner() { HOME=/home/owner start-stop-daemon -S -c 1000:1000 -n none -a "$@"; }
+"#;
 
+const LIMITS: &str = r#"
 # As a service manager does: a cgroup that the owner may divide, with one process in it.
 delegated() {
     scope=/sys/fs/cgroup/$1; shift
@@ -47,27 +51,49 @@ limited large 'memory = "64 MiB"' "$(two_holding 48M)"
 limited few 'processes = 10' 'for n in 1 2 3 4 5 6 7 8 9; do sleep 600 & done'
 limited many 'processes = 10' 'for n in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 600 & done'
 limited slow 'cpus = 1' 'echo; until [ -e seen ]; do sleep 0.1; done' |
-    { read _; echo "cpu.max $(cat /sys/fs/cgroup/slow/cell-*/cpu.max)"; touch seen; cat; }
-echo "$(find /sys/fs/cgroup -name 'cell-*' | wc -l) cgroups left"
-poweroff -f
+    { read _; echo "cpu.max $(cat /sys/fs/cgroup/slow/cellgate-*/cpu.max)"; touch seen; cat; }
+
+# With no limit set: in a cgroup of its own, beside a shell's in the user's slice, and as root.
+echo 'version = 1' > /etc/policy.toml
+defaults() {
+    read _; cell=$(echo /sys/fs/cgroup/$2/cellgate-*)
+    share=$(( $(cat $cell/memory.max) / 1024 * 10 / $(awk '/MemTotal/ { print $2 }' /proc/meminfo) ))
+    [ $share -ge 7 -a $share -le 8 -a $(cat $cell/pids.max) -le 16387 -a $(cat $cell/pids.current) -gt 0 ] &&
+        echo "$1 has the defaults"
+    touch seen; cat; rm seen
+}
+waits='echo; until [ -e seen ]; do sleep 0.1; done'
+rm seen
+delegated plain run --policy /etc/policy.toml -- sh -c "$waits" | defaults service plain
+HOME=/root cellgate run --policy /etc/policy.toml -- sh -c "$waits" | defaults root .
+mkdir -p /sys/fs/cgroup/slice/terminal; echo '+memory +pids' > /sys/fs/cgroup/slice/cgroup.subtree_control
+chown -R 1000 /sys/fs/cgroup/slice; echo $$ > /sys/fs/cgroup/slice/terminal/cgroup.procs
+as_owner /bin/cellgate -- run --policy /etc/policy.toml -- sh -c "$waits" | defaults desktop slice
+echo "$(find /sys/fs/cgroup -name 'cellgate-*' -o -name supervisor | wc -l) cgroups left"
 "#;
 
-async fn a_delegated_cgroup_holds_the_whole_cell(mut lab: Lab) {
+/// What the guest prints while it runs `scene`. `furnish` adds to its files, in `rootfs`.
+fn console(mut lab: Lab, scene: &str, furnish: &str) -> String {
     lab.owner = Owner::Root;
     prepare(&lab);
     lab.write("work/rootfs/init", INIT);
-    lab.write("work/rootfs/scene", SCENE);
+    lab.write("work/rootfs/scene", format!("{SETUP}{scene}poweroff -f\n"));
+    lab.write("work/rootfs/etc/sockets.py", include_str!("../fixtures/unix_sockets.py"));
     lab.write("work/rootfs/modules/order", MODULES);
     let (cellgate, qemu) = (lab.path("bin/cellgate"), super::unpacked("qemu"));
     let furnish = format!(
         r#"strip -o rootfs/bin/cellgate {cellgate:?}
         cp -L --parents $(ldd {cellgate:?} | grep -o '/[^ ]*') rootfs
-        cp /etc/ssl/certs/ca-certificates.crt rootfs/etc/ssl/certs
-        for module in {MODULES}; do find {qemu:?} -name $module.ko -exec cp -t rootfs/modules {{}} +; done"#
+        sed '/END CERTIFICATE/q' /etc/ssl/certs/ca-certificates.crt > rootfs/etc/ssl/certs/ca-certificates.crt
+        for module in {MODULES}; do find {qemu:?} -name $module.ko -exec cp -t rootfs/modules {{}} +; done
+        {furnish}"#
     );
     sh(&lab, &furnish).ok();
+    sh(&lab, &boot("-m 768")).ok()
+}
 
-    let console = sh(&lab, &boot("-m 768")).ok();
+async fn a_cgroup_holds_the_whole_cell(lab: Lab) {
+    let console = console(lab, LIMITS, "");
 
     for expected in [
         "ok      limit memory",
@@ -78,6 +104,9 @@ async fn a_delegated_cgroup_holds_the_whole_cell(mut lab: Lab) {
         "can't fork",
         "cpu.max 100000 100000",
         "slow exited 0",
+        "service has the defaults",
+        "root has the defaults",
+        "desktop has the defaults",
         "\n0 cgroups left",
     ] {
         assert_eq!(console.matches(expected).count(), 1, "{expected:?} in:\n{console}");
@@ -85,4 +114,4 @@ async fn a_delegated_cgroup_holds_the_whole_cell(mut lab: Lab) {
     assert!(!console.contains("large exited 0") && !console.contains("many exited 0"), "{console}");
 }
 
-cellgate_lab::tests![a_delegated_cgroup_holds_the_whole_cell];
+cellgate_lab::tests![a_cgroup_holds_the_whole_cell];
