@@ -5,6 +5,7 @@
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod agents;
+mod autoload;
 mod cell;
 mod containment;
 mod credentials;
@@ -22,6 +23,7 @@ mod unix_sockets;
 
 fn main() -> std::process::ExitCode {
     let modules = [
+        autoload::tests(),
         cell::tests(),
         containment::tests(),
         agents::tests(),

@@ -16,11 +16,12 @@ use rustix::process::Pid;
 
 use super::thread::{Addresses, ImageKey, ProcessKey, Stat, Thread};
 use crate::Programs;
-use crate::programs::{Circumstances, Identified, Start};
+use crate::programs::{Autoloads, Circumstances, Identified, Start};
 use crate::view::Layout;
 
 /// Entries that are kept before those of ended programs are swept away.
 const FIRST_SWEEP: usize = 2048;
+const MAX_WATCHED: usize = 32;
 
 /// File times come from a clock that lags by up to this much.
 const CLOCK_TICK: Duration = Duration::from_millis(10);
@@ -43,6 +44,8 @@ pub(super) struct Images {
     /// Missed by the last sweep. A process that forks during one can be missed while alive.
     missed: HashSet<Addresses>,
     next_sweep: usize,
+    /// Scripts that have started since the last sweep. Each may hold some descriptors.
+    watched: usize,
     pub(super) first_process: Pid,
     init: ImageKey,
     started: SystemTime,
@@ -51,6 +54,8 @@ pub(super) struct Images {
 struct Image {
     identified: Arc<Identified>,
     circumstances: Circumstances,
+    /// Present while it is trusted as a script.
+    autoloads: Option<Autoloads>,
     /// It was judged under an earlier policy.
     is_stale: bool,
 }
@@ -68,6 +73,7 @@ impl Images {
             launching,
             missed,
             next_sweep: FIRST_SWEEP,
+            watched: 0,
             first_process,
             init,
             started,
@@ -118,6 +124,7 @@ impl Images {
         }
         self.launching.remove(&process);
         let program = Arc::clone(&started.identified.program);
+        self.watched += usize::from(started.autoloads.is_some());
         self.running.insert(key, started);
         Ok(Some(program))
     }
@@ -160,6 +167,10 @@ impl Images {
                 known.identified = renewed.map_or_else(|| Arc::clone(&known.identified), Arc::new);
                 known.is_stale = false;
             }
+            if let Some(why) = known.autoloads.as_ref().and_then(Autoloads::disturbance) {
+                known.identified = Arc::new(known.identified.with_script_doubted(&why));
+                (known.autoloads, known.circumstances) = (None, known.circumstances.without_script());
+            }
             return Ok(Arc::clone(&known.identified));
         }
         if key == self.init {
@@ -185,21 +196,31 @@ impl Images {
         doubt: Option<&'static str>,
     ) -> io::Result<Image> {
         let strings = |name| if at_start { thread.strings(name) } else { Ok(Vec::new()) };
+        let mut arguments = strings("cmdline")?.into_iter();
+        let name = arguments.next().unwrap_or_default();
         let start = Start {
             executable: thread.executable()?,
-            arguments: strings("cmdline")?.into_iter().skip(1).collect(),
+            arguments: arguments.collect(),
             environment: strings("environ")?,
             directory: thread.directory()?,
             open: &|path| thread.open(path).ok(),
             doubt,
         };
-        let identified = Arc::new(self.programs.judge(&start, &launcher, &self.layout));
-        let circumstances = Circumstances::of(start, &identified.program, launcher, &self.layout);
-        Ok(Image { identified, circumstances, is_stale: false })
+        let mut identified = self.programs.judge(&start, &launcher, &self.layout);
+        let watch = |script| {
+            Autoloads::watch(&start, &name, script, &thread.entry("root"), &self.layout, self.started)
+        };
+        let autoloads = identified.trusted_script().map(watch).transpose().unwrap_or_else(|why| {
+            identified = identified.with_script_doubted(&why);
+            None
+        });
+        let circumstances =
+            Circumstances::of(start, &identified.program, launcher, &self.layout, autoloads.is_some());
+        Ok(Image { identified: Arc::new(identified), circumstances, autoloads, is_stale: false })
     }
 
     fn sweep_if_due(&mut self) {
-        if self.running.len() + self.launching.len() < self.next_sweep {
+        if self.running.len() + self.launching.len() < self.next_sweep && self.watched < MAX_WATCHED {
             return;
         }
         if let Ok(alive) = self.addresses_in_use() {
@@ -208,6 +229,7 @@ impl Images {
             self.missed =
                 self.running.keys().map(|key| key.addresses).filter(|it| !alive.contains(it)).collect();
         }
+        self.watched = 0;
         self.launching.retain(|process, _| process.is_alive());
         self.next_sweep = self.running.len() + self.launching.len() + FIRST_SWEEP;
     }

@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use super::{Blueprint, borrowed};
 use crate::channel::{Channel, Order, Report};
 use crate::error::During;
-use crate::{CellError, Step, limits, network, sys};
+use crate::{CellError, Step, limits, network, programs, sys};
 
 pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -> Result<Report, CellError> {
     let (inside, outside) = blueprint.streams.open_in_cell().during(Step::Streams)?;
@@ -26,6 +26,11 @@ pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -
     signal_hook::low_level::pipe::register(libc::SIGCHLD, notifier).during(Step::Supervise)?;
 
     blueprint.limits.lifetime.map(limits::end_after).transpose().during(Step::Limits)?;
+
+    for folder in programs::HOME_FOLDERS {
+        // A home that will not take one must not stop the cell. Named scripts are watched either way.
+        std::fs::create_dir_all(blueprint.layout.home().join(folder)).ok();
+    }
 
     let mut words = blueprint.command.iter();
     let program = words.next().map_or(OsStr::new(""), |program| program);

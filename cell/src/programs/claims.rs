@@ -39,6 +39,10 @@ impl Claims {
         self
     }
 
+    pub(super) fn has(&self, selector: &Selector) -> bool {
+        self.0.contains_key(selector)
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

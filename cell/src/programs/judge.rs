@@ -34,6 +34,8 @@ pub(crate) struct Identified {
     pub(crate) program: Arc<Program>,
     /// For its helpers.
     is: Claims,
+    /// Those of `is` that do not depend on its script.
+    as_executable: Claims,
     /// For rules with `children`.
     descends: Claims,
 }
@@ -43,7 +45,30 @@ impl Identified {
     pub(crate) fn doubted(&self, why: &str) -> Self {
         let doubt = |claims: &Claims| claims.clone().checked(|| Some(why.to_owned()));
         let program = Program { tainted: Some(why.to_owned()), ..Program::clone(&self.program) };
-        Self { program: Arc::new(program), is: doubt(&self.is), descends: doubt(&self.descends) }
+        Self {
+            program: Arc::new(program),
+            is: doubt(&self.is),
+            as_executable: doubt(&self.as_executable),
+            descends: doubt(&self.descends),
+        }
+    }
+
+    /// Its script, if a rule would take it for more than its interpreter.
+    pub(crate) fn trusted_script(&self) -> Option<&Path> {
+        self.program
+            .script
+            .as_deref()
+            .filter(|_| self.is.selectors(false) != self.as_executable.selectors(false))
+    }
+
+    /// The same program, no longer trusted to be running only its script.
+    pub(crate) fn with_script_doubted(&self, why: &str) -> Self {
+        let is = self.is.clone().checked(|| Some(why.to_owned())).and(self.as_executable.clone());
+        let tainted = is.shared_taint();
+        let (matched, descends) =
+            (is.selectors(tainted.is_some()), self.descends.selectors(tainted.is_some()));
+        let program = Arc::new(Program { matched, descends, tainted, ..Program::clone(&self.program) });
+        Self { program, is, as_executable: self.as_executable.clone(), descends: self.descends.clone() }
     }
 
     /// The launchers of a program that this one starts.
@@ -63,10 +88,12 @@ impl Programs {
         let own_taint = start.doubt.map(str::to_owned);
         let own_taint = own_taint.or_else(|| taint::by_environment(&start.environment, None, layout));
 
-        let is = case
-            .executable_claims()
+        let as_executable = case.executable_claims();
+        let is = as_executable
+            .clone()
             .and(script.as_ref().map(|script| case.script_claims(script)).unwrap_or_default())
             .checked(|| own_taint.clone().or_else(|| case.changed(&start.executable)));
+        let as_executable = is.only(|selector| as_executable.has(selector));
         let descends = launcher.descends.clone().and(launcher.is.clone());
 
         // Tainted claims only explain a refusal, so they are left out where a sound one exists.
@@ -79,7 +106,7 @@ impl Programs {
             descends: descends.selectors(tainted.is_some()),
             tainted,
         };
-        Identified { program: Arc::new(program), is, descends }
+        Identified { program: Arc::new(program), is, as_executable, descends }
     }
 }
 

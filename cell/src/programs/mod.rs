@@ -2,6 +2,7 @@
 //!
 //! Everything is resolved once, before the cell starts, and remembered by device and inode.
 
+mod autoload;
 mod claims;
 mod elf;
 mod file;
@@ -19,6 +20,7 @@ use std::path::{Path, PathBuf};
 
 use cellgate_policy_lang::{Policy, Program, Selector, SelectorKind, printable};
 
+pub(crate) use self::autoload::{Autoloads, HOME_FOLDERS};
 pub(crate) use self::file::{FileId, OpenFile, is_executable};
 use self::file::{Found, Pin};
 use self::helpers::Helpers;

@@ -13,7 +13,7 @@ use cellgate_policy_lang::{Policy, Program, Selector, SelectorKind, printable};
 
 use super::file::Found;
 use super::script::{Interpreter, Language};
-use super::{Identified, OpenFile, Programs, Start, taint};
+use super::{Autoloads, Identified, OpenFile, Programs, Start, taint};
 use crate::view::{Layout, Trail};
 
 /// Enough for an interpreter's options and its script.
@@ -99,13 +99,23 @@ impl Circumstances {
         verdict: &Program,
         launcher: Arc<Identified>,
         layout: &Layout,
+        is_watched: bool,
     ) -> Self {
         let language = Language::of_interpreter(&start.executable.path);
         let has_fixed_script = verdict.script.as_ref().is_some_and(|script| !layout.is_changeable(script))
+            && (is_watched || !Autoloads::apply_to(&start.executable.path))
             && taint::by_environment(&start.environment, language, layout).is_none();
         let kept = start.arguments.into_iter().take(if has_fixed_script { ARGUMENTS_KEPT } else { 0 });
         let arguments = kept.take_while(|argument| argument.len() <= LONGEST_ARGUMENT).collect();
         Self { arguments, directory: start.directory, launcher }
+    }
+
+    pub(crate) fn without_script(&self) -> Self {
+        Self {
+            arguments: Vec::new(),
+            directory: self.directory.clone(),
+            launcher: Arc::clone(&self.launcher),
+        }
     }
 
     /// `None` if the earlier verdict stands. A taint is never lifted, and no claim is lost.

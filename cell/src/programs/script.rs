@@ -57,15 +57,20 @@ const LANGUAGES: &[Language] = &[
         names: &["ruby"],
         extensions: &["rb"],
         plain_options: &["-w"],
-        code_paths: &["RUBYLIB"],
+        code_paths: &["RUBYLIB", "GEM_HOME", "GEM_PATH", "RUBYGEMS_GEMDEPS", "XDG_DATA_HOME"],
         options: &["RUBYOPT"],
     },
 ];
 
 impl Language {
     pub(super) fn of_interpreter(path: &Path) -> Option<&'static Self> {
-        let name = path.file_name()?.to_str()?.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        let name = Self::plain_name(path)?;
         LANGUAGES.iter().find(|language| language.names.contains(&name))
+    }
+
+    /// Without any version number.
+    pub(super) fn plain_name(interpreter: &Path) -> Option<&str> {
+        Some(interpreter.file_name()?.to_str()?.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.'))
     }
 
     /// Where the script is among an interpreter's arguments, if only plain options precede it.

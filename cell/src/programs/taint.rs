@@ -53,7 +53,7 @@ pub(super) fn by_environment(
     })
 }
 
-fn could_be_planted(path: &Path, layout: &Layout) -> bool {
+pub(super) fn could_be_planted(path: &Path, layout: &Layout) -> bool {
     // The loader expands `$ORIGIN`, and bash runs `$(...)`. Lost bytes would make this another path.
     if !path.is_absolute() || path.to_string_lossy().contains(['$', '`', char::REPLACEMENT_CHARACTER]) {
         return true;
