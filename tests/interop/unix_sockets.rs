@@ -76,6 +76,10 @@ async fn the_cells_own_work(lab: Lab) {
     passes_everywhere(lab, "own");
 }
 
+async fn multiprocessing_tmux_and_gits_daemon_work(lab: Lab) {
+    passes_everywhere(lab, "programs");
+}
+
 async fn calls_block_time_out_and_are_interrupted_as_outside(lab: Lab) {
     passes_everywhere(lab, "blocking");
 }
@@ -108,6 +112,7 @@ async fn with_no_listener_and_no_landlock_there_are_no_named_sockets(lab: Lab) {
 cellgate_lab::tests![
     none_of_the_hosts_is_reached_whenever_it_was_made,
     the_cells_own_work,
+    multiprocessing_tmux_and_gits_daemon_work,
     calls_block_time_out_and_are_interrupted_as_outside,
     a_program_with_threads_is_still_identified,
     with_no_listener_and_no_landlock_there_are_no_named_sockets,

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use cellgate_lab::{Cell, Finished, Lab, allow};
+use cellgate_lab::{Cell, Finished, Lab, Owner, allow};
 use serde_json::{Value, json};
 
 const BUILDER: &str = include_str!("../../../audit/tests/samples/format-1/logs/builder.jsonl");
@@ -100,7 +100,27 @@ async fn a_collector_reads_both_encodings_and_its_copy_verifies(lab: Lab) {
     assert!(Finished::of(&mut lab.cellgate(&["log", "verify", "copy.jsonl"])).ok().contains("intact"));
 }
 
+/// The cell goes on until it sees its own log synced, in a trace of cellgate's system calls.
+async fn the_log_reaches_the_disk_while_the_cell_runs_and_when_it_ends(mut lab: Lab) {
+    lab.policy("[cell]\nrecord_changes = false");
+    for owner in [Owner::Nobody, Owner::Root] {
+        lab.owner = owner;
+        let mut traced = lab.command("strace");
+        traced.args("-f -b execve -y -e trace=write,fdatasync -o trace".split(' '));
+        traced.args("cellgate run --policy policy.toml --name traced -- timeout 60 sh -c".split(' '));
+        Finished::of(traced.arg("until grep -q 'fdatasync.*traced.jsonl' trace; do sleep 0.1; done")).ok();
+
+        let trace = fs::read_to_string(lab.path("work/trace")).unwrap();
+        let calls: Vec<_> = trace.lines().filter(|line| line.contains("traced.jsonl>")).collect();
+        let thread = |line: &str| line.split(' ').next().unwrap().to_owned();
+        let syncer = thread(calls.iter().find(|line| line.contains(" fdatasync(")).unwrap());
+        assert!(!calls.iter().any(|line| line.contains(" write(") && thread(line) == syncer), "{calls:#?}");
+        assert!(calls.last().unwrap().contains(" fdatasync("), "{calls:#?}");
+    }
+}
+
 cellgate_lab::tests![
+    the_log_reaches_the_disk_while_the_cell_runs_and_when_it_ends,
     the_report_works_in_a_browser,
     ocsf_events_are_valid,
     a_collector_reads_both_encodings_and_its_copy_verifies,
