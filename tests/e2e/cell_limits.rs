@@ -108,7 +108,7 @@ async fn by_default_processes_are_limited_and_nothing_is_said(mut lab: Lab) {
         assert_eq!(under(4000, ""), "3000\nunlimited\n");
         assert!(bash(&lab, "", "ulimit -Hu").ok().trim().parse::<u32>().unwrap() <= 16_384);
         if owner == Owner::Nobody {
-            assert_eq!(under(4000, "[cell]\nprocesses = 3500"), "3503\nunlimited\n");
+            assert_eq!(under(4000, "[cell]\nprocesses = 3500"), "3504\nunlimited\n");
         }
     }
 }

@@ -15,8 +15,8 @@ pub(crate) use self::cgroup::{Cgroup, Controller, DELEGATE};
 use crate::CellError;
 use crate::account::Account;
 
-/// Pid 1 has three threads at most, which the policy's number should not have to allow for.
-const OWN_THREADS: u64 = 3;
+/// Pid 1 has four threads at most, which the policy's number should not have to allow for.
+const OWN_THREADS: u64 = 4;
 
 /// The kernel's own limit, and so none.
 const MAX_PROCESSES: u64 = 1 << 22;
