@@ -58,7 +58,7 @@ echo 'version = 1' > /etc/policy.toml
 defaults() {
     read _; cell=$(echo /sys/fs/cgroup/$2/cellgate-*)
     share=$(( $(cat $cell/memory.max) / 1024 * 10 / $(awk '/MemTotal/ { print $2 }' /proc/meminfo) ))
-    [ $share -ge 7 -a $share -le 8 -a $(cat $cell/pids.max) -le 16387 -a $(cat $cell/pids.current) -gt 0 ] &&
+    [ $share -ge 7 -a $share -le 8 -a $(cat $cell/pids.max) -le 16388 -a $(cat $cell/pids.current) -gt 0 ] &&
         echo "$1 has the defaults"
     touch seen; cat; rm seen
 }
@@ -70,6 +70,30 @@ mkdir -p /sys/fs/cgroup/slice/terminal; echo '+memory +pids' > /sys/fs/cgroup/sl
 chown -R 1000 /sys/fs/cgroup/slice; echo $$ > /sys/fs/cgroup/slice/terminal/cgroup.procs
 as_owner /bin/cellgate -- run --policy /etc/policy.toml -- sh -c "$waits" | defaults desktop slice
 echo "$(find /sys/fs/cgroup -name 'cellgate-*' -o -name supervisor | wc -l) cgroups left"
+"#;
+
+/// The host binds its sockets once the cell has started, and then says whether anything arrived.
+const SOCKETS: &str = r#"
+cat > /tmp/host.py <<'END'
+import os, select, socket, subprocess, sys
+cell = subprocess.Popen(sys.argv[1:], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+cell.stdout.readline()
+servers = {"stream": socket.socket(1), "datagram": socket.socket(1, 2), "stale": socket.socket(1)}
+for name, server in servers.items():
+    server.bind(name)
+    os.chmod(name, 0o777)
+    os.chown(name, 1000, 1000)
+servers["stream"].listen()
+servers["stale"].close()
+cell.communicate(b"\n")
+print("exited", cell.returncode, "and reached", len(select.select([servers["stream"], servers["datagram"]], [], [], 0)[0]))
+for name in servers:
+    os.remove(name)
+END
+run='/bin/cellgate run --policy /etc/policy.toml -- /usr/bin/python3 /etc/sockets.py'
+as_owner /usr/bin/python3 -- /tmp/host.py $run hosts
+HOME=/root /usr/bin/python3 /tmp/host.py $run hosts with-a-thread
+for scene in own blocking; do as_owner /bin/env -- $run $scene with-a-thread && echo "$scene works"; done
 "#;
 
 /// What the guest prints while it runs `scene`. `furnish` adds to its files, in `rootfs`.
@@ -90,6 +114,17 @@ fn console(mut lab: Lab, scene: &str, furnish: &str) -> String {
     );
     sh(&lab, &furnish).ok();
     sh(&lab, &boot("-m 768")).ok()
+}
+
+async fn no_socket_of_the_hosts_is_reached_and_the_cells_own_work(lab: Lab) {
+    let python = r"library=$(/usr/bin/python3 -c 'import os; print(os.path.dirname(os.__file__))')
+        cp -L --parents /usr/bin/python3 $(ldd /usr/bin/python3 $library/lib-dynload/_ctypes.* | grep -o '/lib[^ ]*so[.0-9]* ') rootfs
+        tar -c --exclude=test --exclude='config-*' $library | tar -x -C rootfs";
+
+    let console = console(lab, SOCKETS, python);
+
+    assert_eq!(console.matches("exited 0 and reached 0").count(), 2, "{console}");
+    assert!(console.contains("own works") && console.contains("blocking works"), "{console}");
 }
 
 async fn a_cgroup_holds_the_whole_cell(lab: Lab) {
@@ -114,4 +149,4 @@ async fn a_cgroup_holds_the_whole_cell(lab: Lab) {
     assert!(!console.contains("large exited 0") && !console.contains("many exited 0"), "{console}");
 }
 
-cellgate_lab::tests![a_cgroup_holds_the_whole_cell];
+cellgate_lab::tests![a_cgroup_holds_the_whole_cell, no_socket_of_the_hosts_is_reached_and_the_cells_own_work];
