@@ -11,8 +11,8 @@ pub(crate) fn is_asked() -> bool {
 pub(crate) fn run() -> ExitCode {
     let mut configuration = Vec::new();
     // One that is cut short is not valid JSON, and is refused as such.
-    io::stdin().read_to_end(&mut configuration).unwrap_or_default();
-    let answer = cellgate_gateway::answer_cni(&configuration);
+    io::stdin().read_to_end(&mut configuration).ok();
+    let answer = cellgate_engines::answer_cni(&configuration);
     let (Ok(json) | Err(json)) = &answer;
     let printed = write!(io::stdout(), "{json}").and_then(|()| io::stdout().flush());
     if answer.is_ok() && printed.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }

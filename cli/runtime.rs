@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use cellgate_gateway::{Runtime, RuntimeOptions, SandboxError};
+use cellgate_engines::{EngineError, OciRuntime, RuntimeOptions};
 
 /// Engines take a runtime's path and no more, so a link of this name stands for `cellgate runtime --`.
 const LINK: &str = "cellgate-runtime";
@@ -43,7 +43,7 @@ pub(crate) fn command_line() -> Vec<OsString> {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
-    obey(args).map_or_else(
+    execute(args).map_or_else(
         |error| {
             crate::output::say(error);
             ExitCode::FAILURE
@@ -52,16 +52,16 @@ pub(crate) fn run(args: Args) -> ExitCode {
     )
 }
 
-fn obey(args: Args) -> Result<u8, SandboxError> {
+fn execute(args: Args) -> Result<u8, EngineError> {
     if let Some(socket) = args.announce {
         let mut state = Vec::new();
         // A state that is cut short is not valid JSON, and is refused as such.
-        io::stdin().read_to_end(&mut state).unwrap_or_default();
-        return Runtime::announce(&socket, &state).map(|()| 0);
+        io::stdin().read_to_end(&mut state).ok();
+        return OciRuntime::announce(&socket, &state).map(|()| 0);
     }
     let mut options = RuntimeOptions::new(args.policies);
     (options.policy, options.kubernetes, options.runc) = (args.policy, args.kubernetes, args.runc);
-    let runtime = Runtime::new(options)?;
+    let runtime = OciRuntime::new(options)?;
     match args.release {
         Some(id) => runtime.release(&id).map(|()| 0),
         None => runtime.run(&args.words),

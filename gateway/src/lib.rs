@@ -23,11 +23,10 @@ mod port;
 mod publish;
 mod record;
 mod run;
-mod sandbox;
 mod serve;
 mod source;
 mod state;
-mod stored;
+pub mod stored;
 mod threads;
 mod trajectory;
 mod unseen;
@@ -37,6 +36,7 @@ pub use control::{
     CellState, CellStatus, Control, JoinRequest, Kit, MachineState, MachineStatus, Question, Reloaded, Status,
 };
 pub use error::GatewayError;
+pub use history::end_write_periods;
 pub use machine::{Pairing, pair};
 pub use name::CellName;
 pub use notify::Asking;
@@ -44,7 +44,6 @@ pub use pairing::PairingUrl;
 pub use policy_source::PolicySource;
 pub use record::ship_logs;
 pub use run::{Report, Run, RunOptions};
-pub use sandbox::{Runtime, RuntimeOptions, SandboxError, answer_cni};
 pub use serve::{Attached, Attachment, Gateway, ServeOptions};
 pub use source::{Container, Listen, Netns, Source};
 pub use state::state_dir;

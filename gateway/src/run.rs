@@ -127,7 +127,7 @@ impl Run {
 
         let declaration = declare(command, &mut prepared)?;
         let begin = |history: History| history.begin(prepared.plan.exposure.writable(), &declaration.frozen);
-        let writing = prepared.history.clone().map(begin).transpose()?;
+        let mut writing = prepared.history.clone().map(begin).transpose()?;
         let (cell, network) = Cell::create(declaration)?;
         prepared.plan.exposure.note_view(cell.view());
         own_limits::adjust()?;
@@ -148,6 +148,7 @@ impl Run {
             ControlSocket::bind(&state, socket).map(|socket| socket.serve(Arc::clone(&gate))).inspect_err(
                 |error| warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}")),
             );
+        writing.iter_mut().try_for_each(Writing::wait_until_durable)?;
         let keeper = Keeper::ThisProcess { gate, control: control.ok() };
         Ok(Self { cell, writing, keeper, intake, published, warnings, runtime })
     }
@@ -162,7 +163,7 @@ impl Run {
         let (uplink, declaration) = runtime.block_on(Uplink::open(gateway, &state, name, command))?;
         let policy = Arc::clone(&declaration.policy);
         let writable = cellgate_cell::writable_directories(&policy)?;
-        let writing = Some(History::of(&state).begin(&writable, &declaration.frozen)?);
+        let mut writing = Some(History::of(&state).begin(&writable, &declaration.frozen)?);
         let (cell, network) = Cell::create(declaration)?;
         own_limits::adjust()?;
         let reporter = Arc::clone(&uplink);
@@ -171,6 +172,7 @@ impl Run {
         let intake = Intake::start(network, &cell.identity(), &uplink)
             .map_err(failed_to("watch the cell's network"))?;
         uplink.follow(&cell);
+        writing.iter_mut().try_for_each(Writing::wait_until_durable)?;
         let warnings = cell.warnings().to_vec();
         Ok(Self { cell, writing, keeper: Keeper::Gateway(uplink), intake, published, warnings, runtime })
     }

@@ -25,7 +25,8 @@ struct Versioned<T> {
     content: T,
 }
 
-pub(crate) fn write(path: &Path, content: &impl Serialize) -> Result<(), GatewayError> {
+/// Stores version 1 of a format durably, whole or not at all.
+pub fn write(path: &Path, content: &impl Serialize) -> Result<(), GatewayError> {
     write_version(path, FIRST_VERSION, content)
 }
 
@@ -43,11 +44,21 @@ pub(crate) fn write_version(path: &Path, v: u32, content: &impl Serialize) -> Re
     Ok(write().map_err(|cause| Problem::Unsaved { path: path.to_owned(), cause })?)
 }
 
-pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T, GatewayError> {
+/// Overwrites a file in place, and does not wait for the disk. A crash can leave it torn.
+pub(crate) fn overwrite(path: &Path, content: &impl Serialize) -> io::Result<fs::File> {
+    let text = serde_json::to_string_pretty(&Versioned { v: FIRST_VERSION, content })? + "\n";
+    let mut file = fs::File::options().write(true).open(path)?;
+    file.write_all(text.as_bytes())?;
+    file.set_len(text.len() as u64).map(|()| file)
+}
+
+/// Reads version 1 of a format.
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, GatewayError> {
     read_up_to(path, FIRST_VERSION)
 }
 
-pub(crate) fn read_if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, GatewayError> {
+/// The same, unless there is no such file.
+pub fn read_if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, GatewayError> {
     let exists =
         fs::exists(path).map_err(|cause| Problem::StateUnreadable { path: path.to_owned(), cause })?;
     exists.then(|| read(path)).transpose()
@@ -75,7 +86,7 @@ pub(crate) fn remove(path: &Path) -> Result<(), GatewayError> {
 }
 
 /// What is in a folder of the state directory, by name. One that has not been made yet is empty.
-pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>, GatewayError> {
+pub fn entries(folder: &Path) -> Result<Vec<PathBuf>, GatewayError> {
     let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
     let mut paths = match list() {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Vec::new(),

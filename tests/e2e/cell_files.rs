@@ -174,8 +174,14 @@ async fn any_file_system_can_hold_the_working_directory(mut lab: Lab) {
         assert!(lab.path("work/made").exists());
     }
     // Only the machine's root has an id to lose.
-    assert_eq!(lab.run("", &["true"]).stderr.contains("has root's id"), lab.has_real_root());
-    assert_eq!(lab.run("[cell]\nnested_sandbox = true", &["true"]).code == Some(125), lab.has_real_root());
+    assert_eq!(
+        lab.run("", &["true"]).stderr.contains("has root's id"),
+        lab.has_real_root_for("how the real root's id is treated")
+    );
+    assert_eq!(
+        lab.run("[cell]\nnested_sandbox = true", &["true"]).code == Some(125),
+        lab.has_real_root_for("how the real root's id is treated")
+    );
 }
 
 async fn the_owner_needs_no_home(lab: Lab) {

@@ -85,7 +85,10 @@ async fn memory_is_limited(lab: Lab) {
 
 async fn processes_are_limited(mut lab: Lab) {
     let start = |count| format!("for n in $(seq {count}); do sleep 600 & done; echo all");
-    for owner in [Owner::Nobody].into_iter().chain(lab.has_real_root().then_some(Owner::Root)) {
+    for owner in [Owner::Nobody]
+        .into_iter()
+        .chain(lab.has_real_root_for("the limit on root's cell").then_some(Owner::Root))
+    {
         lab.owner = owner;
         let run = |count| lab.run("[cell]\nprocesses = 10", &["dash", "-c", &start(count)]);
         assert_eq!(run(9).ok(), "all\n");

@@ -15,14 +15,14 @@ use crate::pairing::{Machine, PAIRING};
 use crate::wire::{read_head, read_rest};
 
 const STRANGER: u32 = 4242;
+const AS_STRANGER: &str = "connecting as another user";
 const PUBLISH: &str = "[cell]\npublish = [3000]\n";
 const STREAM: &str = "GET https://api.test/stream";
 const PUBLISHED: &str = "127.0.0.1:3000";
 
 /// Root, the owner and a stranger. Only the machine's root can make a socket that is another user's.
 fn users(lab: &Lab) -> Vec<u32> {
-    if !lab.has_real_root() {
-        eprintln!("not started by root, so no other user is tried");
+    if !lab.has_real_root_for(AS_STRANGER) {
         return vec![0];
     }
     vec![0, if lab.owner == Owner::Root { 0 } else { 65534 }, STRANGER]
@@ -100,7 +100,7 @@ async fn a_loopback_port_serves_the_owner_and_root_and_others_only_with_a_token(
     }
     assert_eq!(origin.seen().len(), served);
     assert!(refusals(&records(&lab, "shared"))[0].contains("token"));
-    if lab.has_real_root() {
+    if lab.has_real_root_for(AS_STRANGER) {
         let refusal = &refusals(&records(&lab, "four"))[0];
         assert!(refusal.starts_with("user_not_allowed") && refusal.contains("user 4242"), "{refusal}");
         assert!(order(&lab, "log show --denied").await.ok().contains("user_not_allowed"));
@@ -129,7 +129,7 @@ async fn a_published_port_serves_other_users_only_if_the_policy_says_so(lab: Lab
         cell.finish();
     }
     let refused = refusals(&lab.log());
-    assert_eq!(refused.len(), if lab.has_real_root() { 2 } else { 0 });
+    assert_eq!(refused.len(), if lab.has_real_root_for(AS_STRANGER) { 2 } else { 0 });
     assert!(refused.iter().all(|refusal| refusal.contains("publish_to_all_users")));
     let diff = order(&lab, "policy diff before.toml policy.toml").await;
     assert!(diff.code == Some(1) && diff.stdout.contains("+ [cell] publish_to_all_users = true"), "{diff:?}");

@@ -8,7 +8,7 @@ use cellgate_lab::{Answer, Cell, Finished, Http, KEY, Lab, allow};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::gateway::{Gateway, STATE, finish, json, order, records, until};
+use crate::gateway::{Gateway, STATE, allow_any, finish, json, order, records, shell, until};
 use crate::live::{endless, open_raw, open_stream, still_flows};
 use crate::wire::{read_head, read_rest};
 
@@ -83,6 +83,26 @@ async fn until_open(cell: &Cell) {
     while !is_open(cell).await {
         tokio::time::sleep(std::time::Duration::from_millis(50)).await;
     }
+}
+
+async fn approve_takes_a_policy_that_a_cell_wrote_only_with_accept(lab: Lab) {
+    let origin = lab.http(80).await;
+    let _gateway = Gateway::start(&lab, &PAIRING);
+    let machine = Machine::new(&lab, "runner").await;
+    let approve = format!("approve {} --policy planted.toml", machine.ask_to_join().await);
+    lab.write("work/draft", format!("version = 1\n{}", allow_any("hosts = ['docs.test']\nports = [80]")));
+    lab.run("", &["cp", "draft", "planted.toml"]).ok();
+
+    let refused = order(&lab, &approve).await;
+    let accept = refused.stderr.split_once("To accept it, run:\n").unwrap().1.to_owned();
+    assert_fails(refused, 2, "+ any program -> docs.test");
+    assert_fails(order(&lab, &format!("{approve} --accept 00")).await, 2, "a cell could have written");
+    assert_fails(machine.run("true").await, 125, "awaiting_approval");
+    assert!(origin.seen().is_empty());
+
+    assert!(shell(&lab, &accept).await.ok().starts_with("runner is approved"));
+    assert_eq!(machine.start().fetch("GET http://docs.test/").await.status, 200);
+    assert_eq!(origin.seen().len(), 1);
 }
 
 #[track_caller]
@@ -355,6 +375,7 @@ async fn a_revoked_key_does_not_come_back_under_another_name(lab: Lab) {
 
 cellgate_lab::tests![
     a_machine_gets_nothing_until_it_is_approved_and_then_its_policy,
+    approve_takes_a_policy_that_a_cell_wrote_only_with_accept,
     a_rejected_machine_a_namesake_and_another_gateways_url_get_nowhere,
     streams_cross_the_tunnel_whole_with_their_half_closes_and_their_resets,
     revoking_cuts_streams_and_outlasts_a_restart,

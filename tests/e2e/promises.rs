@@ -69,7 +69,7 @@ async fn secretless(lab: Lab) {
     );
     let processes = descendants(cell.pid());
     // Pid 1 of a cell is not dumpable, so only the machine's root can read its memory.
-    let readable = processes.iter().skip(usize::from(!lab.has_real_root()));
+    let readable = processes.iter().skip(usize::from(!lab.has_real_root_for("searching pid 1's memory")));
     let memory: Vec<u8> = readable.flat_map(|&pid| writable_memory(pid)).collect();
     let placeholder = cell.variable("API_KEY").unwrap();
     let run = cell.finish();

@@ -113,6 +113,14 @@ impl Control {
             .map(drop)
     }
 
+    /// The same for a sandbox that is gone. It works while no gateway runs, so that the cell does not come back.
+    pub fn detach_or_forget(&self, cell: &str) -> Result<(), GatewayError> {
+        match self.detach(cell) {
+            Err(error) if error.is_no_such_cell() => crate::serve::forget(&self.state, cell),
+            detached => detached,
+        }
+    }
+
     pub(crate) fn ask_gateway<T: DeserializeOwned>(&self, order: &Order) -> Result<T, GatewayError> {
         self.ask(GATEWAY_SOCKET, order)?.ok_or_else(|| Problem::NotServing(self.state.clone()).into())
     }

@@ -86,9 +86,9 @@ pub(super) fn now() -> Nanoseconds {
 /// Files get their times from a clock that can lag by a tick. After this, they are later than `time`.
 pub(super) fn wait_for_file_clock(time: Nanoseconds) {
     const PAUSE: Duration = Duration::from_micros(250);
-    const LONGEST_TICK: Duration = Duration::from_millis(10);
+    const MAX_TICK: Duration = Duration::from_millis(10);
     let Ok(probe) = rustix::fs::memfd_create("clock", MemfdFlags::CLOEXEC).map(File::from) else {
-        return std::thread::sleep(LONGEST_TICK);
+        return std::thread::sleep(MAX_TICK);
     };
     let is_later = || probe.metadata().is_ok_and(|file| change_time(&file) > time);
     // Bounded, in case the clock has just been set back.

@@ -1,25 +1,27 @@
 //! Keeps a policy that a cell may have widened from being used unseen.
 //!
-//! The `ledger` says which folders cells could write, and when. A file's change time, which no process can
-//! set, then shows whether a cell could be its author. If so, the policy is compared with its `snapshot`
-//! from the last use, and one that is wider needs the owner's word.
+//! The `index` says which folders cells could write, and when. A file's change time, which no process can
+//! set, then shows whether a cell could be its author. If so, the policy is compared with its `revision`
+//! from the last use, and one that is wider needs `--accept`.
 
+mod copies;
 mod footprint;
-mod ledger;
+mod index;
 mod period;
-mod snapshot;
+mod revision;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
 
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
 
 use self::footprint::{now, wait_for_file_clock};
-use self::ledger::Locked;
+use self::index::{Lock, Locked};
 use self::period::{End, Period};
-use self::snapshot::{Snapshot, Snapshots};
-use crate::error::{GatewayError, Problem};
+use self::revision::{Revision, Revisions};
+use crate::error::{GatewayError, Problem, failed_to};
 use crate::policy_source::PolicySource;
 use crate::unseen::{Unseen, acceptance};
 
@@ -31,7 +33,8 @@ pub(crate) struct History {
 /// A cell can write until this is dropped, or this process dies.
 pub(crate) struct Writing {
     history: History,
-    lock: Option<File>,
+    lock: Option<Lock>,
+    syncing: Option<JoinHandle<Result<(), GatewayError>>>,
 }
 
 impl History {
@@ -48,40 +51,48 @@ impl History {
         roots: &Roots,
         accepted: Option<&str>,
     ) -> Result<(), GatewayError> {
-        let current = Snapshot::of(source, policy, roots);
+        let current = Revision::of(source, policy, roots);
         if current.is_empty() {
             return Ok(());
         }
-        let (mut ledger, key) = (Locked::open(&self.folder)?, current.key());
-        let path = ledger.snapshots_of(&key);
-        let earlier = Snapshots::read(&path)?;
+        let (mut index, key) = (Locked::open(&self.folder)?, current.key());
+        let path = index.revisions_of(&key);
+        let earlier = Revisions::read(&path)?;
         let fingerprint = acceptance(policy, roots);
         let mut is_trusted = true;
-        for snapshot in earlier.each().filter(|_| accepted != Some(&fingerprint)) {
-            let mut changed = current.files_changed_since(snapshot, source, policy, roots);
-            let Some(file) = changed.find(|file| ledger.cell_could_have_changed(&key, file)) else {
+        for revision in earlier.each().filter(|_| accepted != Some(&fingerprint)) {
+            let mut changed = current.files_changed_since(revision, source, policy, roots);
+            let Some(file) = changed.find(|file| index.cell_could_have_changed(&key, file)) else {
                 continue;
             };
-            if let Some(changes) = current.widening_since(snapshot, source, policy) {
-                ledger.save()?;
+            if let Some(changes) = current.widening_since(revision, source, policy) {
+                index.save()?;
                 return Err(Problem::Unseen(Unseen::new(file, changes, fingerprint)).into());
             }
             is_trusted = false;
         }
-        ledger.note_use(&key, &current.digests(roots))?;
+        index.note_use(&key, &current.digests(roots))?;
         earlier.replace(&path, current, is_trusted)?;
-        ledger.save()
+        index.save()
     }
 
-    /// Call before a cell of this process can write in `folders`, but for the `frozen` files.
+    /// Call before a cell of this process can write in `folders`, but for the `frozen` files. The record goes to
+    /// the disk in the background: call [`Writing::wait_until_durable`] before the cell's command starts.
     pub(crate) fn begin(self, folders: &[PathBuf], frozen: &[PathBuf]) -> Result<Writing, GatewayError> {
         if folders.is_empty() {
-            return Ok(Writing { history: self, lock: None });
+            return Ok(Writing { history: self, lock: None, syncing: None });
         }
-        let ledger = Locked::open(&self.folder)?;
-        let (name, lock) = ledger.new_lock()?;
-        Self::add(ledger, Period::new(folders, frozen, End::WithLock(name)))?;
-        Ok(Writing { history: self, lock: Some(lock) })
+        let mut index = Locked::open(&self.folder)?;
+        let (name, lock) = index.new_lock()?;
+        let period = Period::new(folders, frozen, End::WithLock(name));
+        let (from, written) = (period.from, index.add(period)?);
+        let syncing = thread::Builder::new().spawn(move || {
+            let _locked = index;
+            written.sync()
+        });
+        let syncing = syncing.map_err(failed_to("start a thread"))?;
+        wait_for_file_clock(from);
+        Ok(Writing { history: self, lock: Some(lock), syncing: Some(syncing) })
     }
 
     /// The same for a container, which outlives its gateway. It can write until `witness`, made here, is removed.
@@ -90,31 +101,41 @@ impl History {
             return Ok(());
         }
         File::create(witness).map_err(|cause| Problem::Unsaved { path: witness.to_owned(), cause })?;
-        Self::add(Locked::open(&self.folder)?, Period::new(folders, &[], End::WithPath(witness.to_owned())))
-    }
-
-    fn add(mut ledger: Locked, period: Period) -> Result<(), GatewayError> {
+        let mut index = Locked::open(&self.folder)?;
+        let period = Period::new(folders, &[], End::WithPath(witness.to_owned()));
         let from = period.from;
-        ledger.add(period);
-        ledger.save()?;
-        drop(ledger);
+        index.add(period)?.sync()?;
+        drop(index);
         wait_for_file_clock(from);
         Ok(())
     }
 
-    /// Ends the periods of cells that have gone. If this fails they only end later, which errs on the safe side.
-    pub(crate) fn settle(&self) {
-        let settled = Locked::open(&self.folder).and_then(|mut ledger| ledger.save().map(|()| ledger.opened));
-        wait_for_file_clock(settled.unwrap_or_else(|_| now()));
+    fn end_periods(&self) {
+        let ended = Locked::open(&self.folder).and_then(|index| {
+            let ended = index.opened;
+            index.save().map(|()| ended)
+        });
+        wait_for_file_clock(ended.unwrap_or_else(|_| now()));
+    }
+}
+
+/// Notes that the cells which have gone can write no more. A failure only leaves more files suspect.
+pub fn end_write_periods(state: &Path) {
+    History::of(state).end_periods();
+}
+
+impl Writing {
+    pub(crate) fn wait_until_durable(&mut self) -> Result<(), GatewayError> {
+        let Some(syncing) = self.syncing.take() else { return Ok(()) };
+        syncing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
 
 impl Drop for Writing {
     fn drop(&mut self) {
         if let Some(lock) = self.lock.take() {
-            // A child that has yet to `exec` would otherwise keep it locked.
-            lock.unlock().unwrap_or_default();
-            self.history.settle();
+            drop(lock);
+            self.history.end_periods();
         }
     }
 }

@@ -24,7 +24,7 @@ pub(super) struct Period {
 #[serde(rename_all = "snake_case")]
 pub(super) enum End {
     At(Nanoseconds),
-    /// When the file of this name, beside the ledger, is no longer locked.
+    /// When the file of this name, beside the index, is no longer locked.
     WithLock(String),
     /// When this no longer exists.
     WithPath(PathBuf),

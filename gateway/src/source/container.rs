@@ -25,11 +25,13 @@ pub struct Container {
 }
 
 impl Container {
-    pub(crate) fn alone(socket: PathBuf, shared: Vec<(PathBuf, bool)>) -> Self {
+    /// One with a network namespace of its own. `shared` is its mounts, and whether each is writable.
+    pub fn alone(socket: PathBuf, shared: Vec<(PathBuf, bool)>) -> Self {
         Self { socket, namespace: None, shared, was_expected: false }
     }
 
-    pub(crate) fn pod(socket: PathBuf, namespace: Netns) -> Self {
+    /// A pod, whose containers share `namespace`.
+    pub fn pod(socket: PathBuf, namespace: Netns) -> Self {
         Self { namespace: Some(namespace), ..Self::alone(socket, Vec::new()) }
     }
 

@@ -37,7 +37,7 @@ pub enum Source {
     Netns(Netns),
     /// The guests behind a tap, veth or bridge of this name.
     Interface(String),
-    /// A container or a pod under [`Runtime`](crate::Runtime).
+    /// A container or a pod that the OCI runtime started.
     Container(Container),
     /// A paired machine, which brings its own flows to the pairing port.
     #[non_exhaustive]

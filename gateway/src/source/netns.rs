@@ -25,7 +25,7 @@ impl Netns {
     }
 
     /// A pod's, which is cut off from the pod network.
-    pub(crate) fn of_pod(path: &Path) -> Self {
+    pub fn of_pod(path: &Path) -> Self {
         Self { other_links: OtherLinks::Cut, ..Self::at(path) }
     }
 

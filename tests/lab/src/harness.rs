@@ -1,5 +1,6 @@
 //! Runs each test in a process of its own. libtest's threads could not enter a user namespace.
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::pin::Pin;
@@ -12,6 +13,8 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use crate::{Lab, agent, guest, seal};
 
 const TIME_LIMIT: Duration = Duration::from_mins(3);
+/// Begins a line of a test's output that is shown even when the test passes.
+pub(crate) const LEFT_OUT: &str = "left out, since it needs the machine's root: ";
 
 /// One test. Make these with [`tests!`](crate::tests).
 pub struct Test {
@@ -75,6 +78,9 @@ fn run_sealed(name: &str) -> Result<(), Failed> {
         .stdin(Stdio::null())
         .output()?;
     if output.status.success() {
+        let printed = String::from_utf8_lossy(&output.stdout);
+        let left_out: BTreeSet<_> = printed.lines().filter(|line| line.starts_with(LEFT_OUT)).collect();
+        left_out.iter().for_each(|line| eprintln!("note: {name}: {line}"));
         return Ok(());
     }
     Err(String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into())

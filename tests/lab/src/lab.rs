@@ -103,9 +103,13 @@ impl Lab {
         lab
     }
 
-    /// Whether [`Owner::Root`] is the machine's.
-    pub fn has_real_root(&self) -> bool {
-        seal::has_every_uid()
+    /// Whether [`Owner::Root`] is the machine's. If not, the test's report says that `check` was left out.
+    pub fn has_real_root_for(&self, check: &str) -> bool {
+        let has_root = seal::has_every_uid();
+        if !has_root {
+            println!("{}{check}", crate::harness::LEFT_OUT);
+        }
+        has_root
     }
 
     /// A path in the lab's folder.
@@ -157,7 +161,7 @@ impl Lab {
         if self.owner == Owner::Nobody {
             command.args([seal::AS_NOBODY, program]);
         }
-        if self.has_real_root() {
+        if seal::has_every_uid() {
             let id = if self.owner == Owner::Root { 0 } else { NOBODY };
             ["home", "work"].iter().for_each(|name| hand_over(&self.path(name), id));
         }

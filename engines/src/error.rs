@@ -4,18 +4,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use cellgate_cell::AttachError;
+use cellgate_gateway::GatewayError;
 
-use super::ANNOTATION;
-use super::choice::VARIABLE;
-use crate::GatewayError;
+use crate::names::{ANNOTATION, VARIABLE};
 
 /// Why a container or a pod was not started. The message names the cause and the fix.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub struct SandboxError(#[from] Problem);
+pub struct EngineError(#[from] Problem);
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Problem {
+pub(crate) enum Problem {
     #[error(transparent)]
     Gateway(#[from] GatewayError),
     #[error(transparent)]
@@ -64,6 +63,6 @@ pub(super) enum Problem {
 }
 
 /// For `map_err`.
-pub(super) fn at(path: &Path) -> impl FnOnce(io::Error) -> Problem {
+pub(crate) fn at(path: &Path) -> impl FnOnce(io::Error) -> Problem {
     move |cause| Problem::File { path: path.to_owned(), cause }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use super::error::Problem;
+use crate::error::Problem;
 
 /// Commands that start no process.
 const PASSED_ON: &[&str] = &[
@@ -40,16 +40,16 @@ const WITH_VALUE: &[&str] = &[
 ];
 
 #[derive(Debug, Eq, PartialEq)]
-pub(super) struct Invocation {
+pub(crate) struct Invocation {
     /// The words before the command.
-    pub(super) global: Vec<OsString>,
+    pub(crate) global: Vec<OsString>,
     /// Where the engine looks for an error, if it wants it as JSON.
-    pub(super) json_log: Option<PathBuf>,
-    pub(super) action: Action,
+    pub(crate) json_log: Option<PathBuf>,
+    pub(crate) action: Action,
 }
 
 #[derive(Debug, Eq, PartialEq)]
-pub(super) enum Action {
+pub(crate) enum Action {
     /// `create` or `run`. `words` are the command and its options, less the bundle and the id.
     Create {
         id: String,
@@ -72,7 +72,7 @@ struct Flag<'a> {
 
 impl Invocation {
     /// What is not understood is refused: it might start a container unconfined.
-    pub(super) fn parse(words: &[OsString]) -> Result<Self, Problem> {
+    pub(crate) fn parse(words: &[OsString]) -> Result<Self, Problem> {
         let (flags, rest) = leading_flags(words)?;
         let wants_json = value(&flags, &["log-format"]) == Some("json");
         let json_log = value(&flags, &["log"]).filter(|_| wants_json).map(PathBuf::from);

@@ -7,20 +7,21 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::copies::{Copies, Written};
 use super::footprint::{Nanoseconds, Step, digest_of_file, now, real_name};
 use super::period::{End, Period};
 use crate::error::{GatewayError, Problem};
 use crate::state::create_private;
 use crate::stored;
 
-const FILE: &str = "ledger.json";
+const FILES: [&str; 2] = ["ledger.json", "ledger-2.json"];
 /// Beyond this many that have ended, the oldest are merged. That can only make more files suspect.
 const MAX_PERIODS: usize = 128;
 /// Beyond this many, the one that was used longest ago counts as never used.
 const MAX_POLICIES: usize = 256;
 
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
-struct Ledger {
+struct Index {
     periods: Vec<Period>,
     /// The latest to be used is last.
     policies: Vec<Known>,
@@ -39,9 +40,20 @@ pub(super) struct Locked {
     /// The time that was given to the periods which had ended.
     pub(super) opened: Nanoseconds,
     folder: PathBuf,
-    ledger: Ledger,
-    on_disk: Ledger,
-    _lock: File,
+    index: Index,
+    on_disk: Index,
+    copies: Copies,
+    _lock: Lock,
+}
+
+/// Unlocks when dropped, since a child that has yet to `exec` would otherwise keep the file locked.
+pub(super) struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // If this fails, closing the file unlocks it.
+        self.0.unlock().ok();
+    }
 }
 
 impl Locked {
@@ -49,41 +61,49 @@ impl Locked {
     pub(super) fn open(folder: &Path) -> Result<Self, GatewayError> {
         create_private(folder)?;
         let lock = lock(&folder.join("ledger.lock"))?;
-        let on_disk: Ledger = stored::read_if_present(&folder.join(FILE))?.unwrap_or_default();
-        let mut ledger = on_disk.clone();
-        let mut over: Vec<&mut Period> = ledger.periods.iter_mut().filter(|it| is_over(it, folder)).collect();
+        let (copies, on_disk) = Copies::open::<Index>(FILES.map(|name| folder.join(name)))?;
+        let mut index = on_disk.clone();
+        let mut over: Vec<&mut Period> = index.periods.iter_mut().filter(|it| is_over(it, folder)).collect();
         let opened = now();
         for period in &mut over {
             period.end = End::At(opened.max(period.from));
-            ledger.policies.iter_mut().for_each(|policy| policy.note_changes_in(period));
+            index.policies.iter_mut().for_each(|policy| policy.note_changes_in(period));
         }
-        ledger.merge_oldest();
-        Ok(Self { opened, folder: folder.to_owned(), ledger, on_disk, _lock: lock })
+        index.merge_oldest();
+        Ok(Self { opened, folder: folder.to_owned(), index, on_disk, copies, _lock: lock })
     }
 
-    pub(super) fn save(&mut self) -> Result<(), GatewayError> {
-        if self.ledger != self.on_disk {
-            stored::write(&self.folder.join(FILE), &self.ledger)?;
-            self.on_disk = self.ledger.clone();
+    /// Waits for the disk only if a policy's files have changed. If a crash loses anything else, a period ends
+    /// later or a file stays suspect, which errs on the safe side.
+    pub(super) fn save(mut self) -> Result<(), GatewayError> {
+        if self.index == self.on_disk {
+            return Ok(());
         }
-        Ok(())
+        let is_saved = |now: &Known| {
+            self.on_disk.policies.iter().any(|it| it.key == now.key && it.digests == now.digests)
+        };
+        let must_sync = !self.index.policies.iter().all(is_saved);
+        let written = self.copies.write(&self.index, must_sync)?;
+        if must_sync { written.sync() } else { Ok(()) }
     }
 
-    pub(super) fn new_lock(&self) -> Result<(String, File), GatewayError> {
+    pub(super) fn new_lock(&self) -> Result<(String, Lock), GatewayError> {
         let name = format!("{:016x}.lock", fastrand::u64(..));
         lock(&self.folder.join(&name)).map(|lock| (name, lock))
     }
 
-    pub(super) fn add(&mut self, period: Period) {
-        self.ledger.periods.push(period);
+    /// Sync the result before this is dropped, and before the cell can write.
+    pub(super) fn add(&mut self, period: Period) -> Result<Written, GatewayError> {
+        self.index.periods.push(period);
+        self.copies.write(&self.index, true)
     }
 
-    pub(super) fn snapshots_of(&self, key: &str) -> PathBuf {
+    pub(super) fn revisions_of(&self, key: &str) -> PathBuf {
         self.folder.join(format!("policy-{key}.json"))
     }
 
     pub(super) fn cell_could_have_changed(&self, key: &str, file: &Path) -> bool {
-        let (Ledger { periods, policies }, steps) = (&self.ledger, Step::all_to(file));
+        let (Index { periods, policies }, steps) = (&self.index, Step::all_to(file));
         let mut suspects =
             policies.iter().filter(|policy| policy.key == key).flat_map(|policy| &policy.suspect);
         suspects.any(|suspect| real_name(suspect) == real_name(file))
@@ -95,15 +115,15 @@ impl Locked {
         key: &str,
         digests: &BTreeMap<PathBuf, String>,
     ) -> Result<(), GatewayError> {
-        let policies = &mut self.ledger.policies;
+        let policies = &mut self.index.policies;
         policies.retain(|policy| policy.key != key);
         policies.push(Known { key: key.to_owned(), digests: digests.clone(), suspect: BTreeSet::new() });
         let dropped: Vec<Known> = policies.drain(..policies.len().saturating_sub(MAX_POLICIES)).collect();
-        dropped.iter().try_for_each(|policy| stored::remove(&self.snapshots_of(&policy.key)))
+        dropped.iter().try_for_each(|policy| stored::remove(&self.revisions_of(&policy.key)))
     }
 }
 
-impl Ledger {
+impl Index {
     fn merge_oldest(&mut self) {
         let (mut ended, open): (Vec<_>, Vec<_>) = self.periods.drain(..).partition(|it| it.until().is_some());
         ended.sort_by_key(|period| period.from);
@@ -128,7 +148,7 @@ impl Known {
     }
 }
 
-/// In any doubt it goes on.
+/// If that cannot be told, the period goes on.
 fn is_over(period: &Period, folder: &Path) -> bool {
     match &period.end {
         End::At(_) => false,
@@ -140,11 +160,11 @@ fn is_over(period: &Period, folder: &Path) -> bool {
     }
 }
 
-fn lock(path: &Path) -> Result<File, GatewayError> {
+fn lock(path: &Path) -> Result<Lock, GatewayError> {
     let lock = || {
         let file = File::create(path)?;
         file.lock()?;
-        io::Result::Ok(file)
+        io::Result::Ok(Lock(file))
     };
     Ok(lock().map_err(|cause| Problem::Unsaved { path: path.to_owned(), cause })?)
 }
@@ -155,9 +175,10 @@ mod tests {
     use crate::history::footprint::wait_for_file_clock;
 
     #[test]
-    fn a_ledger_in_format_1_still_opens() {
+    fn an_index_in_format_1_still_opens() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/history-1/ledger.json");
-        let Ledger { periods, policies } = stored::read(&path).unwrap();
+        let (_, Index { periods, policies }) =
+            Copies::open([path.clone(), path.with_extension("none")]).unwrap();
 
         assert_eq!(
             periods.iter().map(Period::until).collect::<Vec<_>>(),
@@ -169,7 +190,7 @@ mod tests {
 
     #[test]
     fn merging_keeps_the_size_and_forgets_no_write() {
-        let (folder, mut ledger) = (tempfile::tempdir().unwrap(), Ledger::default());
+        let (folder, mut index) = (tempfile::tempdir().unwrap(), Index::default());
         let write = |path: &Path| {
             wait_for_file_clock(now());
             fs::write(path, "").unwrap();
@@ -184,12 +205,12 @@ mod tests {
                 write(&during);
             }
             period.end = End::At(now());
-            ledger.periods.push(period);
-            ledger.merge_oldest();
+            index.periods.push(period);
+            index.merge_oldest();
         }
-        let is_suspect = |path| ledger.periods.iter().any(|it| it.could_have_changed(&Step::all_to(path)));
+        let is_suspect = |path| index.periods.iter().any(|it| it.could_have_changed(&Step::all_to(path)));
         assert_eq!(
-            (ledger.periods.len(), is_suspect(&before), is_suspect(&during)),
+            (index.periods.len(), is_suspect(&before), is_suspect(&during)),
             (MAX_PERIODS, false, true)
         );
     }

@@ -5,20 +5,21 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::error::{Problem, at};
-use crate::Kit;
+use cellgate_gateway::Kit;
+
+use crate::error::{Problem, at};
 
 /// Where a container finds the files.
-pub(super) const INSIDE: &str = "/run/cellgate";
-pub(super) const BUNDLE: &str = "ca-bundle.pem";
+pub(crate) const INSIDE: &str = "/run/cellgate";
+pub(crate) const BUNDLE: &str = "ca-bundle.pem";
 
-pub(super) fn variables(kit: &Kit) -> Vec<(String, String)> {
+pub(crate) fn variables(kit: &Kit) -> Vec<(String, String)> {
     let trust = kit.bundle_variables.iter().map(|name| (name.clone(), format!("{INSIDE}/{BUNDLE}")));
     trust.chain(kit.variables.iter().cloned()).collect()
 }
 
 /// Writes the certificates, and the variables as a shell script. `folder` may be a pod's to change.
-pub(super) fn write(kit: &Kit, folder: &Path) -> Result<(), Problem> {
+pub(crate) fn write(kit: &Kit, folder: &Path) -> Result<(), Problem> {
     let export =
         |(name, value): (String, String)| format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
     let script: String = variables(kit).into_iter().map(export).collect();
@@ -28,7 +29,7 @@ pub(super) fn write(kit: &Kit, folder: &Path) -> Result<(), Problem> {
 }
 
 /// The same and the placeholder files, in a new folder that only cellgate can change.
-pub(super) fn write_all(kit: &Kit, folder: &Path) -> Result<(), Problem> {
+pub(crate) fn write_all(kit: &Kit, folder: &Path) -> Result<(), Problem> {
     create_readable(folder)?;
     for (name, content) in &kit.home_files {
         let path = folder.join("home").join(name);
@@ -46,9 +47,10 @@ fn create_readable(folder: &Path) -> Result<(), Problem> {
 }
 
 /// Never follows a link that is there already.
-pub(super) fn write_readable(path: &Path, content: &[u8]) -> Result<(), Problem> {
+pub(crate) fn write_readable(path: &Path, content: &[u8]) -> Result<(), Problem> {
     let write = || {
-        fs::remove_file(path).unwrap_or_default();
+        // If anything is left there, `create_new` fails.
+        fs::remove_file(path).ok();
         let mut file = File::create_new(path)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
         file.write_all(content)?;

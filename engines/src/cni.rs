@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::env;
 use std::path::{Path, PathBuf};
 
+use cellgate_gateway::{CellState, Control, Netns, Source};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::error::Problem;
-use super::folder::Folder;
-use super::pod::Pod;
-use super::{ANNOTATION, is_plain_name, kit};
-use crate::{CellState, Control, Netns, Source};
+use crate::container_dir::ContainerDir;
+use crate::error::Problem;
+use crate::guest;
+use crate::names::{ANNOTATION, is_plain_name};
+use crate::pod::Pod;
 
 const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 const LATEST: &str = "1.1.0";
@@ -75,15 +76,15 @@ impl From<Problem> for Failure {
 pub fn answer_cni(input: &[u8]) -> Result<String, String> {
     let asked = serde_json::from_slice::<Value>(input).ok().and_then(|it| it.get("cniVersion").cloned());
     let version = asked.unwrap_or(LATEST.into());
-    match obey(input, &version) {
-        Ok(result) => Ok(result.map(|json| json.to_string()).unwrap_or_default()),
+    match execute(input, &version) {
+        Ok(result) => Ok(result.map_or_else(String::new, |json| json.to_string())),
         Err(Failure(code, why)) => {
             Err(json!({"cniVersion": version, "code": code, "msg": format!("cellgate: {why}")}).to_string())
         }
     }
 }
 
-fn obey(input: &[u8], version: &Value) -> Result<Option<Value>, Failure> {
+fn execute(input: &[u8], version: &Value) -> Result<Option<Value>, Failure> {
     let command = variable("CNI_COMMAND")?;
     if command == "VERSION" {
         return Ok(Some(json!({"cniVersion": version, "supportedVersions": VERSIONS})));
@@ -97,7 +98,7 @@ fn obey(input: &[u8], version: &Value) -> Result<Option<Value>, Failure> {
     }
     match command.as_str() {
         "ADD" => return network.add().map(Some),
-        "DEL" => Folder::of(&network.home, &variable("CNI_CONTAINERID")?).release()?,
+        "DEL" => ContainerDir::of(&network.home, &variable("CNI_CONTAINERID")?).release()?,
         "CHECK" => network.check()?,
         "GC" => network.collect_garbage()?,
         // Pods that are not cells, the gateway's among them, must start while there is no gateway.
@@ -128,14 +129,14 @@ impl Configuration {
         let (mut record, attachment) = pod.attachment(&self.policies, source)?;
         record.network = Some(self.name.clone());
 
-        let kit = Folder::of(&self.home, &sandbox).attach(&record, attachment)?;
-        self.volume().map(|volume| kit::write(&kit, &volume)).transpose()?;
+        let kit = ContainerDir::of(&self.home, &sandbox).attach(&record, attachment)?;
+        self.volume().map(|volume| guest::write(&kit, &volume)).transpose()?;
         Ok(result)
     }
 
     fn check(&self) -> Result<(), Failure> {
         let sandbox = variable("CNI_CONTAINERID")?;
-        let Some(record) = Folder::of(&self.home, &sandbox).record()? else {
+        let Some(record) = ContainerDir::of(&self.home, &sandbox).record()? else {
             return self.policy()?.map_or(Ok(()), |_| Err(Problem::Unknown(sandbox).into()));
         };
         let cells = Control::at(&self.home).status().map_err(Problem::from)?.cells;
@@ -148,7 +149,7 @@ impl Configuration {
     }
 
     fn collect_garbage(&self) -> Result<(), Problem> {
-        for folder in Folder::all(&self.home)? {
+        for folder in ContainerDir::all(&self.home)? {
             let Some(record) = folder.record()? else { continue };
             let is_valid = self.valid_attachments.iter().flatten().any(|valid| valid.container == record.id);
             if record.network.as_ref() == Some(&self.name) && !is_valid {

@@ -10,10 +10,8 @@ use std::path::{Path, PathBuf};
 use cellgate_cell::OciConfig;
 use serde_json::Value;
 
-use super::error::Problem;
-use super::{ANNOTATION, is_plain_name};
-
-pub(super) const VARIABLE: &str = "CELLGATE_POLICY";
+use crate::error::Problem;
+use crate::names::{ANNOTATION, VARIABLE, is_plain_name};
 
 /// What is known about a container's image.
 enum Image {
@@ -26,7 +24,7 @@ enum Image {
 }
 
 /// The policy that whoever started the container named: by its path, or by its name in `policies`.
-pub(super) fn named_by_owner(
+pub(crate) fn named_by_owner(
     config: &mut OciConfig,
     id: &str,
     bundle: &Path,

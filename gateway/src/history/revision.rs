@@ -15,7 +15,7 @@ use crate::unseen::NEW_ROOTS;
 
 /// The default is that of a policy which was never used.
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
-pub(super) struct Snapshot {
+pub(super) struct Revision {
     file: Option<PathBuf>,
     /// A path with no text led to a file that had been read already.
     texts: BTreeMap<PathBuf, Option<String>>,
@@ -24,23 +24,23 @@ pub(super) struct Snapshot {
 }
 
 #[derive(Default, Deserialize, PartialEq, Serialize)]
-pub(super) struct Snapshots {
+pub(super) struct Revisions {
     /// The last that the owner wrote or accepted.
-    trusted: Snapshot,
+    trusted: Revision,
     /// A later one that was used since it was no wider. Beside other presets it might be, so it is not trusted.
-    narrower: Option<Snapshot>,
+    narrower: Option<Revision>,
 }
 
-impl Snapshots {
+impl Revisions {
     pub(super) fn read(path: &Path) -> Result<Self, GatewayError> {
         Ok(stored::read_if_present(path)?.unwrap_or_default())
     }
 
-    pub(super) fn each(&self) -> impl Iterator<Item = &Snapshot> {
+    pub(super) fn each(&self) -> impl Iterator<Item = &Revision> {
         self.narrower.iter().chain([&self.trusted])
     }
 
-    pub(super) fn replace(self, path: &Path, used: Snapshot, is_trusted: bool) -> Result<(), GatewayError> {
+    pub(super) fn replace(self, path: &Path, used: Revision, is_trusted: bool) -> Result<(), GatewayError> {
         let new = if is_trusted {
             Self { trusted: used, narrower: None }
         } else {
@@ -50,7 +50,7 @@ impl Snapshots {
     }
 }
 
-impl Snapshot {
+impl Revision {
     pub(super) fn of(source: &PolicySource, policy: &Policy, roots: &Roots) -> Self {
         let mut texts: BTreeMap<_, _> = policy.paths().map(|path| (storable(path), None)).collect();
         texts.extend(
@@ -119,9 +119,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn snapshots_in_format_1_still_open() {
+    fn revisions_in_format_1_still_open() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/history-1/policy.json");
-        let Snapshots { trusted, narrower } = Snapshots::read(&path).unwrap();
+        let Revisions { trusted, narrower } = Revisions::read(&path).unwrap();
         let widening = |host: &str| {
             let text = format!("version = 1\n[[allow]]\nprograms = ['*']\nhosts = ['{host}']");
             let policy = Policy::parse("agent.toml".as_ref(), &text).unwrap();

@@ -10,15 +10,15 @@ use std::process::{Command, Stdio};
 
 use cellgate_cell::{OciConfig, OciProcess};
 use cellgate_certs::Roots;
+use cellgate_gateway::{Attachment, Container, Control, Kit, Netns, PolicySource, Source, state_dir};
 use serde_json::json;
 
-use super::error::{Problem, SandboxError, at};
-use super::folder::{Folder, Record};
-use super::invocation::{Action, Invocation};
-use super::pod::Pod;
-use super::{ANNOTATION, choice, engine_socket, kit};
-use crate::source::Container;
-use crate::{Attachment, Control, Kit, Netns, PolicySource, Source, state_dir};
+use crate::container_dir::{ContainerDir, ContainerRecord};
+use crate::error::{EngineError, Problem, at};
+use crate::invocation::{Action, Invocation};
+use crate::names::{ANNOTATION, VARIABLE};
+use crate::pod::Pod;
+use crate::{choice, engine_socket, guest};
 
 /// Engines often start their runtime with no `PATH`.
 const USUAL_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -45,19 +45,19 @@ impl RuntimeOptions {
 }
 
 /// One call of cellgate as an OCI runtime.
-pub struct Runtime {
+pub struct OciRuntime {
     options: RuntimeOptions,
     state: PathBuf,
 }
 
-impl Runtime {
+impl OciRuntime {
     /// For the usual state directory.
-    pub fn new(options: RuntimeOptions) -> Result<Self, SandboxError> {
+    pub fn new(options: RuntimeOptions) -> Result<Self, EngineError> {
         Ok(Self { options, state: state_dir().map_err(Problem::from)? })
     }
 
     /// Does what runc would with these arguments, and returns its status unless this process became it.
-    pub fn run(&self, words: &[OsString]) -> Result<u8, SandboxError> {
+    pub fn run(&self, words: &[OsString]) -> Result<u8, EngineError> {
         let Invocation { global, json_log, action } = Invocation::parse(words)?;
         let outcome = match action {
             Action::Create { id, bundle, words } => self.create(&global, &id, &bundle, &words),
@@ -70,19 +70,20 @@ impl Runtime {
         if let (Err(problem), Some(log)) = (&outcome, json_log) {
             let line = json!({"level": "error", "msg": format!("cellgate: {problem}")});
             let log = File::options().append(true).create(true).open(log);
-            log.and_then(|mut log| writeln!(log, "{line}")).unwrap_or_default();
+            // The caller prints the same error.
+            log.and_then(|mut log| writeln!(log, "{line}")).ok();
         }
         Ok(outcome?)
     }
 
     /// The hook that has a container's network wired. `socket` and `state` come from runc.
-    pub fn announce(socket: &Path, state: &[u8]) -> Result<(), SandboxError> {
+    pub fn announce(socket: &Path, state: &[u8]) -> Result<(), EngineError> {
         Ok(cellgate_cell::Container::announce(socket, state).map_err(Problem::from)?)
     }
 
     /// The hook that detaches the cell of a container that has gone.
-    pub fn release(&self, id: &str) -> Result<(), SandboxError> {
-        Ok(Folder::of(&self.state, id).release()?)
+    pub fn release(&self, id: &str) -> Result<(), EngineError> {
+        Ok(ContainerDir::of(&self.state, id).release()?)
     }
 
     fn create(
@@ -92,7 +93,7 @@ impl Runtime {
         bundle: &Path,
         words: &[OsString],
     ) -> Result<u8, Problem> {
-        let folder = Folder::of(&self.state, id);
+        let folder = ContainerDir::of(&self.state, id);
         let mut state = self.runc();
         state.args(global).args(["state", id]).stdout(Stdio::null()).stderr(Stdio::null());
         if folder.record()?.is_some() && state.status().is_ok_and(|status| status.success()) {
@@ -109,13 +110,13 @@ impl Runtime {
         if status.as_ref().is_ok_and(|status| status.success()) {
             return Ok(0);
         }
-        // runc runs no hook for a configuration that it rejects.
-        folder.release().unwrap_or_default();
+        // runc runs no hook for a configuration that it rejects. If this fails too, the first error matters more.
+        folder.release().ok();
         status.map(|_| 1)
     }
 
     /// The engine's own bundle is left as it was.
-    fn write_bundle(&self, folder: &Folder<'_>, id: &str, bundle: &Path) -> Result<(), Problem> {
+    fn write_bundle(&self, folder: &ContainerDir<'_>, id: &str, bundle: &Path) -> Result<(), Problem> {
         let bundle = path::absolute(bundle).map_err(at(bundle))?;
         let mut config = OciConfig::load(&bundle)?;
         self.refuse_if_state_is_shared(&config)?;
@@ -124,7 +125,7 @@ impl Runtime {
         }
         let sandbox =
             if self.options.kubernetes { cri_annotation(&config, SANDBOX_ID)? } else { id }.to_owned();
-        let socket = Folder::of(&self.state, &sandbox).socket();
+        let socket = ContainerDir::of(&self.state, &sandbox).socket();
         if !self.options.kubernetes {
             config.own_network_namespace();
         }
@@ -138,11 +139,11 @@ impl Runtime {
             };
             folder.attach(&record, attachment).map(|kit| (record, kit))?
         } else {
-            let pod = Folder::of(&self.state, &sandbox).record()?.ok_or(Problem::Unknown(sandbox))?;
+            let pod = ContainerDir::of(&self.state, &sandbox).record()?.ok_or(Problem::Unknown(sandbox))?;
             let kit = Control::at(&self.state).kit(&pod.cell)?;
-            (Record { id: id.to_owned(), cell: pod.cell, ..Record::default() }, kit)
+            (ContainerRecord { id: id.to_owned(), cell: pod.cell, ..ContainerRecord::default() }, kit)
         };
-        record.variables = kit::variables(&kit);
+        record.variables = guest::variables(&kit);
         folder.save(&record)?;
         set_variables(&mut config.process(), &record);
         self.show_kit(&mut config, &kit, &folder.path().join("files"))?;
@@ -157,7 +158,7 @@ impl Runtime {
         id: &str,
         bundle: &Path,
         socket: &Path,
-    ) -> Result<(Record, Attachment), Problem> {
+    ) -> Result<(ContainerRecord, Attachment), Problem> {
         let policy = match &self.options.policy {
             Some(policy) => policy.clone(),
             None => choice::named_by_owner(config, id, bundle, &self.options.policies)?,
@@ -168,14 +169,23 @@ impl Runtime {
         let is_digest = id.len() == 64 && id.chars().all(|next| next.is_ascii_hexdigit());
         let cell = if is_digest { format!("{id:.12}") } else { id.to_owned() };
         let attachment = Attachment::new(cell.parse()?, PolicySource::new(Some(policy), Vec::new()), source);
-        Ok((Record { id: id.to_owned(), cell, owns_cell: true, ..Record::default() }, attachment))
+        Ok((
+            ContainerRecord { id: id.to_owned(), cell, owns_cell: true, ..ContainerRecord::default() },
+            attachment,
+        ))
     }
 
     /// The CNI plugin may have made this cell already. It is made again, with programs.
-    fn pod_cell(&self, config: &OciConfig, id: &str, socket: &Path) -> Result<(Record, Attachment), Problem> {
+    fn pod_cell(
+        &self,
+        config: &OciConfig,
+        id: &str,
+        socket: &Path,
+    ) -> Result<(ContainerRecord, Attachment), Problem> {
         let resolver = config.shared().find(|(_, destination, _)| *destination == RESOLVER_FILE);
-        let settings = resolver.and_then(|(source, ..)| fs::read_to_string(source).ok()).unwrap_or_default();
-        let searches = settings.lines().filter_map(|line| line.strip_prefix("search "));
+        let settings = resolver.and_then(|(source, ..)| fs::read_to_string(source).ok());
+        let searches =
+            settings.iter().flat_map(|text| text.lines()).filter_map(|line| line.strip_prefix("search "));
         let pod = Pod {
             sandbox: id,
             namespace: cri_annotation(config, "io.kubernetes.cri.sandbox-namespace")?,
@@ -198,18 +208,18 @@ impl Runtime {
     }
 
     fn show_kit(&self, config: &mut OciConfig, kit: &Kit, files: &Path) -> Result<(), Problem> {
-        kit::write_all(kit, files)?;
-        config.show(files, kit::INSIDE.as_ref());
+        guest::write_all(kit, files)?;
+        config.show(files, guest::INSIDE.as_ref());
         // For clients that read no variable.
         for bundle in Roots::usual_bundles() {
             if config.image_has(bundle) {
-                config.show(&files.join(kit::BUNDLE), bundle);
+                config.show(&files.join(guest::BUNDLE), bundle);
             }
         }
         // A pod keeps its search domains, by which it finds services.
         if !self.options.kubernetes {
             let resolver = files.join("resolv.conf");
-            kit::write_readable(
+            guest::write_readable(
                 &resolver,
                 format!("nameserver {}\n", cellgate_cell::OWN_ADDRESS).as_bytes(),
             )?;
@@ -229,7 +239,8 @@ impl Runtime {
 
     /// Without a file of its own, the process is described by the confined configuration.
     fn confine_process(&self, id: &str, file: Option<&Path>) -> Result<(), Problem> {
-        let record = Folder::of(&self.state, id).record()?.ok_or_else(|| Problem::Unknown(id.to_owned()))?;
+        let record =
+            ContainerDir::of(&self.state, id).record()?.ok_or_else(|| Problem::Unknown(id.to_owned()))?;
         let confine = |file| OciProcess::confine_file(file, |process| set_variables(process, &record));
         Ok(file.map_or(Ok(()), confine)?)
     }
@@ -260,8 +271,8 @@ fn cri_annotation<'a>(config: &'a OciConfig, name: &'static str) -> Result<&'a s
 }
 
 /// The policy's name is removed, so that an image made from the container does not name it.
-fn set_variables(process: &mut OciProcess<'_>, record: &Record) {
-    process.set_variable(choice::VARIABLE, None);
+fn set_variables(process: &mut OciProcess<'_>, record: &ContainerRecord) {
+    process.set_variable(VARIABLE, None);
     record.variables.iter().for_each(|(name, value)| process.set_variable(name, Some(value)));
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 const NAMES: [&str; 4] = ["containerd", "crio", "docker", "podman"];
 
 /// The socket that `source` is, or holds in one of the usual places.
-pub(super) fn within(source: &Path) -> Option<PathBuf> {
+pub(crate) fn within(source: &Path) -> Option<PathBuf> {
     let own = PathBuf::from(format!("/run/user/{}", rustix::process::getuid().as_raw()));
     let usual =
         ["/run".into(), own].into_iter().chain(std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from));
