@@ -7,7 +7,7 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cellgate_policy_lang::{Caller, Origin, Policy, Program, Request};
+use cellgate_policy_lang::{Action, Caller, Decision, Origin, Policy, Program, Request};
 
 const BATCH: u32 = 100;
 const MEASURED_FOR: Duration = Duration::from_millis(200);
@@ -30,8 +30,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     while start.elapsed() < MEASURED_FOR {
         for _ in 0..BATCH {
             let request = Request { method: "GET", path: black_box(&path), encrypted: true };
-            let decided = policy.authorize_request(&caller, &origin, &request);
-            drop(black_box(decided.map_err(|denial| denial.reason().as_str())?));
+            let Decision::Allow(permit) = policy.decide(&caller, &origin, Action::Request(request)) else {
+                return Err("the request was not allowed".into());
+            };
+            black_box(permit);
         }
         decisions += BATCH;
     }

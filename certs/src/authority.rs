@@ -16,8 +16,7 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
 use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 
-use crate::trust::to_pem;
-use crate::{CertError, PROVIDER, Problem, new_key};
+use crate::{CertError, PROVIDER, Problem, new_key, to_pem};
 
 const DAY: Duration = Duration::from_hours(24);
 const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3650);

@@ -8,16 +8,20 @@ mod nss;
 mod peer;
 mod roots;
 mod trust;
+mod verified;
 
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 pub use authority::Authority;
 pub use peer::PeerKey;
+use pem::{EncodeConfig, LineEnding, Pem};
 use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256};
 pub use roots::Roots;
 use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
 pub use trust::Trust;
+pub use verified::Verified;
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
@@ -25,6 +29,11 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> =
 /// Every client takes P-256, and it signs several times as fast as rcgen's default, P-384.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
+}
+
+fn to_pem<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'a>>) -> String {
+    let blocks: Vec<Pem> = certificates.map(|der| Pem::new("CERTIFICATE", der.as_ref())).collect();
+    pem::encode_many_config(&blocks, EncodeConfig::new().set_line_ending(LineEnding::LF))
 }
 
 /// Why a certificate could not be read or made.

@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 use crate::roots::SYSTEM_BUNDLES;
-use crate::{Authority, CertError, Roots, java, nss};
+use crate::{Authority, CertError, Roots, java, nss, to_pem};
 
 /// Every root, for clients that replace their own list with it.
 const BUNDLE: &str = "/run/cellgate/ca-bundle.pem";
@@ -102,9 +101,4 @@ fn bundle_paths() -> BTreeSet<PathBuf> {
     }
     paths.insert(BUNDLE.into());
     paths
-}
-
-pub(crate) fn to_pem<'a>(certificates: impl Iterator<Item = &'a CertificateDer<'a>>) -> String {
-    let blocks: Vec<Pem> = certificates.map(|der| Pem::new("CERTIFICATE", der.as_ref())).collect();
-    pem::encode_many_config(&blocks, EncodeConfig::new().set_line_ending(LineEnding::LF))
 }

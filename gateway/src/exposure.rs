@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use cellgate_cell::View;
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
-use cellgate_proxy::Terms;
+use cellgate_proxy::Snapshot;
 use cellgate_vault_adapter::{Vault, is_within_reach};
 use rustix::fs::{Mode, OFlags};
 
@@ -80,7 +80,7 @@ impl Exposure {
     }
 
     /// Notes what is about to be hidden from the cell, and gives the files that it must not change.
-    pub(crate) fn guard(&mut self, terms: &Terms, hidden: &[PathBuf]) -> Vec<PathBuf> {
+    pub(crate) fn guard(&mut self, terms: &Snapshot, hidden: &[PathBuf]) -> Vec<PathBuf> {
         let frozen: Vec<PathBuf> = deciding_files(&terms.policy, &terms.roots).map(Path::to_owned).collect();
         self.frozen = frozen.iter().filter_map(|path| Frozen::at(path)).collect();
         self.hidden = hidden.to_vec();

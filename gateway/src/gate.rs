@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cellgate_audit::NewRecord;
 use cellgate_certs::{Authority, Roots, Trust};
 use cellgate_policy_lang::{Diff, Policy};
-use cellgate_proxy::{Proxy, Settings, Terms};
+use cellgate_proxy::{Proxy, Settings, Snapshot};
 use cellgate_vault_adapter::{Surroundings, Vault};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -46,7 +46,7 @@ pub(crate) struct Plan {
 /// A gate whose secrets are fetched and whose log is open, and which has recorded nothing yet.
 pub(crate) struct Prepared {
     pub(crate) plan: Plan,
-    pub(crate) terms: Terms,
+    pub(crate) terms: Snapshot,
     pub(crate) log: CellLog,
     pub(crate) cutoff: Cutoff,
     /// Missing if there is no state directory to keep it in.
@@ -74,7 +74,7 @@ pub(crate) struct Gate {
     state: PathBuf,
     exposure: Exposure,
     adopt: Option<Adopt>,
-    terms: Mutex<Terms>,
+    terms: Mutex<Snapshot>,
     reloading: tokio::sync::Mutex<()>,
 }
 
@@ -131,19 +131,19 @@ async fn open_terms(
     roots: Arc<Roots>,
     state: &Path,
     exposure: &Exposure,
-) -> Result<Terms, GatewayError> {
+) -> Result<Snapshot, GatewayError> {
     let for_stores = Arc::clone(&roots);
     let surroundings = Surroundings {
         state_dir: state.to_owned(),
         cell_writable: exposure.writable().to_vec(),
         tls: Arc::new(move || for_stores.client()),
     };
-    let vault = Arc::new(Vault::open(Arc::clone(&policy), surroundings).await?);
-    Ok(Terms { policy, roots, vault })
+    let injector = Vault::open(Arc::clone(&policy), surroundings).await?;
+    Ok(Snapshot::new(policy, roots, injector))
 }
 
 impl Gate {
-    pub(crate) fn terms(&self) -> Terms {
+    pub(crate) fn terms(&self) -> Snapshot {
         self.terms.lock().clone()
     }
 
@@ -226,7 +226,7 @@ impl Gate {
     }
 
     pub(crate) fn kit(&self) -> Kit {
-        let Terms { roots, vault, .. } = self.terms();
+        let Snapshot { roots, vault, .. } = self.terms();
         Kit {
             ca: self.proxy.authority().certificate_pem(),
             bundle: Trust::bundle(self.proxy.authority(), &roots),
@@ -238,10 +238,10 @@ impl Gate {
 }
 
 /// What a reload cannot change in a cell that already exists.
-fn unapplied(earlier: &Terms, now: &Terms) -> impl Iterator<Item = String> {
-    let settings = |terms: &Terms| format!("{:?} {:?}", terms.policy.cell(), terms.policy.log());
-    let placeholders = |terms: &Terms| (terms.vault.placeholder_variables(), terms.vault.placeholder_files());
-    let settings = (settings(earlier) != settings(now))
+fn unapplied(earlier: &Snapshot, now: &Snapshot) -> impl Iterator<Item = String> {
+    let placeholders =
+        |terms: &Snapshot| (terms.vault.placeholder_variables(), terms.vault.placeholder_files());
+    let settings = (earlier.policy.cell() != now.policy.cell() || earlier.policy.log() != now.policy.log())
         .then_some("[cell] and [log] stay as they were when the cell started");
     let placeholders = (placeholders(earlier) != placeholders(now)).then_some(
         "the cell keeps the placeholders that it was given; a new secret fills a slot that is left empty",

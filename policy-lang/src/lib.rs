@@ -1,7 +1,7 @@
 //! Text to policy, and policy to decision. No network, no async.
 //!
-//! `load` turns files into a [`Policy`]. `decide` answers a connection or a request with a [`Permit`] or
-//! a [`Denial`], and is the only place that can make a permit. The rest serves a policy's author:
+//! `load` turns files into a [`Policy`]. `decide` answers an [`Action`] with a [`Permit`], a [`Question`] or
+//! a [`Denial`], and is the only place that can make one. The rest serves a policy's author:
 //! `lint` warns, `advice` explains, tests and proposes, and `diff` compares. None of it is on the data path.
 
 #![forbid(unsafe_code)]
@@ -23,6 +23,7 @@ mod preset;
 mod program;
 mod reason;
 mod rule;
+mod rule_id;
 mod rule_set;
 mod secret;
 mod settings;
@@ -32,7 +33,9 @@ mod text;
 
 pub use advice::{Attempt, Explanation, Identify, InvalidTarget, Proposal, Target, TestOutcome, Verdict};
 pub use cell_part::CellPart;
-pub use decide::{Denial, Destination, Inspection, Permit, Question, Request, Route, Scope, UploadLimit};
+pub use decide::{
+    Action, Decision, Denial, Destination, Inspection, Permit, Question, Request, Scope, Terms,
+};
 pub use diagnostic::Diagnostics;
 pub use diff::Diff;
 pub use host::{Address, DnsName, Host, InvalidHost, Origin};
@@ -41,6 +44,8 @@ pub use policy::Policy;
 pub use preset::Preset;
 pub use program::{Caller, InvalidSelector, Program, Selector, SelectorKind};
 pub use reason::Reason;
+pub use rule::UploadLimit;
+pub use rule_id::RuleId;
 pub use secret::{
     AwsSigning, Binding, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
     PlaceholderFile, Secret, SecretKind, SecretSource,

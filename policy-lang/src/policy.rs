@@ -94,7 +94,7 @@ impl Policy {
 
     /// The secrets that some rule can send to `host`, for any program and port.
     pub fn secrets_bound_to(&self, host: &Host) -> Vec<Arc<Secret>> {
-        let grants = self.rules.for_host(host).filter_map(|found| found.rule.terms.grant.as_ref());
+        let grants = self.rules.for_host(host).filter_map(|found| found.rule.treatment.grant.as_ref());
         let mut secrets: Vec<_> = grants.map(|grant| grant.secret().clone()).collect();
         secrets.sort_by(|a, b| a.name().cmp(b.name()));
         secrets.dedup_by(|a, b| a.name() == b.name());

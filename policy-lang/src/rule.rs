@@ -14,10 +14,12 @@ use crate::{Caller, Grant, Host, Program, Selector, special_addresses};
 pub(crate) struct Rule {
     /// Unique in its policy.
     pub(crate) name: Arc<str>,
+    /// Whether the owner wrote the name. Otherwise it is a line number.
+    pub(crate) is_named: bool,
     pub(crate) place: Place,
     pub(crate) effect: Effect,
     pub(crate) covers: Coverage,
-    pub(crate) terms: Terms,
+    pub(crate) treatment: Treatment,
 }
 
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -48,7 +50,7 @@ pub(crate) enum Programs {
 
 /// How the traffic that a rule allows is treated.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Terms {
+pub(crate) struct Treatment {
     pub(crate) grant: Option<Grant>,
     pub(crate) addresses: Vec<IpNet>,
     /// `None` leaves it to the other rules, and to the default.
@@ -57,7 +59,20 @@ pub(crate) struct Terms {
     pub(crate) upload_limit: Option<u64>,
 }
 
+/// How much a cell may send under one rule, over its life.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct UploadLimit {
+    /// The name of the rule to count against. Unique in its policy.
+    pub rule: Arc<str>,
+    /// The limit.
+    pub bytes: u64,
+}
+
 impl Rule {
+    pub(crate) fn upload_limit(&self) -> Option<UploadLimit> {
+        self.treatment.upload_limit.map(|bytes| UploadLimit { rule: self.name.clone(), bytes })
+    }
+
     pub(crate) fn is_deny(&self) -> bool {
         self.effect == Effect::Deny
     }
@@ -77,16 +92,18 @@ impl Rule {
         };
         Some(Self {
             name: place.to_string().into(),
+            is_named: false,
             place,
             effect: Effect::Ask,
             covers,
-            terms: Terms::default(),
+            treatment: Treatment::default(),
         })
     }
 
     /// Whether `pattern`, one of this rule's own, takes it to `host`.
     pub(crate) fn reaches(&self, pattern: &HostPattern, host: &Host) -> bool {
-        pattern.matches(host) && (self.is_deny() || wildcard_opens(pattern, host, self.terms.grant.is_some()))
+        pattern.matches(host)
+            && (self.is_deny() || wildcard_opens(pattern, host, self.treatment.grant.is_some()))
     }
 
     pub(crate) fn applies_to(&self, caller: &Caller) -> bool {
@@ -108,7 +125,7 @@ impl Rule {
 
     /// Whether the rule can be enforced only by reading the HTTP inside a connection.
     pub(crate) fn needs_inspection(&self) -> bool {
-        let Terms { grant, inspect, upload_limit, .. } = &self.terms;
+        let Treatment { grant, inspect, upload_limit, .. } = &self.treatment;
         self.covers.filters_requests() || grant.is_some() || *inspect == Some(true) || upload_limit.is_some()
     }
 
@@ -129,7 +146,7 @@ impl Rule {
 
     /// Whether the rule lets `host` lead to `ip`, which is not globally reachable.
     pub(crate) fn admits(&self, host: &Host, ip: IpAddr) -> bool {
-        self.terms.addresses.iter().any(|network| network.contains(&ip))
+        self.treatment.addresses.iter().any(|network| network.contains(&ip))
             || (host.is_owner_loopback() && ip.is_loopback())
             || (*host == Host::from(ip)
                 && self.covers.deliberate_networks().any(|listed| listed.contains(&ip)))

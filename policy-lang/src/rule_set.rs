@@ -48,7 +48,7 @@ impl RuleSet {
         let mut scopes = HashMap::new();
         for (rank, rule) in rules.iter().enumerate() {
             let listed: Vec<_> = rule.covers.deliberate_networks().collect();
-            let scope = scopes.entry((&rule.terms.grant, &rule.terms.addresses, listed));
+            let scope = scopes.entry((&rule.treatment.grant, &rule.treatment.addresses, listed));
             set.scopes.push(*scope.or_insert_with(|| NEXT_SCOPE.fetch_add(1, Ordering::Relaxed)));
             for (pattern, host) in rule.covers.hosts.iter().enumerate() {
                 set.bucket(host).push(Entry { rank, pattern });
@@ -135,7 +135,7 @@ impl RuleSet {
 
 /// Rules with a secret come first, then the narrower. The name counts last, as it may be a line number.
 fn precedence(rule: &Rule) -> impl Ord + use<> {
-    let Rule { covers, terms, .. } = rule;
+    let Rule { covers, treatment: terms, .. } = rule;
     let breadth = (
         covers.hosts.iter().map(HostPattern::breadth).max(),
         covers.paths.is_empty(),

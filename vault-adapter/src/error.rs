@@ -135,7 +135,7 @@ pub(crate) enum Problem {
     UnknownPayload,
     #[error("the request's body cannot be signed: {0}; outside S3 it must arrive whole, in at most 32 MiB")]
     UnsignableBody(BoxError),
-    #[error("the permit comes from another policy than this vault's")]
+    #[error("the terms come from another policy than this vault's")]
     OtherPolicy,
     #[error(transparent)]
     Foreign(ForeignCredential),

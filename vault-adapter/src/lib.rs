@@ -1,6 +1,6 @@
 //! A secret's source to a live value, into a request and out of a response.
 //!
-//! No function here returns a secret, other than inside a request that a policy has permitted.
+//! No function here returns a secret, other than inside a request that an [`Injector`] was given.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -23,7 +23,6 @@ mod error;
 mod issuer;
 mod lease;
 mod mint;
-mod outgoing;
 mod scrub;
 mod sigv4;
 mod slot;
@@ -33,10 +32,10 @@ mod vault;
 
 pub use embedded::{EmbeddedStore, StoreError};
 pub use error::{ForeignCredential, VaultError};
-pub use outgoing::Outgoing;
 pub use scrub::{ScrubStream, Scrubber};
+pub use sigv4::Outgoing;
 pub use surroundings::{Surroundings, is_within_reach};
-pub use vault::Vault;
+pub use vault::{Injector, Vault};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;

@@ -7,12 +7,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cellgate_policy_lang::{Host, Permit, Policy, Secret, SecretKind};
+use cellgate_policy_lang::{Host, Policy, Secret, SecretKind, Terms};
 use http::request::Parts;
 use http::{HeaderValue, Request};
 use http_body::Body;
 use jiff::Timestamp;
-use tokio::sync::Semaphore;
 
 use crate::client::Client;
 use crate::error::{ForeignCredential, Problem, VaultError};
@@ -24,22 +23,22 @@ use crate::slot::{self, Claim, Plan};
 use crate::store::{Reach, Store, Stores};
 use crate::{BoxError, EmbeddedStore, Outgoing, Surroundings};
 
-/// How many of a cell's request bodies may be read into memory at once, to be signed.
-const HELD_BODIES: usize = 8;
+/// The only way to put a vault's secrets in a request. Each vault has one, which the checkpoint keeps to itself.
+#[derive(Debug)]
+pub struct Injector(Arc<Vault>);
 
-/// Holds the secrets of one policy, and adds them to the requests that it permits.
+/// Holds the secrets of one policy.
 pub struct Vault {
     policy: Arc<Policy>,
     /// By name. An optional secret that was absent at the start has none.
     leases: BTreeMap<String, Arc<Lease>>,
     stores: Arc<Stores>,
     ledger: Arc<Ledger>,
-    held_bodies: Semaphore,
 }
 
 impl Vault {
     /// Fetches every secret once, so that one that is missing stops the cell from starting.
-    pub async fn open(policy: Arc<Policy>, surroundings: Surroundings) -> Result<Self, VaultError> {
+    pub async fn open(policy: Arc<Policy>, surroundings: Surroundings) -> Result<Injector, VaultError> {
         let Surroundings { state_dir, cell_writable, tls } = surroundings;
         let embedded = Arc::new(EmbeddedStore::new(&state_dir));
         let ledger = Arc::new(Ledger::new(Arc::clone(&policy)));
@@ -60,7 +59,7 @@ impl Vault {
             let lease = lease(secret, Arc::clone(&stores), &ledger).await?;
             leases.extend(lease.map(|lease| (secret.name().to_owned(), lease)));
         }
-        Ok(Self { policy, leases, stores, ledger, held_bodies: Semaphore::new(HELD_BODIES) })
+        Ok(Injector(Arc::new(Self { policy, leases, stores, ledger })))
     }
 
     /// Takes over from the vault of a cell's earlier policy, whose values must stay masked.
@@ -124,58 +123,16 @@ impl Vault {
     }
 
     /// Refuses a request that brings someone else's credential. Fetches nothing.
-    pub fn screen(&self, permit: &Permit, head: &Parts) -> Result<(), ForeignCredential> {
-        if permit.grants().is_empty() {
+    pub fn screen(&self, terms: &Terms, head: &Parts) -> Result<(), ForeignCredential> {
+        if terms.grants().is_empty() {
             return Ok(());
         }
-        Plan::new(&self.claims(permit), head).map(drop)
-    }
-
-    /// Adds the secrets that `permit` grants. The request must be in origin form, with a `Host` header,
-    /// and must not be changed afterwards, since it may be signed.
-    pub async fn inject<B>(
-        &self,
-        permit: &Permit,
-        request: Request<B>,
-    ) -> Result<Request<Outgoing<B>>, VaultError>
-    where
-        B: Body<Data = Bytes> + Send + Unpin + 'static,
-        B::Error: Into<BoxError>,
-    {
-        let Some(first) = permit.grants().first() else { return Ok(request.map(Outgoing::unchanged)) };
-        let blame = |secret| move |problem| VaultError::new(secret, problem);
-        let (mut head, body) = request.into_parts();
-        let claims = self.claims(permit);
-        let plan = Plan::new(&claims, &head).map_err(Problem::Foreign).map_err(blame(first.secret()))?;
-
-        let mut signing = None;
-        for claim in claims.iter().filter(|claim| plan.fills(claim)) {
-            let credential = self.lease_of(claim.secret)?.credential().await?;
-            if let SecretKind::Aws(settings) = claim.secret.kind() {
-                let resigning = Resigning::begin(&mut head, settings).map_err(blame(claim.secret))?;
-                signing = Some((resigning, credential, claim.secret));
-            } else {
-                let filled = credential.token().and_then(|token| slot::fill(&mut head, claim.inject, token));
-                filled.map_err(blame(claim.secret))?;
-            }
-        }
-        plan.clear(&mut head).map_err(blame(first.secret()))?;
-
-        // A signature covers all of the above, so it comes last. Boxed, to keep every other request's future small.
-        let body = match signing {
-            None => Outgoing::unchanged(body),
-            Some((resigning, credential, secret)) => {
-                let keys = credential.aws_keys().map_err(blame(secret))?;
-                let signed = resigning.finish(&mut head, body, keys, &self.held_bodies, Timestamp::now);
-                Box::pin(signed).await.map_err(blame(secret))?
-            }
-        };
-        Ok(Request::from_parts(head, body))
+        Plan::new(&self.claims(terms), head).map(drop)
     }
 
     /// The origin answered 401, so the next request should fetch its secrets afresh.
-    pub fn rejected(&self, permit: &Permit) {
-        permit
+    pub fn rejected(&self, terms: &Terms) {
+        terms
             .grants()
             .iter()
             .flat_map(|grant| self.lease_of(grant.secret()))
@@ -209,8 +166,8 @@ impl Vault {
         }
     }
 
-    fn claims<'a>(&self, permit: &'a Permit) -> Vec<Claim<'a>> {
-        let claims = permit.grants().iter().map(|grant| Claim {
+    fn claims<'a>(&self, terms: &'a Terms) -> Vec<Claim<'a>> {
+        let claims = terms.grants().iter().map(|grant| Claim {
             secret: grant.secret(),
             inject: grant.inject(),
             is_absent: grant.secret().is_optional() && !self.holds(grant.secret()),
@@ -227,6 +184,57 @@ impl Vault {
     fn across_stores<T: Ord>(&self, list: impl Fn(&dyn Store) -> Vec<T>) -> impl Iterator<Item = T> {
         let sources = self.policy.secrets().iter().flat_map(|secret| secret.all_sources());
         sources.flat_map(|source| list(&*self.stores.open(source))).collect::<BTreeSet<_>>().into_iter()
+    }
+}
+
+impl Injector {
+    /// The rest of the vault, which gives no secret to any origin.
+    pub fn vault(&self) -> &Arc<Vault> {
+        &self.0
+    }
+
+    /// Adds the secrets that `terms` grant. The request must be in origin form, with a `Host` header,
+    /// and must not be changed afterwards, since it may be signed. `reserve` is asked before any of a body is
+    /// held for signing, and what it gives is kept for as long as that is.
+    pub async fn inject<B, F: Future<Output = Option<impl Send + 'static>>>(
+        &self,
+        terms: &Terms,
+        request: Request<B>,
+        reserve: impl FnOnce(usize) -> F,
+    ) -> Result<Request<Outgoing<B>>, VaultError>
+    where
+        B: Body<Data = Bytes> + Send + Unpin + 'static,
+        B::Error: Into<BoxError>,
+    {
+        let Some(first) = terms.grants().first() else { return Ok(request.map(Outgoing::unchanged)) };
+        let blame = |secret| move |problem| VaultError::new(secret, problem);
+        let (mut head, body) = request.into_parts();
+        let claims = self.0.claims(terms);
+        let plan = Plan::new(&claims, &head).map_err(Problem::Foreign).map_err(blame(first.secret()))?;
+
+        let mut signing = None;
+        for claim in claims.iter().filter(|claim| plan.fills(claim)) {
+            let credential = self.0.lease_of(claim.secret)?.credential().await?;
+            if let SecretKind::Aws(settings) = claim.secret.kind() {
+                let resigning = Resigning::begin(&mut head, settings).map_err(blame(claim.secret))?;
+                signing = Some((resigning, credential, claim.secret));
+            } else {
+                let filled = credential.token().and_then(|token| slot::fill(&mut head, claim.inject, token));
+                filled.map_err(blame(claim.secret))?;
+            }
+        }
+        plan.clear(&mut head).map_err(blame(first.secret()))?;
+
+        // A signature covers all of the above, so it comes last. Boxed, to keep every other request's future small.
+        let body = match signing {
+            None => Outgoing::unchanged(body),
+            Some((resigning, credential, secret)) => {
+                let keys = credential.aws_keys().map_err(blame(secret))?;
+                let signed = resigning.finish(&mut head, body, keys, reserve, Timestamp::now);
+                Box::pin(signed).await.map_err(blame(secret))?
+            }
+        };
+        Ok(Request::from_parts(head, body))
     }
 }
 

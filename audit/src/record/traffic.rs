@@ -48,6 +48,11 @@ impl<'a> Traffic<'a> {
         Self(Record::of_attempt(Event::Connection, caller, origin))
     }
 
+    /// An HTTP request whose first line could not be read.
+    pub fn unparsed_request(caller: &'a Caller, origin: &'a Origin) -> Self {
+        Self(Record::of_attempt(Event::Request, caller, origin))
+    }
+
     /// An HTTP request. `path` must hold no query and no secret.
     pub fn request(
         caller: &'a Caller,

@@ -41,7 +41,7 @@ pub(crate) async fn obey_among(gates: &[Arc<Gate>], order: Order) -> Reply {
         Order::Pending => reply(questions_of(gates)),
         Order::Answer { id, approves, always } => {
             for gate in gates {
-                if let Some(pending) = gate.proxy.answer(&id, Answer { approves, always })? {
+                if let Some(pending) = gate.proxy.answer(&id, Answer { approves, always }).await? {
                     return reply(of(gate, pending));
                 }
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use cellgate_certs::Authority;
 use cellgate_policy_lang::Policy;
+use cellgate_proxy::Ledger;
 use parking_lot::Mutex;
 
 use super::claims::Claims;
@@ -168,6 +169,15 @@ impl AttachedCell {
         settings.search_domains = attachment.search_domains()?;
         settings.most_connections = attachment.most_connections.unwrap_or(premises.most_connections);
         settings.is_resumed = authority.is_some();
+        settings.log_may_stall = attachment.log.is_some();
+        let (path, is_resumed) = (self.ledger_path(), settings.is_resumed);
+        let open_ledger = move || {
+            if !is_resumed {
+                stored::remove(&path)?;
+            }
+            Ok(Ledger::open(path.clone()).map_err(|cause| Problem::Unrestored { path, cause })?)
+        };
+        settings.ledger = Arc::new(blocking(open_ledger).await?);
         let exposure = Exposure::of_mounts(attachment.source.mounts(), &policy)?;
         // The notifier runs as the owner, so a container must not be able to replace it.
         premises.asking.clone().resolved(exposure.writable())?;
@@ -286,7 +296,16 @@ impl AttachedCell {
         }
         // After the first time, the file could be a namesake's.
         let was_detached = std::mem::replace(&mut self.state.lock().is_detached, true);
-        if was_detached { Ok(()) } else { stored::remove(&self.path) }
+        if was_detached {
+            Ok(())
+        } else {
+            stored::remove(&self.path).and_then(|()| stored::remove(&self.ledger_path()))
+        }
+    }
+
+    /// What it has spent of its upload limits.
+    fn ledger_path(&self) -> PathBuf {
+        self.path.with_extension("spent")
     }
 
     /// What to keep of it, if its sandbox has gone. It blocks.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Caller, Denial, Host, Inspection, Permit, Policy, Program, Question, Reason, Route, Target};
+use crate::{Action, Caller, Decision, Host, Inspection, Policy, Program, Reason, Target, Terms};
 
 /// Finds the installed program that a name or a path stands for, and the selectors that it matches.
 pub type Identify<'a> = &'a dyn Fn(&str) -> Option<Program>;
@@ -23,8 +23,7 @@ pub struct Attempt {
 /// What a policy makes of an [`Attempt`].
 #[derive(Debug)]
 pub struct Verdict {
-    /// `Ok(None)` for a connection whose requests would each be decided.
-    pub(super) outcome: Result<Option<Permit>, Denial>,
+    pub(super) outcome: Decision,
     pub(super) inspection: Option<Inspection>,
     inspected: bool,
 }
@@ -34,17 +33,11 @@ impl Policy {
     pub fn judge(&self, attempt: &Attempt) -> Verdict {
         let Attempt { caller, target, resolves_to } = attempt;
         let origin = target.origin();
-        let route = self.authorize_connection(caller, origin);
-        let inspection = self.inspection(caller, origin);
+        let inspection = self.inspection(caller, origin).ok();
         let is_https = target.request().map_or(origin.has_https_port(), |request| request.encrypted);
         let inspected =
             inspection == Some(Inspection::Required) || (inspection == Some(Inspection::Https) && is_https);
-        let permit = match (target.request(), route) {
-            (Some(request), _) => self.authorize_request(caller, origin, &request).map(Some),
-            (None, Ok(Route::PassThrough(permit))) => Ok(Some(permit)),
-            (None, Ok(Route::Inspect)) => Ok(None),
-            (None, Err(denial)) => Err(denial),
-        };
+        let decision = self.decide(caller, origin, target.request().map_or(Action::Connect, Action::Request));
         let address = match &origin.host {
             Host::Address(address) => Some(address.ip()),
             // A parent proxy is sent the name, and resolves it itself.
@@ -52,11 +45,12 @@ impl Policy {
                 resolves_to.filter(|_| self.upstream.proxy().is_none_or(|proxy| proxy.is_bypassed_by(name)))
             }
         };
-        let outcome = permit.and_then(|permit| match (permit, address) {
-            (Some(permit), Some(ip)) => permit.admit(ip, false).map(|_| Some(permit)),
-            (None, Some(ip)) => self.admit_some_request(caller, origin, ip).map(|()| None),
-            (permit, None) => Ok(permit),
+        let denial = address.and_then(|ip| match &decision {
+            Decision::Allow(permit) => permit.terms().admit(ip, false).err(),
+            Decision::NeedsRequests => self.admit_some_request(caller, origin, ip).err(),
+            Decision::Ask(_) | Decision::Deny(_) => None,
         });
+        let outcome = denial.map_or(decision, Decision::Deny);
         Verdict { outcome, inspection, inspected }
     }
 
@@ -85,37 +79,48 @@ impl Policy {
 impl Verdict {
     /// Whether the attempt would go ahead.
     pub fn is_allowed(&self) -> bool {
-        self.outcome.is_ok()
+        matches!(self.outcome, Decision::Allow(_) | Decision::NeedsRequests)
     }
 
     /// `allow`, `ask` or `deny`.
     pub fn decision(&self) -> &'static str {
         match &self.outcome {
-            Ok(_) => "allow",
-            Err(denial) if denial.question().is_some() => "ask",
-            Err(_) => "deny",
+            Decision::Allow(_) | Decision::NeedsRequests => "allow",
+            Decision::Ask(_) => "ask",
+            Decision::Deny(_) => "deny",
         }
     }
 
     /// Why not, if it would not.
     pub fn reason(&self) -> Option<Reason> {
-        self.outcome.as_ref().err().map(Denial::reason)
+        self.obstacle().map(|(reason, _)| reason)
+    }
+
+    /// The same, with a sentence for the owner.
+    pub(super) fn obstacle(&self) -> Option<(Reason, String)> {
+        match &self.outcome {
+            Decision::Allow(_) | Decision::NeedsRequests => None,
+            Decision::Ask(question) => {
+                let why = format!("Rule `{}` holds this for the owner's approval", question.rule());
+                Some((Reason::AwaitingApproval, why))
+            }
+            Decision::Deny(denial) => Some((denial.reason(), denial.why())),
+        }
     }
 
     /// The rule that decided, as the log would name it.
     pub fn rule(&self) -> Option<&str> {
         match &self.outcome {
-            Ok(permit) => permit.as_ref().map(Permit::rule),
-            Err(denial) => denial.rule(),
+            Decision::Allow(permit) => Some(permit.terms().rule()),
+            Decision::Ask(question) => Some(question.rule()),
+            Decision::Deny(denial) => denial.rule(),
+            Decision::NeedsRequests => None,
         }
     }
 
     /// The names of the secrets that would be added, sorted.
     pub fn secrets(&self) -> Vec<&str> {
-        let grants = match &self.outcome {
-            Ok(permit) => permit.as_ref().map(Permit::grants),
-            Err(denial) => denial.question().map(Question::grants),
-        };
+        let grants = self.outcome.terms().map(Terms::grants);
         let mut names: Vec<_> = grants.into_iter().flatten().map(|grant| grant.secret().name()).collect();
         names.sort_unstable();
         names.dedup();

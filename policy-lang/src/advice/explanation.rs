@@ -8,7 +8,7 @@ use super::proposal::{exact_program, exact_request};
 use crate::decide::readings::readings;
 use crate::rule::{Effect, Rule};
 use crate::text::{listed, toml_string};
-use crate::{Attempt, Denial, Inspection, Permit, Policy, Proposal, Reason, Verdict};
+use crate::{Attempt, Decision, Inspection, Policy, Proposal, Reason, Terms, Verdict};
 
 /// Displays a [`Verdict`] for a person.
 #[derive(Debug)]
@@ -41,9 +41,13 @@ impl Explanation<'_> {
 
     /// For a denial, what the owner could change. It may run over several lines.
     pub fn change(&self) -> Option<String> {
-        let denial = self.verdict.outcome.as_ref().err()?;
-        if !wants_a_rule(denial) {
-            return Some(denial.remedy());
+        match &self.verdict.outcome {
+            Decision::Allow(_) | Decision::NeedsRequests => return None,
+            Decision::Ask(_) => {
+                return Some("answer it with `cellgate pending` and `cellgate approve`".into());
+            }
+            Decision::Deny(denial) if !wants_a_rule(denial.reason()) => return Some(denial.remedy()),
+            Decision::Deny(_) => {}
         }
         let mut proposal = Proposal::default();
         let new_rule = proposal.add(self.attempt, 1).map(|()| format!("add this rule:\n{proposal}"));
@@ -55,7 +59,7 @@ impl Explanation<'_> {
     }
 
     fn nearest(&self) -> Option<(&Rule, Vec<Gap>)> {
-        self.verdict.outcome.as_ref().err().filter(|denial| wants_a_rule(denial))?;
+        self.verdict.reason().filter(|reason| wants_a_rule(*reason))?;
         let host = self.attempt.target.origin().host.to_string();
         let spelling_distance = |rule: &Rule| {
             rule.covers.hosts.iter().map(|pattern| strsim::levenshtein(&pattern.to_string(), &host)).min()
@@ -89,7 +93,7 @@ impl Explanation<'_> {
         if !rule.covers.paths.is_empty() && !is_covered {
             gaps.push(("paths", quoted(exact_request(request).ok().map(|(_, path)| path))));
         }
-        if !request.encrypted && rule.terms.grant.is_some() && !rule.terms.plaintext {
+        if !request.encrypted && rule.treatment.grant.is_some() && !rule.treatment.plaintext {
             gaps.push(("plaintext", None));
         }
         gaps
@@ -102,23 +106,23 @@ impl Explanation<'_> {
         }
     }
 
-    fn allowed_lines(&self, permit: Option<&Permit>) -> Vec<(&'static str, String)> {
+    fn allowed_lines(&self, terms: Option<&Terms>) -> Vec<(&'static str, String)> {
         let Attempt { caller, target, .. } = self.attempt;
-        let Some(permit) = permit else {
-            let rules = self.policy.rules_for(caller, target.origin()).unwrap_or_default();
-            let names = listed(rules.iter().map(|found| self.describe_rule(&found.rule.name)));
+        let Some(terms) = terms else {
+            let rules = self.policy.rules_for(caller, target.origin());
+            let names = listed(rules.iter().flatten().map(|found| self.describe_rule(&found.rule.name)));
             return vec![
                 ("rules", names),
                 ("TLS", "opened: each request is decided; give a URL to ask about one".into()),
             ];
         };
-        let mut lines = vec![("rule", self.describe_rule(permit.rule()))];
+        let mut lines = vec![("rule", self.describe_rule(terms.rule()))];
         lines.push(("TLS", self.tls().into()));
-        let grants = permit.grants().iter();
+        let grants = terms.grants().iter();
         lines.extend(
             grants.map(|grant| ("secret", format!("{}, as {}", grant.secret().name(), grant.inject()))),
         );
-        let limit = permit.upload_limit();
+        let limit = terms.upload_limit();
         lines
             .extend(limit.map(|limit| {
                 ("upload", format!("at most {} under `{}`", ByteSize(limit.bytes), limit.rule))
@@ -126,9 +130,9 @@ impl Explanation<'_> {
         lines
     }
 
-    fn denied_lines(&self, denial: &Denial) -> Vec<(&'static str, String)> {
-        let mut lines = vec![("reason", format!("{}: {}", denial.reason(), denial.why()))];
-        lines.extend(denial.rule().map(|rule| ("rule", self.describe_rule(rule))));
+    fn denied_lines(&self, reason: Reason, why: &str) -> Vec<(&'static str, String)> {
+        let mut lines = vec![("reason", format!("{reason}: {why}"))];
+        lines.extend(self.verdict.rule().map(|rule| ("rule", self.describe_rule(rule))));
         lines.extend(self.verdict.is_inspected().then(|| ("TLS", self.tls().into())));
         lines.extend(
             self.verdict.secrets().into_iter().map(|name| ("secret", format!("{name}, once approved"))),
@@ -153,9 +157,9 @@ impl Explanation<'_> {
     }
 }
 
-fn wants_a_rule(denial: &Denial) -> bool {
+fn wants_a_rule(reason: Reason) -> bool {
     matches!(
-        denial.reason(),
+        reason,
         Reason::HostNotAllowed
             | Reason::PortNotAllowed
             | Reason::ProgramNotAllowed
@@ -166,7 +170,7 @@ fn wants_a_rule(denial: &Denial) -> bool {
 /// `None` where an edit is unwise or impossible: it never takes a secret to a new host.
 fn edit(rule: &Rule, gaps: &[Gap]) -> Option<String> {
     let lacks_host = gaps.iter().any(|(key, _)| *key == "hosts");
-    if rule.place.is_in_preset() || (lacks_host && (rule.terms.grant.is_some() || gaps.len() > 1)) {
+    if rule.place.is_in_preset() || (lacks_host && (rule.treatment.grant.is_some() || gaps.len() > 1)) {
         return None;
     }
     let addition = |(key, value): &Gap| {
@@ -179,16 +183,16 @@ fn edit(rule: &Rule, gaps: &[Gap]) -> Option<String> {
         })
     };
     let additions = gaps.iter().map(addition).collect::<Option<Vec<_>>>()?;
-    let grant = rule.terms.grant.as_ref();
+    let grant = rule.treatment.grant.as_ref();
     let caution = grant.map(|grant| format!(", which also sends it secret `{}`", grant.secret().name()));
     Some(format!("in the rule at {}, {}{}", rule.place, additions.join(" and "), caution.unwrap_or_default()))
 }
 
 impl fmt::Display for Explanation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lines = match &self.verdict.outcome {
-            Ok(permit) => self.allowed_lines(permit.as_ref()),
-            Err(denial) => self.denied_lines(denial),
+        let lines = match self.verdict.obstacle() {
+            None => self.allowed_lines(self.verdict.outcome.terms()),
+            Some((reason, why)) => self.denied_lines(reason, &why),
         };
         write!(f, "{}: {} {}", self.verdict.decision(), self.attempt.caller, self.attempt.target)?;
         for (label, text) in lines {

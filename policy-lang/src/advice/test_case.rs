@@ -48,10 +48,10 @@ impl Policy {
 impl TestCase {
     fn failure(&self, verdict: &Verdict) -> Option<String> {
         let (expected, got) = if verdict.decision() != self.decision {
-            let got = match (&verdict.outcome, verdict.rule()) {
-                (Err(denial), _) => format!("{} ({}): {}", verdict.decision(), denial.reason(), denial.why()),
-                (Ok(_), Some(rule)) => format!("allow, by rule `{rule}`"),
-                (Ok(_), None) => "allow".to_owned(),
+            let got = match (verdict.obstacle(), verdict.rule()) {
+                (Some((reason, why)), _) => format!("{} ({reason}): {why}", verdict.decision()),
+                (None, Some(rule)) => format!("allow, by rule `{rule}`"),
+                (None, None) => "allow".to_owned(),
             };
             (self.decision.to_owned(), got)
         } else if let Some(reason) = self.reason.filter(|reason| verdict.reason() != Some(*reason)) {

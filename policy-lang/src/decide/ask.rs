@@ -1,42 +1,10 @@
 //! Traffic that waits for the owner: what an `[[ask]]` rule covers, and what `unmatched = "ask"` catches.
 
-use std::sync::Arc;
-
 use super::denial::Cause;
 use super::readings::Readings;
-use super::{Candidates, Permit};
+use super::{Candidates, Decision, Permit, Question, Terms};
 use crate::rule::Rule;
-use crate::{Grant, Origin, Policy};
-
-/// A permit that is held back until the owner approves.
-#[derive(Debug)]
-pub struct Question {
-    rule: Arc<str>,
-    is_about_connection: bool,
-    permit: Permit,
-}
-
-impl Question {
-    /// The rule that asks, or the place of `unmatched = "ask"`.
-    pub fn rule(&self) -> &str {
-        &self.rule
-    }
-
-    /// Whether the rule asks about all that the program sends to this host and port, whatever the request.
-    pub fn is_about_connection(&self) -> bool {
-        self.is_about_connection
-    }
-
-    /// The secrets that approval would add.
-    pub fn grants(&self) -> &[Grant] {
-        self.permit.grants()
-    }
-
-    /// Call only with the owner's approval in hand.
-    pub fn approved(self) -> Permit {
-        self.permit
-    }
-}
+use crate::{Origin, Policy};
 
 /// The rule that asks about a connection that is not inspected.
 pub(super) fn about_connection<'a>(rules: &Candidates<'a>) -> Option<&'a Rule> {
@@ -64,19 +32,22 @@ pub(crate) fn about_request<'a, 'p>(
     asking.filter(could_cover).min_by_key(|rule| !rule.covers.filters_requests())
 }
 
-pub(super) fn hold_if(asking: Option<&Rule>, permit: Permit) -> Result<Permit, Cause> {
-    let Some(rule) = asking else { return Ok(permit) };
+pub(super) fn allow_unless(asking: Option<&Rule>, terms: Terms) -> Decision {
+    let Some(rule) = asking else { return Decision::Allow(Permit(terms)) };
     let is_about_connection = !rule.covers.filters_requests();
-    Err(Cause::Held(Box::new(Question { rule: rule.name.clone(), is_about_connection, permit })))
+    Decision::Ask(Question { rule: rule.name.clone(), is_about_connection, terms })
 }
 
 impl Policy {
     /// For a request that no rule covers, on a connection that some rule allows.
-    pub(super) fn ask_about_unmatched_request(&self, origin: &Origin, cause: Cause) -> Cause {
-        let Some(unmatched) = self.rules.unmatched(&origin.host) else { return cause };
-        let Ok(permit) = Permit::new(&self.rules, origin, &[unmatched]) else { return cause };
-        let rule = unmatched.rule.name.clone();
-        Cause::Held(Box::new(Question { rule, is_about_connection: false, permit }))
+    pub(super) fn ask_about_unmatched_request(
+        &self,
+        origin: &Origin,
+        cause: Cause,
+    ) -> Result<Decision, Cause> {
+        let unmatched = self.rules.unmatched(&origin.host).ok_or(cause)?;
+        let terms = Terms::new(&self.rules, origin, &[unmatched])?;
+        Ok(Decision::Ask(Question { rule: unmatched.rule.name.clone(), is_about_connection: false, terms }))
     }
 
     /// Whether anything sent to `origin` could be held for the owner.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Question, Request};
+use super::Request;
 use crate::{Caller, Origin, Reason, printable};
 
 /// The policy's refusal of a connection, a request or an address.
@@ -31,7 +31,6 @@ pub(crate) enum Cause {
     AmbiguousPath { rule: Option<Arc<str>> },
     RivalSecrets { rule: Arc<str>, rival: Arc<str> },
     SecretInPlaintext { rule: Arc<str> },
-    Held(Box<Question>),
 }
 
 impl Cause {
@@ -62,21 +61,7 @@ impl Denial {
             Cause::PrivateAddress { .. } => Reason::PrivateAddress,
             Cause::AmbiguousPath { .. } | Cause::RivalSecrets { .. } => Reason::AmbiguousRequest,
             Cause::SecretInPlaintext { .. } => Reason::ProtocolNotAllowed,
-            Cause::Held(_) => Reason::AwaitingApproval,
         }
-    }
-
-    /// The question to put to the owner, if their approval is all that is missing.
-    pub fn into_question(self) -> Result<Question, Self> {
-        match self.cause {
-            Cause::Held(question) => Ok(*question),
-            _ => Err(self),
-        }
-    }
-
-    pub(crate) fn question(&self) -> Option<&Question> {
-        let Cause::Held(question) = &self.cause else { return None };
-        Some(question)
     }
 
     /// The rule that caused the refusal. `None` when the cause is that no rule matched.
@@ -88,7 +73,6 @@ impl Denial {
             | Cause::AmbiguousPath { rule: Some(rule) }
             | Cause::RivalSecrets { rule, .. }
             | Cause::SecretInPlaintext { rule } => Some(rule),
-            Cause::Held(question) => Some(question.rule()),
             _ => None,
         }
     }
@@ -144,9 +128,6 @@ impl Denial {
             Cause::SecretInPlaintext { rule } => {
                 format!("Rule `{rule}` adds a secret, and this request is not encrypted")
             }
-            Cause::Held(question) => {
-                format!("Rule `{}` holds this for the owner's approval", question.rule())
-            }
         }
     }
 
@@ -173,7 +154,6 @@ impl Denial {
             }
             Cause::RivalSecrets { .. } => "narrow one of them",
             Cause::SecretInPlaintext { .. } => "have it sent over https, or add plaintext = true",
-            Cause::Held(_) => "answer it with `cellgate pending` and `cellgate approve`",
         };
         remedy.to_owned()
     }

@@ -1,5 +1,6 @@
 //! How much of a connection cellgate reads.
 
+use super::Denial;
 use crate::rule_set::Candidate;
 use crate::{Caller, Origin, Policy};
 
@@ -20,7 +21,7 @@ impl Inspection {
     pub(crate) fn under(rules: &[Candidate<'_>]) -> Self {
         if rules.iter().any(|found| found.rule.needs_inspection()) {
             Self::Required
-        } else if rules.iter().any(|found| found.rule.terms.inspect == Some(false)) {
+        } else if rules.iter().any(|found| found.rule.treatment.inspect == Some(false)) {
             Self::Off
         } else {
             Self::Https
@@ -36,8 +37,9 @@ impl Origin {
 }
 
 impl Policy {
-    /// What would be read of this connection. `None` if it is denied.
-    pub fn inspection(&self, caller: &Caller, origin: &Origin) -> Option<Inspection> {
-        self.rules_for(caller, origin).ok().map(|rules| Inspection::under(&rules))
+    /// What would be read of this connection. It is denied if no action on it could be allowed.
+    pub fn inspection(&self, caller: &Caller, origin: &Origin) -> Result<Inspection, Denial> {
+        let rules = self.rules_for(caller, origin).map_err(|cause| Denial::new(cause, caller, origin))?;
+        Ok(Inspection::under(&rules))
     }
 }

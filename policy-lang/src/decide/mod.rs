@@ -1,22 +1,23 @@
 //! The evaluator. Deny beats ask, ask beats allow, and no step looks at the order of rules.
 
 pub(crate) mod ask;
+mod decision;
 mod denial;
 mod inspection;
 mod near_miss;
-mod permit;
 pub(crate) mod readings;
+mod terms;
 
 use std::net::IpAddr;
 
 use smallvec::SmallVec;
 
-pub use self::ask::Question;
+pub use self::decision::{Decision, Permit, Question};
 use self::denial::Cause;
 pub use self::denial::Denial;
 pub use self::inspection::Inspection;
-pub use self::permit::{Destination, Permit, Scope, UploadLimit};
 use self::readings::{Reading, Readings, readings};
+pub use self::terms::{Destination, Scope, Terms};
 use crate::rule::Rule;
 use crate::rule_set::Candidate;
 use crate::{Caller, Origin, Policy};
@@ -24,13 +25,13 @@ use crate::{Caller, Origin, Policy};
 /// Sorted by rank, with no rule twice.
 pub(crate) type Candidates<'a> = SmallVec<[Candidate<'a>; 8]>;
 
-/// What to do with an allowed connection.
-#[derive(Debug)]
-pub enum Route {
-    /// Relay it untouched, unless it proves to be HTTP, or HTTPS that [`Permit::passes_https`] does not pass.
-    PassThrough(Permit),
-    /// End TLS, and put each request to [`Policy::authorize_request`].
-    Inspect,
+/// What a program asks to do at an origin.
+#[derive(Clone, Copy, Debug)]
+pub enum Action<'a> {
+    /// Have its connection relayed, for as long as that is not HTTP or HTTPS that is to be opened.
+    Connect,
+    /// Send one HTTP request.
+    Request(Request<'a>),
 }
 
 /// What rules can see of an HTTP request.
@@ -45,36 +46,26 @@ pub struct Request<'a> {
 }
 
 impl Policy {
-    /// Decides a new connection, before anything is resolved or dialled. What must wait for the owner is a
-    /// denial too, which [`Denial::into_question`] opens.
-    pub fn authorize_connection(&self, caller: &Caller, origin: &Origin) -> Result<Route, Denial> {
-        let route = self.rules_for(caller, origin).and_then(|rules| {
-            if Inspection::under(&rules) == Inspection::Required {
-                return Ok(Route::Inspect);
+    /// Decides an action, before anything is resolved or dialled. A request repeats its connection's checks.
+    pub fn decide(&self, caller: &Caller, origin: &Origin, action: Action<'_>) -> Decision {
+        let decided = self.rules_for(caller, origin).and_then(|rules| match action {
+            Action::Connect if Inspection::under(&rules) == Inspection::Required => {
+                Ok(Decision::NeedsRequests)
             }
-            let permit = Permit::new(&self.rules, origin, &rules)?;
-            ask::hold_if(ask::about_connection(&rules), permit).map(Route::PassThrough)
-        });
-        route.map_err(|cause| Denial::new(cause, caller, origin))
-    }
-
-    /// Decides one HTTP request. It repeats the connection's checks, so it may be called by itself.
-    pub fn authorize_request(
-        &self,
-        caller: &Caller,
-        origin: &Origin,
-        request: &Request<'_>,
-    ) -> Result<Permit, Denial> {
-        let permit = self.rules_for(caller, origin).and_then(|rules| {
-            let asking = ask::about_request(&rules, request.method, || readings(request.path));
-            match self.decide_request(rules, origin, request, || readings(request.path)) {
-                Err(cause) if cause.is_for_want_of_a_rule() => {
-                    Err(self.ask_about_unmatched_request(origin, cause))
+            Action::Connect => {
+                Ok(ask::allow_unless(ask::about_connection(&rules), Terms::new(&self.rules, origin, &rules)?))
+            }
+            Action::Request(request) => {
+                let asking = ask::about_request(&rules, request.method, || readings(request.path));
+                match self.decide_request(rules, origin, &request, || readings(request.path)) {
+                    Err(cause) if cause.is_for_want_of_a_rule() => {
+                        self.ask_about_unmatched_request(origin, cause)
+                    }
+                    decided => Ok(ask::allow_unless(asking, decided?)),
                 }
-                decided => ask::hold_if(asking, decided?),
             }
         });
-        permit.map_err(|cause| Denial::new(cause, caller, origin))
+        decided.unwrap_or_else(|cause| Decision::Deny(Denial::new(cause, caller, origin)))
     }
 
     /// Whether any allow rule for an inspected connection admits `ip`.
@@ -88,7 +79,7 @@ impl Policy {
         let rules = self.rules_for(caller, origin).map_err(refuse)?;
         let allowing = rules.iter().filter(|found| !found.rule.is_deny());
         let answers = allowing
-            .map(|found| Permit::new(&self.rules, origin, &[*found]).map_err(refuse)?.admit(ip, false));
+            .map(|found| Terms::new(&self.rules, origin, &[*found]).map_err(refuse)?.admit(ip, false));
         answers.reduce(|first, next| if next.is_ok() { next } else { first }).transpose().map(drop)
     }
 
@@ -115,13 +106,13 @@ impl Policy {
         origin: &Origin,
         request: &Request<'_>,
         readings: impl FnOnce() -> Option<Readings<'p>>,
-    ) -> Result<Permit, Cause> {
+    ) -> Result<Terms, Cause> {
         rules.retain(|found| found.rule.covers_method(request.method));
         if let Some(rule) = denies(&rules).find(|rule| rule.covers.paths.is_empty()) {
             return Err(Cause::Denied { rule: rule.name.clone() });
         }
         if rules.iter().all(|found| found.rule.covers.paths.is_empty()) {
-            return self.permit(rules, origin, request);
+            return self.terms(rules, origin, request);
         }
 
         let readings = readings().ok_or(Cause::AmbiguousPath { rule: None })?;
@@ -129,31 +120,31 @@ impl Policy {
         let mut outcomes = readings.iter().map(|reading| {
             let allowing =
                 rules.iter().filter(|found| !found.rule.is_deny() && found.rule.covers.path(reading));
-            self.permit(allowing.copied().collect(), origin, request)
+            self.terms(allowing.copied().collect(), origin, request)
         });
         let as_sent = outcomes.next().ok_or(Cause::AmbiguousPath { rule: None })?;
         let agree = outcomes.all(|other| match (&as_sent, &other) {
-            (Ok(first), Ok(other)) => first.has_same_terms(other),
+            (Ok(first), Ok(other)) => first.are_same_as(other),
             (first, other) => first.is_err() && other.is_err(),
         });
         if agree { as_sent } else { Err(Cause::AmbiguousPath { rule: None }) }
     }
 
     /// `allowing` holds the allow rules that cover the request.
-    fn permit(
+    fn terms(
         &self,
         mut allowing: Candidates<'_>,
         origin: &Origin,
         request: &Request<'_>,
-    ) -> Result<Permit, Cause> {
+    ) -> Result<Terms, Cause> {
         let first = allowing.first().ok_or_else(|| Cause::request_not_allowed(request))?.rule;
         allowing.retain(|found| {
-            request.encrypted || found.rule.terms.grant.is_none() || found.rule.terms.plaintext
+            request.encrypted || found.rule.treatment.grant.is_none() || found.rule.treatment.plaintext
         });
         if allowing.is_empty() {
             return Err(Cause::SecretInPlaintext { rule: first.name.clone() });
         }
-        Permit::new(&self.rules, origin, &allowing)
+        Terms::new(&self.rules, origin, &allowing)
     }
 }
 

@@ -86,7 +86,7 @@ fn of_wildcards<'a>(set: &BTreeSet<&HostPattern>, policies: [&'a Policy; 2]) -> 
         let applies = |found: &Candidate<'_>| {
             let strays = names(found.pattern)
                 .is_some_and(|one| is_doubtful || one.leaves_its_owner(&example.to_string()));
-            set.contains(found.pattern) && !(strays && found.rule.terms.grant.is_some())
+            set.contains(found.pattern) && !(strays && found.rule.treatment.grant.is_some())
         };
         let rules = policies.map(|policy| policy.rules.around(narrowest).filter(applies).collect());
         let caveat = if is_doubtful { " (under a public suffix)" } else { "" };
@@ -94,7 +94,7 @@ fn of_wildcards<'a>(set: &BTreeSet<&HostPattern>, policies: [&'a Policy; 2]) -> 
     };
     // A deep wildcard with a secret stops at any public suffix below it, and those cannot be listed.
     let usual = sort(false);
-    let has_secret = usual.rules.iter().flatten().any(|found| found.rule.terms.grant.is_some());
+    let has_secret = usual.rules.iter().flatten().any(|found| found.rule.treatment.grant.is_some());
     let is_deep = !set.iter().filter_map(|one| names(one)).any(NamePattern::is_shallow);
     [usual].into_iter().chain((has_secret && is_deep).then(|| sort(true))).collect()
 }

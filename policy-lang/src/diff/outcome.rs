@@ -12,9 +12,9 @@ use super::{Direction, Topic};
 use crate::decide::readings::Reading;
 use crate::decide::{allows_some, applicable, ask};
 use crate::rule_set::Candidate;
-use crate::{Caller, Grant, Host, Inspection, Origin, Permit, Policy, Request, UploadLimit};
+use crate::{Caller, Grant, Host, Inspection, Origin, Policy, Request, UploadLimit};
 
-pub(super) struct Question<'a> {
+pub(super) struct Probe<'a> {
     pub(super) caller: &'a Caller,
     pub(super) origin: &'a Origin,
     pub(super) method: &'a str,
@@ -50,8 +50,8 @@ pub(super) struct Change {
 
 impl Outcome {
     /// `rules` are those that `policy` has for the host.
-    pub(super) fn of(policy: &Policy, rules: &[Candidate<'_>], question: &Question<'_>) -> Self {
-        let &Question { caller, origin, method, path, encrypted, addresses } = question;
+    pub(super) fn of(policy: &Policy, rules: &[Candidate<'_>], probe: &Probe<'_>) -> Self {
+        let &Probe { caller, origin, method, path, encrypted, addresses } = probe;
         let bare_address = match &origin.host {
             Host::Address(address) => Some(address.ip()),
             Host::Name(_) => None,
@@ -70,20 +70,20 @@ impl Outcome {
         let (request, readings) =
             (Request { method, path: "", encrypted }, || Some(smallvec![path?.clone()]));
         let is_held = ask::about_request(&rules, method, readings).is_some();
-        let permit = match policy.decide_request(rules, origin, &request, readings) {
-            Ok(permit) => permit,
+        let terms = match policy.decide_request(rules, origin, &request, readings) {
+            Ok(terms) => terms,
             Err(cause) => {
                 let is_held = unmatched.is_some() && cause.is_for_want_of_a_rule();
                 return Self { connects: true, allowed: is_held, is_held, ..Self::default() };
             }
         };
-        let admits = |ip| Permit::rule_not_admitting(&permit, ip).is_none();
+        let admits = |ip| terms.rule_not_admitting(ip).is_none();
         Self {
             connects: true,
             allowed: true,
             is_held,
             inspection,
-            secrets: permit.grants().iter().map(describe_grant).collect(),
+            secrets: terms.grants().iter().map(describe_grant).collect(),
             addresses: addresses
                 .iter()
                 .filter(|one| admits(one.value))
@@ -91,7 +91,7 @@ impl Outcome {
                 .collect(),
             is_listed: bare_address.is_some_and(admits),
             is_closed,
-            limit: permit.upload_limit(),
+            limit: terms.upload_limit().cloned(),
         }
     }
 

@@ -169,7 +169,7 @@ fn path_label(patterns: &BTreeSet<(&PathPattern, bool)>, reading: &Reading<'_>) 
 }
 
 fn addresses(rules: &[&Rule]) -> Vec<Sample<IpAddr>> {
-    let networks: BTreeSet<_> = rules.iter().flat_map(|rule| &rule.terms.addresses).collect();
+    let networks: BTreeSet<_> = rules.iter().flat_map(|rule| &rule.treatment.addresses).collect();
     let by_narrowest: BTreeMap<_, _> = networks
         .iter()
         .flat_map(|network| edges(network))

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::hosts::{self, HostSort};
-use super::outcome::{Change, Outcome, Question};
+use super::outcome::{Change, Outcome, Probe};
 use super::samples::{Sample, Samples};
 use super::{Direction, Finding, Topic};
 use crate::grouping::{Row, merged};
@@ -53,7 +53,7 @@ impl Comparison<'_> {
         let rules: Vec<&Rule> = sort.rules.iter().flatten().map(|found| found.rule).collect();
         let [old, new] = sort.rules.each_ref().map(|rules| meaning(rules, &sort.example));
         // Which limits share a meter shows only across hosts, so those rules are always tried.
-        if old == new && rules.iter().all(|rule| rule.terms.upload_limit.is_none()) {
+        if old == new && rules.iter().all(|rule| rule.treatment.upload_limit.is_none()) {
             return Some(());
         }
         let samples = Samples::telling_apart(&rules)?;
@@ -85,7 +85,7 @@ impl Comparison<'_> {
             for ((method, path), encrypted) in pairs(&samples.methods, &samples.paths)
                 .flat_map(|pair| samples.encryption.iter().map(move |one| (pair, one)))
             {
-                let question = Question {
+                let probe = Probe {
                     caller: &caller.value,
                     origin: &origin,
                     method: &method.value,
@@ -94,10 +94,8 @@ impl Comparison<'_> {
                     addresses: &samples.addresses,
                 };
                 let ([old_policy, new_policy], [old_rules, new_rules]) = (self.policies, &sort.rules);
-                let (old, new) = (
-                    Outcome::of(old_policy, old_rules, &question),
-                    Outcome::of(new_policy, new_rules, &question),
-                );
+                let (old, new) =
+                    (Outcome::of(old_policy, old_rules, &probe), Outcome::of(new_policy, new_rules, &probe));
                 let is_doubtful =
                     sort.is_doubtful || caller.is_doubtful || method.is_doubtful || path.is_doubtful;
                 self.meters.extend(old.meter().zip(new.meter()));
@@ -153,7 +151,7 @@ impl Comparison<'_> {
 /// All that decides how `host`'s rules treat it.
 fn meaning<'a>(rules: &[Candidate<'a>], host: &Host) -> BTreeSet<impl Ord + use<'a>> {
     let describe = |&Candidate { rule, .. }: &Candidate<'a>| {
-        let (covers, terms) = (&rule.covers, &rule.terms);
+        let (covers, terms) = (&rule.covers, &rule.treatment);
         let listed = matches!(host, Host::Address(address) if rule.admits(host, address.ip()));
         let treatment = (&terms.addresses, listed, terms.inspect, terms.plaintext, terms.upload_limit);
         let grant = terms.grant.as_ref().map(super::outcome::describe_grant);
@@ -175,12 +173,12 @@ fn meaning<'a>(rules: &[Candidate<'a>], host: &Host) -> BTreeSet<impl Ord + use<
 fn addresses_depend_on_grouping(rules: &[&Rule]) -> bool {
     let secrets: BTreeSet<_> = rules
         .iter()
-        .filter_map(|rule| rule.terms.grant.as_ref())
+        .filter_map(|rule| rule.treatment.grant.as_ref())
         .map(super::outcome::describe_grant)
         .collect();
     let allowing = || rules.iter().filter(|rule| !rule.is_deny());
     let ranges: BTreeSet<_> = allowing()
-        .map(|rule| (&rule.terms.addresses, rule.covers.deliberate_networks().collect::<Vec<_>>()))
+        .map(|rule| (&rule.treatment.addresses, rule.covers.deliberate_networks().collect::<Vec<_>>()))
         .collect();
     ranges.len() > 1 && (secrets.len() > 1 || allowing().any(|rule| !rule.covers.paths.is_empty()))
 }

@@ -37,7 +37,7 @@ impl Policy {
     }
 
     fn uses_secret(&self, name: &str) -> bool {
-        let by_rules = self.rules.iter().filter_map(|rule| Some(rule.terms.grant.as_ref()?.secret()));
+        let by_rules = self.rules.iter().filter_map(|rule| Some(rule.treatment.grant.as_ref()?.secret()));
         by_rules
             .chain(self.upstream.proxy().and_then(|proxy| proxy.secret()))
             .any(|secret| secret.name() == name)

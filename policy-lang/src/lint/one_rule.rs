@@ -28,7 +28,7 @@ pub(super) fn check(rule: &Rule) -> impl Iterator<Item = Mistake> {
 }
 
 fn secret_for_any_code(rule: &Rule) -> Option<Mistake> {
-    let secret = rule.terms.grant.as_ref()?.secret().name();
+    let secret = rule.treatment.grant.as_ref()?.secret().name();
     Some(match &rule.covers.programs {
         Programs::Any => Mistake::new(
             format!("any program in the cell can use secret `{secret}`"),
@@ -51,7 +51,7 @@ fn is_interpreter(selector: &Selector) -> bool {
 }
 
 fn secret_on_port_80(rule: &Rule) -> Option<Mistake> {
-    let secret = rule.terms.grant.as_ref().filter(|_| !rule.terms.plaintext)?.secret().name();
+    let secret = rule.treatment.grant.as_ref().filter(|_| !rule.treatment.plaintext)?.secret().name();
     rule.covers.ports.iter().any(|range| (range.first, range.last) == (80, 80)).then(|| {
         Mistake::new(
             format!("this rule allows no plain HTTP on port 80, because it adds secret `{secret}`"),
@@ -61,7 +61,7 @@ fn secret_on_port_80(rule: &Rule) -> Option<Mistake> {
 }
 
 fn opened_anyway(rule: &Rule) -> Option<Mistake> {
-    (rule.terms.inspect == Some(false) && rule.needs_inspection()).then(|| {
+    (rule.treatment.inspect == Some(false) && rule.needs_inspection()).then(|| {
         Mistake::new(
             "`inspect = false` has no effect here: this rule can be enforced only by opening TLS",
             "remove it, or remove the rule's `secret`, `methods`, `paths` and `upload_limit`",

@@ -22,7 +22,7 @@ static OPEN_HOSTS: LazyLock<Vec<HostPattern>> = LazyLock::new(|| {
 });
 
 pub(super) fn check(rule: &Rule) -> Option<Mistake> {
-    if rule.is_deny() || rule.is_ask() || rule.terms.upload_limit.is_some() {
+    if rule.is_deny() || rule.is_ask() || rule.treatment.upload_limit.is_some() {
         return None;
     }
     // The owner of a host reads even the URL of a GET.
@@ -38,7 +38,7 @@ pub(super) fn check(rule: &Rule) -> Option<Mistake> {
         !rule.covers.paths.is_empty() && rule.covers.paths.iter().all(|path| path.as_str() != "/**");
     // With a secret, a stranger's credential is refused.
     let pins_account =
-        rule.terms.grant.as_ref().is_some_and(|grant| grant.secret().foreign() != Foreign::Pass);
+        rule.treatment.grant.as_ref().is_some_and(|grant| grant.secret().foreign() != Foreign::Pass);
     if only_reads || names_paths || pins_account {
         return None;
     }

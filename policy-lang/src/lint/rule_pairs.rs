@@ -3,7 +3,7 @@
 use crate::Host;
 use crate::diagnostic::Mistake;
 use crate::pattern::HostPattern;
-use crate::rule::{Effect, Programs, Rule, Terms};
+use crate::rule::{Effect, Programs, Rule, Treatment};
 use crate::rule_set::RuleSet;
 use crate::source::Place;
 
@@ -33,7 +33,7 @@ fn denied_entirely<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Pla
 }
 
 fn opened_by<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
-    let passes_https = rule.terms.inspect == Some(false) && !rule.needs_inspection();
+    let passes_https = rule.treatment.inspect == Some(false) && !rule.needs_inspection();
     (passes_https && other.needs_inspection() && other.covers.overlaps(&rule.covers)).then(|| {
         let cause =
             format!("TLS is opened despite `inspect = false`, where the rule at {} applies", other.place);
@@ -57,10 +57,11 @@ fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Place)> 
     if ours.programs == Programs::Any && theirs.programs != Programs::Any {
         return None;
     }
-    let limit = |rule: &Rule| rule.terms.upload_limit.unwrap_or(u64::MAX);
+    let limit = |rule: &Rule| rule.treatment.upload_limit.unwrap_or(u64::MAX);
     let lifted = if limit(wide) > limit(narrow) {
         "`upload_limit`"
-    } else if !ours.contains_requests(theirs) && (narrow.terms.grant.is_none() || !theirs.filters_requests())
+    } else if !ours.contains_requests(theirs)
+        && (narrow.treatment.grant.is_none() || !theirs.filters_requests())
     {
         "`methods` or `paths`"
     } else {
@@ -73,15 +74,15 @@ fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Place)> 
 }
 
 fn redundant<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
-    let Terms { grant, addresses, inspect, plaintext, upload_limit } = &rule.terms;
+    let Treatment { grant, addresses, inspect, plaintext, upload_limit } = &rule.treatment;
     let adds_nothing = rule.effect == other.effect
-        && *grant == other.terms.grant
-        && addresses.iter().all(|ours| other.terms.addresses.iter().any(|theirs| theirs.contains(ours)))
+        && *grant == other.treatment.grant
+        && addresses.iter().all(|ours| other.treatment.addresses.iter().any(|theirs| theirs.contains(ours)))
         && inspect
-            .is_none_or(|on| if on { other.needs_inspection() } else { other.terms.inspect == *inspect })
-        && *plaintext <= other.terms.plaintext
+            .is_none_or(|on| if on { other.needs_inspection() } else { other.treatment.inspect == *inspect })
+        && *plaintext <= other.treatment.plaintext
         && upload_limit.is_none()
-        && other.terms.upload_limit.is_none()
+        && other.treatment.upload_limit.is_none()
         && other.covers.contains(&rule.covers)
         && rule
             .covers

@@ -7,7 +7,7 @@ use super::document::Report;
 use super::draft::Draft;
 use super::rules::{RuleDraft, SecretUse};
 use crate::diagnostic::Mistake;
-use crate::rule::{Rule, Terms};
+use crate::rule::{Rule, Treatment};
 use crate::rule_set::RuleSet;
 use crate::source::Place;
 use crate::text::closest;
@@ -70,13 +70,14 @@ impl Linker<'_> {
             Some(used) => Some(self.grant(used)?),
             None => None,
         };
-        let terms = Terms { grant, ..draft.terms };
+        let treatment = Treatment { grant, ..draft.treatment };
         Some(Rule {
             name: name.into(),
+            is_named: draft.name.is_some(),
             place: draft.place,
             effect: draft.effect,
             covers: draft.covers?,
-            terms,
+            treatment,
         })
     }
 
@@ -157,10 +158,10 @@ impl Linker<'_> {
 fn check_rival_secrets(rules: &RuleSet, report: &Report) {
     let mut reported = BTreeSet::new();
     for rule in rules.iter() {
-        let Some(grant) = &rule.terms.grant else { continue };
+        let Some(grant) = &rule.treatment.grant else { continue };
         let neighbours = rule.covers.hosts.iter().flat_map(|pattern| rules.around(pattern));
         let rival = neighbours.map(|found| found.rule).find(|other| {
-            other.terms.grant.as_ref().is_some_and(|theirs| theirs.clashes_with(grant))
+            other.treatment.grant.as_ref().is_some_and(|theirs| theirs.clashes_with(grant))
                 && !reported.contains(&other.name)
                 && other.covers.overlaps(&rule.covers)
         });

@@ -7,7 +7,7 @@ use super::draft::items;
 use super::words;
 use crate::diagnostic::Mistake;
 use crate::pattern::{HostPattern, PathPattern, PortRange, parse_network};
-use crate::rule::{Coverage, Effect, Programs, Terms};
+use crate::rule::{Coverage, Effect, Programs, Treatment};
 use crate::source::Place;
 use crate::{Inject, Selector, secret};
 
@@ -20,7 +20,7 @@ pub(super) struct RuleDraft {
     pub(super) effect: Effect,
     /// `None` if it had a mistake.
     pub(super) covers: Option<Coverage>,
-    pub(super) terms: Terms,
+    pub(super) treatment: Treatment,
     pub(super) secret: Option<SecretUse>,
     pub(super) mentions: Vec<(Selector, Place)>,
 }
@@ -34,15 +34,15 @@ pub(super) struct SecretUse {
 
 pub(super) fn read(mut table: Table<'_>, effect: Effect) -> RuleDraft {
     let name = table.take("name").and_then(|value| Some((value.parse(words::label)?, value.place())));
-    let (terms, secret) = match effect {
-        Effect::Allow | Effect::Ask => terms(&mut table),
+    let (treatment, secret) = match effect {
+        Effect::Allow | Effect::Ask => treatment(&mut table),
         Effect::Deny => {
             for key in ALLOW_ONLY {
                 let fix = "remove it; a range of addresses to deny goes in `hosts`";
                 let fix = if key == "addresses" { fix } else { "remove it, or move it to an [[allow]] rule" };
                 table.refuse(key, || Mistake::new(format!("a [[deny]] rule cannot have `{key}`"), fix));
             }
-            (Terms::default(), None)
+            (Treatment::default(), None)
         }
     };
     let mut mentions = Vec::new();
@@ -50,7 +50,7 @@ pub(super) fn read(mut table: Table<'_>, effect: Effect) -> RuleDraft {
     let covers = coverage(&mut table, programs, effect, secret.as_ref());
     let place = table.place().clone();
     let is_clean = table.finish();
-    RuleDraft { name, place, effect, covers: covers.filter(|_| is_clean), terms, secret, mentions }
+    RuleDraft { name, place, effect, covers: covers.filter(|_| is_clean), treatment, secret, mentions }
 }
 
 fn programs(table: &mut Table<'_>, mentions: &mut Vec<(Selector, Place)>) -> Option<Programs> {
@@ -102,7 +102,7 @@ fn host(item: Value<'_>, secret: Option<&SecretUse>) -> Option<HostPattern> {
     }
 }
 
-fn terms(table: &mut Table<'_>) -> (Terms, Option<SecretUse>) {
+fn treatment(table: &mut Table<'_>) -> (Treatment, Option<SecretUse>) {
     let (secret, inject, plaintext) = (table.take("secret"), table.take("inject"), table.take("plaintext"));
     if let (None, Some(inject)) = (secret, inject) {
         inject.reject::<()>(Mistake::new(
@@ -121,14 +121,14 @@ fn terms(table: &mut Table<'_>) -> (Terms, Option<SecretUse>) {
         items(table, "addresses").filter_map(|item| item.parse(parse_network)).collect();
     addresses.sort();
     addresses.dedup();
-    let terms = Terms {
+    let treatment = Treatment {
         grant: None,
         addresses,
         inspect: table.take("inspect").and_then(Value::flag),
         plaintext: plaintext.and_then(Value::flag).unwrap_or(false),
         upload_limit: table.take("upload_limit").and_then(|value| value.parse_number(byte_count)),
     };
-    (terms, secret)
+    (treatment, secret)
 }
 
 pub(super) fn byte_count(text: &str) -> Result<u64, Mistake> {

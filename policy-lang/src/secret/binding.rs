@@ -29,7 +29,7 @@ impl Policy {
     /// The hosts to which some rule can send `secret`.
     pub fn binding_of(&self, secret: &Secret) -> Binding {
         let granting = self.rules.iter().filter(|rule| {
-            rule.terms.grant.as_ref().is_some_and(|grant| grant.secret().name() == secret.name())
+            rule.treatment.grant.as_ref().is_some_and(|grant| grant.secret().name() == secret.name())
         });
         Binding(granting.flat_map(|rule| rule.covers.hosts.iter().cloned()).collect())
     }

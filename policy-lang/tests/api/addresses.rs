@@ -1,6 +1,6 @@
 //! The private-address guard. Nothing here opens a socket.
 
-use cellgate_policy_lang::{Attempt, Route};
+use cellgate_policy_lang::{Action, Attempt, Decision};
 
 use crate::support::{assert_decides, attempt, rules};
 
@@ -34,15 +34,13 @@ fn only_globally_reachable_addresses_are_admitted() {
 fn the_machines_own_public_address_is_private_and_what_is_admitted_is_what_is_dialled() {
     let policy = rules(&["allow programs = '*', hosts = 'a.test'"]);
     let Attempt { caller, target, .. } = attempt(&policy, "curl a.test:443");
-    let Ok(Route::PassThrough(permit)) = policy.authorize_connection(&caller, target.origin()) else {
-        panic!()
-    };
+    let Decision::Allow(permit) = policy.decide(&caller, target.origin(), Action::Connect) else { panic!() };
     let mapped = "::ffff:8.8.8.8".parse().unwrap();
-    let denial = permit.admit(mapped, true).unwrap_err();
+    let denial = permit.terms().admit(mapped, true).unwrap_err();
     assert!(
         denial.to_string().contains(r#"addresses = ["8.8.8.8"]"#) && !denial.explanation().contains("8.8")
     );
-    assert_eq!(permit.admit(mapped, false).unwrap().socket_addr().to_string(), "8.8.8.8:443");
+    assert_eq!(permit.terms().admit(mapped, false).unwrap().socket_addr().to_string(), "8.8.8.8:443");
 }
 
 #[test]

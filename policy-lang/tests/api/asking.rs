@@ -1,6 +1,6 @@
 //! `[[ask]]` and `unmatched = "ask"`.
 
-use cellgate_policy_lang::{Attempt, Caller, Diff, Origin, Policy, Program, Route};
+use cellgate_policy_lang::{Action, Attempt, Caller, Decision, Diff, Origin, Policy, Program};
 
 use crate::support::{assert_decides, attempt, caller, errors, parse, rules, text_of};
 
@@ -71,18 +71,17 @@ fn unmatched_traffic_is_asked_about_but_never_past_a_deny_or_into_the_owners_loo
     );
     assert!(policy.judge(&attempt(&policy, "curl POST https://a.test/")).secrets().is_empty());
     let origin = Origin { host: "b.test".parse().unwrap(), port: 443 };
-    assert!(matches!(policy.authorize_connection(&Caller::Unknown, &origin), Ok(Route::Inspect)));
-    assert!(policy.authorize_connection(&Caller::Unmarked, &origin).unwrap_err().into_question().is_err());
+    assert!(matches!(policy.decide(&Caller::Unknown, &origin, Action::Connect), Decision::NeedsRequests));
+    assert!(matches!(policy.decide(&Caller::Unmarked, &origin, Action::Connect), Decision::Deny(_)));
 }
 
 #[test]
 fn approving_unmatched_traffic_opens_no_private_address() {
     let policy = asking_about_the_rest(&[]);
     let origin = Origin { host: "a.test".parse().unwrap(), port: 443 };
-    let denial = policy.authorize_connection(&Caller::Unknown, &origin).unwrap_err();
-    let permit = denial.into_question().unwrap().approved();
-    assert!(permit.admit([10, 0, 0, 1].into(), false).is_err());
-    assert!(permit.admit([93, 184, 216, 34].into(), false).is_ok());
+    let Decision::Ask(question) = policy.decide(&Caller::Unknown, &origin, Action::Connect) else { panic!() };
+    assert!(question.terms().admit([10, 0, 0, 1].into(), false).is_err());
+    assert!(question.terms().admit([93, 184, 216, 34].into(), false).is_ok());
 }
 
 #[test]

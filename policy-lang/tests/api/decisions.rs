@@ -4,13 +4,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cellgate_policy_lang::Inspection::{Https, Off, Required};
-use cellgate_policy_lang::{Attempt, Caller, Host, Permit, Policy, Program, Reason, Selector};
+use cellgate_policy_lang::{
+    Action, Attempt, Caller, Decision, Host, Permit, Policy, Program, Reason, Selector,
+};
 
 use crate::support::{assert_decides, attempt, parse, rules, summary};
 
 fn permit(policy: &Policy, question: &str) -> Permit {
     let Attempt { caller, target, .. } = attempt(policy, question);
-    policy.authorize_request(&caller, target.origin(), &target.request().unwrap()).unwrap()
+    let decision = policy.decide(&caller, target.origin(), Action::Request(target.request().unwrap()));
+    let Decision::Allow(permit) = decision else { panic!("{decision:?}") };
+    permit
 }
 
 #[test]
@@ -105,10 +109,8 @@ fn a_deny_covers_a_method_in_any_case_and_an_allow_does_not() {
     {
         let Attempt { caller, target, .. } = attempt(&policy, &format!("curl https://{host}/"));
         let request = cellgate_policy_lang::Request { method, path: "/", encrypted: true };
-        assert_eq!(
-            policy.authorize_request(&caller, target.origin(), &request).unwrap_err().reason(),
-            reason
-        );
+        let decision = policy.decide(&caller, target.origin(), Action::Request(request));
+        assert!(matches!(decision, Decision::Deny(denial) if denial.reason() == reason));
     }
 }
 
@@ -190,7 +192,11 @@ fn https_is_opened_unless_a_rule_says_otherwise_and_none_needs_it() {
         for (first, expected) in [(plain, beside_plain), (&off, beside_off)] {
             let policy = rules(&[first, &second]);
             let tried = attempt(&policy, "curl a.test:443");
-            assert_eq!(policy.inspection(&tried.caller, tried.target.origin()), Some(expected), "{second}");
+            assert_eq!(
+                policy.inspection(&tried.caller, tried.target.origin()).unwrap(),
+                expected,
+                "{second}"
+            );
             assert_eq!(policy.judge(&tried).is_inspected(), expected != Off, "{second}");
         }
     }
@@ -246,7 +252,8 @@ fn connections_are_pooled_only_under_the_same_terms() {
         "allow programs = '*', hosts = 'a.test', paths = '/lan', addresses = '10.0.0.0/8'",
     ];
     let policy = rules(&written);
-    let scope = |policy: &Policy, path: &str| permit(policy, &format!("curl https://a.test/{path}")).scope();
+    let scope =
+        |policy: &Policy, path: &str| permit(policy, &format!("curl https://a.test/{path}")).terms().scope();
     assert_eq!(scope(&policy, "plain"), scope(&policy, "plain2"));
     assert_ne!(scope(&policy, "plain"), scope(&policy, "key"));
     assert_ne!(scope(&policy, "plain"), scope(&policy, "lan"));
@@ -262,10 +269,28 @@ fn the_most_generous_upload_limit_holds() {
     ]);
     let limit = |host| {
         permit(&policy, &format!("curl https://{host}/"))
+            .terms()
             .upload_limit()
             .map(|l| (l.rule.to_string(), l.bytes))
     };
     assert_eq!(limit("b.test"), Some(("small".into(), 1024)));
     assert_eq!(limit("x.a.test"), Some(("large".into(), 1_500_000)));
     assert_eq!(limit("free.a.test"), None);
+}
+
+#[test]
+fn a_rules_identity_ignores_its_place_its_spelling_and_its_limit() {
+    let id = |before: &str, keys: &str| {
+        let policy = parse(&format!("{before}[[allow]]\nprograms = 'curl'\n{keys}"));
+        policy.upload_limits().map(|(_, id)| id).next().unwrap()
+    };
+    let first = id("", "hosts = ['a.test', 'b.test']\nupload_limit = 5");
+    let named = id("", "name = 'web'\nhosts = ['a.test', 'b.test']\nupload_limit = 5");
+    let narrowed = id("", "hosts = 'a.test'\nupload_limit = 5");
+    let elsewhere = id("", "name = 'web'\nhosts = 'c.test'\nupload_limit = 5");
+
+    assert_eq!(first, id("# a comment\n", "upload_limit = 9\nports = 443\nhosts = ['B.test.', 'a.test']"));
+    assert!(first.covers_same_as(&named) && !first.is_namesake_of(&narrowed));
+    assert!(first.overlaps(&narrowed) && !first.covers_same_as(&narrowed));
+    assert!(named.is_namesake_of(&elsewhere) && !named.overlaps(&elsewhere));
 }

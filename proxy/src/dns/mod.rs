@@ -5,10 +5,9 @@ mod names;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cellgate_policy_lang::{DnsName, Host, Origin, Policy};
+use cellgate_policy_lang::{DnsName, Host, Origin};
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use ipnet::Ipv4Net;
@@ -25,7 +24,7 @@ const REMINDER: Duration = Duration::from_mins(1);
 /// Answers a cell's queries, and remembers which name each address stands for.
 pub struct Dns {
     names: Mutex<Names>,
-    search: Mutex<Option<Search>>,
+    search: Option<Search>,
     /// With the time that it was last called.
     on_full: Option<Mutex<(OnFull, Option<Instant>)>>,
 }
@@ -33,34 +32,25 @@ pub struct Dns {
 /// Is told a name that got no address, and how many have one.
 pub(crate) type OnFull = Box<dyn Fn(DnsName, usize) + Send + Sync>;
 
-/// What a guest's resolver appends to names, and the policy that tells a real name under those from a guess.
-struct Search {
-    domains: Vec<DnsName>,
-    policy: Arc<Policy>,
+/// What a guest's resolver appends to names.
+pub(crate) struct Search {
+    pub(crate) domains: Vec<DnsName>,
+    /// Tells a real name under those from a guess.
+    pub(crate) is_meant: Box<dyn Fn(&Host) -> bool + Send + Sync>,
 }
 
 impl Dns {
     /// Gives out the addresses of `pool`, other than the cell's own.
     pub fn new(pool: Ipv4Net, own_address: IpAddr) -> Self {
-        Self { names: Mutex::new(Names::new(pool, own_address, 0)), search: Mutex::default(), on_full: None }
+        Self { names: Mutex::new(Names::new(pool, own_address, 0)), search: None, on_full: None }
     }
 
-    pub(crate) fn for_cell(policy: Arc<Policy>, settings: &Settings, on_full: OnFull) -> Self {
+    pub(crate) fn for_cell(pool: Ipv4Net, settings: &Settings, search: Search, on_full: OnFull) -> Self {
         // An address that the cell kept from before should then lead nowhere, and not to another name.
         let start = if settings.is_resumed { fastrand::u32(..) } else { 0 };
-        let names = Names::new(policy.cell().address_pool(), settings.own_address, start);
-        let domains = settings.search_domains.clone();
-        Self {
-            names: names.into(),
-            on_full: Some(Mutex::new((on_full, None))),
-            search: (!domains.is_empty()).then_some(Search { domains, policy }).into(),
-        }
-    }
-
-    pub(crate) fn adopt(&self, policy: &Arc<Policy>) {
-        if let Some(search) = &mut *self.search.lock() {
-            search.policy = Arc::clone(policy);
-        }
+        let names = Names::new(pool, settings.own_address, start).into();
+        let search = Some(search).filter(|search| !search.domains.is_empty());
+        Self { names, search, on_full: Some(Mutex::new((on_full, None))) }
     }
 
     /// What the cell meant by an address: the name that it was given to, or else the address itself.
@@ -135,12 +125,12 @@ impl Dns {
 
     /// A resolver moves on to the name as it was typed only after NXDOMAIN, for every type that it asked for.
     fn is_a_guess(&self, name: &Name) -> bool {
-        let Some(Search { domains, policy }) = &*self.search.lock() else { return false };
+        let Some(Search { domains, is_meant }) = &self.search else { return false };
         let Some(name) = host_name(name) else { return false };
         let is_under = |domain: &DnsName| {
             name.as_str().strip_suffix(domain.as_str()).is_some_and(|rest| rest.ends_with('.'))
         };
-        domains.iter().any(is_under) && !policy.names(&Host::Name(name))
+        domains.iter().any(is_under) && !is_meant(&Host::Name(name))
     }
 }
 
@@ -207,13 +197,11 @@ mod tests {
         let rules = "allow = [{ programs = '*', hosts = ['**', 'db.corp.test'] }]";
         let mut settings = Settings::new("198.18.0.1".parse().unwrap());
         let Ok(Host::Name(domain)) = "corp.test".parse() else { panic!() };
-        settings.search_domains = vec![domain];
         settings.is_resumed = true;
-        let dns = Dns::for_cell(
-            Policy::parse("p.toml".as_ref(), rules).unwrap().into(),
-            &settings,
-            Box::new(|_, _| ()),
-        );
+        let policy = cellgate_policy_lang::Policy::parse("p.toml".as_ref(), rules).unwrap();
+        let pool = policy.cell().address_pool();
+        let search = Search { domains: vec![domain], is_meant: Box::new(move |host| policy.names(host)) };
+        let dns = Dns::for_cell(pool, &settings, search, Box::new(|_, _| ()));
 
         for kind in [RecordType::A, RecordType::AAAA] {
             assert_eq!(ask(&dns, &["api", "test", "corp", "test"], kind).0, ResponseCode::NXDomain);

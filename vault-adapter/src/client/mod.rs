@@ -105,6 +105,7 @@ async fn exchange(
     mut request: Request<Bytes>,
 ) -> Result<(StatusCode, Bytes), BoxError> {
     *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    #[expect(clippy::disallowed_methods, reason = "this is the owner's HTTP client")]
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
     let reply = async move {
         let (head, body) = sender.send_request(request.map(Full::new)).await?.into_parts();

@@ -13,7 +13,7 @@ use bytes::{Bytes, BytesMut};
 use super::Signer;
 
 /// A chunk's signature precedes its data, so each chunk is held whole. SDKs send 64 or 128 KiB.
-const LARGEST_CHUNK: usize = 4 << 20;
+pub(super) const LARGEST_CHUNK: usize = 4 << 20;
 const LONGEST_LINE: usize = 1024;
 const LARGEST_TRAILERS: usize = 8 * 1024;
 

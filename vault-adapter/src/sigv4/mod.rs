@@ -2,6 +2,7 @@
 
 mod canonical;
 mod chunks;
+mod outgoing;
 mod resign;
 #[cfg(test)]
 mod tests;
@@ -13,12 +14,11 @@ use jiff::Timestamp;
 use secrecy::zeroize::Zeroizing;
 use secrecy::{ExposeSecret, SecretString};
 
-pub(crate) use self::chunks::ChunkSigner;
+use self::chunks::ChunkSigner;
+pub use self::outgoing::Outgoing;
 pub(crate) use self::resign::Resigning;
 use crate::error::Problem;
-use crate::slot::header;
-
-pub(crate) const ALGORITHM: &str = "AWS4-HMAC-SHA256";
+use crate::slot::header::{self, AWS_ALGORITHM as ALGORITHM};
 
 pub(crate) struct AwsKeys {
     pub(crate) access_key_id: SecretString,

@@ -10,8 +10,8 @@ use http::request::Parts;
 use http_body::Body;
 use http_body_util::{BodyExt, Limited};
 use jiff::Timestamp;
-use tokio::sync::Semaphore;
 
+use super::chunks::LARGEST_CHUNK;
 use super::{ALGORITHM, AwsKeys, ChunkSigner, Scope, sha256_hex, sign};
 use crate::error::Problem;
 use crate::slot::query;
@@ -57,35 +57,44 @@ impl Resigning {
         })
     }
 
-    /// `held_bodies` limits how many bodies are being read into memory at once.
-    pub(crate) async fn finish<B>(
+    /// `reserve` is asked for the memory that signing the body takes.
+    pub(crate) async fn finish<B, F: Future<Output = Option<impl Send + 'static>>>(
         self,
         head: &mut Parts,
         body: B,
         keys: &AwsKeys,
-        held_bodies: &Semaphore,
+        reserve: impl FnOnce(usize) -> F,
         now: impl Fn() -> Timestamp,
     ) -> Result<Outgoing<B>, Problem>
     where
-        B: Body<Data = Bytes>,
+        B: Body<Data = Bytes> + Unpin,
         B::Error: Into<BoxError>,
     {
+        let length = body.size_hint().upper().and_then(|length| usize::try_from(length).ok());
+        let at_most = |most: usize| length.map_or(most, |length| length.min(most));
+        let no_memory = || Problem::UnsignableBody("the cell's memory for buffers is all in use".into());
         if self.scope.is_s3() {
             head.headers.entry(PAYLOAD_HASH).or_insert(HeaderValue::from_static("UNSIGNED-PAYLOAD"));
         }
         let Some(declared) = head.headers.get(PAYLOAD_HASH).cloned() else {
-            let _turn = held_bodies.acquire().await;
-            let body = Limited::new(body, LARGEST_HELD_BODY).collect().await;
-            let body = body.map_err(Problem::UnsignableBody)?.to_bytes();
-            sign(head, keys, &self.scope, &sha256_hex(&body), &self.signed_headers, now())?;
-            return Ok(Outgoing::held(body));
+            let reserved = reserve(at_most(LARGEST_HELD_BODY)).await.ok_or_else(no_memory)?;
+            let (mut body, mut held) = (Limited::new(body, LARGEST_HELD_BODY), Vec::new());
+            held.reserve_exact(at_most(LARGEST_HELD_BODY));
+            while let Some(frame) = body.frame().await {
+                if let Some(data) = frame.map_err(Problem::UnsignableBody)?.data_ref() {
+                    held.extend_from_slice(data);
+                }
+            }
+            sign(head, keys, &self.scope, &sha256_hex(&held), &self.signed_headers, now())?;
+            return Ok(Outgoing::held(held, reserved));
         };
 
         let declared = declared.to_str().map_err(|_| Problem::UnknownPayload)?;
         let signer = sign(head, keys, &self.scope, declared, &self.signed_headers, now())?;
         match declared {
             "STREAMING-AWS4-HMAC-SHA256-PAYLOAD" | "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER" => {
-                Ok(Outgoing::resigned(body, ChunkSigner::new(signer)))
+                let reserved = reserve(at_most(LARGEST_CHUNK)).await.ok_or_else(no_memory)?;
+                Ok(Outgoing::resigned(body, ChunkSigner::new(signer), reserved))
             }
             "UNSIGNED-PAYLOAD" | "STREAMING-UNSIGNED-PAYLOAD-TRAILER" => Ok(Outgoing::unchanged(body)),
             // The service checks it against the body.

@@ -5,7 +5,6 @@ use cellgate_policy_lang::AwsSigning;
 use http::Request;
 use http::request::Parts;
 use http_body_util::{BodyExt, Full};
-use tokio::sync::Semaphore;
 
 use super::chunks::ChunkError;
 use super::{AwsKeys, ChunkSigner, Resigning, Scope, Signer, sha256_hex};
@@ -41,7 +40,7 @@ impl Example {
             AwsKeys { access_key_id: "AKID".into(), secret_access_key: self.key.into(), session_token: None };
         let resigning = Resigning::begin(&mut head, &AwsSigning::default())?;
         let (body, now) = (Full::from(body.to_owned()), || self.time.parse().unwrap());
-        let body = resigning.finish(&mut head, body, &keys, &Semaphore::new(1), now).await?;
+        let body = resigning.finish(&mut head, body, &keys, async |_| Some(()), now).await?;
         let (_, signature) =
             head.headers["authorization"].to_str().unwrap().split_once("Signature=").unwrap();
         Ok((signature.into(), body.collect().await.unwrap().to_bytes()))

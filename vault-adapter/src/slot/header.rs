@@ -8,7 +8,8 @@ use secrecy::zeroize::Zeroizing;
 
 use super::{Claim, Content};
 use crate::error::Problem;
-use crate::sigv4;
+
+pub(crate) const AWS_ALGORITHM: &str = "AWS4-HMAC-SHA256";
 
 /// Cookies are left out: CDNs set them on API hosts, and SDKs send them back.
 const USUAL: [&str; 16] = [
@@ -64,7 +65,7 @@ pub(super) fn content(claim: &Claim<'_>, value: &HeaderValue) -> Content {
         Content::Placeholder
     } else if after_prefix == Some("") || text.is_empty() || (rest.is_empty() && is_common_scheme(scheme)) {
         Content::Nothing
-    } else if scheme == sigv4::ALGORITHM
+    } else if scheme == AWS_ALGORITHM
         && rest.strip_prefix("Credential=").is_some_and(|credential| claim.is_aws_credential(credential))
     {
         Content::Placeholder

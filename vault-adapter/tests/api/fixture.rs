@@ -6,8 +6,8 @@ use std::process::Command;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cellgate_policy_lang::{self as policy, Caller, Origin, Permit, Policy};
-use cellgate_vault_adapter::{Outgoing, Surroundings, Vault, VaultError};
+use cellgate_policy_lang::{self as policy, Action, Caller, Decision, Origin, Permit, Policy};
+use cellgate_vault_adapter::{Injector, Outgoing, Surroundings, Vault, VaultError};
 use http::Request;
 use http_body_util::Full;
 use tempfile::TempDir;
@@ -61,7 +61,8 @@ impl Owner {
             cell_writable: vec![self.path("work")],
             tls: Arc::new(crate::server::trusting_config),
         };
-        Ok(Cell { vault: Vault::open(Arc::clone(&policy), surroundings).await?, policy })
+        let injector = Vault::open(Arc::clone(&policy), surroundings).await?;
+        Ok(Cell { vault: Arc::clone(injector.vault()), injector, policy })
     }
 
     /// Why the vault does not open.
@@ -71,7 +72,8 @@ impl Owner {
 }
 
 pub(crate) struct Cell {
-    pub(crate) vault: Vault,
+    pub(crate) vault: Arc<Vault>,
+    injector: Injector,
     policy: Arc<Policy>,
 }
 
@@ -88,15 +90,25 @@ impl Cell {
     pub(crate) fn permit_for(&self, host: &str) -> Permit {
         let origin = Origin { host: host.parse().unwrap(), port: 443 };
         let request = policy::Request { method: "GET", path: "/", encrypted: true };
-        self.policy.authorize_request(&Caller::Unknown, &origin, &request).unwrap()
+        let decision = self.policy.decide(&Caller::Unknown, &origin, Action::Request(request));
+        let Decision::Allow(permit) = decision else { panic!("{decision:?}") };
+        permit
+    }
+
+    pub(crate) async fn inject(
+        &self,
+        permit: &Permit,
+        request: Request<Full<Bytes>>,
+    ) -> Result<Sent, VaultError> {
+        self.injector.inject(permit.terms(), request, async |_| Some(())).await
     }
 
     /// Screens and injects as the proxy does. An error is its message.
     pub(crate) async fn forward(&self, request: Request<Full<Bytes>>) -> Result<Sent, String> {
         let permit = self.permit();
         let (head, body) = request.into_parts();
-        self.vault.screen(&permit, &head).map_err(|foreign| foreign.to_string())?;
-        let injected = self.vault.inject(&permit, Request::from_parts(head, body)).await;
+        self.vault.screen(permit.terms(), &head).map_err(|foreign| foreign.to_string())?;
+        let injected = self.inject(&permit, Request::from_parts(head, body)).await;
         injected.map_err(|error| error.to_string())
     }
 

@@ -129,7 +129,7 @@ async fn a_client_that_hangs_up_does_not_lose_the_refresh_token() {
     let provider = single_use_provider().await;
     let owner = Owner::new();
     let cell = owner.open(&refreshing(&provider)).await.unwrap();
-    cell.vault.rejected(&cell.permit());
+    cell.vault.rejected(cell.permit().terms());
 
     let closed = provider.gate.lock().await;
     tokio::select! {
@@ -158,7 +158,7 @@ async fn a_successor_that_cannot_be_saved_is_reported_and_used_later() {
     let owner = Owner::new();
     let cell = owner.open(&refreshing(&provider)).await.unwrap();
     let obstacle = owner.path("state/secrets/store.new");
-    cell.vault.rejected(&cell.permit());
+    cell.vault.rejected(cell.permit().terms());
 
     let closed = provider.gate.lock().await;
     let (token, ()) = tokio::join!(cell.bearer(), async {

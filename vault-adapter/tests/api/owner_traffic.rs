@@ -46,13 +46,13 @@ async fn a_server_that_hangs_delays_no_other_secret_and_then_times_out() {
     let other = "[secret.other]\nfrom = 'file:key'\ninject = 'bearer'\nttl = '0s'\n\
                  [[allow]]\nprograms = ['*']\nhosts = ['other.test']\nsecret = 'other'";
     let cell = owner.open(&oauth2(&provider.url("/"), other)).await.unwrap();
-    cell.vault.rejected(&cell.permit());
+    cell.vault.rejected(cell.permit().terms());
 
     let _closed = provider.gate.lock().await;
     let (stuck, ()) = tokio::join!(cell.bearer(), async {
         drop(provider.arrivals.acquire_many(2).await);
         let request = crate::fixture::request("GET", "/", &[], "");
-        let sent = cell.vault.inject(&cell.permit_for("other.test"), request).await.unwrap();
+        let sent = cell.inject(&cell.permit_for("other.test"), request).await.unwrap();
         assert_eq!(sent.headers()["authorization"], format!("Bearer {KEY}"));
         tokio::time::pause();
         tokio::time::advance(Duration::from_secs(10)).await;

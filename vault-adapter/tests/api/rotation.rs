@@ -32,7 +32,7 @@ async fn a_rejection_drops_the_value_but_not_twice_in_a_row() {
     {
         advance(Duration::from_secs(wait)).await;
         owner.write("key", written);
-        cell.vault.rejected(&cell.permit());
+        cell.vault.rejected(cell.permit().terms());
 
         assert_eq!(cell.bearer().await.unwrap(), expected);
     }

@@ -82,7 +82,7 @@ async fn injection_refuses_a_foreign_credential_even_unscreened() {
     let cell = Cell::with("inject = 'bearer'").await;
     let request: Request<_> = request("GET", "/", &[("x-api-key", "theirs")], "");
 
-    let error = cell.vault.inject(&cell.permit(), request).await.unwrap_err();
+    let error = cell.inject(&cell.permit(), request).await.unwrap_err();
 
     assert!(error.to_string().contains("the `x-api-key` header"), "{error}");
 }
@@ -91,7 +91,7 @@ async fn injection_refuses_a_foreign_credential_even_unscreened() {
 async fn a_permit_of_another_policy_gets_no_secret() {
     let (cell, other) = (Cell::with("inject = 'bearer'").await, Cell::with("inject = 'bearer'").await);
 
-    let error = cell.vault.inject(&other.permit(), request("GET", "/", &[], "")).await.unwrap_err();
+    let error = cell.inject(&other.permit(), request("GET", "/", &[], "")).await.unwrap_err();
 
     assert!(error.to_string().contains("another policy"), "{error}");
 }

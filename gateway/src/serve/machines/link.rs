@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use cellgate_certs::Trust;
 use cellgate_policy_lang::{Origin, Policy};
-use cellgate_proxy::{Flow, Terms};
+use cellgate_proxy::{Flow, Snapshot};
 use h2::RecvStream;
 use h2::server::{Builder, Connection, SendResponse};
 use http::{Method, Request, Response, StatusCode};
@@ -174,7 +174,7 @@ impl Admitted {
 }
 
 fn brief(gate: &Gate) -> Brief {
-    let Terms { policy, roots, vault } = gate.terms();
+    let Snapshot { policy, roots, vault, .. } = gate.terms();
     Brief {
         edition: edition(&policy),
         policy: policy.cell_part(),

@@ -1,0 +1,111 @@
+//! What a protocol asks leave to do.
+
+use std::sync::Arc;
+
+use cellgate_policy_lang::{self as policy, Decision, Policy, Request, Terms};
+use cellgate_vault_adapter::Vault;
+use http::{Method, Uri};
+
+use super::{Connection, Fault};
+
+/// All that the checkpoint needs to know of it. The defaults are those of a connection that is only relayed.
+pub(crate) trait Action {
+    /// What the rules see, and what the record says.
+    fn kind(&self) -> Kind;
+
+    /// The methods that an origin could take a request for, besides its own.
+    fn other_methods(&self) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+
+    /// The checks that no rule and no approval lifts.
+    fn screen(&self, _vault: &Vault, _terms: &Terms) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// The bytes that count against an upload limit at once, and the fewest that are to follow.
+    fn size(&self) -> (u64, u64) {
+        (0, 0)
+    }
+
+    /// Returns if its client hangs up while the owner is being asked, unless that drops the wait anyway.
+    fn abandoned(&mut self) -> impl Future<Output = ()> + Send {
+        std::future::pending()
+    }
+
+    /// What it needs of the cell's memory budget.
+    fn demand(&self) -> Option<Demand> {
+        None
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum Kind {
+    Connect,
+    Request(RequestLine),
+    /// A request whose first line could not be read. It is only ever refused.
+    Unparsed,
+    /// It is only ever refused.
+    Datagram,
+}
+
+#[derive(Clone)]
+pub(crate) struct RequestLine {
+    pub(crate) method: Method,
+    pub(crate) target: Uri,
+    pub(crate) encrypted: bool,
+}
+
+/// In bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Demand {
+    /// What the client can make cellgate hold before the action is cleared.
+    pub(crate) received: usize,
+    /// The most that it will send.
+    pub(crate) body: usize,
+}
+
+/// One connection's try at one action.
+#[derive(Clone)]
+pub(super) struct Attempt {
+    pub(super) connection: Arc<Connection>,
+    pub(super) kind: Kind,
+}
+
+impl Attempt {
+    pub(super) fn new(connection: &Arc<Connection>, kind: Kind) -> Self {
+        Self { connection: Arc::clone(connection), kind }
+    }
+
+    pub(super) fn request(&self) -> Option<Request<'_>> {
+        let Kind::Request(RequestLine { method, target, encrypted }) = &self.kind else { return None };
+        Some(Request { method: method.as_str(), path: target.path(), encrypted: *encrypted })
+    }
+
+    pub(super) fn decide(&self, policy: &Policy) -> Decision {
+        let action = self.request().map_or(policy::Action::Connect, policy::Action::Request);
+        policy.decide(&self.connection.caller, &self.connection.origin, action)
+    }
+
+    /// An origin that honours a second method and one that ignores it must both be within the policy.
+    pub(super) fn decide_other_methods(
+        &self,
+        policy: &Policy,
+        action: &impl Action,
+    ) -> Result<Vec<Decision>, Fault> {
+        let Some(request) = self.request() else { return Ok(Vec::new()) };
+        let Connection { caller, origin, .. } = &*self.connection;
+        let decide = |method: &String| match policy.decide(
+            caller,
+            origin,
+            policy::Action::Request(Request { method, ..request }),
+        ) {
+            Decision::Deny(denial) => Err(denial.into()),
+            Decision::Ask(question) if !question.is_about_connection() => {
+                Err(Fault::second_method("and the owner would be asked about only one"))
+            }
+            decision => Ok(decision),
+        };
+        action.other_methods()?.iter().map(decide).collect()
+    }
+}

@@ -1,0 +1,92 @@
+//! What a question is about: as the owner is shown it, and as repeats are recognised.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+
+use cellgate_audit::Record;
+use cellgate_policy_lang::{Caller, Origin, Question};
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::action::Attempt;
+
+/// A question that awaits the owner. Its text comes from the cell, and must be escaped for wherever it is shown.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Pending {
+    /// What `approve` and `reject` take.
+    pub id: String,
+    /// The executable, or `unknown`.
+    pub program: String,
+    /// The script that it was started on.
+    pub script: Option<String>,
+    /// Why its identity cannot be trusted.
+    pub tainted: Option<String>,
+    /// What it dialled.
+    pub host: String,
+    /// The port that it dialled.
+    pub port: u16,
+    /// Missing for a connection that is not inspected.
+    pub method: Option<String>,
+    /// Without its query.
+    pub path: Option<String>,
+    /// The rule that asks.
+    pub rule: String,
+    /// The secrets that approval would add, joined by commas.
+    pub secret: Option<String>,
+    /// How many attempts have raised it.
+    pub count: u64,
+    /// How many of them are still held.
+    pub waiting: usize,
+}
+
+impl Pending {
+    /// From the record of its asking, so that the owner is shown just what the log holds.
+    pub(crate) fn as_recorded(record: &Record<'_>) -> Self {
+        let text = |field: &Option<Cow<'_, str>>| field.as_deref().map(str::to_owned);
+        Self {
+            id: text(&record.question).unwrap_or_default(),
+            program: text(&record.program).unwrap_or_default(),
+            script: text(&record.script),
+            tainted: text(&record.tainted),
+            host: text(&record.host).unwrap_or_default(),
+            port: record.port.unwrap_or_default(),
+            method: text(&record.method),
+            path: text(&record.path),
+            rule: text(&record.rule).unwrap_or_default(),
+            secret: text(&record.secret),
+            count: 0,
+            waiting: 0,
+        }
+    }
+}
+
+/// All that the owner is shown. An answer covers nothing that differs in any of it.
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub(super) struct Topic {
+    /// The executable, its script, and whether it is tainted.
+    program: Option<(PathBuf, Option<PathBuf>, bool)>,
+    origin: Origin,
+    request: Option<(String, String)>,
+    secrets: Vec<String>,
+}
+
+impl Topic {
+    pub(super) fn of(attempt: &Attempt, question: &Question) -> Self {
+        let program = match &attempt.connection.caller {
+            Caller::Known(program) => {
+                Some((program.path.clone(), program.script.clone(), program.tainted.is_some()))
+            }
+            _ => None,
+        };
+        Self {
+            program,
+            origin: attempt.connection.origin.clone(),
+            request: attempt.request().map(|request| (request.method.to_owned(), request.path.to_owned())),
+            secrets: question.terms().grants().iter().map(|grant| grant.secret().name().to_owned()).collect(),
+        }
+    }
+
+    pub(super) fn whole_connection(&self) -> Self {
+        Self { request: None, ..self.clone() }
+    }
+}

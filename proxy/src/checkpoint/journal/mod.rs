@@ -1,0 +1,252 @@
+//! Puts each decision in the log, and keeps the totals.
+
+mod counts;
+mod pace;
+mod tally;
+mod writer;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use cellgate_audit::{Deferred, Log, LogError, NewRecord, Outcome, Reply, Traffic};
+use cellgate_policy_lang::{Question, Reason, Terms};
+use cellgate_vault_adapter::Vault;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+pub use self::counts::Counts;
+use self::pace::Pace;
+use self::tally::Tally;
+pub use self::tally::{Refused, RefusedSummary};
+pub(super) use self::writer::Receipt;
+use self::writer::Writer;
+use super::action::Attempt;
+use super::snapshot::InForce;
+use super::{Connection, Fault, Kind, Pending, Tasks, Transfer};
+
+pub(super) struct Journal {
+    writer: Writer,
+    /// Its vault masks what is recorded.
+    in_force: Arc<InForce>,
+    refused: Mutex<Tally>,
+    counts: Mutex<Counts>,
+    pace: Pace,
+    transfers: AtomicUsize,
+}
+
+/// A refusal that has been given to the log, or that the log's failure caused.
+#[derive(Clone)]
+pub(crate) struct Refusal(Option<Arc<Recorded>>);
+
+struct Recorded {
+    journal: Arc<Journal>,
+    receipt: Receipt,
+    reason: Reason,
+    explanation: String,
+    /// Slows a cell that floods its log.
+    delay: Duration,
+}
+
+/// What a refused program may be told.
+pub(crate) struct Explained {
+    /// Its reason and its record's number. `None` if the log could not take it.
+    pub(crate) recorded: Option<(Reason, u64)>,
+    pub(crate) explanation: String,
+    pub(crate) delay: Duration,
+}
+
+impl Refusal {
+    pub(super) fn unrecorded() -> Self {
+        Self(None)
+    }
+
+    /// Waits for its record.
+    pub(crate) async fn explained(&self) -> Explained {
+        if let Some(Recorded { journal, receipt, reason, explanation, delay }) = self.0.as_deref()
+            && let Ok(seq) = journal.writer.written(receipt).await
+        {
+            return Explained {
+                recorded: Some((*reason, seq)),
+                explanation: explanation.clone(),
+                delay: *delay,
+            };
+        }
+        let explanation = "The log cannot be written, and nothing passes without its record. \
+                           The owner could make room for it and start the cell again.";
+        Explained { recorded: None, explanation: explanation.into(), delay: Duration::ZERO }
+    }
+}
+
+impl Journal {
+    pub(super) fn new(log: Arc<Log>, may_stall: bool, in_force: Arc<InForce>, tasks: &Tasks) -> Arc<Self> {
+        let (refused, counts, pace, transfers) = Default::default();
+        Arc::new(Self {
+            writer: Writer::new(log, may_stall, tasks),
+            in_force,
+            refused,
+            counts,
+            pace,
+            transfers,
+        })
+    }
+
+    /// Records that a transfer is allowed. If that fails, it is not.
+    pub(super) fn allow(&self, transfer: &Arc<Transfer>) -> Option<Receipt> {
+        if self.writer.is_full() {
+            return None;
+        }
+        let (transfer, snapshot) = (Arc::clone(transfer), self.in_force.latest());
+        let receipt = self.writer.defer(move |log| {
+            let (Transfer { attempt, basis, .. }, vault) = (&*transfer, &*snapshot.vault);
+            let secrets = secret_names(basis.terms(), vault);
+            let record = traffic(attempt, vault).allowed(basis.terms().rule(), secrets, basis.question());
+            log.defer(record.in_cell(attempt.connection.cell.as_deref()))
+        });
+        self.transfers.fetch_add(1, Relaxed);
+        Some(receipt)
+    }
+
+    /// In a busy cell, other requests that have arrived are decided first, so that all share one write.
+    pub(super) async fn await_allowed(&self, receipt: &Receipt) -> Result<(), LogError> {
+        if self.transfers.load(Relaxed) > 1 {
+            tokio::task::yield_now().await;
+        }
+        self.writer.written(receipt).await?;
+        self.counts.lock().allowed += 1;
+        Ok(())
+    }
+
+    pub(super) fn conclude(&self, allowed: Receipt, cell: Option<Arc<str>>, outcome: Outcome) {
+        self.transfers.fetch_sub(1, Relaxed);
+        {
+            let mut counts = self.counts.lock();
+            counts.bytes_out += outcome.bytes_out;
+            counts.bytes_in += outcome.bytes_in;
+            counts.scrubbed += outcome.scrubbed;
+        }
+        self.writer.follow(&allowed, move |log, seq| {
+            log.defer(NewRecord::outcome(seq, outcome).in_cell(cell.as_deref()))
+        });
+    }
+
+    /// `after` is the record that had allowed it.
+    pub(super) fn refuse(
+        self: &Arc<Self>,
+        attempt: &Attempt,
+        fault: Fault,
+        after: Option<&Receipt>,
+    ) -> Refusal {
+        if after.is_none() && self.writer.is_full() {
+            return Refusal::unrecorded();
+        }
+        let (reason, explanation) = (fault.reason, fault.explanation.clone());
+        // A datagram's sender has had its answer from the kernel, and cannot be made to wait.
+        let is_paced = !reason.is_error() && !matches!(attempt.kind, Kind::Datagram);
+        let delay = if is_paced { self.pace.charge(Instant::now()) } else { Duration::ZERO };
+        let (journal, attempt, after) = (Arc::clone(self), attempt.clone(), after.map(Receipt::seq));
+        let receipt = self
+            .writer
+            .write(move |log| log.defer(journal.refusal(&attempt, &fault, after.and_then(|seq| seq()))));
+        Refusal(Some(Arc::new(Recorded { journal: Arc::clone(self), receipt, reason, explanation, delay })))
+    }
+
+    pub(super) async fn refuse_as_reported(
+        self: &Arc<Self>,
+        attempt: Attempt,
+        fault: Fault,
+        run: Arc<str>,
+        number: u64,
+    ) -> Result<(), LogError> {
+        let journal = Arc::clone(self);
+        self.write(move |log| log.defer(journal.refusal(&attempt, &fault, None).reported(&run, number))).await
+    }
+
+    /// Counts a refusal, and makes its record.
+    fn refusal<'a>(&self, attempt: &'a Attempt, fault: &'a Fault, answers: Option<u64>) -> NewRecord<'a> {
+        let (Connection { caller, origin, cell, .. }, snapshot) =
+            (&*attempt.connection, self.in_force.latest());
+        let refused = cellgate_audit::Refused {
+            reason: fault.reason,
+            detail: snapshot.vault.loggable_path(fault.for_owner.as_ref().unwrap_or(&fault.explanation)),
+            rule: fault.rule.as_deref(),
+            address: fault.address,
+            question: fault.question.as_deref(),
+            answers,
+        };
+        let record = match attempt.kind {
+            Kind::Datagram => NewRecord::datagram(caller, origin, refused),
+            _ => traffic(attempt, &snapshot.vault).refused(refused),
+        };
+        self.refused.lock().count(&record);
+        *self.counts.lock().refused.entry(fault.reason).or_default() += 1;
+        record.in_cell(cell.as_deref())
+    }
+
+    /// Gives a question its id, and records that it was asked. The owner is shown just what the record holds.
+    pub(super) fn ask(&self, attempt: &Attempt, question: &Question) -> Result<Pending, Refusal> {
+        let (id, snapshot) = (format!("{:08x}", fastrand::u32(..)), self.in_force.latest());
+        let secrets = secret_names(question.terms(), &snapshot.vault);
+        let pending = Pending::as_recorded(&traffic(attempt, &snapshot.vault).asked(
+            id.into(),
+            question.rule(),
+            secrets,
+        ));
+        let (attempt, Pending { id, rule, secret, .. }) = (attempt.clone(), pending.clone());
+        let receipt = self.writer.write(move |log| {
+            let record = traffic(&attempt, &snapshot.vault).asked(id.into(), &rule, secret.map(Cow::from));
+            log.defer(record.in_cell(attempt.connection.cell.as_deref()))
+        });
+        if matches!(receipt, Receipt::Failed(_)) { Err(Refusal::unrecorded()) } else { Ok(pending) }
+    }
+
+    pub(super) async fn answer(&self, attempt: Attempt, to: Pending, reply: Reply) -> Result<(), LogError> {
+        let snapshot = self.in_force.latest();
+        let write = move |log: &Log| {
+            let record = traffic(&attempt, &snapshot.vault).answered(&to.id, &to.rule, reply);
+            log.defer(record.in_cell(attempt.connection.cell.as_deref()))
+        };
+        self.write(write).await
+    }
+
+    /// Returns once the record that `chain` makes has reached the kernel.
+    pub(super) async fn write(
+        &self,
+        chain: impl FnOnce(&Log) -> Result<Deferred, LogError> + Send + 'static,
+    ) -> Result<(), LogError> {
+        self.writer.written(&self.writer.write(chain)).await.map(drop)
+    }
+
+    pub(super) fn delay(&self) -> Duration {
+        self.pace.debt(Instant::now())
+    }
+
+    pub(super) fn counts(&self) -> Counts {
+        self.counts.lock().clone()
+    }
+
+    pub(super) async fn settle(&self) -> RefusedSummary {
+        self.writer.settle().await;
+        std::mem::take(&mut *self.refused.lock()).into()
+    }
+}
+
+fn traffic<'a>(attempt: &'a Attempt, vault: &Vault) -> Traffic<'a> {
+    let Connection { caller, origin, .. } = &*attempt.connection;
+    match &attempt.kind {
+        Kind::Request(line) => {
+            let path = vault.loggable_path(line.target.path());
+            Traffic::request(caller, origin, line.method.as_str(), path, line.encrypted)
+        }
+        Kind::Unparsed => Traffic::unparsed_request(caller, origin),
+        Kind::Connect | Kind::Datagram => Traffic::connection(caller, origin),
+    }
+}
+
+/// An optional secret that is absent is not added, and so not named.
+fn secret_names<'a>(terms: &'a Terms, vault: &Vault) -> Option<Cow<'a, str>> {
+    let held = terms.grants().iter().map(|grant| grant.secret()).filter(|secret| vault.holds(secret));
+    held.map(|secret| Cow::from(secret.name())).reduce(|names, name| format!("{names},{name}").into())
+}

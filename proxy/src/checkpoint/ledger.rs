@@ -1,0 +1,193 @@
+//! `upload_limit`: what each rule has sent, over all of a cell's connections, policies and gateways.
+
+use std::collections::HashMap;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cellgate_policy_lang::{Policy, Reason, RuleId, UploadLimit};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::Fault;
+
+const VERSION: u32 = 1;
+/// The file runs ahead of what is spent by this fraction of a limit. So it is seldom written, and a crash
+/// costs a cell that much at most.
+const STEPS: u64 = 64;
+
+/// What a cell has spent. The default is kept only in memory, for a cell that ends with its process.
+#[derive(Default)]
+pub struct Ledger {
+    file: Option<PathBuf>,
+    /// A rule that has left the policy stays here, in case it comes back.
+    meters: Mutex<Vec<(RuleId, Arc<Meter>)>>,
+    storing: Arc<tokio::sync::Mutex<()>>,
+}
+
+struct Meter {
+    spent: AtomicU64,
+    /// What the file says. No byte leaves until this covers it.
+    stored: AtomicU64,
+}
+
+/// One rule's limit under one policy.
+pub(super) struct Allowance {
+    limit: UploadLimit,
+    meter: Arc<Meter>,
+    ledger: Arc<Ledger>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Stored<T> {
+    v: u32,
+    uploads: T,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Entry {
+    rule: RuleId,
+    bytes: u64,
+}
+
+impl Ledger {
+    /// Continues from `file` if it exists. One that cannot be read is an error, since nothing may be refilled.
+    pub fn open(file: PathBuf) -> io::Result<Self> {
+        let entries: Vec<Entry> = match fs::read(&file) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
+            text => match serde_json::from_slice::<Stored<Option<serde_json::Value>>>(&text?)? {
+                Stored { v: VERSION, uploads } => serde_json::from_value(uploads.into())?,
+                Stored { v, .. } => {
+                    return Err(io::Error::other(format!(
+                        "its format, version {v}, is newer than this cellgate"
+                    )));
+                }
+            },
+        };
+        let meters = entries.into_iter().map(|Entry { rule, bytes }| (rule, Meter::new(bytes, bytes)));
+        Ok(Self { file: Some(file), meters: Mutex::new(meters.collect()), storing: Arc::default() })
+    }
+
+    /// Finds each limit of `policy` its meter. A rule keeps its own if it keeps its name or what it covers.
+    /// Any other starts at the most that was spent under a rule that has gone and that it overlaps.
+    pub(super) fn adopt(self: &Arc<Self>, policy: &Policy) -> HashMap<Arc<str>, Arc<Allowance>> {
+        let mut meters = self.meters.lock();
+        let mut unclaimed = std::mem::take(&mut *meters);
+        let mut limits: Vec<_> = policy.upload_limits().map(|(limit, rule)| (limit, rule, None)).collect();
+        let mut predecessors = Vec::new();
+        for is_same in [RuleId::eq, RuleId::is_namesake_of, RuleId::covers_same_as] {
+            for (_, rule, meter) in limits.iter_mut().filter(|(_, _, meter)| meter.is_none()) {
+                let Some(at) = unclaimed.iter().position(|(known, _)| is_same(known, rule)) else { continue };
+                let (known, found) = unclaimed.swap_remove(at);
+                // What it has given up may have become a rule of its own.
+                predecessors.extend((!known.covers_same_as(rule)).then(|| (known, Arc::clone(&found))));
+                *meter = Some(found);
+            }
+        }
+        let allowance = |(limit, rule, meter): (UploadLimit, RuleId, Option<Arc<Meter>>)| {
+            let meter = meter.unwrap_or_else(|| {
+                let overlapping =
+                    unclaimed.iter().chain(&predecessors).filter(|(gone, _)| gone.overlaps(&rule));
+                Meter::new(overlapping.map(|(_, meter)| meter.spent.load(Relaxed)).max().unwrap_or(0), 0)
+            });
+            meters.push((rule, Arc::clone(&meter)));
+            (Arc::clone(&limit.rule), Arc::new(Allowance { limit, meter, ledger: Arc::clone(self) }))
+        };
+        let allowances = limits.into_iter().map(allowance).collect();
+        meters.extend(unclaimed);
+        allowances
+    }
+
+    /// Stores exactly what was spent. If that fails, the file still says at least as much.
+    pub(super) async fn settle(self: &Arc<Self>) {
+        if let Err(error) = self.store(|meter| meter.spent.load(Relaxed)).await {
+            tracing::debug!(%error, "the upload counts stay rounded up");
+        }
+    }
+
+    /// Replaces the file, unless it already says what `amount` gives for each meter.
+    async fn store(self: &Arc<Self>, amount: impl Fn(&Arc<Meter>) -> u64) -> io::Result<()> {
+        let Some(file) = self.file.clone() else { return Ok(()) };
+        let turn = Arc::clone(&self.storing).lock_owned().await;
+        let meters = self.meters.lock().clone();
+        let uploads: Vec<_> =
+            meters.iter().map(|(rule, meter)| Entry { rule: rule.clone(), bytes: amount(meter) }).collect();
+        if meters.iter().zip(&uploads).all(|((_, meter), entry)| meter.stored.load(Relaxed) == entry.bytes) {
+            return Ok(());
+        }
+        // The turn goes with the write, which outlives a request that is cancelled.
+        let write = move || {
+            let _turn = turn;
+            replace(&file, &serde_json::to_string_pretty(&Stored { v: VERSION, uploads: &uploads })?)?;
+            meters
+                .iter()
+                .zip(uploads)
+                .for_each(|((_, meter), entry)| meter.stored.store(entry.bytes, Relaxed));
+            Ok(())
+        };
+        tokio::task::spawn_blocking(write).await?
+    }
+}
+
+impl Meter {
+    fn new(spent: u64, stored: u64) -> Arc<Self> {
+        Arc::new(Self { spent: spent.into(), stored: stored.into() })
+    }
+}
+
+impl Allowance {
+    /// Takes `bytes`, provided that `later` more would still fit. A refusal takes nothing.
+    pub(super) fn spend(&self, bytes: u64, later: u64) -> Result<(), Fault> {
+        let limit = self.limit.bytes;
+        let fits = |total: &u64| total.checked_add(later).is_some_and(|all| all <= limit);
+        let taken =
+            self.meter.spent.try_update(Relaxed, Relaxed, |spent| spent.checked_add(bytes).filter(fits));
+        taken.map(drop).map_err(|spent| {
+            let left = limit.saturating_sub(spent);
+            self.fault(format!(
+                "This is more than the {left} bytes left of the rule's upload_limit of {limit} bytes. \
+                 The owner could raise it."
+            ))
+        })
+    }
+
+    /// Returns once a crash would forget nothing that has been spent.
+    pub(super) async fn stored(&self) -> Result<(), Fault> {
+        let needed = self.meter.spent.load(Relaxed);
+        if needed <= self.meter.stored.load(Relaxed) {
+            return Ok(());
+        }
+        let ahead = needed.saturating_add(self.limit.bytes / STEPS).min(self.limit.bytes);
+        let amount = |meter: &Arc<Meter>| match meter.stored.load(Relaxed) {
+            stored if stored < needed && Arc::ptr_eq(meter, &self.meter) => ahead.max(needed),
+            stored => stored.max(meter.spent.load(Relaxed)),
+        };
+        self.ledger.store(amount).await.map_err(|cause| Fault {
+            for_owner: Some(format!(
+                "The count for the rule's upload_limit cannot be stored in the state directory: {cause}."
+            )),
+            ..self.fault(
+                "What counts against the rule's upload_limit cannot be stored, so nothing was sent.".into(),
+            )
+        })
+    }
+
+    fn fault(&self, why: String) -> Fault {
+        Fault { rule: Some(self.limit.rule.to_string()), ..Fault::new(Reason::LimitExceeded, why) }
+    }
+}
+
+/// Whole or not at all.
+fn replace(file: &Path, text: &str) -> io::Result<()> {
+    let folder = file.parent().unwrap_or(file);
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    writeln!(draft, "{text}")?;
+    draft.as_file().sync_all()?;
+    draft.persist(file)?;
+    File::open(folder)?.sync_all()
+}

@@ -1,0 +1,248 @@
+//! Where everything that crosses a cell's wall is decided, asked about, charged and recorded.
+//! It knows no protocol: each describes what it wants as an [`Action`], and gets a [`Clearance`] or a [`Refusal`].
+
+mod action;
+mod address;
+mod approval;
+mod bound;
+mod clearance;
+mod connection;
+mod fault;
+mod inbound;
+mod journal;
+mod ledger;
+mod memory;
+mod reload;
+mod snapshot;
+mod tasks;
+mod transfer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cellgate_audit::{Log, LogError};
+use cellgate_policy_lang::{Decision, Inspection, Reason, Terms};
+use tokio::time::Instant;
+
+use self::action::Attempt;
+pub(crate) use self::action::{Action, Demand, Kind, RequestLine};
+pub(crate) use self::address::admitted;
+pub use self::approval::{Answer, Pending};
+use self::approval::{Approval, Approvals, Consulted, Waiter};
+pub(crate) use self::bound::{Bound, HostHeader, Sni};
+pub(crate) use self::clearance::Clearance;
+use self::clearance::Unwritten;
+use self::connection::Connections;
+pub(crate) use self::connection::{Connection, Slot};
+pub(crate) use self::fault::{Fault, PASS_THROUGH, causes, root_cause};
+pub use self::inbound::{Report, Reported, Visit};
+use self::journal::Journal;
+pub use self::journal::{Counts, Refused, RefusedSummary};
+pub(crate) use self::journal::{Explained, Refusal};
+pub use self::ledger::Ledger;
+use self::memory::{Admission, Memory};
+pub(crate) use self::memory::{Reservation, Width};
+use self::snapshot::InForce;
+pub use self::snapshot::Snapshot;
+pub(crate) use self::tasks::Tasks;
+use self::transfer::Basis;
+pub(crate) use self::transfer::{Direction, Transfer};
+use crate::Settings;
+
+/// One cell's checkpoint. No two cells share any of it.
+pub(crate) struct Checkpoint {
+    in_force: Arc<InForce>,
+    journal: Arc<Journal>,
+    approvals: Arc<Approvals>,
+    connections: Arc<Connections>,
+    ledger: Arc<Ledger>,
+    memory: Memory,
+    patience: Duration,
+    /// The children of this one serve the visitors of published ports.
+    visits: Tasks,
+    pub(crate) tasks: Tasks,
+}
+
+/// What one look at the policy makes of an action that it does not refuse.
+enum Step {
+    Allowed(Unwritten),
+    Held(Box<Waiter>),
+    NeedsRequests,
+}
+
+impl Checkpoint {
+    pub(crate) fn new(snapshot: Snapshot, log: Arc<Log>, settings: &Settings) -> Arc<Self> {
+        let (tasks, ledger, policy) =
+            (Tasks::default(), Arc::clone(&settings.ledger), Arc::clone(&snapshot.policy));
+        let in_force = InForce::new(snapshot, &ledger);
+        let may_stall = settings.log_may_stall || policy.log().sync();
+        let journal = Journal::new(log, may_stall, Arc::clone(&in_force), &tasks);
+        Arc::new(Self {
+            approvals: Approvals::new(Arc::clone(&journal), settings.on_question.clone()),
+            connections: Connections::new(settings.most_connections),
+            memory: Memory::new(128 << 20, settings.release_free_memory),
+            patience: settings.patience,
+            visits: tasks.child(),
+            in_force,
+            journal,
+            ledger,
+            tasks,
+        })
+    }
+
+    /// Counts a new connection among those that are open, until the slot is dropped. `None` is recorded.
+    pub(crate) fn enter(&self, connection: &Arc<Connection>) -> Option<Slot> {
+        self.connections.enter(Some(connection)).or_else(|| {
+            let limit = self.connections.limit();
+            let why = format!("The cell already has {limit} connections open, which is the limit.");
+            self.refuse(connection, Kind::Connect, Fault::new(Reason::LimitExceeded, why));
+            None
+        })
+    }
+
+    /// The same for a connection to the cell's DNS, which leads nowhere.
+    pub(crate) fn enter_dns(&self) -> Option<Slot> {
+        self.connections.enter(None)
+    }
+
+    /// How much of a connection is to be read. This only picks the protocol, and allows nothing.
+    pub(crate) fn inspection(&self, connection: &Arc<Connection>) -> Result<Inspection, Refusal> {
+        let snapshot = self.in_force.read().snapshot().cloned();
+        snapshot
+            .and_then(|snapshot| Ok(snapshot.policy.inspection(&connection.caller, &connection.origin)?))
+            .map_err(|fault| self.refuse(connection, Kind::Connect, fault))
+    }
+
+    /// Decides, asks, charges and records. `None` if the rules need to see the requests inside instead.
+    ///
+    /// The first decision is made and recorded before this returns, since hyper drops a future unpolled when its
+    /// client has gone. The action is kept meanwhile, so that what was screened is what is sent.
+    pub(crate) fn clear<A: Action>(
+        self: Arc<Self>,
+        connection: &Arc<Connection>,
+        mut action: A,
+    ) -> impl Future<Output = (Result<Option<Clearance>, Refusal>, A)> + use<A> {
+        let mut admission = None;
+        let mut step = self.decide(Attempt::new(connection, action.kind()), &action, None, &mut admission);
+        async move {
+            let mut deadline = None;
+            let cleared = loop {
+                step = match step {
+                    Err(refusal) => break Err(refusal),
+                    Ok(Step::NeedsRequests) => break Ok(None),
+                    Ok(Step::Allowed(unwritten)) => break unwritten.written(admission).await.map(Some),
+                    // An approval is never acted on directly, since the policy that asked may have been replaced.
+                    Ok(Step::Held(mut waiter)) => {
+                        let deadline = *deadline.get_or_insert_with(|| Instant::now() + self.patience);
+                        let approval = Box::pin(waiter.wait(deadline, action.abandoned())).await;
+                        approval
+                            .and_then(|it| self.decide(waiter.attempt().clone(), &action, it, &mut admission))
+                    }
+                };
+            };
+            (cleared, action)
+        }
+    }
+
+    /// All of it happens under one read lock, so a reload finds everything that the policy before it allowed.
+    fn decide(
+        &self,
+        attempt: Attempt,
+        action: &impl Action,
+        approval: Option<Approval>,
+        admission: &mut Option<Admission>,
+    ) -> Result<Step, Refusal> {
+        let refuse = |fault| self.journal.refuse(&attempt, fault, None);
+        let in_force = self.in_force.read();
+        let snapshot = in_force.snapshot().map_err(refuse)?;
+        let decision = attempt.decide(&snapshot.policy);
+        let mut other_readings = Vec::new();
+        if decision.terms().is_some() {
+            other_readings = attempt.decide_other_methods(&snapshot.policy, action).map_err(refuse)?;
+            if let (None, Some(demand)) = (&admission, action.demand()) {
+                *admission = Some(self.memory.admit(demand).map_err(refuse)?);
+            }
+        }
+
+        let basis = match decision {
+            Decision::NeedsRequests => return Ok(Step::NeedsRequests),
+            Decision::Deny(denial) => return Err(refuse(denial.into())),
+            Decision::Allow(permit) => Basis::Permit(permit),
+            Decision::Ask(question) => match self.approvals.consult(&attempt, question, approval)? {
+                Consulted::Approved(approved) => Basis::Approved(Box::new(approved)),
+                Consulted::Held(waiter) => return Ok(Step::Held(waiter)),
+            },
+        };
+        let terms = basis.terms();
+        let is_alike = |other: &Decision| other.terms().is_some_and(|other: &Terms| other.are_same_as(terms));
+        if !other_readings.iter().all(is_alike) {
+            return Err(refuse(Fault::second_method("which the policy gives other terms")));
+        }
+        action.screen(&snapshot.vault, terms).map_err(refuse)?;
+
+        let allowance = in_force.allowance(terms).map_err(refuse)?;
+        if let Some(allowance) = &allowance {
+            let (now, later) = action.size();
+            allowance.spend(now, later).map_err(refuse)?;
+        }
+        Unwritten::record(&self.journal, Arc::clone(snapshot), attempt, basis, allowance).map(Step::Allowed)
+    }
+
+    /// Records a refusal that a protocol has come to by itself.
+    pub(crate) fn refuse(&self, connection: &Arc<Connection>, kind: Kind, fault: Fault) -> Refusal {
+        self.journal.refuse(&Attempt::new(connection, kind), fault, None)
+    }
+
+    /// Memory that would make something faster, if plenty is free.
+    pub(crate) fn spare_memory(&self, bytes: usize) -> Option<Reservation> {
+        self.memory.spare(bytes)
+    }
+
+    /// Whether so little is under way that the largest decoders can be afforded.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.memory.is_quiet()
+    }
+
+    /// Memory that a transfer cannot do without. It waits for other transfers to give some back.
+    pub(crate) async fn reserve_memory(&self, bytes: usize) -> Result<Reservation, Fault> {
+        self.memory.reserve(bytes).await
+    }
+
+    /// The terms in force, or the last that were. For looking ahead: only [`Self::clear`] decides.
+    pub(crate) fn snapshot(&self) -> Arc<Snapshot> {
+        self.in_force.latest()
+    }
+
+    /// How long a cell that floods its log with denials should wait before its next connection.
+    pub(crate) fn delay(&self) -> Duration {
+        self.journal.delay()
+    }
+
+    pub(crate) fn pending(&self) -> Vec<Pending> {
+        self.approvals.pending()
+    }
+
+    pub(crate) async fn answer(&self, id: &str, answer: Answer) -> Result<Option<Pending>, LogError> {
+        self.approvals.answer(id, answer).await
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        self.journal.counts()
+    }
+
+    pub(crate) fn open_connections(&self) -> usize {
+        self.connections.count()
+    }
+
+    /// Gives open connections time to finish, then cuts the rest. Afterwards nothing more is recorded.
+    pub(crate) async fn settle(&self, grace: Duration) -> RefusedSummary {
+        if !self.connections.all_end_within(grace).await {
+            tracing::debug!("cutting the connections that are still open");
+        }
+        self.tasks.cancel().await;
+        self.approvals.forget_all();
+        self.ledger.settle().await;
+        self.snapshot().vault.settle().await;
+        self.journal.settle().await
+    }
+}

@@ -1,0 +1,86 @@
+//! The terms in force: one value, swapped at once.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use cellgate_certs::Roots;
+use cellgate_policy_lang::{Origin, ParentProxy, Policy, Reason, Terms};
+use cellgate_vault_adapter::{Injector, Vault};
+use parking_lot::{RwLock, RwLockReadGuard};
+
+use super::Fault;
+use super::ledger::{Allowance, Ledger};
+
+/// A policy, and what was loaded for it. An action keeps the snapshot that allowed it.
+#[derive(Clone)]
+pub struct Snapshot {
+    /// Decides.
+    pub policy: Arc<Policy>,
+    /// Verifies origins.
+    pub roots: Arc<Roots>,
+    /// Holds the secrets.
+    pub vault: Arc<Vault>,
+    /// Only [`Bound`](super::Bound) uses it.
+    pub(super) injector: Arc<Injector>,
+}
+
+pub(super) struct InForce(RwLock<Current>);
+
+pub(super) struct Current {
+    snapshot: Arc<Snapshot>,
+    /// By the name of their rule.
+    allowances: HashMap<Arc<str>, Arc<Allowance>>,
+    is_revoked: bool,
+}
+
+impl Snapshot {
+    /// `injector` is that of the vault that was opened for `policy`.
+    pub fn new(policy: Arc<Policy>, roots: Arc<Roots>, injector: Injector) -> Self {
+        Self { policy, roots, vault: Arc::clone(injector.vault()), injector: Arc::new(injector) }
+    }
+
+    pub(crate) fn parent_for(&self, origin: &Origin) -> Option<&ParentProxy> {
+        self.policy.upstream().proxy().filter(|parent| !parent.is_bypassed_by(&origin.host))
+    }
+}
+
+impl InForce {
+    pub(super) fn new(snapshot: Snapshot, ledger: &Arc<Ledger>) -> Arc<Self> {
+        let allowances = ledger.adopt(&snapshot.policy);
+        Arc::new(Self(RwLock::new(Current { snapshot: Arc::new(snapshot), allowances, is_revoked: false })))
+    }
+
+    /// Holds off any change.
+    pub(super) fn read(&self) -> RwLockReadGuard<'_, Current> {
+        self.0.read()
+    }
+
+    /// Even if the cell is revoked. It may be called under [`Self::read`].
+    pub(super) fn latest(&self) -> Arc<Snapshot> {
+        Arc::clone(&self.0.read_recursive().snapshot)
+    }
+
+    /// Gives the snapshot that it replaces.
+    pub(super) fn replace(&self, snapshot: Arc<Snapshot>, ledger: &Arc<Ledger>) -> Arc<Snapshot> {
+        let mut current = self.0.write();
+        current.allowances = ledger.adopt(&snapshot.policy);
+        std::mem::replace(&mut current.snapshot, snapshot)
+    }
+
+    pub(super) fn revoke(&self) {
+        self.0.write().is_revoked = true;
+    }
+}
+
+impl Current {
+    pub(super) fn snapshot(&self) -> Result<&Arc<Snapshot>, Fault> {
+        if self.is_revoked { Err(Fault::revoked()) } else { Ok(&self.snapshot) }
+    }
+
+    /// `None` if the terms have no upload limit.
+    pub(super) fn allowance(&self, terms: &Terms) -> Result<Option<Arc<Allowance>>, Fault> {
+        let Some(limit) = terms.upload_limit() else { return Ok(None) };
+        let uncounted = || Fault::new(Reason::LimitExceeded, "The rule's upload_limit is not being counted.");
+        self.allowances.get(&limit.rule).cloned().map(Some).ok_or_else(uncounted)
+    }
+}

@@ -1,0 +1,177 @@
+//! Gives each message head one reading, and takes out what concerns only one hop.
+
+use cellgate_policy_lang::{Origin, Reason};
+use http::header::{
+    ALT_SVC, CONNECTION, CONTENT_LENGTH, COOKIE, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
+};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version, request, response};
+
+use crate::checkpoint::{Fault, HostHeader, PASS_THROUGH};
+
+const HOP_BY_HOP: [HeaderName; 8] = [
+    CONNECTION,
+    HeaderName::from_static("http2-settings"),
+    HeaderName::from_static("keep-alive"),
+    PROXY_AUTHORIZATION,
+    HeaderName::from_static("proxy-connection"),
+    TE,
+    TRANSFER_ENCODING,
+    UPGRADE,
+];
+
+const METHOD_OVERRIDES: [&str; 3] = ["x-http-method", "x-http-method-override", "x-method-override"];
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Upgrade {
+    None,
+    WebSocket,
+}
+
+/// Leaves an origin-form target and exactly one `Host`, which names `origin`, whatever version came in.
+pub(super) fn normalize(head: &mut request::Parts, origin: &Origin) -> Result<(HostHeader, Upgrade), Fault> {
+    if head.method == Method::CONNECT {
+        let why = "CONNECT would open a tunnel that no rule sees into. Unset the program's proxy, and dial the host itself.";
+        return Err(Fault::new(Reason::ProtocolNotAllowed, why));
+    }
+    let (named, host) = sole_host(head, origin)?;
+    head.uri = origin_form(head)?;
+    if head.headers.contains_key(TRANSFER_ENCODING) && !is_only_chunked(&head.headers) {
+        return Err(ambiguous("Its Transfer-Encoding is something other than `chunked`"));
+    }
+    let upgrade = requested_upgrade(head)?;
+    let accepts_trailers = tokens(&head.headers, &TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
+
+    // Before any secret goes in, so that `Connection` cannot nominate its header.
+    remove_hop_by_hop(&mut head.headers);
+    head.headers.insert(HOST, host);
+    if accepts_trailers {
+        head.headers.insert(TE, HeaderValue::from_static("trailers"));
+    }
+    if upgrade == Upgrade::WebSocket {
+        head.headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+        head.headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+    }
+    if head.version == Version::HTTP_2 {
+        join_cookies(&mut head.headers);
+    }
+    Ok((named, upgrade))
+}
+
+pub(super) fn prepare_response(head: &mut response::Parts) {
+    // HTTP/1.1 frames every body, so one that is cut short cannot look whole.
+    head.version = Version::HTTP_11;
+    remove_hop_by_hop(&mut head.headers);
+    // It would only invite the client to try HTTP/3, which cannot leave a cell.
+    head.headers.remove(ALT_SVC);
+}
+
+/// The methods that frameworks would take a request for, in place of its own.
+pub(super) fn method_overrides(headers: &HeaderMap) -> impl Iterator<Item = Result<String, Fault>> {
+    let overrides =
+        headers.iter().filter(|(name, _)| METHOD_OVERRIDES.iter().any(|known| reads_as(name, known)));
+    overrides.map(|(name, value)| match Method::from_bytes(&value.as_bytes().to_ascii_uppercase()) {
+        Ok(method) => Ok(method.to_string()),
+        Err(_) => Err(ambiguous(&format!("Its {name} header is not one method"))),
+    })
+}
+
+/// CGI and its heirs turn a header into a variable, where no punctuation can be told from another.
+fn reads_as(name: &HeaderName, known: &str) -> bool {
+    let is_alike =
+        |(sent, known): (u8, u8)| sent == known || (known == b'-' && !sent.is_ascii_alphanumeric());
+    name.as_str().len() == known.len() && name.as_str().bytes().zip(known.bytes()).all(is_alike)
+}
+
+fn sole_host(head: &request::Parts, origin: &Origin) -> Result<(HostHeader, HeaderValue), Fault> {
+    let mut hosts = head.headers.get_all(HOST).iter();
+    let (header, None) = (hosts.next(), hosts.next()) else {
+        return Err(ambiguous("It has more than one Host header"));
+    };
+    let in_target = head.uri.authority().map(|authority| authority.as_str().as_bytes());
+    let named = HostHeader::check(in_target.into_iter().chain(header.map(HeaderValue::as_bytes)), origin)?;
+    let made = match (header, in_target) {
+        (Some(header), _) => Ok(header.clone()),
+        (None, Some(authority)) => HeaderValue::from_bytes(authority),
+        (None, None) if head.version == Version::HTTP_10 => HeaderValue::try_from(origin.to_string()),
+        (None, None) => return Err(ambiguous("It has no Host header")),
+    };
+    Ok((named, made.map_err(|_| ambiguous("Its authority cannot be a Host header"))?))
+}
+
+fn origin_form(head: &request::Parts) -> Result<Uri, Fault> {
+    let target = head.uri.path_and_query().map(PathAndQuery::as_str);
+    match (head.uri.path_and_query(), target) {
+        (Some(target), Some("*")) if head.method == Method::OPTIONS => Ok(target.clone().into()),
+        (Some(target), Some(text)) if text.starts_with('/') => Ok(target.clone().into()),
+        _ => Err(ambiguous("Its target does not begin with `/`")),
+    }
+}
+
+fn requested_upgrade(head: &request::Parts) -> Result<Upgrade, Fault> {
+    let mut upgrade = Upgrade::None;
+    for protocol in tokens(&head.headers, &UPGRADE).map(<[u8]>::to_ascii_lowercase) {
+        if protocol == b"websocket" && head.method == Method::GET && head.version == Version::HTTP_11 {
+            upgrade = Upgrade::WebSocket;
+        } else if protocol != b"h2c" && !protocol.starts_with(b"tls/") {
+            // Those two are offers that a server may ignore, and this one does.
+            let why = format!("The request would switch to a protocol other than WebSocket. {PASS_THROUGH}");
+            return Err(Fault::new(Reason::ProtocolNotAllowed, why));
+        }
+    }
+    Ok(upgrade)
+}
+
+fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    if !headers.keys().any(|name| HOP_BY_HOP.contains(name)) {
+        return;
+    }
+    // The parser went by the chunks, so a length beside them is false.
+    if headers.contains_key(TRANSFER_ENCODING) {
+        headers.remove(CONTENT_LENGTH);
+    }
+    let nominated: Vec<HeaderName> = tokens(headers, &CONNECTION)
+        .filter(|token| !token.eq_ignore_ascii_case(b"keep-alive"))
+        .filter_map(|token| HeaderName::from_bytes(token).ok())
+        .filter(|name| name != CONTENT_LENGTH)
+        .collect();
+    for name in nominated.iter().chain(&HOP_BY_HOP) {
+        headers.remove(name);
+    }
+}
+
+/// HTTP/2 may split `Cookie` into several fields, which an HTTP/1 origin would not put together.
+fn join_cookies(headers: &mut HeaderMap) {
+    let crumbs: Vec<&[u8]> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if crumbs.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&crumbs.join(b"; ".as_slice()))
+    {
+        headers.insert(COOKIE, joined);
+    }
+}
+
+pub(super) fn is_only_chunked(headers: &HeaderMap) -> bool {
+    let mut codings = tokens(headers, &TRANSFER_ENCODING);
+    codings.next().is_some_and(|coding| coding.eq_ignore_ascii_case(b"chunked")) && codings.next().is_none()
+}
+
+pub(super) fn size_of_fields(fields: &HeaderMap) -> usize {
+    fields.iter().map(|(name, value)| name.as_str().len() + value.len()).sum()
+}
+
+/// The items of a comma-separated header, over all of its lines.
+pub(super) fn tokens<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let items =
+        headers.get_all(name).into_iter().flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+    items.map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
+}
+
+fn ambiguous(flaw: &str) -> Fault {
+    Fault::new(
+        Reason::AmbiguousRequest,
+        format!("{flaw}, so the origin might read the request otherwise than cellgate does."),
+    )
+}

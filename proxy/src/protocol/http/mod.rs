@@ -1,0 +1,189 @@
+//! Serves HTTP to a cell, ending its TLS if it has any, and puts each request to the checkpoint.
+
+mod download;
+mod exchange;
+mod head;
+mod origin;
+mod paced;
+mod refusal;
+mod scrub;
+mod tls;
+mod upload;
+mod websocket;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use cellgate_certs::Authority;
+use cellgate_policy_lang::{Origin, Reason};
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::io::AsyncBufReadExt;
+use tokio::time::timeout;
+use tokio_rustls::server::TlsStream;
+
+use self::origin::Origins;
+use crate::checkpoint::{Checkpoint, Connection, Fault, Kind, PASS_THROUGH, Sni};
+use crate::net::{Client, Dialler, Duplex, Opening, Spare, Stream, Throttled};
+
+/// Nothing has been dialled, so a client that waits for the server to speak first would wait for ever.
+const FIRST_BYTES: Duration = Duration::from_secs(60);
+/// The limit on a request's headers, and on an HTTP/2 response's.
+const MAX_HEAD: u32 = 256 * 1024;
+const MAX_STREAMS: u32 = 256;
+/// What an HTTP/2 client may send ahead on one stream: on this machine, and from a paired one.
+const NEAR_WINDOW: u32 = 256 << 10;
+const FAR_WINDOW: u32 = 1 << 20;
+
+/// One cell's HTTP.
+pub(crate) struct Http {
+    checkpoint: Arc<Checkpoint>,
+    origins: Origins,
+    pub(crate) authority: Authority,
+}
+
+/// One connection from the cell.
+struct Session {
+    http: Arc<Http>,
+    connection: Arc<Connection>,
+    channel: Channel,
+    /// `None` for HTTP/1.
+    window: Option<u32>,
+    spare: Mutex<Option<Spare>>,
+}
+
+enum Channel {
+    Plain,
+    /// Without SNI, no secret may ride on it.
+    Tls(Option<Sni>),
+}
+
+impl Http {
+    pub(crate) fn new(checkpoint: Arc<Checkpoint>, dialler: Arc<Dialler>, authority: Authority) -> Arc<Self> {
+        Arc::new(Self { origins: Origins::new(dialler, &checkpoint.tasks), checkpoint, authority })
+    }
+
+    /// Closes the idle connections of a policy that has been replaced. No later request could use them.
+    pub(crate) fn forget_origins(&self) {
+        self.origins.forget();
+    }
+
+    pub(crate) async fn serve(
+        self: Arc<Self>,
+        connection: Arc<Connection>,
+        spare: Option<Spare>,
+        mut client: Client,
+    ) {
+        let (origin, keeps_alive) = (&connection.origin, !client.is_for_one_request);
+        let window = if matches!(client.stream, Stream::Socket(_)) { NEAR_WINDOW } else { FAR_WINDOW };
+        let session = |channel, is_http2: bool| Session {
+            http: Arc::clone(&self),
+            connection: Arc::clone(&connection),
+            channel,
+            window: is_http2.then_some(window),
+            spare: Mutex::new(spare),
+        };
+        let fault = match Box::pin(timeout(FIRST_BYTES, client.opening())).await.unwrap_or(Opening::Other) {
+            Opening::Nothing | Opening::Reset => return,
+            opening @ (Opening::Http1 | Opening::Http2) => {
+                let session = Arc::new(session(Channel::Plain, opening == Opening::Http2));
+                return Box::pin(session.serve(client, keeps_alive)).await;
+            }
+            Opening::Tls { server_name, offers_http: Some(true) | None } => {
+                match Sni::check(server_name.as_deref(), origin) {
+                    Err(mismatch) => mismatch,
+                    Ok(sni) => {
+                        return match Box::pin(tls::accept(&self.authority, origin.host.to_string(), client))
+                            .await
+                        {
+                            Ok((stream, is_http2)) => {
+                                Box::pin(Arc::new(session(Channel::Tls(sni), is_http2)).serve_tls(stream))
+                                    .await;
+                            }
+                            Err(error) => {
+                                drop(self.checkpoint.refuse(&connection, Kind::Connect, tls::failure(&error)))
+                            }
+                        };
+                    }
+                }
+            }
+            Opening::Tls { offers_http: Some(false), .. } | Opening::Other => not_http(origin),
+            Opening::Malformed(flaw) => flaw.into(),
+        };
+        let refusal = self.checkpoint.refuse(&connection, Kind::Connect, fault);
+        Box::pin(self.explain(&connection, client, refusal)).await;
+    }
+}
+
+impl Session {
+    async fn serve_tls(self: Arc<Self>, mut stream: Box<TlsStream<Client>>) {
+        // A look at what has been decrypted, which takes nothing from the stream.
+        if self.window.is_none() && stream.fill_buf().await.is_ok_and(Opening::is_other_protocol) {
+            self.http.checkpoint.refuse(&self.connection, Kind::Unparsed, not_http(&self.connection.origin));
+            return;
+        }
+        self.serve(stream, true).await;
+    }
+
+    async fn serve(self: Arc<Self>, stream: impl Duplex + 'static, keeps_alive: bool) {
+        let connection = Arc::clone(&self.connection);
+        let stream = TokioIo::new(Throttled::new(stream, move || connection.is_narrow.load(Relaxed)));
+        let service = service_fn(|request| Arc::clone(&self).exchange(request));
+        let ended = if let Some(window) = self.window {
+            let mut server = http2::Builder::new(self.connection.tasks.clone());
+            server
+                .auto_date_header(false)
+                .max_concurrent_streams(MAX_STREAMS)
+                .max_header_list_size(MAX_HEAD)
+                .initial_stream_window_size(window)
+                // Each stream's window is reserved, so one that is stalled need not stall the others.
+                .initial_connection_window_size(window * MAX_STREAMS);
+            Box::pin(server.serve_connection(stream, service)).await
+        } else {
+            let may_be_held =
+                || self.http.checkpoint.snapshot().policy.may_ask_about(&self.connection.origin);
+            let mut server = http1::Builder::new();
+            server
+                .auto_date_header(false)
+                .preserve_header_case(true)
+                .max_header_size(MAX_HEAD as usize)
+                .keep_alive(keeps_alive)
+                // Under TLS a close means that the client has gone, and its request is cancelled at the origin.
+                // Nor may a request whose client has gone use up the owner's approval.
+                .half_close(!self.is_encrypted() && !may_be_held());
+            Box::pin(server.serve_connection(stream, service).with_upgrades()).await
+        };
+        match ended {
+            Err(error) if error.is_parse() => self.record_unparsed(&error),
+            Err(error) => tracing::debug!(%error, "an HTTP connection from the cell ended"),
+            Ok(()) => {}
+        }
+    }
+
+    fn is_encrypted(&self) -> bool {
+        matches!(self.channel, Channel::Tls(_))
+    }
+
+    /// hyper has already answered 400 or 431.
+    fn record_unparsed(&self, error: &hyper::Error) {
+        let fault = if error.is_parse_too_large() {
+            let limit = format!(
+                "The request has more than 100 headers, {MAX_HEAD} bytes of them, or a 64 KiB target."
+            );
+            Fault::new(Reason::LimitExceeded, limit)
+        } else {
+            Fault::new(Reason::AmbiguousRequest, format!("The request is not valid HTTP: {error}."))
+        };
+        self.http.checkpoint.refuse(&self.connection, Kind::Unparsed, fault);
+    }
+}
+
+fn not_http(origin: &Origin) -> Fault {
+    let why = format!(
+        "cellgate reads the HTTP that is sent to {origin}, and this is another protocol. {PASS_THROUGH}"
+    );
+    Fault::new(Reason::ProtocolNotAllowed, why)
+}

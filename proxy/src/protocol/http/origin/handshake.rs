@@ -1,0 +1,77 @@
+//! Turns a dialled stream into a verified HTTP connection.
+
+#![expect(clippy::disallowed_methods, reason = "this is the cell's HTTP client")]
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::TokioIo;
+
+use super::pool::{Link, Sender};
+use super::{Origins, Transport};
+use crate::checkpoint::{Clearance, Fault, Width, root_cause};
+use crate::net::{self, Dialled, Duplex, Throttled};
+use crate::protocol::http::MAX_HEAD;
+
+/// Each stream's window is reserved, so responses that their clients are not reading need not stall the others.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+
+impl Origins {
+    pub(super) async fn handshake(
+        &self,
+        dialled: Dialled,
+        clearance: &Clearance,
+        transport: Transport,
+    ) -> Result<Link, Fault> {
+        let (origin, width) = (clearance.origin(), clearance.width());
+        if !dialled.early.is_empty() {
+            return Err(Fault::unreachable(origin, "it spoke first, which no HTTP server does"));
+        }
+        let (stream, is_http2, verified): (Box<dyn Duplex>, _, _) = if transport.is_encrypted() {
+            let alpn: &[_] = if transport == Transport::Tls { &["h2", "http/1.1"] } else { &["http/1.1"] };
+            let (stream, verified) = net::verify(clearance, dialled.stream, alpn).await?;
+            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            (Box::new(stream), is_http2, Some(verified))
+        } else {
+            (Box::new(dialled.stream), transport == Transport::PlainHttp2, None)
+        };
+        let sender = if is_http2 {
+            self.start_http2(stream, width).await
+        } else {
+            self.start_http1(stream, width).await
+        };
+        let sender = sender.map_err(|error| Fault::unreachable(origin, root_cause(&error)))?;
+        Ok(Link { sender, address: dialled.address, verified })
+    }
+
+    async fn start_http1(&self, stream: Box<dyn Duplex>, width: Width) -> hyper::Result<Sender> {
+        let (sender, connection) = http1::Builder::new()
+            .preserve_header_case(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .allow_spaces_after_header_name_in_responses(true)
+            .handshake(TokioIo::new(Throttled::new(stream, move || width == Width::Narrow)))
+            .await?;
+        self.tasks.spawn(connection.with_upgrades());
+        Ok(Sender::Http1(sender))
+    }
+
+    async fn start_http2(&self, stream: Box<dyn Duplex>, width: Width) -> hyper::Result<Sender> {
+        let (sender, mut connection) = http2::Builder::new(self.tasks.clone())
+            .initial_stream_window_size(width.window())
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_header_list_size(MAX_HEAD)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        let most_streams = Arc::new(AtomicUsize::new(connection.current_max_send_streams()));
+        let published = Arc::clone(&most_streams);
+        self.tasks.spawn(poll_fn(move |cx| {
+            published.store(connection.current_max_send_streams(), Relaxed);
+            Pin::new(&mut connection).poll(cx)
+        }));
+        Ok(Sender::Http2 { sender, most_streams, streams: Arc::default() })
+    }
+}

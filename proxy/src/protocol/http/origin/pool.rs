@@ -1,0 +1,206 @@
+//! Idle and shared connections to origins.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use cellgate_certs::Verified;
+use cellgate_policy_lang::{Origin, Scope};
+use hyper::client::conn::{http1, http2};
+use parking_lot::Mutex;
+use tokio::sync::{Mutex as Turnstile, OwnedMutexGuard};
+
+use super::Transport;
+use super::rewind::Rewindable;
+use crate::checkpoint::{Tasks, Width};
+use crate::protocol::http::paced::Paced;
+
+/// A connection that goes unused for one whole period is closed at the next.
+const SWEEP_PERIOD: Duration = Duration::from_secs(30);
+const MAX_IDLE_PER_KEY: usize = 1024;
+
+/// Requests share connections only under one key. Its scope keeps one rule's secrets and addresses from
+/// another's, even at an origin that ties a login to the connection.
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub(super) struct PoolKey {
+    pub(super) origin: Origin,
+    pub(super) scope: Scope,
+    pub(super) transport: Transport,
+    pub(super) width: Width,
+}
+
+/// An HTTP connection to an origin.
+pub(super) struct Link {
+    pub(super) sender: Sender,
+    pub(super) address: Option<IpAddr>,
+    /// `None` without TLS.
+    pub(super) verified: Option<Verified>,
+}
+
+pub(super) enum Sender {
+    Http1(http1::SendRequest<Paced<Rewindable>>),
+    Http2 {
+        sender: http2::SendRequest<Paced<Rewindable>>,
+        most_streams: Arc<AtomicUsize>,
+        /// Held by the pool and by each lease, so its count is the streams in use, plus one.
+        streams: Arc<()>,
+    },
+}
+
+impl Link {
+    fn share(&self) -> Option<Self> {
+        let Sender::Http2 { sender, most_streams, streams } = &self.sender else { return None };
+        let (sender, most_streams, streams) = (sender.clone(), Arc::clone(most_streams), Arc::clone(streams));
+        Some(Self {
+            sender: Sender::Http2 { sender, most_streams, streams },
+            address: self.address,
+            verified: self.verified.clone(),
+        })
+    }
+}
+
+impl Sender {
+    fn is_closed(&self) -> bool {
+        match self {
+            Self::Http1(sender) => sender.is_closed(),
+            Self::Http2 { sender, .. } => sender.is_closed(),
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        match self {
+            Self::Http1(sender) => sender.is_ready(),
+            Self::Http2 { sender, most_streams, streams } => {
+                !sender.is_closed() && Arc::strong_count(streams) <= most_streams.load(Relaxed)
+            }
+        }
+    }
+
+    fn streams(&self) -> Option<&Arc<()>> {
+        let Self::Http2 { streams, .. } = self else { return None };
+        Some(streams)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Pool(Mutex<HashMap<PoolKey, Arc<Mutex<Stock>>>>);
+
+#[derive(Default)]
+struct Stock {
+    /// The most recently used comes last.
+    kept: Vec<Kept>,
+    speaks_http1: bool,
+    dialling: Arc<Turnstile<()>>,
+}
+
+struct Kept {
+    link: Link,
+    used_since_sweep: bool,
+}
+
+/// The right to send one request on a connection.
+pub(crate) struct Lease {
+    pub(super) link: Link,
+    stock: Arc<Mutex<Stock>>,
+}
+
+impl Pool {
+    pub(super) fn new(tasks: &Tasks) -> Arc<Self> {
+        let pool = Arc::new(Self::default());
+        tasks.spawn(Self::sweep(Arc::downgrade(&pool)));
+        pool
+    }
+
+    pub(super) fn take(&self, key: &PoolKey) -> Option<Lease> {
+        let stock = Arc::clone(self.0.lock().get(key)?);
+        let mut locked = stock.lock();
+        let place = locked.kept.iter().rposition(|kept| kept.link.sender.has_room())?;
+        let kept = locked.kept.get_mut(place)?;
+        kept.used_since_sweep = true;
+        let link = kept.link.share().unwrap_or_else(|| locked.kept.remove(place).link);
+        drop(locked);
+        Some(Lease { link, stock })
+    }
+
+    /// One dial at a time, until the origin is known to need a connection for each request.
+    pub(super) async fn turn_to_dial(&self, key: &PoolKey) -> Option<OwnedMutexGuard<()>> {
+        if matches!(key.transport, Transport::TlsHttp1 | Transport::PlainHttp1) {
+            return None;
+        }
+        let stock = self.stock(key.clone());
+        let dialling = Arc::clone(&stock.lock().dialling);
+        let turn = dialling.lock_owned().await;
+        (!stock.lock().speaks_http1).then_some(turn)
+    }
+
+    pub(super) fn admit(&self, key: PoolKey, link: Link) -> Lease {
+        let stock = self.stock(key);
+        match link.share() {
+            Some(shared) => stock.lock().keep(shared),
+            None => stock.lock().speaks_http1 = true,
+        }
+        Lease { link, stock }
+    }
+
+    pub(super) fn clear(&self) {
+        self.0.lock().clear();
+    }
+
+    fn stock(&self, key: PoolKey) -> Arc<Mutex<Stock>> {
+        Arc::clone(self.0.lock().entry(key).or_default())
+    }
+
+    async fn sweep(pool: Weak<Self>) {
+        loop {
+            tokio::time::sleep(SWEEP_PERIOD).await;
+            let Some(pool) = pool.upgrade() else { return };
+            pool.0.lock().retain(|_, stock| {
+                let mut locked = stock.lock();
+                locked.kept.retain_mut(|Kept { link, used_since_sweep }| {
+                    let is_busy = link.sender.streams().is_some_and(|streams| Arc::strong_count(streams) > 1);
+                    (std::mem::take(used_since_sweep) || is_busy) && !link.sender.is_closed()
+                });
+                !locked.kept.is_empty() || Arc::strong_count(stock) > 1
+            });
+        }
+    }
+}
+
+impl Stock {
+    fn keep(&mut self, link: Link) {
+        if self.kept.len() >= MAX_IDLE_PER_KEY {
+            self.kept.retain(|kept| !kept.link.sender.is_closed());
+        }
+        if self.kept.len() < MAX_IDLE_PER_KEY && !link.sender.is_closed() {
+            self.kept.push(Kept { link, used_since_sweep: true });
+        }
+    }
+}
+
+impl Lease {
+    pub(crate) fn is_http1(&self) -> bool {
+        matches!(self.link.sender, Sender::Http1(_))
+    }
+
+    pub(crate) fn verified(&self) -> Option<&Verified> {
+        self.link.verified.as_ref()
+    }
+
+    /// Call once the response has been read to its end. Dropping an HTTP/1 lease closes its connection.
+    pub(crate) fn give_back(self) {
+        if self.is_http1() {
+            self.stock.lock().keep(self.link);
+        }
+    }
+
+    /// Takes a shared connection that is winding down out of the pool. Its open streams carry on.
+    pub(super) fn retire(self) {
+        let Some(retired) = self.link.sender.streams() else { return };
+        let is_retired =
+            |kept: &Kept| kept.link.sender.streams().is_some_and(|own| Arc::ptr_eq(own, retired));
+        self.stock.lock().kept.retain(|kept| !is_retired(kept));
+    }
+}

@@ -1,0 +1,144 @@
+//! What a refused agent sees, if it speaks HTTP.
+
+use std::convert::Infallible;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use cellgate_policy_lang::{Caller, Reason};
+use http::header::{CONNECTION, CONTENT_TYPE, EXPECT};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Version};
+use http_body::Body;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::{Http, tls};
+use crate::checkpoint::{Connection, Explained, Refusal, Tasks};
+use crate::net::{Client, Opening, wait_for_first_bytes};
+
+/// How long a refused client may take to hear why.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl Http {
+    /// Tells a refused connection why, if it turns out to speak HTTP. Any other gets a reset.
+    pub(crate) async fn explain(&self, connection: &Connection, mut client: Client, refusal: Refusal) {
+        let origin = &connection.origin;
+        connection.is_refused.store(true, Relaxed);
+        let refusal = refusal.explained().await;
+        let Ok(opening) = timeout(wait_for_first_bytes(origin.port), client.opening()).await else { return };
+        let answer = async {
+            match opening {
+                Opening::Http1 | Opening::Http2 => {
+                    answer_with(&refusal, connection, client, opening == Opening::Http2).await;
+                }
+                Opening::Tls { offers_http: Some(true) | None, server_name } => {
+                    // The client checks the certificate against the name that it sent, whatever it dialled.
+                    let name = server_name.unwrap_or_else(|| origin.host.to_string());
+                    if let Ok((stream, is_http2)) = tls::accept(&self.authority, name, client).await {
+                        answer_with(&refusal, connection, stream, is_http2).await;
+                    }
+                }
+                _ => {}
+            }
+        };
+        if timeout(PATIENCE, answer).await.is_err() {
+            tracing::debug!("a refused client was too slow to hear why");
+        }
+    }
+}
+
+/// The answer to one refused request, which a cell that floods its log must wait for.
+pub(super) async fn paced_response(connection: &Connection, refusal: Refusal) -> Response<Full<Bytes>> {
+    let refusal = refusal.explained().await;
+    if !refusal.delay.is_zero() {
+        tokio::time::sleep(refusal.delay).await;
+    }
+    response(&refusal, connection)
+}
+
+fn response(refusal: &Explained, Connection { caller, origin, .. }: &Connection) -> Response<Full<Bytes>> {
+    let (reason, seq) = refusal.recorded.unzip();
+    let (status, proxy_error) = status(reason);
+    let reason = reason.map_or("log_unavailable", Reason::as_str);
+    let program = match caller {
+        Caller::Known(program) => program.path.to_string_lossy(),
+        _ => "unknown".into(),
+    };
+    let body = serde_json::json!({
+        "reason": reason,
+        "program": program,
+        "host": origin.host.to_string(),
+        "port": origin.port,
+        "seq": seq,
+        "message": format!("cellgate refused this, not the service. {}", refusal.explanation),
+    });
+
+    let mut response = Response::new(Full::from(format!("{body}\n")));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    if let Ok(value) = HeaderValue::try_from(format!("cellgate; error={proxy_error}; details=\"{reason}\"")) {
+        response.headers_mut().insert("proxy-status", value);
+    }
+    response
+}
+
+/// The status, and the nearest of RFC 9209's error types.
+fn status(reason: Option<Reason>) -> (StatusCode, &'static str) {
+    match reason {
+        None | Some(Reason::SecretUnavailable) => (StatusCode::SERVICE_UNAVAILABLE, "proxy_internal_error"),
+        Some(Reason::UpstreamUntrusted) => (StatusCode::BAD_GATEWAY, "tls_certificate_error"),
+        Some(reason) if reason.is_error() => (StatusCode::BAD_GATEWAY, "destination_unavailable"),
+        Some(Reason::PrivateAddress) => (StatusCode::FORBIDDEN, "destination_ip_prohibited"),
+        Some(_) => (StatusCode::FORBIDDEN, "http_request_denied"),
+    }
+}
+
+/// Answers what has been asked so far and closes, so that each retry is a new flow with its own record.
+async fn answer_with(
+    refusal: &Explained,
+    connection: &Connection,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    is_http2: bool,
+) {
+    let (answered, tasks) = (Notify::new(), &connection.tasks);
+    let service = service_fn(|request: Request<Incoming>| {
+        let mut response = response(refusal, connection);
+        if request.version() < Version::HTTP_2 {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        let (head, body) = request.into_parts();
+        discard_body(tasks, &head.headers, body);
+        answered.notify_one();
+        std::future::ready(Ok::<_, Infallible>(response))
+    });
+    let ended = if is_http2 {
+        let connection = http2::Builder::new(tasks.clone()).serve_connection(TokioIo::new(stream), service);
+        tokio::pin!(connection);
+        tokio::select! {
+            ended = &mut connection => ended,
+            () = answered.notified() => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        }
+    } else {
+        http1::Builder::new().half_close(true).serve_connection(TokioIo::new(stream), service).await
+    };
+    if let Err(error) = ended {
+        tracing::debug!(%error, "a refused client did not stay to hear why");
+    }
+}
+
+/// Reads a refused request's body away. Most clients look at the response only once they have sent it all.
+pub(super) fn discard_body(tasks: &Tasks, headers: &HeaderMap, mut body: Incoming) {
+    if body.is_end_stream() || headers.contains_key(EXPECT) {
+        return;
+    }
+    tasks.spawn(timeout(PATIENCE, async move { while let Some(Ok(_)) = body.frame().await {} }));
+}
