@@ -11,6 +11,7 @@ mod account;
 mod attach;
 mod cell;
 mod channel;
+#[expect(clippy::disallowed_methods, reason = "its probe dials from inside a cell, which has no route out")]
 mod doctor;
 mod environment;
 mod error;
@@ -53,6 +54,7 @@ pub use network::{
 };
 pub use programs::Programs;
 pub use session::Exit;
+pub use sys::process::release_free_memory;
 pub use trajectory::{Activity, ActivityKind};
 pub use view::writable_directories;
 

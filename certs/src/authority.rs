@@ -22,10 +22,10 @@ const DAY: Duration = Duration::from_hours(24);
 const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3650);
 const LEAF_LIFE: Duration = DAY.saturating_mul(30);
 const LEAF_RENEWAL: Duration = DAY.saturating_mul(15);
-const MOST_LEAVES: usize = 1024;
-const MOST_SESSIONS: usize = 256;
+const MAX_LEAVES: usize = 1024;
+const MAX_SESSIONS: usize = 256;
 /// RFC 5280's bound on a common name.
-const LONGEST_COMMON_NAME: usize = 64;
+const MAX_COMMON_NAME: usize = 64;
 
 /// Signs a certificate for each host whose TLS the proxy ends.
 pub struct Authority {
@@ -80,7 +80,7 @@ impl Authority {
             issuer: Issuer::new(params, key),
             leaf_signer: PROVIDER.key_provider.load_private_key(leaf_der.into())?,
             leaf_key,
-            sessions: ServerSessionMemoryCache::new(MOST_SESSIONS),
+            sessions: ServerSessionMemoryCache::new(MAX_SESSIONS),
             leaves: Mutex::default(),
         })
     }
@@ -103,7 +103,7 @@ impl Authority {
         let config = Arc::new(self.mint(host)?);
         let mut leaves = self.leaves.lock();
         // A leaf takes a fraction of a millisecond to make again, so the bound needs no finer eviction.
-        if leaves.len() >= MOST_LEAVES {
+        if leaves.len() >= MAX_LEAVES {
             leaves.clear();
         }
         leaves.insert(host.to_owned(), Leaf { config: Arc::clone(&config), renew_at: now + LEAF_RENEWAL });
@@ -135,7 +135,7 @@ fn params(hosts: Vec<String>, common_name: &str, life: Duration) -> Result<Certi
     let mut params = CertificateParams::new(hosts)?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::OrganizationName, "cellgate");
-    if common_name.len() <= LONGEST_COMMON_NAME {
+    if common_name.len() <= MAX_COMMON_NAME {
         params.distinguished_name.push(DnType::CommonName, common_name);
     }
     // rcgen derives the default serial from the key, which all leaves share, and NSS refuses a repeat.

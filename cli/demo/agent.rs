@@ -9,8 +9,6 @@ use cellgate_certs::Roots;
 use http::Request;
 use http::header::AUTHORIZATION;
 use http_body_util::{BodyExt, Empty};
-use hyper_rustls::HttpsConnectorBuilder;
-use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use serde::{Deserialize, Serialize};
 
@@ -38,14 +36,19 @@ pub(super) fn act(port: u16, is_copy: bool) -> Result<(), Failure> {
     Err(Command::new(COPY).args(["demo", "--agent", &port.to_string(), "--copy"]).exec().into())
 }
 
+#[expect(clippy::disallowed_types, reason = "it stands for the agent, inside the cell")]
 async fn get(url: String) -> Result<(), Failure> {
     let key = env::var(KEY_VARIABLE)?;
     let tls = Roots::load(&[])?.client().as_ref().clone();
-    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http1().build();
+    let connector =
+        hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http1().build();
     let request =
         Request::get(&url).header(AUTHORIZATION, format!("Bearer {key}")).body(Empty::<Bytes>::new())?;
 
-    let response = Client::builder(TokioExecutor::new()).build(connector).request(request).await?;
+    let response = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+        .build(connector)
+        .request(request)
+        .await?;
 
     let status = response.status().as_u16();
     let body = serde_json::from_slice(&response.into_body().collect().await?.to_bytes())?;

@@ -57,7 +57,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
 
 fn ship(policy: Option<&Path>) -> Answer {
     let policy = Policy::from_sources(policy, &[]).map_err(|mistakes| mistakes.to_string())?;
-    let logs = cellgate_gateway::ship_logs(&policy).map_err(failure)?;
+    let logs = cellgate_gateway::ship_logs(policy.into()).map_err(failure)?;
     print(format_args!("Up to date. Logs that were behind: {logs}\n")).map(|()| true)
 }
 

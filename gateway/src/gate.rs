@@ -107,7 +107,7 @@ impl Prepared {
             cutoff,
             ..
         } = self;
-        log.start(start.program, start.machine, &terms.policy, &terms.roots, &Handle::current())?;
+        log.start(start.program, start.machine, &terms, &Handle::current())?;
         Ok(Arc::new(Gate {
             proxy: Proxy::new(terms.clone(), Arc::clone(log.log()), authority, start.settings),
             changed: Notify::new(),

@@ -68,6 +68,7 @@ impl Asking {
         });
         let mut settings = Settings::new(cellgate_cell::OWN_ADDRESS.into());
         settings.patience = self.patience.unwrap_or(settings.patience);
+        settings.release_free_memory = cellgate_cell::release_free_memory;
         settings.on_question = Some(sender);
         settings
     }

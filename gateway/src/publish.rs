@@ -157,6 +157,7 @@ impl Door {
     async fn connect_to(&self, address: IpAddr) -> io::Result<TcpStream> {
         let cell = self.cell.clone();
         let socket = tokio::task::spawn_blocking(move || cell.socket_for(address)).await??;
+        #[expect(clippy::disallowed_methods, reason = "into the cell, on a socket of its own network")]
         TcpSocket::from_std_stream(socket).connect((address, self.port).into()).await
     }
 }

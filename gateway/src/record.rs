@@ -14,6 +14,8 @@ use std::sync::Arc;
 use cellgate_audit::{Archive, Log, LogOptions, NewRecord};
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
+use cellgate_proxy::Snapshot;
+use cellgate_vault_adapter::{Surroundings, Vault};
 use parking_lot::Mutex;
 use rustix::fs::{Access, access, fstat, stat};
 use tokio::runtime::{Handle, Runtime};
@@ -91,14 +93,13 @@ impl CellLog {
         &self,
         program: Option<&str>,
         machine: Option<&str>,
-        policy: &Policy,
-        roots: &Arc<Roots>,
+        terms: &Snapshot,
         runtime: &Handle,
     ) -> Result<(), GatewayError> {
-        let written = Arc::clone(&self.written);
+        let (policy, written) = (&terms.policy, Arc::clone(&self.written));
         let shipment = Shipment { state: &self.state, log: &self.path, from: self.log.position(), written };
         let shipper = Endpoint::find(policy.log().otlp(), &variable).and_then(|found| {
-            found.map(|endpoint| Shipper::start(shipment, endpoint, roots, runtime)).transpose()
+            found.map(|endpoint| Shipper::start(shipment, endpoint, terms, runtime)).transpose()
         });
         // The variables may be meant for another program, so they do not stop the cell.
         *self.shipper.lock() =
@@ -130,15 +131,19 @@ impl CellLog {
 
 /// Sends what ended cells left unshipped to the collector that `policy` or the environment names.
 /// Gives the number of logs that were behind.
-pub fn ship_logs(policy: &Policy) -> Result<usize, GatewayError> {
+pub fn ship_logs(policy: Arc<Policy>) -> Result<usize, GatewayError> {
     let unshipped = |cause: &dyn Display| Problem::Unshipped(cause.to_string());
     let endpoint = Endpoint::find(policy.log().otlp(), &variable).map_err(|cause| unshipped(&cause))?;
     let advice = "no collector is named. Give the --policy that names it, or set OTEL_EXPORTER_OTLP_ENDPOINT";
     let (endpoint, roots) =
-        (endpoint.ok_or_else(|| unshipped(&advice))?, Roots::load(policy.upstream().ca_files())?);
-    let collector =
-        Collector::new(endpoint, &state_dir()?, &Arc::new(roots)).map_err(|cause| unshipped(&cause))?;
-    let runtime = Runtime::new().map_err(failed_to("start threads"))?;
+        (endpoint.ok_or_else(|| unshipped(&advice))?, Arc::new(Roots::load(policy.upstream().ca_files())?));
+    let (state, runtime) = (state_dir()?, Runtime::new().map_err(failed_to("start threads"))?);
+    let for_stores = Arc::clone(&roots);
+    let tls = Arc::new(move || for_stores.client());
+    let surroundings =
+        Surroundings { state_dir: state.clone(), cell_writable: policy.cell().write().to_vec(), tls };
+    let dialler = runtime.block_on(Vault::open_dialler(policy, surroundings))?;
+    let collector = Collector::new(endpoint, &state, &roots, &dialler).map_err(|cause| unshipped(&cause))?;
     Ok(runtime
         .block_on(collector.sweep())
         .map_err(|cause| unshipped(&format_args!("logs are still waiting: {cause}")))?)

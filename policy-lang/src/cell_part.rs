@@ -1,11 +1,10 @@
 //! The part of a policy that a paired machine needs to make a cell: its `[cell]` tables and the programs that
 //! rules name, as they were written. It says nothing of hosts or secrets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::toml_string;
 use crate::{Diagnostics, Policy, Selector};
 
 /// See the module.
@@ -40,11 +39,19 @@ impl Policy {
 impl CellPart {
     /// Reads it on the machine, where `~` and `.` are that machine's. The result is not for deciding traffic.
     pub fn load(&self) -> Result<Policy, Diagnostics> {
-        let rule =
-            |written: &String| format!("[[deny]]\nprograms = {}\nhosts = '**'\n", toml_string(written));
-        Policy::from_gateway(
-            self.settings.iter().cloned().chain([self.programs.values().map(rule).collect()]),
-        )
+        let mut policy = Policy::from_gateway(self.settings.iter().cloned())?;
+        let selectors = self
+            .programs
+            .values()
+            .map(|written| Selector::parse(written))
+            .collect::<Result<BTreeSet<_>, _>>();
+        let selectors = selectors.map_err(|mistake| {
+            let mut found = Diagnostics::default();
+            found.push(mistake.error_near(None));
+            found
+        })?;
+        policy.selectors = selectors.into_iter().collect();
+        Ok(policy)
     }
 
     /// For each selector of [`Self::load`]'s policy, what the gateway calls it.
@@ -71,7 +78,7 @@ mod tests {
         let (part, here) = (policy.cell_part(), policy.cell_part().load().unwrap());
 
         assert_eq!((here.cell(), here.selectors()), (policy.cell(), policy.selectors()));
-        let sent = format!("{part:?}");
+        let sent = serde_json::to_string(&part).unwrap();
         assert!(sent.contains("~/data") && sent.contains("\"./tool\""), "{sent}");
         assert!(!sent.contains("private.test") && !sent.contains("OPENAI"), "{sent}");
         assert!(part.gateway_names().values().flatten().all(|name| policy.selector(name).is_some()));

@@ -5,7 +5,7 @@ use std::fmt;
 use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
 
 use crate::printable;
-use crate::source::Place;
+use crate::source::Location;
 
 const MAX_SHOWN: usize = 100;
 
@@ -17,7 +17,7 @@ pub struct Diagnostics(Vec<Diagnostic>);
 pub(crate) struct Diagnostic {
     is_error: bool,
     mistake: Mistake,
-    place: Option<Place>,
+    place: Option<Location>,
     quotes_source: bool,
 }
 
@@ -68,15 +68,15 @@ impl Mistake {
         Self { cause: cause.into(), fix: fix.into() }
     }
 
-    pub(crate) fn error_at(self, place: &Place) -> Diagnostic {
+    pub(crate) fn error_at(self, place: &Location) -> Diagnostic {
         self.error_near(Some(place))
     }
 
-    pub(crate) fn error_near(self, place: Option<&Place>) -> Diagnostic {
+    pub(crate) fn error_near(self, place: Option<&Location>) -> Diagnostic {
         Diagnostic { is_error: true, mistake: self, place: place.cloned(), quotes_source: true }
     }
 
-    pub(crate) fn warning_at(self, place: &Place) -> Diagnostic {
+    pub(crate) fn warning_at(self, place: &Location) -> Diagnostic {
         Diagnostic { is_error: false, ..self.error_at(place) }
     }
 }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod advice;
+mod binding;
 mod cell_part;
 mod decide;
 mod diagnostic;
@@ -29,13 +30,14 @@ mod secret;
 mod settings;
 mod source;
 mod special_addresses;
+mod syntax;
+mod target;
 mod text;
 
-pub use advice::{Attempt, Explanation, Identify, InvalidTarget, Proposal, Target, TestOutcome, Verdict};
+pub use advice::{Attempt, Explanation, Identify, Proposal, TestOutcome, Verdict};
+pub use binding::Binding;
 pub use cell_part::CellPart;
-pub use decide::{
-    Action, Decision, Denial, Destination, Inspection, Permit, Question, Request, Scope, Terms,
-};
+pub use decide::{Action, Decision, Denial, Destination, Inspection, Permit, Question, Scope, Terms};
 pub use diagnostic::Diagnostics;
 pub use diff::Diff;
 pub use host::{Address, DnsName, Host, InvalidHost, Origin};
@@ -47,11 +49,12 @@ pub use reason::Reason;
 pub use rule::UploadLimit;
 pub use rule_id::RuleId;
 pub use secret::{
-    AwsSigning, Binding, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
+    AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
     PlaceholderFile, Secret, SecretKind, SecretSource,
 };
 pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, UpstreamSettings};
 pub use source::Source;
+pub use target::{InvalidTarget, Request, Target};
 pub use text::printable;
 
 /// A JSON Schema of the policy file, for editors.

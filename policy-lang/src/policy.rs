@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::advice::TestCase;
 use crate::rule::{Effect, Programs, Rule};
 use crate::rule_set::RuleSet;
-use crate::source::Place;
+use crate::source::Location;
+use crate::target::TestCase;
 use crate::{
     CellSettings, Diagnostics, Host, Origin, Secret, Selector, SelectorKind, Source, UpstreamSettings,
 };
@@ -19,9 +19,9 @@ pub struct Policy {
     pub(crate) repeats: Vec<PathBuf>,
     pub(crate) rules: Arc<RuleSet>,
     pub(crate) selectors: Vec<Selector>,
-    pub(crate) mentions: Vec<(Selector, Place)>,
+    pub(crate) mentions: Vec<(Selector, Location)>,
     pub(crate) secrets: Vec<Arc<Secret>>,
-    pub(crate) secret_places: Vec<(String, Place)>,
+    pub(crate) secret_places: Vec<(String, Location)>,
     pub(crate) tests: Vec<TestCase>,
     pub(crate) cell: CellSettings,
     pub(crate) upstream: UpstreamSettings,

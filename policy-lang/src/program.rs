@@ -11,8 +11,8 @@ use globset::{GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::diagnostic::Mistake;
-use crate::load::paths;
 use crate::printable;
+use crate::syntax::paths;
 
 const GLOB_CHARACTERS: [char; 4] = ['*', '?', '[', '{'];
 

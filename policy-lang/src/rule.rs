@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::decide::readings::Reading;
+use crate::pattern::readings::Reading;
 use crate::pattern::{HostPattern, PathPattern, PortRange};
-use crate::source::Place;
+use crate::source::Location;
 use crate::{Caller, Grant, Host, Program, Selector, special_addresses};
 
 #[derive(Debug)]
@@ -16,7 +16,7 @@ pub(crate) struct Rule {
     pub(crate) name: Arc<str>,
     /// Whether the owner wrote the name. Otherwise it is a line number.
     pub(crate) is_named: bool,
-    pub(crate) place: Place,
+    pub(crate) place: Location,
     pub(crate) effect: Effect,
     pub(crate) covers: Coverage,
     pub(crate) treatment: Treatment,
@@ -82,7 +82,7 @@ impl Rule {
     }
 
     /// What `unmatched = "ask"` stands for: any traffic, with no secret and no private address.
-    pub(crate) fn for_unmatched(place: Place) -> Option<Self> {
+    pub(crate) fn for_unmatched(place: Location) -> Option<Self> {
         let covers = Coverage {
             programs: Programs::Any,
             hosts: vec![HostPattern::parse("**").ok()?],

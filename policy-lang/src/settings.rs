@@ -25,6 +25,7 @@ pub struct CellSettings {
     pub(crate) publish: Vec<u16>,
     pub(crate) publish_to_all_users: bool,
     pub(crate) address_pool: Ipv4Net,
+    pub(crate) buffer_memory: u64,
     pub(crate) exec: Option<Vec<Selector>>,
     pub(crate) write_git_settings: bool,
     pub(crate) limits: CellLimits,
@@ -69,7 +70,7 @@ pub struct UpstreamSettings {
 }
 
 /// An HTTP proxy that origins are reached through.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Eq, PartialEq)]
 pub struct ParentProxy {
     pub(crate) origin: Origin,
     pub(crate) secret: Option<Arc<Secret>>,
@@ -140,6 +141,11 @@ impl CellSettings {
     /// The range that the cell's DNS answers from.
     pub fn address_pool(&self) -> Ipv4Net {
         self.address_pool
+    }
+
+    /// The most that the proxy buffers on the cell's behalf, in bytes.
+    pub fn buffer_memory(&self) -> u64 {
+        self.buffer_memory
     }
 
     /// The only programs that may start. `None` if any may.

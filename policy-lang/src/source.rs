@@ -16,7 +16,7 @@ pub struct Source {
 
 /// A stretch of a source. Displays as `FILE:LINE`.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     pub(crate) source: Arc<Source>,
     pub(crate) span: Range<usize>,
 }
@@ -48,7 +48,7 @@ impl Source {
     }
 }
 
-impl Place {
+impl Location {
     pub(crate) fn line(&self) -> usize {
         self.source.line_starts.partition_point(|start| *start <= self.span.start)
     }
@@ -67,13 +67,13 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.source.name, self.line())
     }
 }
 
-impl fmt::Debug for Place {
+impl fmt::Debug for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }

@@ -61,3 +61,8 @@ pub(crate) fn toml_string(text: &str) -> String {
     }
     quoted + "\""
 }
+
+/// A TOML array of strings. Two lists are equal exactly when these are.
+pub(crate) fn toml_list(items: impl IntoIterator<Item = impl ToString>) -> String {
+    format!("[{}]", listed(items.into_iter().map(|item| toml_string(&item.to_string()))))
+}

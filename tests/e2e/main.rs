@@ -25,6 +25,7 @@ mod main_job;
 mod masking;
 mod obeyed_files;
 mod one_reading;
+#[expect(clippy::disallowed_methods, reason = "the tests are the visitors")]
 mod owner_only;
 mod pairing;
 mod pass_through;

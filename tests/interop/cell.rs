@@ -213,6 +213,7 @@ input()";
     let mut run =
         run.args(["python3", "-c", server]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     BufReader::new(run.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    #[expect(clippy::disallowed_methods, reason = "the test is the visitor")]
     let visit = async |address: &str| TcpSocket::new_v4().unwrap().connect(address.parse().unwrap()).await;
 
     assert!(visit("127.0.0.1:3001").await.is_err() && visit("127.0.0.2:3000").await.is_err());

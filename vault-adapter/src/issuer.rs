@@ -12,7 +12,7 @@ use serde::Deserialize;
 use crate::error::Problem;
 use crate::mint::refresh::RefreshTokens;
 use crate::mint::{self, Minted};
-use crate::scrub::Ledger;
+use crate::scrub::KnownValues;
 use crate::sigv4::AwsKeys;
 use crate::store::Stores;
 
@@ -22,13 +22,13 @@ const DEFAULT_TTL: Duration = Duration::from_secs(300);
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
 
 /// Whatever an issuer claims, so that it can neither be asked without pause nor overflow a clock.
-const SHORTEST_LIFE: Duration = Duration::from_millis(500);
-const LONGEST_LIFE: Duration = Duration::from_secs(24 * 3600);
+const MIN_LIFE: Duration = Duration::from_millis(500);
+const MAX_LIFE: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Issuer {
     secret: Arc<Secret>,
     stores: Arc<Stores>,
-    ledger: Arc<Ledger>,
+    ledger: Arc<KnownValues>,
     refresh_tokens: RefreshTokens,
 }
 
@@ -49,7 +49,7 @@ struct ProcessCredentials {
 }
 
 impl Issuer {
-    pub(crate) fn new(secret: Arc<Secret>, stores: Arc<Stores>, ledger: Arc<Ledger>) -> Self {
+    pub(crate) fn new(secret: Arc<Secret>, stores: Arc<Stores>, ledger: Arc<KnownValues>) -> Self {
         Self { secret, stores, ledger, refresh_tokens: RefreshTokens::default() }
     }
 
@@ -140,7 +140,7 @@ impl Issuer {
 
     fn lifetime(&self, valid_for: Option<Duration>) -> Duration {
         let Some(valid_for) = valid_for else { return self.secret.ttl().unwrap_or(DEFAULT_TTL) };
-        let usable = (valid_for - RENEWAL_MARGIN.min(valid_for / 2)).clamp(SHORTEST_LIFE, LONGEST_LIFE);
+        let usable = (valid_for - RENEWAL_MARGIN.min(valid_for / 2)).clamp(MIN_LIFE, MAX_LIFE);
         self.secret.ttl().map_or(usable, |ttl| ttl.min(usable))
     }
 }

@@ -8,6 +8,7 @@
 //! | `embedded` | The store that cellgate brings itself. |
 //! | `mint` | Exchanges a long-lived value for a short-lived token. |
 //! | `client` | The HTTP requests of `store` and `mint`. |
+//! | `owner` | The dialler and the HTTP client for all of the owner's traffic. |
 //! | `issuer` | Goes through those to a credential. |
 //! | `lease` | Caches it, and renews it when it expires or is rejected. |
 //! | `slot` | Decides where it goes in a request, and finds other people's credentials. |
@@ -23,6 +24,7 @@ mod error;
 mod issuer;
 mod lease;
 mod mint;
+mod owner;
 mod scrub;
 mod sigv4;
 mod slot;
@@ -32,6 +34,7 @@ mod vault;
 
 pub use embedded::{EmbeddedStore, StoreError};
 pub use error::{ForeignCredential, VaultError};
+pub use owner::{OwnerClient, OwnerDialler, Tls};
 pub use scrub::{ScrubStream, Scrubber};
 pub use sigv4::Outgoing;
 pub use surroundings::{Surroundings, is_within_reach};

@@ -1,8 +1,8 @@
 //! What a vault needs to know about the machine it runs on.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
+use crate::owner::Tls;
 use crate::store::Reach;
 
 /// The owner's side of a cell.
@@ -12,8 +12,8 @@ pub struct Surroundings {
     pub state_dir: PathBuf,
     /// The directories the cell can write. No command is run from them.
     pub cell_writable: Vec<PathBuf>,
-    /// Verifies secret stores and token endpoints. Called only when one is first contacted.
-    pub tls: Arc<dyn Fn() -> Arc<rustls::ClientConfig> + Send + Sync>,
+    /// Verifies secret stores and token endpoints.
+    pub tls: Tls,
 }
 
 /// Whether a cell that can write these directories could change the file at `path`, or where `path` leads.

@@ -17,9 +17,10 @@ use crate::client::Client;
 use crate::error::{ForeignCredential, Problem, VaultError};
 use crate::issuer::Issuer;
 use crate::lease::Lease;
-use crate::scrub::{Ledger, Scrubber, Speaker};
+use crate::owner::{Login, OwnerDialler};
+use crate::scrub::{KnownValues, Scrubber, Speaker};
 use crate::sigv4::Resigning;
-use crate::slot::{self, Claim, Plan};
+use crate::slot::{self, Claim, Injection};
 use crate::store::{Reach, Store, Stores};
 use crate::{BoxError, EmbeddedStore, Outgoing, Surroundings};
 
@@ -32,34 +33,37 @@ pub struct Vault {
     policy: Arc<Policy>,
     /// By name. An optional secret that was absent at the start has none.
     leases: BTreeMap<String, Arc<Lease>>,
+    parent_login: Option<Arc<Lease>>,
     stores: Arc<Stores>,
-    ledger: Arc<Ledger>,
+    ledger: Arc<KnownValues>,
 }
 
 impl Vault {
     /// Fetches every secret once, so that one that is missing stops the cell from starting.
     pub async fn open(policy: Arc<Policy>, surroundings: Surroundings) -> Result<Injector, VaultError> {
-        let Surroundings { state_dir, cell_writable, tls } = surroundings;
-        let embedded = Arc::new(EmbeddedStore::new(&state_dir));
-        let ledger = Arc::new(Ledger::new(Arc::clone(&policy)));
-        let stores_through = |parent_login| {
-            let client = Client { policy: Arc::clone(&policy), tls: Arc::clone(&tls), parent_login };
-            Arc::new(Stores::new(client, Arc::clone(&embedded), Reach::new(&cell_writable)))
-        };
-
-        // The way to the other stores may lead through the parent proxy, so its secret comes first.
-        let mut leases = BTreeMap::new();
-        let mut parent_login = None;
-        if let Some(secret) = parent_secret(&policy) {
-            parent_login = lease(secret, stores_through(None), &ledger).await?;
-            leases.extend(parent_login.clone().map(|lease| (secret.name().to_owned(), lease)));
-        }
-        let stores = stores_through(parent_login);
+        let ledger = Arc::new(KnownValues::new(Arc::clone(&policy)));
+        let (stores, parent_login) = open_stores(&policy, surroundings, &ledger).await?;
+        let named = |lease: Arc<Lease>| (lease.secret().name().to_owned(), lease);
+        let mut leases: BTreeMap<_, _> = parent_login.clone().map(named).into_iter().collect();
         for secret in policy.secrets().iter().filter(|secret| parent_secret(&policy) != Some(secret)) {
             let lease = lease(secret, Arc::clone(&stores), &ledger).await?;
-            leases.extend(lease.map(|lease| (secret.name().to_owned(), lease)));
+            leases.extend(lease.map(named));
         }
-        Ok(Injector(Arc::new(Self { policy, leases, stores, ledger })))
+        Ok(Injector(Arc::new(Self { policy, leases, parent_login, stores, ledger })))
+    }
+
+    /// The owner's dialler under `policy`. Of its secrets, only the parent proxy's is fetched.
+    pub async fn open_dialler(
+        policy: Arc<Policy>,
+        surroundings: Surroundings,
+    ) -> Result<OwnerDialler, VaultError> {
+        let ledger = Arc::new(KnownValues::new(Arc::clone(&policy)));
+        Ok(open_stores(&policy, surroundings, &ledger).await?.0.client.dialler.clone())
+    }
+
+    /// The owner's dialler under this vault's policy.
+    pub fn dialler(&self) -> &OwnerDialler {
+        &self.stores.client.dialler
     }
 
     /// Takes over from the vault of a cell's earlier policy, whose values must stay masked.
@@ -127,7 +131,7 @@ impl Vault {
         if terms.grants().is_empty() {
             return Ok(());
         }
-        Plan::new(&self.claims(terms), head).map(drop)
+        Injection::new(&self.claims(terms), head).map(drop)
     }
 
     /// The origin answered 401, so the next request should fetch its secrets afresh.
@@ -141,7 +145,7 @@ impl Vault {
 
     /// The `Proxy-Authorization` header for the parent proxy, if it takes one.
     pub async fn parent_authorization(&self) -> Result<Option<HeaderValue>, VaultError> {
-        match &self.stores.client.parent_login {
+        match &self.parent_login {
             Some(login) => login.proxy_authorization().await.map(Some),
             None => Ok(None),
         }
@@ -210,10 +214,11 @@ impl Injector {
         let blame = |secret| move |problem| VaultError::new(secret, problem);
         let (mut head, body) = request.into_parts();
         let claims = self.0.claims(terms);
-        let plan = Plan::new(&claims, &head).map_err(Problem::Foreign).map_err(blame(first.secret()))?;
+        let injection =
+            Injection::new(&claims, &head).map_err(Problem::Foreign).map_err(blame(first.secret()))?;
 
         let mut signing = None;
-        for claim in claims.iter().filter(|claim| plan.fills(claim)) {
+        for claim in claims.iter().filter(|claim| injection.fills(claim)) {
             let credential = self.0.lease_of(claim.secret)?.credential().await?;
             if let SecretKind::Aws(settings) = claim.secret.kind() {
                 let resigning = Resigning::begin(&mut head, settings).map_err(blame(claim.secret))?;
@@ -223,7 +228,7 @@ impl Injector {
                 filled.map_err(blame(claim.secret))?;
             }
         }
-        plan.clear(&mut head).map_err(blame(first.secret()))?;
+        injection.clear(&mut head).map_err(blame(first.secret()))?;
 
         // A signature covers all of the above, so it comes last. Boxed, to keep every other request's future small.
         let body = match signing {
@@ -244,6 +249,33 @@ impl fmt::Debug for Vault {
     }
 }
 
+/// The way to the stores may lead through the parent proxy, so its secret comes first, and is given too.
+async fn open_stores(
+    policy: &Policy,
+    Surroundings { state_dir, cell_writable, tls }: Surroundings,
+    ledger: &Arc<KnownValues>,
+) -> Result<(Arc<Stores>, Option<Arc<Lease>>), VaultError> {
+    let embedded = Arc::new(EmbeddedStore::new(&state_dir));
+    let stores_with = |login: Option<Arc<Lease>>| {
+        let login = login.map(|lease| -> Login {
+            Arc::new(move || {
+                let lease = Arc::clone(&lease);
+                Box::pin(async move { Ok(lease.proxy_authorization().await?) })
+            })
+        });
+        let client = Client {
+            dialler: OwnerDialler::of_policy(policy.upstream().proxy(), login),
+            tls: Arc::clone(&tls),
+        };
+        Arc::new(Stores::new(client, Arc::clone(&embedded), Reach::new(&cell_writable)))
+    };
+    let login = match parent_secret(policy) {
+        Some(secret) => lease(secret, stores_with(None), ledger).await?,
+        None => None,
+    };
+    Ok((stores_with(login.clone()), login))
+}
+
 fn parent_secret(policy: &Policy) -> Option<&Arc<Secret>> {
     policy.upstream().proxy()?.secret()
 }
@@ -252,7 +284,7 @@ fn parent_secret(policy: &Policy) -> Option<&Arc<Secret>> {
 async fn lease(
     secret: &Arc<Secret>,
     stores: Arc<Stores>,
-    ledger: &Arc<Ledger>,
+    ledger: &Arc<KnownValues>,
 ) -> Result<Option<Arc<Lease>>, VaultError> {
     let lease = Lease::new(Issuer::new(Arc::clone(secret), stores, Arc::clone(ledger)));
     match lease.credential().await {

@@ -149,3 +149,13 @@ pub(crate) fn fate(process: &OwnedFd) -> Fate {
         if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) };
     Fate::Exited(u8::try_from(code).unwrap_or(u8::MAX))
 }
+
+/// Hands the pages that the allocator holds free back to the kernel. It may take milliseconds.
+pub fn release_free_memory() {
+    // Other C libraries do this by themselves.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, locks each arena in turn, and drops only pages that no allocation uses.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

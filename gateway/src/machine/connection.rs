@@ -4,19 +4,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use cellgate_certs::PeerKey;
+use cellgate_vault_adapter::OwnerDialler;
 use h2::SendStream;
 use h2::client::{Builder, ResponseFuture, SendRequest};
 use http::{HeaderValue, Method, Request, StatusCode, Uri, request};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::proxy::Tunnel;
-use hyper_util::client::proxy::matcher::Matcher;
 use rustls::pki_types::ServerName;
 use serde::de::DeserializeOwned;
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
-use tower_service::Service;
 
 use super::credentials::Credentials;
 use crate::CellName;
@@ -67,7 +63,9 @@ impl Dialler {
 
     async fn try_to_dial(&self) -> Result<Connection, BoxError> {
         let host = self.gateway.authority.host().trim_matches(['[', ']']).to_owned();
-        let stream = self.tls.connect(ServerName::try_from(host)?, self.open_stream().await?).await?;
+        let url: Uri = format!("https://{}", self.gateway.authority).parse()?;
+        let stream = OwnerDialler::of_environment().dial(&url).await?;
+        let stream = self.tls.connect(ServerName::try_from(host)?, stream).await?;
         let (sender, driver) = Builder::new()
             .initial_window_size(pairing::STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -75,24 +73,6 @@ impl Dialler {
             .await?;
         let _driver = AbortOnDropHandle::new(tokio::spawn(driver));
         Ok(Connection { gateway: self.gateway.clone(), greeting: self.greeting.clone(), sender, _driver })
-    }
-
-    async fn open_stream(&self) -> Result<TcpStream, BoxError> {
-        let target: Uri = format!("https://{}", self.gateway.authority).parse()?;
-        let mut direct = HttpConnector::new();
-        direct.enforce_http(false);
-        direct.set_nodelay(true);
-        let Some(parent) = Matcher::from_env().intercept(&target) else {
-            return Ok(direct.call(target).await?.into_inner());
-        };
-        if parent.uri().scheme_str() != Some("http") {
-            return Err("HTTPS_PROXY or ALL_PROXY must be an http:// URL".into());
-        }
-        let mut tunnel = Tunnel::new(parent.uri().clone(), direct);
-        if let Some(login) = parent.basic_auth() {
-            tunnel = tunnel.with_auth(login.clone());
-        }
-        Ok(tunnel.call(target).await.map_err(|cause| format!("the parent proxy: {cause}"))?.into_inner())
     }
 }
 

@@ -3,21 +3,18 @@
 use std::error::Error;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cellgate_audit::{OtlpBatch, OtlpEncoding};
 use cellgate_certs::Roots;
-use http::header::{CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use cellgate_vault_adapter::{OwnerClient, OwnerDialler};
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Method, Request};
-use http_body_util::{BodyExt, Collected, Full, Limited};
-use hyper_rustls::HttpsConnector;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
+use http_body_util::{BodyExt, Collected, Limited};
 use tokio::sync::{Mutex, Semaphore};
 
 use super::environment::{Endpoint, Misconfigured};
@@ -33,8 +30,8 @@ pub(super) struct Collector {
     endpoint: Endpoint,
     pub(super) outbox: Outbox,
     roots: Arc<Roots>,
-    /// Made when first used: parsing the system's roots would delay the cell's start.
-    client: OnceLock<Client<HttpsConnector<HttpConnector>, Full<Bytes>>>,
+    dialler: OwnerDialler,
+    client: OwnerClient,
     in_flight: Semaphore,
     swept: Mutex<Option<Instant>>,
     is_down: AtomicBool,
@@ -49,17 +46,24 @@ pub(crate) struct Undelivered {
 }
 
 impl Collector {
-    pub(super) fn new(endpoint: Endpoint, state: &Path, roots: &Arc<Roots>) -> Result<Self, Misconfigured> {
+    pub(super) fn new(
+        endpoint: Endpoint,
+        state: &Path,
+        roots: &Arc<Roots>,
+        dialler: &OwnerDialler,
+    ) -> Result<Self, Misconfigured> {
         let roots = match &endpoint.ca_file {
             Some(file) => Roots::load(std::slice::from_ref(file)).map(Arc::new),
             None => Ok(Arc::clone(roots)),
         };
+        let roots =
+            roots.map_err(|cause| Misconfigured(format!("OTEL_EXPORTER_OTLP_CERTIFICATE: {cause}")))?;
         Ok(Self {
             outbox: Outbox::of(state, &endpoint.url),
-            roots: roots
-                .map_err(|cause| Misconfigured(format!("OTEL_EXPORTER_OTLP_CERTIFICATE: {cause}")))?,
+            roots: Arc::clone(&roots),
             endpoint,
-            client: OnceLock::new(),
+            dialler: dialler.clone(),
+            client: OwnerClient::new(dialler.clone(), Arc::new(move || roots.client())),
             in_flight: Semaphore::new(MOST_IN_FLIGHT),
             swept: Mutex::new(None),
             is_down: AtomicBool::new(false),
@@ -67,8 +71,8 @@ impl Collector {
     }
 
     pub(super) fn is_same_as(&self, other: &Self) -> bool {
-        (&self.endpoint, &self.outbox, self.roots.files())
-            == (&other.endpoint, &other.outbox, other.roots.files())
+        (&self.endpoint, &self.outbox, self.roots.files(), self.dialler.parent())
+            == (&other.endpoint, &other.outbox, other.roots.files(), other.dialler.parent())
     }
 
     /// Without the path or query, which may hold a token.
@@ -146,20 +150,13 @@ impl Collector {
             OtlpEncoding::Protobuf => "application/x-protobuf",
             OtlpEncoding::Json => "application/json",
         };
-        let mut request = Request::new(Full::from(body));
+        let mut request = Request::new(Bytes::from(body));
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.endpoint.url.clone());
         let headers = request.headers_mut();
-        headers.insert(USER_AGENT, HeaderValue::from_static(concat!("cellgate/", env!("CARGO_PKG_VERSION"))));
         headers.extend(self.endpoint.headers.clone());
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
 
-        let client = self.client.get_or_init(|| {
-            let mut tcp = HttpConnector::new();
-            tcp.enforce_http(false);
-            tcp.set_nodelay(true);
-            Client::builder(TokioExecutor::new()).build(HttpsConnector::from((tcp, self.roots.client())))
-        });
-        let (head, reply) = client.request(request).await.map_err(|error| root_cause(&error))?.into_parts();
+        let (head, reply) = self.client.send(request).await.map_err(io::Error::other)?.into_parts();
         let reply = Limited::new(reply, LARGEST_REPLY).collect().await;
         if head.status.is_success() {
             return Ok(reply.map(Collected::to_bytes).unwrap_or_default());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cellgate_audit::Position;
-use cellgate_certs::Roots;
+use cellgate_proxy::Snapshot;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -47,10 +47,10 @@ impl Shipper {
     pub(super) fn start(
         shipment: Shipment<'_>,
         endpoint: Endpoint,
-        roots: &Arc<Roots>,
+        terms: &Snapshot,
         runtime: &Handle,
     ) -> Result<Self, Misconfigured> {
-        let collector = Collector::new(endpoint, shipment.state, roots)?;
+        let collector = Collector::new(endpoint, shipment.state, &terms.roots, terms.vault.dialler())?;
         let fresh = Place::new(shipment.log, shipment.from);
         // Before the first record, so that a crash leaves it for the next run; and before any sweep.
         let bookmark = claim(&collector, &fresh);

@@ -5,7 +5,7 @@ use std::fmt;
 use bytesize::ByteSize;
 
 use super::proposal::{exact_program, exact_request};
-use crate::decide::readings::readings;
+use crate::pattern::readings::readings;
 use crate::rule::{Effect, Rule};
 use crate::text::{listed, toml_string};
 use crate::{Attempt, Decision, Inspection, Policy, Proposal, Reason, Terms, Verdict};

@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use crate::decide::readings::readings;
 use crate::grouping::{Row, merged};
-use crate::load::words;
 use crate::pattern::PathPattern;
+use crate::pattern::readings::readings;
+use crate::syntax::words;
 use crate::text::{listed, toml_string};
 use crate::{Attempt, Caller, Host, Request, Selector, SelectorKind, special_addresses};
 

@@ -1,25 +1,10 @@
 //! `[[test]]` cases: what an author expects of a policy, kept beside its rules.
 
 use std::fmt;
-use std::net::IpAddr;
 
-use crate::source::Place;
+use crate::target::TestCase;
 use crate::text::listed;
-use crate::{Attempt, Identify, Policy, Reason, Target, Verdict, printable};
-
-#[derive(Debug)]
-pub(crate) struct TestCase {
-    pub(crate) name: Option<String>,
-    pub(crate) place: Place,
-    pub(crate) program: String,
-    pub(crate) launched_by: Vec<String>,
-    pub(crate) target: Target,
-    pub(crate) resolves_to: Option<IpAddr>,
-    pub(crate) decision: &'static str,
-    pub(crate) reason: Option<Reason>,
-    pub(crate) rule: Option<String>,
-    pub(crate) secrets: Option<Vec<String>>,
-}
+use crate::{Attempt, Identify, Policy, Verdict, printable};
 
 /// How one `[[test]]` case went. Displays the case and, if it failed, why.
 #[derive(Debug)]

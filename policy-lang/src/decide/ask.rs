@@ -1,8 +1,8 @@
 //! Traffic that waits for the owner: what an `[[ask]]` rule covers, and what `unmatched = "ask"` catches.
 
 use super::denial::Cause;
-use super::readings::Readings;
 use super::{Candidates, Decision, Permit, Question, Terms};
+use crate::pattern::readings::Readings;
 use crate::rule::Rule;
 use crate::{Origin, Policy};
 

@@ -4,8 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::Request;
-use crate::{Caller, Origin, Reason, printable};
+use crate::{Caller, Origin, Reason, Request, printable};
 
 /// The policy's refusal of a connection, a request or an address.
 #[derive(Debug)]

@@ -5,7 +5,6 @@ mod decision;
 mod denial;
 mod inspection;
 mod near_miss;
-pub(crate) mod readings;
 mod terms;
 
 use std::net::IpAddr;
@@ -16,11 +15,11 @@ pub use self::decision::{Decision, Permit, Question};
 use self::denial::Cause;
 pub use self::denial::Denial;
 pub use self::inspection::Inspection;
-use self::readings::{Reading, Readings, readings};
 pub use self::terms::{Destination, Scope, Terms};
+use crate::pattern::readings::{Reading, Readings, readings};
 use crate::rule::Rule;
 use crate::rule_set::Candidate;
-use crate::{Caller, Origin, Policy};
+use crate::{Caller, Origin, Policy, Request};
 
 /// Sorted by rank, with no rule twice.
 pub(crate) type Candidates<'a> = SmallVec<[Candidate<'a>; 8]>;
@@ -32,17 +31,6 @@ pub enum Action<'a> {
     Connect,
     /// Send one HTTP request.
     Request(Request<'a>),
-}
-
-/// What rules can see of an HTTP request.
-#[derive(Clone, Copy, Debug)]
-pub struct Request<'a> {
-    /// The method, as sent.
-    pub method: &'a str,
-    /// The path, as sent, without the query. May be `*`.
-    pub path: &'a str,
-    /// Whether it would travel to the origin inside TLS.
-    pub encrypted: bool,
 }
 
 impl Policy {

@@ -9,8 +9,8 @@ use smallvec::smallvec;
 
 use super::samples::Sample;
 use super::{Direction, Topic};
-use crate::decide::readings::Reading;
 use crate::decide::{allows_some, applicable, ask};
+use crate::pattern::readings::Reading;
 use crate::rule_set::Candidate;
 use crate::{Caller, Grant, Host, Inspection, Origin, Policy, Request, UploadLimit};
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::hosts::edges;
-use crate::decide::readings::Reading;
+use crate::pattern::readings::Reading;
 use crate::pattern::{PathPattern, PortRange, Wildcard, samples};
 use crate::rule::{Effect, Programs, Rule};
 use crate::{Caller, Program};

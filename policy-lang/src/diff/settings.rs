@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Direction, Finding, Topic};
+use crate::text::toml_list;
 use crate::{CellLimits, CellSettings, ParentProxy, Policy, Recording, UpstreamSettings};
 
 /// Whether a setting lets a cell do more is known for some; a change in any other may widen.
@@ -84,6 +85,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         publish,
         publish_to_all_users,
         address_pool,
+        buffer_memory,
         exec,
         write_git_settings,
         limits,
@@ -113,9 +115,12 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     permissions.extend(write_git_settings.then(|| "[cell] write_git_settings = true".to_owned()));
     permissions.extend(unrecorded(*recording));
 
-    let mut others = vec![format!("[cell] address_pool = {address_pool}")];
+    let mut others = vec![
+        format!("[cell] address_pool = {address_pool}"),
+        format!("[cell] buffer_memory = {buffer_memory}"),
+    ];
     others.extend(policy.log.described());
-    others.extend(exec.iter().map(|programs| format!("[cell] exec = {programs:?}")));
+    others.extend(exec.iter().map(|programs| format!("[cell] exec = {}", toml_list(programs))));
     others.extend(limits_set(*limits));
     if let Some(ParentProxy { origin, secret, direct }) = proxy {
         others.push(format!("[upstream] proxy = http://{origin}"));

@@ -5,10 +5,10 @@ use crate::diagnostic::Mistake;
 use crate::pattern::HostPattern;
 use crate::rule::{Effect, Programs, Rule, Treatment};
 use crate::rule_set::RuleSet;
-use crate::source::Place;
+use crate::source::Location;
 
 /// What the other rules do to `rule`, each with the place to show it at.
-pub(super) fn check<'a>(rules: &'a RuleSet, rule: &'a Rule) -> impl Iterator<Item = (Mistake, &'a Place)> {
+pub(super) fn check<'a>(rules: &'a RuleSet, rule: &'a Rule) -> impl Iterator<Item = (Mistake, &'a Location)> {
     let wider = || {
         let found = rule.covers.hosts.iter().flat_map(|pattern| rules.around(pattern));
         found.map(|found| found.rule).filter(|other| other.name != rule.name)
@@ -21,7 +21,7 @@ pub(super) fn check<'a>(rules: &'a RuleSet, rule: &'a Rule) -> impl Iterator<Ite
     overridden.into_iter().chain(evaded(rules, rule)).filter(|(_, place)| !place.is_in_preset())
 }
 
-fn denied_entirely<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
+fn denied_entirely<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Location)> {
     (!rule.is_deny() && other.is_deny() && other.covers.contains(&rule.covers)).then(|| {
         let cause =
             format!("this rule is shadowed: the [[deny]] at {} covers all that it allows", other.place);
@@ -32,7 +32,7 @@ fn denied_entirely<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Pla
     })
 }
 
-fn opened_by<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
+fn opened_by<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Location)> {
     let passes_https = rule.treatment.inspect == Some(false) && !rule.needs_inspection();
     (passes_https && other.needs_inspection() && other.covers.overlaps(&rule.covers)).then(|| {
         let cause =
@@ -42,7 +42,7 @@ fn opened_by<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
     })
 }
 
-fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Place)> {
+fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Location)> {
     let (ours, theirs) = (&narrow.covers, &wide.covers);
     let shares_traffic = narrow.effect == Effect::Allow
         && wide.effect == Effect::Allow
@@ -73,7 +73,7 @@ fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Place)> 
     Some((Mistake::new(cause, fix), if wide.place.is_in_preset() { &narrow.place } else { &wide.place }))
 }
 
-fn redundant<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
+fn redundant<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Location)> {
     let Treatment { grant, addresses, inspect, plaintext, upload_limit } = &rule.treatment;
     let adds_nothing = rule.effect == other.effect
         && *grant == other.treatment.grant
@@ -101,7 +101,7 @@ fn redundant<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Place)> {
 }
 
 /// A deny or ask that names programs stops those files, and an allow for any program lets a copy through.
-fn evaded<'a>(rules: &RuleSet, deny: &'a Rule) -> Option<(Mistake, &'a Place)> {
+fn evaded<'a>(rules: &RuleSet, deny: &'a Rule) -> Option<(Mistake, &'a Location)> {
     if deny.effect == Effect::Allow || deny.covers.programs == Programs::Any {
         return None;
     }

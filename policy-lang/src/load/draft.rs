@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::document::{Report, Table, Value};
 use super::log::LogDraft;
 use super::rules::{self, RuleDraft};
 use super::settings::{CellDraft, UpstreamDraft};
-use super::{test_cases, words};
-use crate::advice::TestCase;
+use super::test_cases;
 use crate::diagnostic::Mistake;
 use crate::rule::Effect;
-use crate::source::Place;
+use crate::source::Location;
+use crate::syntax::document::{Report, Table, Value};
+use crate::syntax::words;
+use crate::target::TestCase;
 use crate::{Preset, Secret, secret};
 
 const MAX_RULES: usize = 50_000;
@@ -19,10 +20,10 @@ const MAX_RULES: usize = 50_000;
 #[derive(Default)]
 pub(super) struct Draft {
     /// The secret is `None` if its table had a mistake.
-    pub(super) secrets: BTreeMap<String, (Option<Arc<Secret>>, Place)>,
+    pub(super) secrets: BTreeMap<String, (Option<Arc<Secret>>, Location)>,
     pub(super) rules: Vec<RuleDraft>,
     /// Each `unmatched` that is written, and whether it says "ask".
-    pub(super) unmatched: Vec<(bool, Place)>,
+    pub(super) unmatched: Vec<(bool, Location)>,
     pub(super) tests: Vec<TestCase>,
     pub(super) cell: CellDraft,
     pub(super) upstream: UpstreamDraft,
@@ -33,7 +34,7 @@ pub(super) struct Draft {
 
 impl Draft {
     /// Adds one source, and returns what it includes.
-    pub(super) fn read(&mut self, mut root: Table<'_>, report: &Report) -> Vec<(String, Place)> {
+    pub(super) fn read(&mut self, mut root: Table<'_>, report: &Report) -> Vec<(String, Location)> {
         match root.take("version").map(|value| value.parse_number(version)) {
             Some(Some(())) => {}
             // The keys of another version would only give misleading errors.

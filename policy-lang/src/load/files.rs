@@ -6,11 +6,12 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::document::{self, Report, Table};
 use super::draft::Draft;
-use super::{link, paths};
+use super::link;
 use crate::diagnostic::Mistake;
-use crate::source::Place;
+use crate::source::Location;
+use crate::syntax::document::{self, Report, Table};
+use crate::syntax::paths;
 use crate::{Diagnostics, Policy, Preset, Source};
 
 const MAX_TOTAL_MIB: usize = 8;
@@ -47,7 +48,7 @@ impl Loader {
     }
 
     /// `from` is the `include` entry that asked for the file.
-    fn add_file(&mut self, path: &Path, from: Option<&Place>) {
+    fn add_file(&mut self, path: &Path, from: Option<&Location>) {
         if let Some(texts) = &mut self.snapshot {
             // A path with no text is a repeat: it led to a file that had been read already.
             if let Some(text) = std::path::absolute(path).ok().and_then(|path| texts.remove(&path)) {
@@ -80,7 +81,7 @@ impl Loader {
         }
     }
 
-    pub(super) fn add_text(&mut self, path: &Path, text: String, from: Option<&Place>) {
+    pub(super) fn add_text(&mut self, path: &Path, text: String, from: Option<&Location>) {
         let name = path.display().to_string();
         match std::path::absolute(path) {
             Ok(absolute) => self.add_source(Source::new(name, Some(absolute), text), identity(path), from),
@@ -90,7 +91,7 @@ impl Loader {
         }
     }
 
-    fn add_preset(&mut self, spec: &str, from: Option<&Place>) {
+    fn add_preset(&mut self, spec: &str, from: Option<&Location>) {
         match Preset::instantiate(spec) {
             Ok((name, text)) if self.is_new(Path::new(&name), from) => {
                 let identity = PathBuf::from(&name);
@@ -110,7 +111,7 @@ impl Loader {
         Ok(Policy { repeats: self.repeats.into_iter().collect(), ..policy })
     }
 
-    fn add_source(&mut self, source: Arc<Source>, identity: PathBuf, from: Option<&Place>) {
+    fn add_source(&mut self, source: Arc<Source>, identity: PathBuf, from: Option<&Location>) {
         if self.sources.iter().chain([&source]).map(|one| one.text().len()).sum::<usize>() > MAX_TOTAL_BYTES {
             return self.fail(too_large(), from);
         }
@@ -129,7 +130,7 @@ impl Loader {
         self.chain.pop();
     }
 
-    fn include(&mut self, target: &str, place: &Place) {
+    fn include(&mut self, target: &str, place: &Location) {
         if let Some(preset) = target.strip_prefix("preset:") {
             return self.add_preset(preset, Some(place));
         }
@@ -142,7 +143,7 @@ impl Loader {
         }
     }
 
-    fn is_new(&mut self, identity: &Path, from: Option<&Place>) -> bool {
+    fn is_new(&mut self, identity: &Path, from: Option<&Location>) -> bool {
         let cycle: Vec<_> =
             self.chain.iter().skip_while(|(open, _)| open != identity).map(|(_, name)| &**name).collect();
         if let Some(first) = cycle.first() {
@@ -161,7 +162,7 @@ impl Loader {
         true
     }
 
-    fn fail(&mut self, mistake: Mistake, from: Option<&Place>) {
+    fn fail(&mut self, mistake: Mistake, from: Option<&Location>) {
         self.draft.is_incomplete = true;
         self.report.push(mistake.error_near(from));
     }

@@ -3,13 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::document::Report;
 use super::draft::Draft;
 use super::rules::{RuleDraft, SecretUse};
 use crate::diagnostic::Mistake;
 use crate::rule::{Rule, Treatment};
 use crate::rule_set::RuleSet;
-use crate::source::Place;
+use crate::source::Location;
+use crate::syntax::document::Report;
 use crate::text::closest;
 use crate::{Diagnostics, Grant, Policy, Secret, Source};
 
@@ -59,7 +59,7 @@ pub(super) fn link(
 struct Linker<'a> {
     draft: &'a Draft,
     report: &'a Report,
-    names: HashMap<String, Place>,
+    names: HashMap<String, Location>,
 }
 
 impl Linker<'_> {
@@ -123,7 +123,7 @@ impl Linker<'_> {
         grant.map_err(|mistake| self.report.push(mistake.error_at(&place))).ok()
     }
 
-    fn secret(&self, name: &str, place: &Place) -> Option<Arc<Secret>> {
+    fn secret(&self, name: &str, place: &Location) -> Option<Arc<Secret>> {
         if let Some((secret, _)) = self.draft.secrets.get(name) {
             return secret.clone();
         }

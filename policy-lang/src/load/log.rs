@@ -1,11 +1,11 @@
 //! Reads `[log]`. Across sources, its values must agree.
 
-use super::document::{Table, Value};
 use super::rules::byte_count;
 use super::settings::{Single, set_once};
 use crate::LogSettings;
 use crate::diagnostic::Mistake;
 use crate::log::MIN_SIZE;
+use crate::syntax::document::{Table, Value};
 
 #[derive(Default)]
 pub(super) struct LogDraft {

@@ -1,15 +1,12 @@
 //! Text to policy: `files` finds the sources, `draft` gathers their tables, and `link` joins them.
 
-pub(crate) mod document;
 mod draft;
 mod files;
 mod link;
 mod log;
-pub(crate) mod paths;
 mod rules;
 mod settings;
 mod test_cases;
-pub(crate) mod words;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

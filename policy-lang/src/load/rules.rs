@@ -2,32 +2,32 @@
 
 use bytesize::ByteSize;
 
-use super::document::{Table, Value};
 use super::draft::items;
-use super::words;
 use crate::diagnostic::Mistake;
 use crate::pattern::{HostPattern, PathPattern, PortRange, parse_network};
 use crate::rule::{Coverage, Effect, Programs, Treatment};
-use crate::source::Place;
+use crate::source::Location;
+use crate::syntax::document::{Table, Value};
+use crate::syntax::words;
 use crate::{Inject, Selector, secret};
 
 const ALLOW_ONLY: [&str; 6] = ["secret", "inject", "plaintext", "addresses", "inspect", "upload_limit"];
 
 /// A rule whose secret is still only a name.
 pub(super) struct RuleDraft {
-    pub(super) name: Option<(String, Place)>,
-    pub(super) place: Place,
+    pub(super) name: Option<(String, Location)>,
+    pub(super) place: Location,
     pub(super) effect: Effect,
     /// `None` if it had a mistake.
     pub(super) covers: Option<Coverage>,
     pub(super) treatment: Treatment,
     pub(super) secret: Option<SecretUse>,
-    pub(super) mentions: Vec<(Selector, Place)>,
+    pub(super) mentions: Vec<(Selector, Location)>,
 }
 
 pub(super) struct SecretUse {
     pub(super) name: String,
-    pub(super) place: Place,
+    pub(super) place: Location,
     /// The rule's own `inject`: `Some(None)` if it had a mistake.
     pub(super) inject: Option<Option<Inject>>,
 }
@@ -53,7 +53,7 @@ pub(super) fn read(mut table: Table<'_>, effect: Effect) -> RuleDraft {
     RuleDraft { name, place, effect, covers: covers.filter(|_| is_clean), treatment, secret, mentions }
 }
 
-fn programs(table: &mut Table<'_>, mentions: &mut Vec<(Selector, Place)>) -> Option<Programs> {
+fn programs(table: &mut Table<'_>, mentions: &mut Vec<(Selector, Location)>) -> Option<Programs> {
     let children = table.take("children").and_then(Value::flag).unwrap_or(false);
     let listed =
         table.require("programs", r#"add programs = ["curl"], or programs = ["*"] for any program"#)?;

@@ -8,22 +8,23 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use ipnet::{IpNet, Ipv4Net};
 
-use super::document::{Report, Table, Value};
 use super::draft::items;
-use super::{paths, words};
 use crate::diagnostic::Mistake;
 use crate::pattern::{FilePattern, HostPattern, PortRange, parse_network};
 use crate::secret::read::duration;
-use crate::source::Place;
+use crate::source::Location;
+use crate::syntax::document::{Report, Table, Value};
+use crate::syntax::{paths, words};
 use crate::{CellLimits, CellSettings, Origin, ParentProxy, Recording, Secret, Selector, UpstreamSettings};
 
 const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+const DEFAULT_BUFFER_MEMORY: ByteSize = ByteSize::mib(128);
 const MAX_PUBLISHED_RANGE: u16 = 256;
 /// Less than this would not let a shell start, and is more likely a forgotten unit.
-const LEAST_MEMORY: ByteSize = ByteSize::mib(16);
-const LEAST_SCRATCH: ByteSize = ByteSize::mib(1);
+const MIN_MEMORY: ByteSize = ByteSize::mib(16);
+const MIN_SCRATCH: ByteSize = ByteSize::mib(1);
 /// The most process ids that Linux has.
-const LARGEST_COUNT: u64 = 1 << 22;
+const MAX_COUNT: u64 = 1 << 22;
 
 #[derive(Default)]
 pub(super) struct CellDraft {
@@ -39,7 +40,8 @@ pub(super) struct CellDraft {
     publish: Vec<u16>,
     publish_to_all_users: Single<bool>,
     address_pool: Single<Ipv4Net>,
-    exec: Option<(Vec<Selector>, Place)>,
+    buffer_memory: Single<u64>,
+    exec: Option<(Vec<Selector>, Location)>,
     write_git_settings: Single<bool>,
     memory: Single<u64>,
     processes: Single<u64>,
@@ -59,16 +61,18 @@ pub(super) struct UpstreamDraft {
     pub(super) proxy_secret: Single<String>,
     direct: Vec<HostPattern>,
     /// Keys that mean nothing without `proxy`.
-    needing_proxy: Vec<Place>,
+    needing_proxy: Vec<Location>,
     names_proxy: bool,
 }
 
 /// A setting that can have one value, and where it got it.
-pub(super) type Single<T> = Option<(T, Place)>;
+pub(super) type Single<T> = Option<(T, Location)>;
 
 impl CellDraft {
     pub(super) fn read(&mut self, mut table: Table<'_>) {
-        self.keys_for_run.extend(table.keys().filter(|key| *key != "address_pool").map(str::to_owned));
+        self.keys_for_run.extend(
+            table.keys().filter(|key| !["address_pool", "buffer_memory"].contains(key)).map(str::to_owned),
+        );
         let path = |value: Value<'_>| value.parse(|text| paths::absolute(text, Path::new(".")));
         self.read.extend(items(&mut table, "read").filter_map(path));
         if let Some(list) = table.take("write") {
@@ -102,10 +106,11 @@ impl CellDraft {
 
     fn read_limits(&mut self, table: &mut Table<'_>) {
         let size = |least| move |value: Value<'_>| value.parse_number(|text| size_from(least, text));
-        set_once(&mut self.memory, table.take("memory"), size(LEAST_MEMORY));
+        set_once(&mut self.memory, table.take("memory"), size(MIN_MEMORY));
+        set_once(&mut self.buffer_memory, table.take("buffer_memory"), size(MIN_MEMORY));
         set_once(&mut self.processes, table.take("processes"), |value| value.parse_number(count));
         set_once(&mut self.cpus, table.take("cpus"), |value| value.parse_number(count));
-        set_once(&mut self.scratch, table.take("scratch"), size(LEAST_SCRATCH));
+        set_once(&mut self.scratch, table.take("scratch"), size(MIN_SCRATCH));
         set_once(&mut self.lifetime, table.take("lifetime"), |value| value.parse(lifetime));
     }
 
@@ -136,6 +141,7 @@ impl CellDraft {
             publish: distinct(self.publish),
             publish_to_all_users: value_of(self.publish_to_all_users).unwrap_or(false),
             address_pool: value_of(self.address_pool).unwrap_or(DEFAULT_POOL),
+            buffer_memory: value_of(self.buffer_memory).unwrap_or(DEFAULT_BUFFER_MEMORY.as_u64()),
             exec: value_of(self.exec).map(distinct),
             write_git_settings: value_of(self.write_git_settings).unwrap_or(false),
             limits: CellLimits {
@@ -224,8 +230,8 @@ fn size_from(least: ByteSize, text: &str) -> Result<u64, Mistake> {
 }
 
 fn count(text: &str) -> Result<u64, Mistake> {
-    text.parse().ok().filter(|count| (1..=LARGEST_COUNT).contains(count)).ok_or_else(|| {
-        let cause = format!("`{text}` is not a number from 1 to {LARGEST_COUNT}");
+    text.parse().ok().filter(|count| (1..=MAX_COUNT).contains(count)).ok_or_else(|| {
+        let cause = format!("`{text}` is not a number from 1 to {MAX_COUNT}");
         Mistake::new(cause, "leave the key out for no limit")
     })
 }

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use serde::Deserialize;
 use serde::de::value::{Error, StrDeserializer};
 
-use super::document::{Table, Value};
-use super::words;
-use crate::advice::TestCase;
 use crate::diagnostic::Mistake;
+use crate::syntax::document::{Table, Value};
+use crate::syntax::words;
+use crate::target::TestCase;
 use crate::{Reason, Target};
 
 pub(super) fn read(mut table: Table<'_>) -> Option<TestCase> {

@@ -6,7 +6,7 @@ use std::path::Path;
 use globset::{GlobBuilder, GlobMatcher};
 
 use crate::diagnostic::Mistake;
-use crate::load::paths;
+use crate::syntax::paths;
 
 /// A pattern of absolute paths. Two are equal when their text is.
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@ mod file;
 mod host;
 mod path;
 mod port;
+pub(crate) mod readings;
 mod wildcard;
 
 pub(crate) use file::FilePattern;

@@ -5,8 +5,8 @@ use std::fmt;
 use percent_encoding::percent_decode_str;
 
 use super::wildcard::{MAX_BYTES, Wildcard};
-use crate::decide::readings::{Reading, spell_canonically};
 use crate::diagnostic::Mistake;
+use crate::pattern::readings::{Reading, spell_canonically};
 
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct PathPattern {

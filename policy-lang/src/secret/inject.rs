@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::diagnostic::Mistake;
-use crate::load::document::Value;
-use crate::load::words;
+use crate::syntax::document::Value;
+use crate::syntax::words;
 
 const FORMS: &str = concat!(
     r#"write "bearer", "sigv4", { header = "x-api-key" }, { basic = "USER" }, "#,

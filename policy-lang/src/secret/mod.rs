@@ -1,6 +1,5 @@
 //! What a policy says about a secret: where it comes from and where it goes. Never its value.
 
-mod binding;
 mod inject;
 mod kind;
 mod placeholder;
@@ -13,7 +12,6 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::binding::Binding;
 pub use self::inject::Inject;
 pub use self::kind::{AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, SecretKind};
 pub use self::placeholder::PlaceholderFile;
@@ -53,6 +51,16 @@ pub enum Foreign {
 pub struct Grant {
     secret: Arc<Secret>,
     inject: Arc<Inject>,
+}
+
+impl Foreign {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Deny => "deny",
+            Self::Replace => "replace",
+            Self::Pass => "pass",
+        }
+    }
 }
 
 impl Secret {
@@ -118,7 +126,7 @@ impl Secret {
             ("ttl", self.ttl.map(|ttl| format!("{}s", ttl.as_secs()))),
             ("optional", Some(self.is_optional.to_string())),
             ("inject", self.inject.as_ref().map(Inject::to_string)),
-            ("foreign", Some(format!("{:?}", self.foreign).to_lowercase())),
+            ("foreign", Some(self.foreign.as_str().into())),
             ("placeholder", Some(self.placeholder.clone())),
             ("env", (!self.env.is_empty()).then(|| listed(&self.env))),
             ("file.path", self.file.as_ref().map(|file| file.path().display().to_string())),

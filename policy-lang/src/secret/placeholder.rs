@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use crate::diagnostic::Mistake;
-use crate::load::document::Value;
+use crate::syntax::document::Value;
 
 const MARK: &str = "{placeholder}";
 const SHORTEST: usize = 8;

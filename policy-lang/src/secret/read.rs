@@ -5,10 +5,10 @@ use std::time::Duration;
 pub(crate) use super::inject::read as inject;
 use super::{Foreign, Inject, Secret, SecretKind, kind, placeholder, source};
 use crate::diagnostic::Mistake;
-use crate::load::document::Table;
-use crate::load::words;
+use crate::syntax::document::Table;
+use crate::syntax::words;
 
-const LONGEST_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// `None` if a mistake was reported that leaves nothing to go on with.
 pub(crate) fn secret(name: &str, mut table: Table<'_>) -> Option<Secret> {
@@ -49,7 +49,7 @@ pub(crate) fn duration(text: &str) -> Result<Duration, Mistake> {
     let seconds =
         |(unit, length): (char, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(length);
     let duration = units.into_iter().find_map(seconds).map(Duration::from_secs);
-    duration.filter(|&duration| duration <= LONGEST_TTL).ok_or_else(|| {
+    duration.filter(|&duration| duration <= MAX_TTL).ok_or_else(|| {
         Mistake::new(format!("`{text}` is not a time of up to a year"), r#"write "30s", "5m", "12h" or "7d""#)
     })
 }

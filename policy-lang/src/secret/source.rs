@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::diagnostic::Mistake;
-use crate::load::document::Value;
-use crate::load::{paths, words};
+use crate::syntax::document::Value;
+use crate::syntax::{paths, words};
 
 /// Where a secret's value is read from. Displays as the policy spells it, less a command's arguments.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -49,7 +49,7 @@ pub enum SecretSource {
 impl SecretSource {
     pub(super) fn in_full(&self) -> String {
         match self {
-            Self::Command { arguments, .. } => format!("{self} {arguments:?}"),
+            Self::Command { arguments, .. } => format!("{self} {}", crate::text::toml_list(arguments)),
             _ => self.to_string(),
         }
     }

@@ -80,7 +80,7 @@ impl Checkpoint {
         Arc::new(Self {
             approvals: Approvals::new(Arc::clone(&journal), settings.on_question.clone()),
             connections: Connections::new(settings.most_connections),
-            memory: Memory::new(128 << 20, settings.release_free_memory),
+            memory: Memory::new(policy.cell().buffer_memory(), settings.release_free_memory),
             patience: settings.patience,
             visits: tasks.child(),
             in_force,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use cellgate_policy_lang::DnsName;
 use ipnet::Ipv4Net;
 
-const MOST_NAMES: usize = 65_536;
+const MAX_NAMES: usize = 65_536;
 /// A name is live for this long after it was last looked up or dialled: far past its TTL, for careless caches.
 const LIFE: Duration = Duration::from_mins(30);
 /// How many entries one query may examine for a dead one, once the table is full.
@@ -56,7 +56,7 @@ impl Names {
     }
 
     fn unused_offset(&mut self) -> Option<usize> {
-        while self.offsets.len() < MOST_NAMES {
+        while self.offsets.len() < MAX_NAMES {
             let offset = self.entries.len();
             let address = self.address_at(offset)?;
             self.entries.push(None);

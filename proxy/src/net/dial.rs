@@ -20,7 +20,7 @@ const STAGGER: Duration = Duration::from_millis(250);
 /// Keeps a silent stream alive in address translators, and finds an origin that has vanished.
 const KEEPALIVE: Duration = Duration::from_secs(60);
 /// Each lookup holds a thread that other cells share, and one that hangs cannot be cancelled.
-const MOST_LOOKUPS: usize = 64;
+const MAX_LOOKUPS: usize = 64;
 
 /// Resolves once, and dials only those of the addresses that the terms admit.
 pub(super) async fn origin(resolver: &Resolver, clearance: &Clearance) -> Result<Dialled, Fault> {
@@ -59,7 +59,7 @@ pub(super) struct Resolver(Arc<Semaphore>);
 
 impl Resolver {
     pub(super) fn new() -> Self {
-        Self(Arc::new(Semaphore::new(MOST_LOOKUPS)))
+        Self(Arc::new(Semaphore::new(MAX_LOOKUPS)))
     }
 
     async fn resolve(&self, origin: &Origin) -> io::Result<Vec<IpAddr>> {

@@ -11,7 +11,7 @@ use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::opening::{self, LONGEST_OPENING, Opening};
+use super::opening::{self, MAX_OPENING, Opening};
 use crate::checkpoint::Slot;
 
 /// One TCP connection from a cell, wherever it was captured.
@@ -84,7 +84,7 @@ impl Client {
 
     /// Returns when the client hangs up. What it sends meanwhile is held.
     pub(crate) async fn hung_up(&mut self) {
-        while self.held.len() < LONGEST_OPENING {
+        while self.held.len() < MAX_OPENING {
             if !self.stream.either().read_buf(&mut self.held).await.is_ok_and(|length| length > 0) {
                 return;
             }

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::checkpoint::Fault;
 
 /// Above the largest ClientHello and request line that real clients send.
-pub(super) const LONGEST_OPENING: usize = 64 * 1024;
+pub(super) const MAX_OPENING: usize = 64 * 1024;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r";
 
 #[derive(Debug, Eq, PartialEq)]
@@ -62,9 +62,7 @@ impl From<Flaw> for Fault {
             ),
             Flaw::TooLong => Self::new(
                 Reason::LimitExceeded,
-                format!(
-                    "The ClientHello or request line is longer than the limit of {LONGEST_OPENING} bytes."
-                ),
+                format!("The ClientHello or request line is longer than the limit of {MAX_OPENING} bytes."),
             ),
         }
     }
@@ -87,7 +85,7 @@ pub(crate) async fn read(stream: &mut (impl AsyncRead + Unpin + ?Sized), held: &
         if let Some(opening) = classifier.classify(held) {
             return opening;
         }
-        if held.len() >= LONGEST_OPENING {
+        if held.len() >= MAX_OPENING {
             return Opening::Malformed(Flaw::TooLong);
         }
         held.reserve(2048);
@@ -138,7 +136,7 @@ impl Classifier {
         while !fresh.is_empty() {
             let accepted = acceptor.read_tls(&mut fresh).ok().and_then(|_| acceptor.accept().ok());
             // The parser's own buffer fills a little before the limit here is reached.
-            let flaw = if held.len() >= LONGEST_OPENING - 4096 { Flaw::TooLong } else { Flaw::BadHello };
+            let flaw = if held.len() >= MAX_OPENING - 4096 { Flaw::TooLong } else { Flaw::BadHello };
             let Some(accepted) = accepted else { return Some(Opening::Malformed(flaw)) };
             if let Some(hello) = accepted.as_ref().map(|accepted| accepted.client_hello()) {
                 let is_http = |protocol: &[u8]| protocol == b"h2" || protocol.starts_with(b"http/");

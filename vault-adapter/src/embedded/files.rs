@@ -7,9 +7,9 @@ use std::path::Path;
 
 use secrecy::zeroize::Zeroizing;
 
-use super::Fault;
+use super::Problem;
 
-pub(super) fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Fault> {
+pub(super) fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Problem> {
     match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(|bytes| Some(Zeroizing::new(bytes))).map_err(fault(path)),
@@ -17,14 +17,14 @@ pub(super) fn read(path: &Path) -> Result<Option<Zeroizing<Vec<u8>>>, Fault> {
 }
 
 /// Waits for the lock, which lasts until the file is dropped. Creates `directory` if need be.
-pub(super) fn lock(directory: &Path, name: &str) -> Result<File, Fault> {
+pub(super) fn lock(directory: &Path, name: &str) -> Result<File, Problem> {
     DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(fault(directory))?;
     let path = directory.join(name).with_extension("lock");
     create(&path).and_then(|file| file.lock().map(|()| file)).map_err(fault(&path))
 }
 
 /// Readers see the old contents or the new. The caller holds the store's lock.
-pub(super) fn replace(path: &Path, contents: &[u8]) -> Result<(), Fault> {
+pub(super) fn replace(path: &Path, contents: &[u8]) -> Result<(), Problem> {
     let draft = path.with_extension("new");
     let attempt = || {
         let mut file = create(&draft)?;
@@ -40,6 +40,6 @@ fn create(path: &Path) -> io::Result<File> {
     File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
-pub(super) fn fault<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Fault {
-    |cause| Fault::Io { path: path.into(), cause: cause.into() }
+pub(super) fn fault<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> Problem {
+    |cause| Problem::Io { path: path.into(), cause: cause.into() }
 }

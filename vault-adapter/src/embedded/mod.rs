@@ -14,7 +14,6 @@ mod key;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::{fmt, io};
 
 use age::pq::Identity;
@@ -24,7 +23,6 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::key::PASSPHRASE_VARIABLE;
-use crate::error::Problem;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -38,10 +36,10 @@ pub struct EmbeddedStore {
 /// The embedded store could not be read or changed. It is left as it was.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub struct StoreError(#[from] Fault);
+pub struct StoreError(#[from] Problem);
 
 #[derive(Debug, thiserror::Error)]
-enum Fault {
+enum Problem {
     #[error("{}: {cause}; let cellgate's user read and write there, or set CELLGATE_HOME", path.display())]
     Io { path: PathBuf, cause: io::Error },
     #[error("{} is damaged or belongs to another key; restore it, or move its folder away to start afresh", .0.display())]
@@ -100,17 +98,6 @@ impl EmbeddedStore {
         Ok(key::write(&self.key_path(), &self.key_for_writing()?, passphrase)?)
     }
 
-    /// Runs `operation` where it may wait for a disk, a lock or a passphrase.
-    pub(crate) async fn off_thread<T: Send + 'static>(
-        self: &Arc<Self>,
-        operation: impl FnOnce(&Self) -> Result<T, StoreError> + Send + 'static,
-    ) -> Result<T, Problem> {
-        let store = Arc::clone(self);
-        Ok(tokio::task::spawn_blocking(move || operation(&store))
-            .await
-            .map_err(|_| Problem::Interrupted)??)
-    }
-
     pub(crate) fn directory(&self) -> &Path {
         &self.directory
     }
@@ -132,19 +119,19 @@ impl EmbeddedStore {
         self.update(|contents| drop(contents.refresh_tokens.insert(id.into(), token.expose_secret().into())))
     }
 
-    fn read(&self) -> Result<Contents, Fault> {
+    fn read(&self) -> Result<Contents, Problem> {
         #[derive(Deserialize)]
         struct Header {
             version: u32,
         }
 
         let Some(encrypted) = files::read(&self.store_path())? else { return Ok(Contents::default()) };
-        let key = self.key()?.ok_or_else(|| Fault::KeyLost(self.key_path()))?;
-        let damaged = || Fault::Damaged(self.store_path());
+        let key = self.key()?.ok_or_else(|| Problem::KeyLost(self.key_path()))?;
+        let damaged = || Problem::Damaged(self.store_path());
         let json = Zeroizing::new(age::decrypt(&key, &encrypted).map_err(|_| damaged())?);
         match serde_json::from_slice(&json).map_err(|_| damaged())? {
             Header { version: FORMAT_VERSION } => serde_json::from_slice(&json).map_err(|_| damaged()),
-            Header { version } => Err(Fault::OtherFormat(version)),
+            Header { version } => Err(Problem::OtherFormat(version)),
         }
     }
 
@@ -162,7 +149,7 @@ impl EmbeddedStore {
         Ok(result)
     }
 
-    fn key(&self) -> Result<Option<Identity>, Fault> {
+    fn key(&self) -> Result<Option<Identity>, Problem> {
         let mut cached = self.key.lock();
         if cached.is_none() {
             *cached = key::read(&self.key_path())?;
@@ -171,12 +158,12 @@ impl EmbeddedStore {
     }
 
     /// Makes the key on first use. The caller holds the store's lock.
-    fn key_for_writing(&self) -> Result<Identity, Fault> {
+    fn key_for_writing(&self) -> Result<Identity, Problem> {
         if let Some(key) = self.key()? {
             return Ok(key);
         }
         if self.store_path().exists() {
-            return Err(Fault::KeyLost(self.key_path()));
+            return Err(Problem::KeyLost(self.key_path()));
         }
         let key = Identity::generate();
         key::write(&self.key_path(), &key, key::passphrase_in_environment())?;

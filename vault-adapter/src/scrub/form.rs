@@ -6,10 +6,10 @@ use secrecy::zeroize::Zeroizing;
 use smallvec::{SmallVec, smallvec};
 
 /// The longest spelling of one byte: `\u0073`.
-pub(super) const LONGEST_SPELLING: usize = 6;
+pub(super) const MAX_SPELLING: usize = 6;
 
 /// Shorter runs of base64 turn up by chance in ordinary text.
-const SHORTEST_BASE64: usize = 4;
+const MIN_BASE64: usize = 4;
 
 /// Base64 for `***`, so that masked base64 still decodes.
 const BASE64_MASK: &[u8] = b"Kioq";
@@ -58,7 +58,7 @@ impl Form {
         let core = (offset * 8).div_ceil(6)..shifted.len() * 8 / 6;
         [STANDARD_NO_PAD, URL_SAFE_NO_PAD].into_iter().filter_map(move |alphabet| {
             let encoded = Zeroizing::new(alphabet.encode(&*shifted).into_bytes());
-            let bytes = encoded.get(core.clone()).filter(|core| core.len() >= SHORTEST_BASE64)?;
+            let bytes = encoded.get(core.clone()).filter(|core| core.len() >= MIN_BASE64)?;
             Some(Self { bytes: Zeroizing::new(bytes.to_vec()), base64_phase: Some(core.start) })
         })
     }
@@ -138,7 +138,7 @@ impl Escape {
     pub(super) fn starting(text: &[u8]) -> Self {
         match text {
             [b'%', digits @ ..] => Self::hexadecimal(digits, 3),
-            [b'\\', b'u', b'0', b'0', digits @ ..] => Self::hexadecimal(digits, LONGEST_SPELLING),
+            [b'\\', b'u', b'0', b'0', digits @ ..] => Self::hexadecimal(digits, MAX_SPELLING),
             [b'\\', byte @ (b'"' | b'\\' | b'/'), ..] => Self::Of { byte: *byte, length: 2 },
             [] | [b'\\'] | [b'\\', b'u'] | [b'\\', b'u', b'0'] => Self::Unfinished,
             _ => Self::None,

@@ -39,7 +39,7 @@ pub(crate) enum Speaker {
 }
 
 /// One policy's way into the cell's book.
-pub(crate) struct Ledger {
+pub(crate) struct KnownValues {
     policy: Arc<Policy>,
     book: RwLock<Arc<RwLock<Book>>>,
 }
@@ -76,7 +76,7 @@ impl Edition {
     }
 }
 
-impl Ledger {
+impl KnownValues {
     pub(crate) fn new(policy: Arc<Policy>) -> Self {
         Self { policy, book: RwLock::default() }
     }

@@ -14,9 +14,9 @@ use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 
-use self::form::{Escape, Form, LONGEST_SPELLING};
+use self::form::{Escape, Form, MAX_SPELLING};
 use self::ledger::Edition;
-pub(crate) use self::ledger::{Ledger, Speaker};
+pub(crate) use self::ledger::{KnownValues, Speaker};
 pub use self::stream::ScrubStream;
 
 /// How many bytes at the start of a form are searched for. The rest is compared only after a hit.
@@ -25,7 +25,7 @@ const OPENING: usize = 8;
 /// How much is searched at a time, once a word is long enough to be a secret.
 const STRETCH: usize = 1024;
 /// An opening that starts at the end of a stretch has shown itself, or its first escape, this far past it.
-const OVERLAP: usize = OPENING + LONGEST_SPELLING;
+const OVERLAP: usize = OPENING + MAX_SPELLING;
 
 /// Includes all that escapes are written with.
 const TOKEN_BYTES: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.+/=%\\";
@@ -109,7 +109,7 @@ impl Scrubber {
     /// is held whether it matches or not, for as long as it has the length and alphabet of a secret.
     fn start_of_suspect_tail(&self, text: &[u8]) -> usize {
         let in_alphabet = |&&byte: &&u8| self.alphabet.contains(byte);
-        let word = text.iter().rev().take(self.longest * LONGEST_SPELLING).take_while(in_alphabet).count();
+        let word = text.iter().rev().take(self.longest * MAX_SPELLING).take_while(in_alphabet).count();
         let is_suspect = |&start: &usize| {
             let tail = text.get(start..).unwrap_or_default();
             tail.first().is_some_and(|&byte| self.first.contains(byte))

@@ -13,9 +13,9 @@ use bytes::{Bytes, BytesMut};
 use super::Signer;
 
 /// A chunk's signature precedes its data, so each chunk is held whole. SDKs send 64 or 128 KiB.
-pub(super) const LARGEST_CHUNK: usize = 4 << 20;
-const LONGEST_LINE: usize = 1024;
-const LARGEST_TRAILERS: usize = 8 * 1024;
+pub(super) const MAX_CHUNK: usize = 4 << 20;
+const MAX_LINE: usize = 1024;
+const MAX_TRAILERS: usize = 8 * 1024;
 
 const CHUNK_SIGNATURE: &str = ";chunk-signature=";
 const TRAILER_SIGNATURE: &[u8] = b"x-amz-trailer-signature:";
@@ -64,8 +64,8 @@ impl ChunkSigner {
 
     /// With its line break.
     fn line_length(&self) -> Result<Option<usize>, ChunkError> {
-        match self.pending.iter().take(LONGEST_LINE).position(|&byte| byte == b'\n') {
-            None if self.pending.len() >= LONGEST_LINE => Err(ChunkError::Malformed),
+        match self.pending.iter().take(MAX_LINE).position(|&byte| byte == b'\n') {
+            None if self.pending.len() >= MAX_LINE => Err(ChunkError::Malformed),
             end => Ok(end.map(|end| end + 1)),
         }
     }
@@ -76,7 +76,7 @@ impl ChunkSigner {
             line.and_then(|line| line.split_once(CHUNK_SIGNATURE)).ok_or(ChunkError::Malformed)?;
         let size = usize::from_str_radix(digits, 16).map_err(|_| ChunkError::Malformed)?;
         let signature_start = digits.len() + CHUNK_SIGNATURE.len();
-        if size > LARGEST_CHUNK {
+        if size > MAX_CHUNK {
             return Err(ChunkError::TooLarge);
         }
         let length = if size == 0 { line_length } else { line_length + size + 2 };
@@ -102,7 +102,7 @@ impl ChunkSigner {
         } else if !line.trim_ascii().is_empty() {
             trailers.extend(line.trim_ascii().iter().chain(b"\n"));
         }
-        if trailers.len() > LARGEST_TRAILERS { Err(ChunkError::Malformed) } else { Ok(line) }
+        if trailers.len() > MAX_TRAILERS { Err(ChunkError::Malformed) } else { Ok(line) }
     }
 }
 

@@ -11,7 +11,7 @@ use http_body::Body;
 use http_body_util::{BodyExt, Limited};
 use jiff::Timestamp;
 
-use super::chunks::LARGEST_CHUNK;
+use super::chunks::MAX_CHUNK;
 use super::{ALGORITHM, AwsKeys, ChunkSigner, Scope, sha256_hex, sign};
 use crate::error::Problem;
 use crate::slot::query;
@@ -20,7 +20,7 @@ use crate::{BoxError, Outgoing};
 const PAYLOAD_HASH: &str = "x-amz-content-sha256";
 
 /// Outside S3 the signature covers the body and is sent before it, so the body is held in memory.
-const LARGEST_HELD_BODY: usize = 32 << 20;
+const MAX_HELD_BODY: usize = 32 << 20;
 
 /// What a presigned URL has in place of the `Authorization` and date headers.
 const PRESIGNING: [&str; 6] = [
@@ -77,9 +77,9 @@ impl Resigning {
             head.headers.entry(PAYLOAD_HASH).or_insert(HeaderValue::from_static("UNSIGNED-PAYLOAD"));
         }
         let Some(declared) = head.headers.get(PAYLOAD_HASH).cloned() else {
-            let reserved = reserve(at_most(LARGEST_HELD_BODY)).await.ok_or_else(no_memory)?;
-            let (mut body, mut held) = (Limited::new(body, LARGEST_HELD_BODY), Vec::new());
-            held.reserve_exact(at_most(LARGEST_HELD_BODY));
+            let reserved = reserve(at_most(MAX_HELD_BODY)).await.ok_or_else(no_memory)?;
+            let (mut body, mut held) = (Limited::new(body, MAX_HELD_BODY), Vec::new());
+            held.reserve_exact(at_most(MAX_HELD_BODY));
             while let Some(frame) = body.frame().await {
                 if let Some(data) = frame.map_err(Problem::UnsignableBody)?.data_ref() {
                     held.extend_from_slice(data);
@@ -93,7 +93,7 @@ impl Resigning {
         let signer = sign(head, keys, &self.scope, declared, &self.signed_headers, now())?;
         match declared {
             "STREAMING-AWS4-HMAC-SHA256-PAYLOAD" | "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER" => {
-                let reserved = reserve(at_most(LARGEST_CHUNK)).await.ok_or_else(no_memory)?;
+                let reserved = reserve(at_most(MAX_CHUNK)).await.ok_or_else(no_memory)?;
                 Ok(Outgoing::resigned(body, ChunkSigner::new(signer), reserved))
             }
             "UNSIGNED-PAYLOAD" | "STREAMING-UNSIGNED-PAYLOAD-TRAILER" => Ok(Outgoing::unchanged(body)),

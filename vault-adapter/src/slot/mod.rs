@@ -28,7 +28,7 @@ pub(crate) struct Claim<'a> {
 
 /// What to do with the credentials that a request arrived with.
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(crate) struct Injection {
     /// Slots that no claim fills, holding a placeholder or a foreign credential that is to be replaced.
     cleared: Vec<Slot>,
     /// Slots holding a foreign credential that the policy lets pass.
@@ -50,25 +50,26 @@ enum Content {
     Foreign,
 }
 
-impl Plan {
+impl Injection {
     pub(crate) fn new(claims: &[Claim<'_>], head: &Parts) -> Result<Self, ForeignCredential> {
-        let mut plan = Self::default();
+        let mut injection = Self::default();
         for (name, value) in &head.headers {
             if header::is_usual(name) || claims.iter().any(|claim| header::resembles(claim.inject, name)) {
-                plan.settle(claims, Slot::Header(name.clone()), |claim| header::content(claim, value))?;
+                injection
+                    .settle(claims, Slot::Header(name.clone()), |claim| header::content(claim, value))?;
             }
         }
         for (name, value) in query::parameters(&head.uri) {
             if query::is_usual(&name) || claims.iter().any(|claim| query::is_filled_by(claim.inject, &name)) {
-                plan.settle(claims, Slot::Parameter(name.into_owned()), |claim| {
+                injection.settle(claims, Slot::Parameter(name.into_owned()), |claim| {
                     query::content(claim, value)
                 })?;
             }
         }
         for claim in claims {
-            plan.settle_path(claim, head.uri.path())?;
+            injection.settle_path(claim, head.uri.path())?;
         }
-        Ok(plan)
+        Ok(injection)
     }
 
     /// A slot that a claim fills answers to that claim. Any other answers to them all, and the strictest wins.

@@ -24,7 +24,7 @@ use crate::error::Problem;
 use crate::{BoxFuture, EmbeddedStore};
 
 /// Far more than any credential needs.
-const LARGEST_VALUE: u64 = 64 * 1024;
+const MAX_VALUE: u64 = 64 * 1024;
 
 /// One value in one store.
 pub(crate) trait Store: Send + Sync {
@@ -78,13 +78,13 @@ impl Stores {
 /// Stops just past the largest value, so that [`line`] can tell.
 async fn read_bounded(reader: impl AsyncRead + Unpin) -> std::io::Result<Zeroizing<Vec<u8>>> {
     let mut bytes = Zeroizing::new(Vec::new());
-    reader.take(LARGEST_VALUE + 1).read_to_end(&mut bytes).await?;
+    reader.take(MAX_VALUE + 1).read_to_end(&mut bytes).await?;
     Ok(bytes)
 }
 
 /// The value in a file or a command's output, less one trailing newline.
 fn line(bytes: &[u8]) -> Result<SecretString, Problem> {
-    if bytes.len() as u64 > LARGEST_VALUE {
+    if bytes.len() as u64 > MAX_VALUE {
         return Err(Problem::TooLarge);
     }
     let text = str::from_utf8(bytes).map_err(|_| Problem::NotText)?;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// A chain of links that is longer counts as within reach.
-const LONGEST_LINK_CHAIN: u8 = 8;
+const MAX_LINK_CHAIN: u8 = 8;
 
 /// The directories that a cell can write, with their links resolved.
 pub(crate) struct Reach(Vec<PathBuf>);
@@ -16,7 +16,7 @@ impl Reach {
 
     /// True also if the way to `path` leads through a writable place, where the cell could redirect it.
     pub(crate) fn covers(&self, path: &Path) -> bool {
-        self.covers_within(path, LONGEST_LINK_CHAIN)
+        self.covers_within(path, MAX_LINK_CHAIN)
     }
 
     fn covers_within(&self, path: &Path, links_left: u8) -> bool {

@@ -8,7 +8,7 @@ use secrecy::SecretString;
 use super::Store;
 use crate::embedded::PASSPHRASE_VARIABLE;
 use crate::error::Problem;
-use crate::{BoxFuture, EmbeddedStore};
+use crate::{BoxFuture, EmbeddedStore, StoreError};
 
 pub(super) struct Stored<'a> {
     pub(super) embedded: &'a Arc<EmbeddedStore>,
@@ -30,5 +30,18 @@ impl Store for Stored<'_> {
 
     fn private_variables(&self) -> Vec<String> {
         vec![PASSPHRASE_VARIABLE.into()]
+    }
+}
+
+impl EmbeddedStore {
+    /// Runs `operation` where it may wait for a disk, a lock or a passphrase.
+    pub(crate) async fn off_thread<T: Send + 'static>(
+        self: &Arc<Self>,
+        operation: impl FnOnce(&Self) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, Problem> {
+        let store = Arc::clone(self);
+        Ok(tokio::task::spawn_blocking(move || operation(&store))
+            .await
+            .map_err(|_| Problem::Interrupted)??)
     }
 }

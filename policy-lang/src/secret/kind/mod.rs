@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 pub(super) use self::read::read;
 use super::{Inject, SecretSource};
 use crate::diagnostic::Mistake;
-use crate::text::listed;
+use crate::text::{listed, toml_string};
 
 /// What the value that `from` names is.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -112,6 +112,15 @@ impl OAuth2Grant {
     }
 }
 
+impl ClientAuth {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Basic => "basic",
+            Self::Body => "body",
+        }
+    }
+}
+
 impl SecretKind {
     pub(super) fn usual_inject(&self) -> Option<Inject> {
         match self {
@@ -145,7 +154,11 @@ impl SecretKind {
     pub(super) fn settings(&self) -> Vec<(&'static str, Option<String>)> {
         let source = |source: &Option<SecretSource>| source.as_ref().map(SecretSource::in_full);
         let list = |items: &[String]| (!items.is_empty()).then(|| listed(items));
-        let map = |map: &BTreeMap<String, String>| (!map.is_empty()).then(|| format!("{map:?}"));
+        let map = |map: &BTreeMap<String, String>| {
+            let pairs =
+                map.iter().map(|(key, value)| format!("{} = {}", toml_string(key), toml_string(value)));
+            (!map.is_empty()).then(|| format!("{{ {} }}", listed(pairs)))
+        };
         match self {
             Self::Token => Vec::new(),
             Self::Aws(aws) => vec![
@@ -159,7 +172,7 @@ impl SecretKind {
                 ("oauth2.client_id", Some(oauth.client_id.clone())),
                 ("oauth2.grant", Some(oauth.grant.as_str().into())),
                 ("oauth2.client_secret", source(&oauth.client_secret)),
-                ("oauth2.client_auth", Some(format!("{:?}", oauth.client_auth).to_lowercase())),
+                ("oauth2.client_auth", Some(oauth.client_auth.as_str().into())),
                 ("oauth2.scopes", list(&oauth.scopes)),
                 ("oauth2.parameters", map(&oauth.parameters)),
             ],

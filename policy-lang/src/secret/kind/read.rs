@@ -6,8 +6,8 @@ use url::{Host, Url};
 
 use super::{AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, SecretKind};
 use crate::diagnostic::Mistake;
-use crate::load::document::{Table, Value};
 use crate::secret::source;
+use crate::syntax::document::{Table, Value};
 
 type Reader = fn(&mut Table<'_>) -> Option<SecretKind>;
 

@@ -19,7 +19,7 @@ use super::action::Attempt;
 use super::journal::Journal;
 use super::{Fault, Refusal};
 
-const MOST_QUESTIONS: usize = 64;
+const MAX_QUESTIONS: usize = 64;
 /// A question that is not repeated for this long gives up its place.
 const QUESTION_LIFE: Duration = Duration::from_hours(1);
 
@@ -124,7 +124,7 @@ impl Approvals {
         topic: Arc<Topic>,
     ) -> Result<&'a Open, Refusal> {
         all.retain(Open::is_live);
-        if all.len() < MOST_QUESTIONS && !all.iter().any(|open| open.topic == topic) {
+        if all.len() < MAX_QUESTIONS && !all.iter().any(|open| open.topic == topic) {
             let shown = self.journal.ask(attempt, question)?;
             if self.on_question.as_ref().is_some_and(|notifier| notifier.try_send(shown.clone()).is_err()) {
                 tracing::debug!("the notifier has fallen behind, and only `pending` shows this question");
@@ -140,7 +140,7 @@ impl Approvals {
         }
         let Some(open) = all.iter_mut().find(|open| open.topic == topic) else {
             let limit = format!(
-                "The cell already has {MOST_QUESTIONS} questions that its owner has not answered, which is the limit."
+                "The cell already has {MAX_QUESTIONS} questions that its owner has not answered, which is the limit."
             );
             return Err(self.journal.refuse(attempt, Fault::new(Reason::LimitExceeded, limit), None));
         };

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 /// A thousand denials at once, and a thousand a second after that.
 const BURST: Duration = Duration::from_secs(1);
 const COST: Duration = Duration::from_millis(1);
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -21,7 +21,7 @@ impl Pace {
     pub(super) fn charge(&self, now: Instant) -> Duration {
         let mut paid_at = self.paid_at.lock();
         let later = paid_at.map_or(now, |at| at.max(now)) + COST;
-        paid_at.insert(later.min(now + BURST + LONGEST_WAIT)).saturating_duration_since(now + BURST)
+        paid_at.insert(later.min(now + BURST + MAX_WAIT)).saturating_duration_since(now + BURST)
     }
 
     pub(super) fn debt(&self, now: Instant) -> Duration {
@@ -39,7 +39,7 @@ mod tests {
         let waits: Vec<Duration> = (0..100_000).map(|_| pace.charge(now)).collect();
 
         assert_eq!([waits[999], waits[1000], waits[1999]], [Duration::ZERO, COST, BURST]);
-        assert_eq!(pace.debt(now), LONGEST_WAIT);
-        assert_eq!(pace.debt(now + LONGEST_WAIT), Duration::ZERO);
+        assert_eq!(pace.debt(now), MAX_WAIT);
+        assert_eq!(pace.debt(now + MAX_WAIT), Duration::ZERO);
     }
 }

@@ -6,7 +6,7 @@ use cellgate_audit::Record;
 use cellgate_policy_lang::Reason;
 
 /// A cell can invent names without end. The log has them all.
-const MOST_KINDS: usize = 1000;
+const MAX_KINDS: usize = 1000;
 
 /// One kind of refusal. Its text comes from the cell, and must be escaped for wherever it is shown.
 #[derive(Debug)]
@@ -56,7 +56,7 @@ impl Tally {
         *total += 1;
         if let Some(kind) = self.places.get(&key).and_then(|&place| kinds.get_mut(place)) {
             kind.count += 1;
-        } else if kinds.len() < MOST_KINDS {
+        } else if kinds.len() < MAX_KINDS {
             self.places.insert(key.clone(), kinds.len());
             let detail = record.detail.as_deref().unwrap_or_default().to_owned();
             kinds.push(Refused { program: key.0, host: key.1, port, reason, detail, count: 1 });

@@ -66,12 +66,12 @@ impl Origins {
             .max_header_list_size(MAX_HEAD)
             .handshake(TokioIo::new(stream))
             .await?;
-        let most_streams = Arc::new(AtomicUsize::new(connection.current_max_send_streams()));
-        let published = Arc::clone(&most_streams);
+        let max_streams = Arc::new(AtomicUsize::new(connection.current_max_send_streams()));
+        let published = Arc::clone(&max_streams);
         self.tasks.spawn(poll_fn(move |cx| {
             published.store(connection.current_max_send_streams(), Relaxed);
             Pin::new(&mut connection).poll(cx)
         }));
-        Ok(Sender::Http2 { sender, most_streams, streams: Arc::default() })
+        Ok(Sender::Http2 { sender, max_streams, streams: Arc::default() })
     }
 }

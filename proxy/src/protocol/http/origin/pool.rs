@@ -44,7 +44,7 @@ pub(super) enum Sender {
     Http1(http1::SendRequest<Paced<Rewindable>>),
     Http2 {
         sender: http2::SendRequest<Paced<Rewindable>>,
-        most_streams: Arc<AtomicUsize>,
+        max_streams: Arc<AtomicUsize>,
         /// Held by the pool and by each lease, so its count is the streams in use, plus one.
         streams: Arc<()>,
     },
@@ -52,10 +52,10 @@ pub(super) enum Sender {
 
 impl Link {
     fn share(&self) -> Option<Self> {
-        let Sender::Http2 { sender, most_streams, streams } = &self.sender else { return None };
-        let (sender, most_streams, streams) = (sender.clone(), Arc::clone(most_streams), Arc::clone(streams));
+        let Sender::Http2 { sender, max_streams, streams } = &self.sender else { return None };
+        let (sender, max_streams, streams) = (sender.clone(), Arc::clone(max_streams), Arc::clone(streams));
         Some(Self {
-            sender: Sender::Http2 { sender, most_streams, streams },
+            sender: Sender::Http2 { sender, max_streams, streams },
             address: self.address,
             verified: self.verified.clone(),
         })
@@ -73,8 +73,8 @@ impl Sender {
     fn has_room(&self) -> bool {
         match self {
             Self::Http1(sender) => sender.is_ready(),
-            Self::Http2 { sender, most_streams, streams } => {
-                !sender.is_closed() && Arc::strong_count(streams) <= most_streams.load(Relaxed)
+            Self::Http2 { sender, max_streams, streams } => {
+                !sender.is_closed() && Arc::strong_count(streams) <= max_streams.load(Relaxed)
             }
         }
     }

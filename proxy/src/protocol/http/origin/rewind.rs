@@ -14,7 +14,7 @@ use crate::checkpoint::{Checkpoint, Reservation};
 use crate::protocol::http::upload::Upload;
 
 /// Past this, the origin has been reading for too long to decline.
-const MOST_KEPT: usize = 512 * 1024;
+const MAX_KEPT: usize = 512 * 1024;
 
 pub(crate) struct Rewindable {
     /// `None` for an empty body.
@@ -53,7 +53,7 @@ impl Rewindable {
                 .size
                 .upper()
                 .and_then(|size| size.try_into().ok())
-                .map_or(MOST_KEPT, |size| MOST_KEPT.min(size));
+                .map_or(MAX_KEPT, |size| MAX_KEPT.min(size));
             let tape = &mut *tape.lock();
             tape.reserved = checkpoint.spare_memory(wanted);
             tape.room = if tape.reserved.is_some() { wanted } else { 0 };

@@ -16,7 +16,7 @@ use crate::net::refused_by_parent;
 use crate::protocol::http::paced::Paced;
 use crate::protocol::http::upload::Upload;
 
-const MOST_ATTEMPTS: usize = 4;
+const MAX_ATTEMPTS: usize = 4;
 
 struct Failure {
     cause: BoxError,
@@ -63,7 +63,7 @@ impl Origins {
                 }
                 Ok(response) => return Ok((response, lease)),
                 Err(failure) => match *failure {
-                    Failure { untouched: Some(request), .. } if attempts < MOST_ATTEMPTS => request,
+                    Failure { untouched: Some(request), .. } if attempts < MAX_ATTEMPTS => request,
                     Failure { cause, .. } => return Err(Fault::unreachable(origin, root_cause(&*cause))),
                 },
             };

@@ -22,9 +22,9 @@ use crate::protocol::http::head::{is_only_chunked, tokens};
 const GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 
 /// The largest compressed file that is held whole, so as to be passed on as it was stored.
-const LARGEST_STORED: usize = 16 << 20;
+const MAX_STORED: usize = 16 << 20;
 /// Bounds what such a file may inflate to, at 512 MiB.
-const MOST_STORED_PIECES: usize = 16 * 1024;
+const MAX_STORED_PIECES: usize = 16 * 1024;
 
 /// These describe the compressed bytes, and would be false of the decoded ones.
 const OF_THE_ENCODED_FORM: [&str; 7] = [
@@ -85,7 +85,7 @@ impl Scrubbed {
         };
         // If nobody asked for this coding, it is a file that was stored so, whose reader wants those very bytes.
         let size = body.size_hint().exact().and_then(|size| usize::try_from(size).ok());
-        let held = size.filter(|&size| size <= LARGEST_STORED && !offered.includes(coding));
+        let held = size.filter(|&size| size <= MAX_STORED && !offered.includes(coding));
         let reserved = Some(Box::pin(checkpoint.reserve_memory(coding.memory() + held.unwrap_or(0))).await?);
         let decoded = match held {
             None => Decoded::new(coding, body),
@@ -139,7 +139,7 @@ async fn read_whole(mut body: Incoming, size: usize) -> hyper::Result<Bytes> {
 /// Whether neither the bytes nor what they decode to hold a secret. In any doubt, no.
 async fn is_clean(scrubber: &Arc<Scrubber>, coding: Coding, stored: &Bytes) -> bool {
     let (mut decoded, mut stream) = (Decoded::new(coding, Full::new(stored.clone())), scrubber.stream());
-    for _ in 0..MOST_STORED_PIECES {
+    for _ in 0..MAX_STORED_PIECES {
         match decoded.frame().await.map(|frame| frame.map(Frame::into_data)) {
             Some(Ok(Ok(piece))) => drop(stream.push(piece)),
             Some(_) => return false,

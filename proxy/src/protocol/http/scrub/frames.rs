@@ -11,9 +11,9 @@ use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::OpCode;
 
 /// RFC 6455, section 5.5.
-const LONGEST_CONTROL_PAYLOAD: u64 = 125;
+const MAX_CONTROL_PAYLOAD: u64 = 125;
 /// Far more than the fragments of any secret. Without a bound, empty frames could queue for ever.
-const MOST_WAITING: usize = 1 << 16;
+const MAX_WAITING: usize = 1 << 16;
 
 pub(crate) struct Frames {
     scrubber: Arc<Scrubber>,
@@ -52,7 +52,7 @@ impl Frames {
         let mut out = BytesMut::with_capacity(self.unparsed.len());
         while if self.current.is_some() { self.read_payload(&mut out) } else { self.read_header()? } {}
         self.release(Bytes::new(), &mut out);
-        if self.waiting.len() > MOST_WAITING {
+        if self.waiting.len() > MAX_WAITING {
             return Err(io::Error::other("too many frames inside what may be a secret"));
         }
         Ok(out.freeze())
@@ -70,7 +70,7 @@ impl Frames {
             || header.rsv1
             || header.rsv2
             || header.rsv3
-            || (is_control && length > LONGEST_CONTROL_PAYLOAD)
+            || (is_control && length > MAX_CONTROL_PAYLOAD)
         {
             return Err(io::Error::other("a masked, compressed or oversized frame cannot be scanned"));
         }

@@ -1,10 +1,23 @@
 //! What a question is about: a connection, or a request on one.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use crate::diagnostic::Mistake;
-use crate::load::words;
-use crate::{Host, Origin, Request, printable};
+use crate::source::Location;
+use crate::syntax::words;
+use crate::{Host, Origin, Reason, printable};
+
+/// What rules can see of an HTTP request.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    /// The method, as sent.
+    pub method: &'a str,
+    /// The path, as sent, without the query. May be `*`.
+    pub path: &'a str,
+    /// Whether it would travel to the origin inside TLS.
+    pub encrypted: bool,
+}
 
 /// A host and port, and perhaps an HTTP request to it.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -18,6 +31,21 @@ struct Http {
     path: String,
     method: String,
     encrypted: bool,
+}
+
+/// One `[[test]]`: a target, and what its author expects.
+#[derive(Debug)]
+pub(crate) struct TestCase {
+    pub(crate) name: Option<String>,
+    pub(crate) place: Location,
+    pub(crate) program: String,
+    pub(crate) launched_by: Vec<String>,
+    pub(crate) target: Target,
+    pub(crate) resolves_to: Option<IpAddr>,
+    pub(crate) decision: &'static str,
+    pub(crate) reason: Option<Reason>,
+    pub(crate) rule: Option<String>,
+    pub(crate) secrets: Option<Vec<String>>,
 }
 
 /// Text that is neither a URL nor `HOST:PORT`.

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::Secret;
 use crate::pattern::HostPattern;
 use crate::rule::wildcard_opens;
-use crate::{Host, Policy};
+use crate::{Host, Policy, Secret};
 
 /// The hosts that a secret is bound to, for any program and port.
 #[derive(Clone, Debug, Default)]

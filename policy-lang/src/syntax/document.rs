@@ -9,7 +9,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::diagnostic::{Diagnostic, Mistake};
-use crate::source::Place;
+use crate::source::Location;
 use crate::text::{closest, listed};
 use crate::{Diagnostics, Source};
 
@@ -23,7 +23,7 @@ pub(crate) struct Table<'a> {
     entries: &'a DeTable<'a>,
     known: Vec<&'static str>,
     missing: Vec<(&'static str, Mistake)>,
-    place: Place,
+    place: Location,
     source: &'a Arc<Source>,
     report: &'a Report,
 }
@@ -56,7 +56,7 @@ pub(crate) fn parse<'a>(source: &'a Arc<Source>, report: &Report) -> Option<DeTa
     let (root, errors) = DeTable::parse_recoverable(source.text());
     let mut reported_line = None;
     for error in &errors {
-        let place = Place { source: source.clone(), span: error.span().unwrap_or_default() };
+        let place = Location { source: source.clone(), span: error.span().unwrap_or_default() };
         if reported_line.replace(place.line()) != Some(place.line()) {
             let (line, _) = place.excerpt();
             let found = Mistake::new(error.message(), syntax_fix(line)).error_at(&place);
@@ -88,13 +88,13 @@ impl<'a> Table<'a> {
             entries,
             known: Vec::new(),
             missing: Vec::new(),
-            place: Place { source: source.clone(), span: 0..0 },
+            place: Location { source: source.clone(), span: 0..0 },
             source,
             report,
         }
     }
 
-    pub(crate) fn place(&self) -> &Place {
+    pub(crate) fn place(&self) -> &Location {
         &self.place
     }
 
@@ -120,7 +120,7 @@ impl<'a> Table<'a> {
         if let Some((written, _)) = self.entries.get_key_value(key) {
             self.known.push(key);
             self.report
-                .push(mistake().error_at(&Place { source: self.source.clone(), span: written.span() }));
+                .push(mistake().error_at(&Location { source: self.source.clone(), span: written.span() }));
         }
     }
 
@@ -140,7 +140,7 @@ impl<'a> Table<'a> {
                 Some(known) => format!("did you mean `{known}`?"),
                 None => format!("the keys here are {}", listed(&self.known)),
             };
-            let place = Place { source: self.source.clone(), span: key.span() };
+            let place = Location { source: self.source.clone(), span: key.span() };
             let found = Mistake::new(format!("unknown key `{}`", key.get_ref()), fix).error_at(&place);
             self.report.push(if may_hold_credential(key.get_ref()) { found.unquoted() } else { found });
             is_clean = false;
@@ -157,8 +157,8 @@ impl<'a> Table<'a> {
 }
 
 impl<'a> Value<'a> {
-    pub(crate) fn place(self) -> Place {
-        Place { source: self.source.clone(), span: self.node.span() }
+    pub(crate) fn place(self) -> Location {
+        Location { source: self.source.clone(), span: self.node.span() }
     }
 
     /// The directory of the file that this value is in.

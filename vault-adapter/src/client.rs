@@ -1,0 +1,73 @@
+//! Requests to secret stores and token endpoints, and their answers.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ACCEPT, CONTENT_TYPE, HOST};
+use http::{HeaderValue, Method, Request, StatusCode, Uri};
+use http_body_util::{BodyExt, Limited};
+use serde::de::DeserializeOwned;
+
+use crate::error::Problem;
+use crate::owner::{OwnerClient, OwnerDialler, Tls, with_causes};
+
+const TIME_LIMIT: Duration = Duration::from_secs(10);
+const MAX_REPLY: usize = 1 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Client {
+    pub(crate) dialler: OwnerDialler,
+    pub(crate) tls: Tls,
+}
+
+pub(crate) struct Reply {
+    pub(crate) status: StatusCode,
+    server: String,
+    body: Bytes,
+}
+
+/// A request to `url` that asks for JSON.
+pub(crate) fn request(method: Method, url: &str) -> Result<Request<Bytes>, Problem> {
+    let uri = Uri::try_from(url).map_err(|_| Problem::BadUrl)?;
+    let host = uri.authority().map(|authority| authority.as_str()).filter(|host| !host.contains('@'));
+    let host = host.filter(|_| matches!(uri.scheme_str(), Some("http" | "https"))).ok_or(Problem::BadUrl)?;
+    let builder = Request::builder().header(HOST, host).header(ACCEPT, "application/json");
+    builder.method(method).uri(uri).body(Bytes::new()).map_err(|_| Problem::BadUrl)
+}
+
+pub(crate) fn post(url: &str, content_type: &'static str, body: String) -> Result<Request<Bytes>, Problem> {
+    let mut request = request(Method::POST, url)?.map(|_| body.into());
+    request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    Ok(request)
+}
+
+impl Client {
+    pub(crate) async fn send(&self, request: Request<Bytes>) -> Result<Reply, Problem> {
+        let server = request.uri().authority().map_or(String::new(), ToString::to_string);
+        let exchange = async {
+            let client = OwnerClient::for_stores(self.dialler.clone(), self.tls.clone());
+            let (head, body) = client.send(request).await?.into_parts();
+            let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|error| with_causes(&*error))?;
+            Ok((head.status, body.to_bytes()))
+        };
+        let exchanged = tokio::time::timeout(TIME_LIMIT, exchange).await;
+        match exchanged.unwrap_or_else(|_| Err("no answer within 10 seconds".to_owned())) {
+            Ok((status, body)) => Ok(Reply { status, server, body }),
+            Err(cause) => Err(Problem::Unreachable { server, cause }),
+        }
+    }
+}
+
+impl Reply {
+    /// A parser's own message could quote the body, so it is dropped.
+    pub(crate) fn json<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+        serde_json::from_slice(&self.body)
+            .map_err(|_| Problem::UnexpectedReply { server: self.server.clone() })
+    }
+
+    /// `advice` is chosen by the caller. Nothing that the server wrote is repeated, as it may echo a credential.
+    pub(crate) fn refusal(&self, advice: &'static str) -> Problem {
+        let advice = if self.status.is_server_error() { "check that the server is healthy" } else { advice };
+        Problem::Refused { server: self.server.clone(), status: self.status, advice }
+    }
+}
