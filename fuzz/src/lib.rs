@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use cellgate_policy_lang::Policy;
-use cellgate_vault_adapter::{Scrubber, Surroundings, Vault};
+use cellgate_vault_adapter::{Injector, Scrubber, Surroundings, Vault};
 use tokio::runtime::{Builder, Runtime};
 
 pub const KEY: &str = "sk-fuzz-7f3a9c1e/real+key";
@@ -21,7 +21,7 @@ pub const SLOTS: [(&str, &str); 5] = [
 pub static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_current_thread().enable_all().build().unwrap());
 
-pub static OWNER: LazyLock<(Arc<Policy>, Vault)> = LazyLock::new(|| {
+pub static OWNER: LazyLock<(Arc<Policy>, Injector)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("key"), KEY).unwrap();
     let tables = SLOTS.iter().enumerate().map(|(number, (host, slot))| {
@@ -36,12 +36,12 @@ pub static OWNER: LazyLock<(Arc<Policy>, Vault)> = LazyLock::new(|| {
         cell_writable: Vec::new(),
         tls: Arc::new(|| unreachable!("no store is on the network")),
     };
-    let vault = RUNTIME.block_on(Vault::open(Arc::clone(&policy), surroundings)).unwrap();
-    (policy, vault)
+    let injector = RUNTIME.block_on(Vault::open(Arc::clone(&policy), surroundings)).unwrap();
+    (policy, injector)
 });
 
 pub fn scrubber() -> Arc<Scrubber> {
-    OWNER.1.scrubber(&"api.test".parse().unwrap()).unwrap()
+    OWNER.1.vault().scrubber(&"api.test".parse().unwrap()).unwrap()
 }
 
 /// The rest of the input, whole and in pieces whose size its first byte gives.

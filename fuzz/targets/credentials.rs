@@ -3,11 +3,11 @@
 #![no_main]
 
 use cellgate_fuzz::{OWNER, RUNTIME, SLOTS};
-use cellgate_policy_lang::{Caller, Origin, Request};
+use cellgate_policy_lang::{Action, Caller, Decision, Origin, Request};
 use http_body_util::{BodyExt, Full};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (policy, vault) = &*OWNER;
+    let (policy, injector) = &*OWNER;
     for ((host, _), secret) in SLOTS.iter().zip(policy.secrets()) {
         let text = String::from_utf8_lossy(input).replace("PLACEHOLDER", secret.placeholder());
         let Some(request) = cellgate_fuzz::request(format!("PUT /{text}").as_bytes()) else { return };
@@ -15,12 +15,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         head.headers.insert("host", host.parse().unwrap());
         let origin = Origin { host: host.parse().unwrap(), port: 443 };
         let line = Request { method: "PUT", path: head.uri.path(), encrypted: true };
-        let Ok(permit) = policy.authorize_request(&Caller::Unknown, &origin, &line) else { continue };
-        if vault.screen(&permit, &head).is_err() {
+        let Decision::Allow(permit) = policy.decide(&Caller::Unknown, &origin, Action::Request(line)) else { continue };
+        if injector.vault().screen(permit.terms(), &head).is_err() {
             continue;
         }
         RUNTIME.block_on(async {
-            match vault.inject(&permit, http::Request::from_parts(head, Full::new(body))).await {
+            let request = http::Request::from_parts(head, Full::new(body));
+            match injector.inject(permit.terms(), request, async |_| Some(())).await {
                 Ok(sent) => {
                     assert_eq!(sent.headers()["host"], *host);
                     drop(sent.into_body().collect().await);

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../proxy/src/scrub/envelopes.rs"]
+#[path = "../../proxy/src/protocol/http/scrub/envelopes.rs"]
 mod envelopes;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

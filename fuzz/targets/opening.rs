@@ -2,9 +2,9 @@
 
 #![no_main]
 
-#[path = "../../proxy/src/fault.rs"]
-mod fault;
-#[path = "../../proxy/src/opening.rs"]
+#[path = "../../proxy/src/checkpoint/fault.rs"]
+mod checkpoint;
+#[path = "../../proxy/src/net/opening.rs"]
 mod opening;
 
 use bytes::BytesMut;

@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use cellgate_policy_lang::{Caller, Host, Origin, Policy, Request, Selector, Target};
+use cellgate_policy_lang::{Action, Caller, Decision, Host, Origin, Policy, Request, Selector, Target};
 
 static POLICY: LazyLock<Policy> = LazyLock::new(|| {
     let rules = "allow = { programs = '*', hosts = ['*-a.test', '**.b.test'], paths = ['/v1/**', '/*/x*y'] }
@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let origin = Origin { host: host.unwrap_or("a.b.test".parse().unwrap()), port: 443 };
     let allows = |path: &str| {
         let request = Request { method: "GET", path, encrypted: true };
-        POLICY.authorize_request(&Caller::Unknown, &origin, &request).is_ok()
+        matches!(POLICY.decide(&Caller::Unknown, &origin, Action::Request(request)), Decision::Allow(_))
     };
     allows(text);
     assert!(!allows(&format!("/v1/files/{text}")));

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../proxy/src/scrub/frames.rs"]
+#[path = "../../proxy/src/protocol/http/scrub/frames.rs"]
 mod frames;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -13,6 +13,7 @@ mod cell_limits;
 mod cell_programs;
 mod cell_streams;
 mod cell_terminal;
+mod checkpoint;
 mod credentials;
 mod doctor;
 mod faults;
@@ -54,6 +55,7 @@ fn main() -> std::process::ExitCode {
         cell_programs::tests(),
         cell_streams::tests(),
         cell_terminal::tests(),
+        checkpoint::tests(),
         credentials::tests(),
         doctor::tests(),
         faults::tests(),

@@ -98,7 +98,39 @@ async fn a_wrong_password_is_named_and_the_right_one_never_reaches_the_cell(lab:
     );
 }
 
+async fn this_machines_own_public_address_needs_addresses(mut lab: Lab) {
+    lab.owner = cellgate_lab::Owner::Root;
+    let mut add = lab.command("sh");
+    add.args(["-ec", "ip address add 11.0.0.1/32 dev lo; ip address add 2600::1/128 dev lo"]);
+    Finished::of(&mut add).ok();
+    lab.owner = cellgate_lab::Owner::Nobody;
+    lab.write("etc/hosts", "11.0.0.1 four.test\n2600::1 six.test\n11.0.0.2 far.test\n");
+    let origin = lab.https(443).await;
+    let rule = "[[allow]]\nprograms = ['client']\nhosts = ['*.test']\n";
+
+    for (addresses, own) in [("", "403 private_address"), ("addresses = ['11.0.0.1', '2600::1']", "200")] {
+        let (cell, before) = (lab.start(&format!("{rule}{addresses}")), origin.connections());
+        for (host, verdict) in [("four", own), ("six", own), ("far", "502 upstream_unreachable")] {
+            assert_eq!(cell.fetch(&format!("GET https://{host}.test/")).await.verdict(), verdict, "{host}");
+        }
+        assert_eq!(origin.connections() - before, if own == "200" { 2 } else { 0 });
+        cell.finish();
+    }
+}
+
+async fn logs_are_shipped_through_it(lab: Lab) {
+    let collector = lab.https(443).await;
+    let _squid = squid(&lab).await;
+
+    curl(&lab, "[log]\notlp = 'https://missing.test'\n", PASSWORD, "https://denied.test/");
+
+    assert!(collector.lines().contains(&"POST /v1/logs".to_owned()), "{:?}", collector.lines());
+    assert!(lab.names_asked().iter().all(|name| name != "missing.test"), "{:?}", lab.names_asked());
+}
+
 cellgate_lab::tests![
+    this_machines_own_public_address_needs_addresses,
+    logs_are_shipped_through_it,
     outside_hosts_go_through_it_by_name_and_listed_ones_go_direct,
     a_wrong_password_is_named_and_the_right_one_never_reaches_the_cell,
 ];

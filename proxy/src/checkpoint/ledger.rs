@@ -191,3 +191,43 @@ fn replace(file: &Path, text: &str) -> io::Result<()> {
     draft.persist(file)?;
     File::open(folder)?.sync_all()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/samples/format-1/cell.spent");
+
+    /// What is spent under each rule, in the order of their names.
+    fn spent_under(ledger: &Arc<Ledger>, rules: &[&str]) -> Vec<u64> {
+        let rules =
+            rules.iter().map(|keys| format!("[[allow]]\nprograms = '*'\nupload_limit = 1000\n{keys}\n"));
+        let policy = Policy::parse("p.toml".as_ref(), &rules.collect::<String>()).unwrap();
+        let allowances: std::collections::BTreeMap<_, _> = ledger.adopt(&policy).into_iter().collect();
+        allowances.values().map(|allowance| allowance.meter.spent.load(Relaxed)).collect()
+    }
+
+    #[test]
+    fn format_1_opens_and_no_edit_of_a_rule_refills_it() {
+        let ledger = Arc::new(Ledger::open(SAMPLE.into()).unwrap());
+        for (rules, spent) in [
+            (&["hosts = 'api.test'"][..], &[900][..]),
+            (&["name = 'a'\nhosts = 'api.test'", "name = 'b'\nhosts = 'other.test'"], &[900, 0]),
+            (&["name = 'a'\nhosts = ['one.test', 'two.test']"], &[900]),
+            (&["name = 'a'\nhosts = 'one.test'", "name = 'c'\nhosts = 'two.test'"], &[900, 900]),
+            (&[], &[]),
+            (&["hosts = 'one.test'\nmethods = 'GET'"], &[900]),
+        ] {
+            assert_eq!(spent_under(&ledger, rules), spent, "{rules:?}");
+        }
+    }
+
+    #[test]
+    fn a_damaged_or_newer_file_is_an_error() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for text in ["", "{\"v\": 1}", "{\"v\": 2, \"uploads\": []}"] {
+            fs::write(&file, text).unwrap();
+            assert!(Ledger::open(file.path().into()).is_err(), "{text}");
+        }
+    }
+}
