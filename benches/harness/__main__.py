@@ -10,12 +10,14 @@ import fleet
 import growth
 import latency
 import memory
+import project
 import soak
 import startup
 from lab import Lab
 
 PARTS = {
     "startup": startup.report,
+    "project": project.report,
     "cost": cost.report,
     "latency": latency.report,
     "memory": memory.report,
