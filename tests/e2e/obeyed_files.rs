@@ -132,6 +132,15 @@ async fn the_owners_edits_during_a_run_stay_and_reach_the_cell(mut lab: Lab) {
     }
 }
 
+async fn a_cell_cannot_make_the_owners_files_pass_for_its_own(mut lab: Lab) {
+    lab.write("work/.claude/settings.json", "owner\n");
+    for owner in OWNERS {
+        lab.owner = owner;
+        assert_eq!(lab.run("", &["sh", "-ec", "top=$PWD; chmod 0 .; sleep 0.5; chmod 755 $top"]).stderr, "");
+        assert_eq!(content(&lab, ".claude/settings.json").unwrap(), "owner\n");
+    }
+}
+
 async fn they_are_put_back_when_cellgate_is_killed(mut lab: Lab) {
     lab.write("work/sub/.mcp.json", "owner\n");
     for owner in OWNERS {
@@ -144,7 +153,6 @@ async fn they_are_put_back_when_cellgate_is_killed(mut lab: Lab) {
             [".mcp.json", "sub/.mcp.json"].map(|path| content(&lab, path)),
             [None, Some("owner\n".into())]
         );
-        fs::remove_file(lab.path("work/agent.socket")).unwrap_or_default();
     }
 }
 
@@ -168,6 +176,7 @@ cellgate_lab::tests![
     ordinary_work_around_them_is_left_alone,
     write_can_name_one,
     the_owners_edits_during_a_run_stay_and_reach_the_cell,
+    a_cell_cannot_make_the_owners_files_pass_for_its_own,
     they_are_put_back_when_cellgate_is_killed,
     a_second_cell_does_not_take_the_firsts_version_for_the_owners,
 ];

@@ -110,7 +110,16 @@ async fn tools_in_a_virtual_environment_and_node_modules_work_until_they_change(
     assert_eq!(api.seen().len(), 2);
 }
 
+async fn a_set_id_file_that_roots_cell_maps_and_changes_loses_the_bit(mut lab: Lab) {
+    lab.owner = Owner::Root;
+    outside(&lab, "cp /bin/true changed; cp /bin/true read; chmod 4755 changed read");
+    let program = "import mmap; file = open('changed', 'r+b'); mmap.mmap(file.fileno(), 0)[64] ^= 1; open('read', 'rb').read()";
+    lab.run("", &["python3", "-c", program]).ok();
+    assert_eq!(outside(&lab, "stat -c %a changed read"), "755\n4755\n");
+}
+
 cellgate_lab::tests![
+    a_set_id_file_that_roots_cell_maps_and_changes_loses_the_bit,
     the_four_checks_pass_and_the_log_is_out_of_reach,
     a_program_in_memory_starts_only_without_exec,
     exec_covers_a_tools_helpers,

@@ -139,6 +139,17 @@ async fn git_never_stores_a_masked_file(lab: Lab) {
     });
 }
 
+async fn git_never_stores_a_file_that_is_masked_during_the_run(lab: Lab) {
+    each_owner(lab, "", |lab| {
+        outside(lab, "echo KEY= > .env.dev; git add -A; git commit -qm a");
+        let cell = lab.start(&allow("hosts = ['api.test']\nsecret = 'key'"));
+        outside(lab, "echo KEY=$LAB_KEY | tee .env > .env.dev");
+        let seen = cell.sh("cat .env .env.dev; touch new; git add -A; git diff --cached --name-only");
+        assert_eq!(seen, "KEY=cellgate-placeholder-key\nKEY=cellgate-placeholder-key\nnew\n");
+        cell.finish().ok();
+    });
+}
+
 async fn a_tracked_secret_stops_the_start(lab: Lab) {
     let policy = allow("hosts = ['api.test']\nsecret = 'key'");
     each_owner(lab, "", |lab| {
@@ -331,6 +342,7 @@ cellgate_lab::tests![
     a_commit_is_never_silently_unsigned,
     a_login_in_gits_settings_is_unreadable_and_git_works,
     git_never_stores_a_masked_file,
+    git_never_stores_a_file_that_is_masked_during_the_run,
     a_tracked_secret_stops_the_start,
     git_commits_and_its_hooks_and_settings_stay_the_owners,
     no_repository_is_left_anything_to_run,

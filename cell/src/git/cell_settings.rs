@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use bstr::{ByteSlice, ByteVec};
+use bstr::ByteSlice;
 
 use super::config::{SettingsFile, in_own_folder};
 use super::{OwnerSettings, Setting, to_text};
@@ -29,17 +29,15 @@ exit 1
 const CLEAN_FILTER: &str = "git cat-file blob :%f 2>/dev/null || \
     { echo cellgate: %f is masked in this cell, and cannot be committed from it >&2; exit 1; }";
 
-/// A file that the cell sees masked, or cannot read.
-pub(crate) struct MaskedFile {
-    /// From the top of its work tree or, outside any, of its shared folder.
-    pub(crate) relative: PathBuf,
-    pub(crate) is_tracked: bool,
-    pub(crate) is_in_repository: bool,
-}
+/// A file that the cell sees masked or cannot read, by its path from the top of its work tree.
+pub(crate) struct MaskedFile(pub(crate) PathBuf);
 
 impl MaskedFile {
-    /// The line for an attributes file. Of several such files, `info/attributes` has the last word.
-    pub(crate) fn attribute(&self) -> Vec<u8> {
+    pub(crate) fn ignore_line(&self) -> Vec<u8> {
+        [b"\n", &*self.pattern(), b"\n"].concat()
+    }
+
+    pub(crate) fn attribute_line(&self) -> Vec<u8> {
         let quoted = self.pattern().replace("\\", "\\\\").replace("\"", "\\\"");
         [b"\n\"", &*quoted, b"\" filter=cellgate\n"].concat()
     }
@@ -50,17 +48,17 @@ impl MaskedFile {
             b'\\' | b'*' | b'?' | b'[' | b' ' => vec![b'\\', byte],
             _ => vec![byte],
         };
-        [b'/'].into_iter().chain(self.relative.as_os_str().as_bytes().iter().flat_map(escaped)).collect()
+        [b'/'].into_iter().chain(self.0.as_os_str().as_bytes().iter().flat_map(escaped)).collect()
     }
 }
 
 pub(crate) struct CellSettings<'a> {
     masker: &'a Masker,
-    /// Added to every ignore file, and to every attributes file.
-    ignored: Vec<u8>,
-    attributes: Vec<u8>,
     /// Read-only, under [`FOLDER`].
     pub(crate) files: Vec<(PathBuf, Vec<u8>)>,
+    /// Those among them that are ignore files, and attributes files.
+    pub(crate) ignore_files: Vec<PathBuf>,
+    pub(crate) attribute_files: Vec<PathBuf>,
     /// For `~/.gitconfig`, where programs other than git look too.
     pub(crate) text: Vec<u8>,
 }
@@ -69,29 +67,21 @@ impl<'a> CellSettings<'a> {
     /// It holds [`Self::text`], and takes the place of the system's file, which may name a helper.
     pub(crate) const SYSTEM_FILE: &'static str = "/run/cellgate/git/config";
 
-    pub(crate) fn new(owner: &OwnerSettings, masked: &[MaskedFile], masker: &'a Masker) -> Self {
-        let untracked = masked.iter().filter(|file| !file.is_tracked);
-        let loose = masked.iter().filter(|file| !file.is_in_repository);
-        let mut cell = Self {
-            masker,
-            ignored: untracked.flat_map(|file| [b"\n", &*file.pattern(), b"\n"].concat()).collect(),
-            attributes: loose.flat_map(MaskedFile::attribute).collect(),
-            files: Vec::new(),
-            text: Vec::new(),
-        };
+    pub(crate) fn new(owner: &OwnerSettings, masker: &'a Masker, masks_tracked_files: bool) -> Self {
+        let (files, ignore_files, attribute_files, text) = Default::default();
+        let mut cell = Self { masker, files, ignore_files, attribute_files, text };
         let mut settings = Vec::new();
         for (name, default) in [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")] {
             let path = in_own_folder(default).unwrap_or_default();
             let setting = Setting::new(name, Some(path.as_os_str().as_bytes()));
-            settings
-                .extend(setting.and_then(|it| cell.with_copy(&it)).filter(|_| cell.has_content_in_last()));
+            settings.extend(setting.and_then(|it| cell.with_copy(&it)));
         }
         for top in owner.files.iter().filter(|file| owner.tops.contains(&file.path)) {
             settings.extend(cell.translate(top, &owner.files, 0));
         }
         let from_variables = SettingsFile { path: "/".into(), settings: owner.from_variables.clone() };
         settings.extend(cell.translate(&from_variables, &owner.files, 0));
-        settings.extend(cell.guards(masked));
+        settings.extend(for_masked_files(masks_tracked_files));
         cell.text = to_text(&settings);
         cell.files.push((Self::SYSTEM_FILE.into(), cell.text.clone()));
         cell
@@ -175,17 +165,14 @@ impl<'a> CellSettings<'a> {
         if path.is_relative() && !setting.text().is_empty() {
             return Some(setting.clone());
         }
-        let mut content = path.is_file().then(|| fs::read(&path).ok()).flatten().unwrap_or_default();
+        let content = path.is_file().then(|| fs::read(&path).ok()).flatten().unwrap_or_default();
+        let copied = self.naming(setting, self.masker.declared(&content).unwrap_or(content));
         match setting.key.as_str() {
-            "excludesfile" => content.push_str(&self.ignored),
-            "attributesfile" => content.push_str(&self.attributes),
+            "excludesfile" => self.ignore_files.push(copied.path()),
+            "attributesfile" => self.attribute_files.push(copied.path()),
             _ => {}
         }
-        Some(self.naming(setting, self.masker.declared(&content).unwrap_or(content)))
-    }
-
-    fn has_content_in_last(&self) -> bool {
-        self.files.last().is_some_and(|(_, content)| !content.is_empty())
+        Some(copied)
     }
 
     fn naming(&mut self, setting: &Setting, content: Vec<u8>) -> Setting {
@@ -193,19 +180,18 @@ impl<'a> CellSettings<'a> {
         self.files.push((path.clone().into(), content));
         Setting { value: Some(path.into()), ..setting.clone() }
     }
+}
 
-    fn guards(&self, masked: &[MaskedFile]) -> impl Iterator<Item = Setting> + use<> {
-        let filter = [
-            ("filter.cellgate.clean", CLEAN_FILTER),
-            ("filter.cellgate.smudge", "cat"),
-            ("filter.cellgate.required", "true"),
-        ];
-        // A masked copy has its original's size and time, and another inode.
-        let stat = [("core.checkstat", "minimal"), ("core.trustctime", "false")];
-        let filter = (!masked.is_empty()).then_some(filter).into_iter().flatten();
-        let stat = masked.iter().any(|file| file.is_tracked).then_some(stat).into_iter().flatten();
-        filter.chain(stat).filter_map(|(name, value)| Setting::new(name, Some(value.as_bytes())))
-    }
+fn for_masked_files(are_any_tracked: bool) -> impl Iterator<Item = Setting> {
+    let filter = [
+        ("filter.cellgate.clean", CLEAN_FILTER),
+        ("filter.cellgate.smudge", "cat"),
+        ("filter.cellgate.required", "true"),
+    ];
+    // A masked copy has its original's size and time, and another inode.
+    let stat = [("core.checkstat", "minimal"), ("core.trustctime", "false")];
+    let all = filter.into_iter().chain(stat.into_iter().filter(move |_| are_any_tracked));
+    all.filter_map(|(name, value)| Setting::new(name, Some(value.as_bytes())))
 }
 
 /// A `gitdir:` condition can start from the home or from its own file, and both lie elsewhere in a cell.

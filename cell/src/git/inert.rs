@@ -29,7 +29,7 @@ pub(crate) fn is_inert(setting: &Setting) -> bool {
             | "commitgraph"
             | "abbrev",
         )
-        | ("user" | "author" | "committer", "name" | "email")
+        | ("user" | "author" | "committer", "name" | "email" | "signingkey")
         | ("extensions", "objectformat" | "worktreeconfig" | "partialclone" | "relativeworktrees")
         | (
             "remote",
@@ -44,6 +44,9 @@ pub(crate) fn is_inert(setting: &Setting) -> bool {
         | ("commit" | "tag", "gpgsign")
         | ("index", "sparse" | "version")
         | ("gc" | "maintenance", "auto")
+        | ("maintenance", "strategy")
+        | ("rebase", "autostash" | "autosquash" | "updaterefs")
+        | ("rerere", "enabled")
         | ("advice" | "color", _) => true,
         ("extensions", "refstorage") => matches!(value, b"files" | b"reftable"),
         // `x::` starts the program `git-remote-x`, and `ext::` any.

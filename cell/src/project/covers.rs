@@ -18,7 +18,10 @@ use super::copies::Copy;
 use super::credentials::Credentials;
 use super::journal::Journal;
 use super::survey::Scope;
+use super::unstageable::{Unstageable, masked_file};
+use super::version::Version;
 use crate::channel::Channel;
+use crate::git::Repository;
 use crate::masking::Format;
 use crate::raw_path::RawPath;
 use crate::view::{Cover, CoverState, Guard, Guards, Layout, Substitute};
@@ -45,6 +48,7 @@ pub(super) struct Covers {
     copies: Vec<Copy>,
     copies_folder: PathBuf,
     credentials: Credentials,
+    unstageable: Unstageable,
     scope: Scope,
     layout: Layout,
     missing: BTreeSet<RawPath>,
@@ -75,7 +79,7 @@ impl Covers {
     pub(super) fn new(
         journal: &Journal,
         copies_folder: PathBuf,
-        credentials: Credentials,
+        (credentials, unstageable): (Credentials, Unstageable),
         layout: &Layout,
         guards: &Guards,
         mounter: Channel,
@@ -92,6 +96,7 @@ impl Covers {
             mounter,
             copies_folder,
             credentials,
+            unstageable,
             covers,
             names,
             missing,
@@ -131,6 +136,8 @@ impl Covers {
         let mut missing = BTreeSet::new();
         for (cover, state) in covers.iter().zip(self.mount(&covers)) {
             match state {
+                // A folder that the cell has closed hides the file from pid 1 too, and no more than that.
+                CoverState::Missing if Version::of(&cover.host).is_some() || cover.host.is_dir() => {}
                 CoverState::Missing => _ = missing.insert(cover.host.clone()),
                 CoverState::Mounted if cover.host.is_dir() => self.lapsed.push((cover.host.clone(), false)),
                 CoverState::Mounted | CoverState::Held => {}
@@ -166,7 +173,11 @@ impl Covers {
         }
         let name = self.copies.len().to_string();
         let mask = |path: &Path, text: &[u8]| self.credentials.mask(&self.scope, path, text);
-        let Ok(copy) = Copy::make(path, self.copies_folder.join(&name), &mask) else {
+        let file = masked_file(path, Repository::around(path).as_ref(), &self.scope);
+        let kept_from_git =
+            file.iter().try_for_each(|it| self.unstageable.ignore(it).and(self.unstageable.filter(it)));
+        let Ok(copy) = kept_from_git.and_then(|()| Copy::make(path, self.copies_folder.join(&name), &mask))
+        else {
             return self.hide(path);
         };
         self.copies.push(copy);

@@ -1,4 +1,4 @@
-//! Decides which shared files the cell sees masked, and keeps git from storing the masks.
+//! Decides which shared files the cell sees masked.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::survey::Scope;
 use super::version::MAX_FILE_BYTES;
 use crate::error::{At, CellError, During, Step};
-use crate::git::{Git, MaskedFile, Repository};
+use crate::git::{Git, Repository};
 use crate::masking::{Format, Masker};
 use crate::tree;
 
@@ -139,20 +139,4 @@ impl Credentials {
         }
         Ok(())
     }
-}
-
-/// How git is to treat `path`, which lies in `repository` or else in the shared folder `top`.
-pub(super) fn masked_file(
-    path: &Path,
-    repository: Option<&Repository>,
-    top: &Path,
-    is_tracked: bool,
-) -> Option<MaskedFile> {
-    let relative = path.strip_prefix(repository.map_or(top, |it| &it.work_tree)).ok()?;
-    let is_gits_own = relative.iter().any(|name| name == ".git") || relative.as_os_str().is_empty();
-    (!is_gits_own).then(|| MaskedFile {
-        relative: relative.to_owned(),
-        is_tracked,
-        is_in_repository: repository.is_some(),
-    })
 }

@@ -26,6 +26,7 @@ mod outcome;
 mod plan;
 mod survey;
 mod sweep;
+mod unstageable;
 mod version;
 
 use std::io;
@@ -69,12 +70,12 @@ pub(crate) struct Ties<'a> {
 
 impl Project {
     pub(crate) fn start(plan: Plan, ties: Ties<'_>) -> io::Result<Self> {
-        let Plan { journal, folder, credentials, watch, .. } = plan;
+        let Plan { journal, folder, credentials, unstageable, watch, .. } = plan;
         journal.save(&folder.path)?;
         let covers = Covers::new(
             &journal,
             folder.copies(),
-            credentials,
+            (credentials, unstageable),
             ties.layout,
             ties.guards,
             ties.mounter,

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::FileType;
 
 use super::covers::Covers;
-use super::survey::{Findings, Scope, Search};
+use super::survey::{Findings, Scope, Search, set_mode};
 use super::sweep::Disturbance;
 use super::version::rebase;
 use crate::masking::Format;
@@ -36,6 +36,7 @@ pub(super) struct Monitor {
     changes: Option<Changes>,
     /// Where the cell sees its kept home.
     home: PathBuf,
+    is_roots: bool,
     disturbance: Disturbance,
     awaited_pipes: HashMap<PathBuf, Instant>,
     /// By device, inode and time of birth.
@@ -81,8 +82,17 @@ impl Monitor {
     ) -> Self {
         let (awaited_pipes, own_pipes) = Default::default();
         let (disturbance, home) = (Disturbance::None, home.to_owned());
-        let mut monitor =
-            Self { scope, watch, covers, changes: None, home, disturbance, awaited_pipes, own_pipes };
+        let mut monitor = Self {
+            scope,
+            watch,
+            covers,
+            changes: None,
+            home,
+            is_roots: rustix::process::geteuid().is_root(),
+            disturbance,
+            awaited_pipes,
+            own_pipes,
+        };
         // What has changed so far is not the cell's doing.
         monitor.catch_up();
         Self { changes, disturbance, ..monitor }
@@ -139,7 +149,10 @@ impl Monitor {
                 .path
                 .symlink_metadata()
                 .map_or(FileType::Unknown, |it| FileType::from_raw_mode(it.mode())),
-            EventKind::Closed => FileType::RegularFile,
+            EventKind::Closed => {
+                self.clear_set_id(&event.path);
+                FileType::RegularFile
+            }
             _ => return false,
         };
         let below =
@@ -160,6 +173,16 @@ impl Monitor {
         inside.all.drain(..).for_each(|path| self.record(EventKind::Listed, &path, false));
         found.extend(inside);
         true
+    }
+
+    /// The kernel clears these bits when a file is written, but not through a mapping. Such a file would be a way to root.
+    fn clear_set_id(&self, path: &Path) {
+        let mode = self.is_roots.then(|| path.symlink_metadata().ok()).flatten().map(|file| file.mode());
+        if let Some(Err(error)) =
+            mode.filter(|mode| mode & 0o6000 != 0).map(|mode| set_mode(path, mode & !0o6000))
+        {
+            tracing::debug!(%error, "a changed file kept its set-id bit");
+        }
     }
 
     fn record(&mut self, kind: EventKind, path: &Path, is_folder: bool) {

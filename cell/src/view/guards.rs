@@ -37,6 +37,8 @@ pub(crate) struct Protected {
     pub(crate) found_hidden: Vec<PathBuf>,
     pub(crate) pipes: Vec<PathBuf>,
     pub(crate) copied: Vec<(PathBuf, Substitute)>,
+    /// By their paths in the cell: its own read-only files that the supervisor adds to.
+    pub(crate) substituted: Vec<(PathBuf, Substitute)>,
 }
 
 /// A private copy that the cell sees in place of a file or folder.
@@ -95,6 +97,10 @@ pub(crate) fn guards(
     }
     for (path, copy) in &protected.copied {
         plan.names_of(path, Guard::Hide)?.iter().for_each(|name| plan.substitute(name, copy));
+    }
+    for (place, copy) in &protected.substituted {
+        let cover = plan.cover_at(place.clone());
+        (cover.copy, cover.guard, cover.is_lasting) = (Some(copy.clone()), Some(Guard::Freeze), false);
     }
     for place in protected.pipes.iter().flat_map(|pipe| layout.places_of(pipe)) {
         let cover = plan.cover_at(place);

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use super::{Inputs, Plan};
 use crate::error::{At, CellError};
-use crate::git::{CellSettings, Git, History, MaskedFile, OwnerSettings, Repository};
-use crate::project::credentials::masked_file;
+use crate::git::{CellSettings, Git, History, OwnerSettings, Repository};
 use crate::project::hooks::GitFiles;
 use crate::project::survey::Scope;
+use crate::project::unstageable::masked_file;
 use crate::project::version::{MAX_FILE_BYTES, Version, Versions};
 use crate::tree;
+use crate::view::Substitute;
 
 /// Noting a repository's branches starts git.
 const MAX_HISTORIES: usize = 8;
@@ -81,35 +82,8 @@ impl Plan {
         if inputs.git.is_none() {
             return Ok(());
         }
-        let scope = &self.journal.scope;
-        let hidden = self.protected.hidden.iter().filter_map(|path| path.canonicalize().ok());
-        let unseen = hidden.chain(self.credentials.hidden.iter().chain(&self.credentials.masked).cloned());
-        let (mut masked, mut attributes) = (Vec::<MaskedFile>::new(), BTreeMap::<PathBuf, Vec<u8>>::new());
-        for path in unseen {
-            let (Some((top, _)), repository) = (scope.top_of(&path), facts.repository_of.get(&path)) else {
-                continue;
-            };
-            let Some(file) = masked_file(&path, repository, top, facts.tracked.contains(&path)) else {
-                continue;
-            };
-            let info = repository
-                .filter(|_| self.credentials.masked.contains(&path))
-                .map(|it| it.common_folder().join("info/attributes"));
-            if let Some(info) = info.filter(|info| scope.is_writable(info)) {
-                attributes.entry(info).or_default().extend(file.attribute());
-            }
-            masked.push(file);
-        }
-        for (path, lines) in attributes {
-            // Only what exists can be mounted on.
-            if Version::of(&path).is_none() {
-                Version::File { content: Vec::new(), mode: 0o644 }.write(&path).at(&path)?;
-            }
-            let own = tree::read(&path, MAX_FILE_BYTES).unwrap_or_default();
-            self.files.push((path, [own, lines].concat()));
-        }
-
-        let mut settings = CellSettings::new(owner, &masked, &self.credentials.masker);
+        let masks_tracked_files = self.credentials.masked.iter().any(|path| facts.tracked.contains(path));
+        let mut settings = CellSettings::new(owner, &self.credentials.masker, masks_tracked_files);
         let mut all = owner.settings().chain(git_files.settings.iter().flat_map(|file| &file.settings));
         if all.any(|it| it.key == "gpgsign" && !it.text().eq_ignore_ascii_case(b"false")) {
             settings.explain_signing();
@@ -126,8 +100,50 @@ impl Plan {
             self.home_files
                 .extend(in_home.map(|path| (path.to_owned(), settings.text_of(file, &git_files.settings))));
         }
+        for (place, content) in &settings.files {
+            let copies = if settings.ignore_files.contains(place) {
+                &mut self.unstageable.ignore_files
+            } else if settings.attribute_files.contains(place) {
+                &mut self.unstageable.attribute_files
+            } else {
+                continue;
+            };
+            let name = format!("git-{}", self.protected.substituted.len());
+            copies.push(self.folder.copies().join(&name));
+            Version::File { content: content.clone(), mode: 0o600 }
+                .write(&self.folder.copies().join(&name))?;
+            self.protected.substituted.push((place.clone(), Substitute { name, kept: None }));
+        }
         self.files.extend(settings.files);
         self.git_settings = Some(settings.text);
+        self.keep_from_git(facts)
+    }
+
+    fn keep_from_git(&mut self, facts: &GitFacts) -> io::Result<()> {
+        let (scope, credentials) = (&self.journal.scope, &self.credentials);
+        let hidden = self.protected.hidden.iter().filter_map(|path| path.canonicalize().ok());
+        let mut attributes = BTreeMap::<PathBuf, Vec<u8>>::new();
+        for path in hidden.chain(credentials.hidden.iter().chain(&credentials.masked).cloned()) {
+            let repository = facts.repository_of.get(&path);
+            let Some(file) = masked_file(&path, repository, scope) else { continue };
+            self.unstageable.ignore(&file)?;
+            // Of a repository's attributes files, this one has the last word.
+            match repository.map(|it| it.common_folder().join("info/attributes")) {
+                Some(info) if credentials.masked.contains(&path) && scope.is_writable(&info) => {
+                    attributes.entry(info).or_default().extend(file.attribute_line());
+                }
+                Some(_) => {}
+                None => self.unstageable.filter(&file)?,
+            }
+        }
+        for (path, lines) in attributes {
+            // Only what exists can be mounted on.
+            if Version::of(&path).is_none() {
+                Version::File { content: Vec::new(), mode: 0o644 }.write(&path).at(&path)?;
+            }
+            let own = tree::read(&path, MAX_FILE_BYTES).unwrap_or_default();
+            self.files.push((path, [own, lines].concat()));
+        }
         Ok(())
     }
 }

@@ -19,6 +19,7 @@ use super::journal::{Folder, Journal};
 use super::outcome::listed;
 use super::survey::{Findings, Scope, Search};
 use super::sweep::{Disturbance, sweep};
+use super::unstageable::Unstageable;
 use super::version::make_folder;
 use crate::error::{At, CellError, During, Step};
 use crate::git::{Git, OwnerSettings, Repository};
@@ -49,6 +50,7 @@ pub(crate) struct Plan {
     pub(super) journal: Journal,
     pub(super) folder: Folder,
     pub(super) credentials: Credentials,
+    pub(super) unstageable: Unstageable,
     pub(super) watch: Option<Watch>,
     pub(crate) protected: Protected,
     /// Read-only files for the cell, and files for its home.
@@ -116,11 +118,12 @@ impl Plan {
             ..Journal::default()
         };
         let protected = Protected { pipes: found.pipes.clone(), ..std::mem::take(&mut inputs.protected) };
-        let (files, home_files, git_settings) = Default::default();
+        let (unstageable, files, home_files, git_settings) = Default::default();
         let mut plan = Self {
             journal,
             folder,
             credentials,
+            unstageable,
             watch,
             protected,
             files,
