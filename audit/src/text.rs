@@ -1,7 +1,6 @@
 //! Text for people, in which nothing that a cell chose can act on whatever shows it.
 
 use std::borrow::Cow;
-use std::fmt::Write;
 
 use cellgate_policy_lang::printable;
 use unicode_width::UnicodeWidthStr;
@@ -20,7 +19,7 @@ pub(crate) fn inert_json(line: &[u8]) -> Cow<'_, [u8]> {
             Cow::Owned(_) if character < ' ' => inert.push(' '),
             Cow::Owned(_) => {
                 for unit in character.encode_utf16(&mut [0; 2]) {
-                    write!(inert, "\\u{unit:04x}").unwrap_or_default();
+                    inert.push_str(&format!("\\u{unit:04x}"));
                 }
             }
         }

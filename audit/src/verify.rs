@@ -14,8 +14,8 @@ use crate::parse::{self, ReadError};
 use crate::record::{MISSED, Record};
 use crate::text::{counted, grouped};
 
-const MOST_FLAWS: usize = 10;
-const MOST_CELLS: usize = 5;
+const MAX_FLAWS: usize = 10;
+const MAX_CELLS: usize = 5;
 
 /// Whose word is taken for a log.
 #[derive(Clone, Debug, Default)]
@@ -233,7 +233,7 @@ impl Walk<'_> {
 
     fn count(&mut self, record: &Chained<'_>) {
         self.found.records += 1;
-        if self.found.cells.len() < MOST_CELLS && !self.found.cells.iter().any(|cell| *cell == record.cell) {
+        if self.found.cells.len() < MAX_CELLS && !self.found.cells.iter().any(|cell| *cell == record.cell) {
             self.found.cells.push(record.cell.to_string());
         }
     }
@@ -277,7 +277,7 @@ impl Walk<'_> {
         if self.flaws.iter().any(|(seen, _)| (seen.part, seen.line) == (place.part, place.line)) {
             return;
         }
-        if self.flaws.len() < MOST_FLAWS {
+        if self.flaws.len() < MAX_FLAWS {
             self.flaws.push((place, text));
         } else {
             self.found.flaws_left_out += 1;

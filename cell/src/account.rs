@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::At;
 use crate::sys;
-use crate::view::{Layout, Mount, copy_tree};
+use crate::view::{Layout, Mount, User, copy_tree};
 
 /// What root is called inside a cell.
 const ORDINARY_ID: u32 = 1000;
@@ -104,6 +104,17 @@ impl Account {
             }
         }
         Ok(unmappable)
+    }
+
+    pub(crate) fn user(&self) -> User<'_> {
+        User {
+            name: &self.name,
+            id: self.inside.user,
+            group: self.inside.group,
+            started_by_root: self.started_by_root,
+            has_roots_id: self.shares_root_id(),
+            owner_of: self.owner_of.as_deref(),
+        }
     }
 
     /// The cell's user and group on the host, unless they are the supervisor's.

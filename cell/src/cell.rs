@@ -1,14 +1,12 @@
 //! The supervisor's side of a cell: the steps that make one, and the handle to it.
 
-use std::ffi::OsString;
 use std::io;
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cellgate_policy_lang::{Policy, printable};
+use cellgate_policy_lang::printable;
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitIdStatus};
 use rustix::thread::UnshareFlags;
@@ -17,16 +15,14 @@ use crate::account::Account;
 use crate::channel::{Channel, Descriptors};
 use crate::error::During;
 use crate::identity::Oversight;
-use crate::init::{self, Blueprint};
+use crate::init::{self, InitConfig};
 use crate::limits::Cgroup;
 use crate::neighbours::View;
 use crate::plan::Plan;
 use crate::project::{Project, Ties};
 use crate::session::{self, Streams};
 use crate::trajectory::{Changes, Recorder, Sink};
-use crate::{
-    Activity, ActivityKind, CellError, Exit, Identity, Network, Step, WithPlaceholders, remedy, sys,
-};
+use crate::{Activity, ActivityKind, CellError, Declaration, Exit, Identity, Network, Step, remedy, sys};
 
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWNET)
@@ -37,34 +33,6 @@ const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
     .union(UnshareFlags::NEWCGROUP);
 
 const UNWATCHED: &str = "programs have no records, because the one seccomp listener is taken";
-
-/// Everything that a cell is made from.
-pub struct Declaration {
-    /// The cell's name, from which its host name is made.
-    pub name: String,
-    /// The program to run, and its arguments.
-    pub command: Vec<OsString>,
-    /// Gives the `[cell]` settings and the programs that rules name.
-    pub policy: Arc<Policy>,
-    /// Set in the cell, over all else.
-    pub variables: Vec<(String, String)>,
-    /// Never passed in from the owner, even if `[cell] env` names them.
-    pub withheld_variables: Vec<String>,
-    /// Puts placeholders into the files and variables that the cell sees. Missing if there is no secret here.
-    pub with_placeholders: Option<WithPlaceholders>,
-    /// The placeholders themselves, which are never masked.
-    pub placeholders: Vec<String>,
-    /// The state directory, which must exist. Copies of files, and what the cell may not leave behind, go there.
-    pub state: PathBuf,
-    /// Files or folders that the cell can neither read, rename nor replace.
-    pub hidden: Vec<PathBuf>,
-    /// Files or folders that the cell cannot change, rename or replace.
-    pub frozen: Vec<PathBuf>,
-    /// Read-only files in the cell's view: over an existing file or link, or new under `/run/cellgate`.
-    pub files: Vec<(PathBuf, Vec<u8>)>,
-    /// Writable files, relative to the cell's home.
-    pub home_files: Vec<(PathBuf, Vec<u8>)>,
-}
 
 /// How a cell ended.
 pub struct Ending {
@@ -103,16 +71,16 @@ impl Cell {
         let cgroup = Cgroup::for_limits(&mut limits).during(Step::Limits)?;
         // Pid 1 wires the network while the view is planned here.
         let init = Init::start()?;
-        let Plan { blueprint, account, programs, startable, project, masked, mut warnings } =
+        let Plan { config, account, programs, startable, project, masked, mut warnings } =
             Plan::draw(declaration, limits)?;
 
         let sockets = init.expect_report()?;
         cgroup.iter().try_for_each(|cgroup| cgroup.admit(init.pid)).during(Step::Limits)?;
         account.map_into(init.pid).during(Step::MapIds)?;
-        init.send(&blueprint, &account).during(Step::StartInit)?;
+        init.send(&config, &account).during(Step::StartInit)?;
         let mut handles = init.expect_report()?;
 
-        let Blueprint { layout, guards, recording, streams, .. } = blueprint;
+        let InitConfig { layout, guards, recording, streams, .. } = config;
         let view = View(Arc::new(layout.clone()));
         let proc = handles.required().during(Step::Identity)?;
         let inbound = Inbound(Arc::new(Mutex::new(handles.required().during(Step::Sockets)?.into())));
@@ -269,10 +237,10 @@ impl Init {
         }
     }
 
-    fn send(&self, blueprint: &Blueprint, account: &Account) -> io::Result<()> {
-        self.channel.send(blueprint, &[])?;
+    fn send(&self, config: &InitConfig, account: &Account) -> io::Result<()> {
+        self.channel.send(config, &[])?;
         account.prepared.iter().try_for_each(|(_, tree)| self.channel.send_frame(&[], &[tree.as_fd()]))?;
-        blueprint.files.iter().try_for_each(|file| self.channel.send_frame(&file.content, &[]))
+        config.files.iter().try_for_each(|file| self.channel.send_frame(&file.content, &[]))
     }
 
     fn kill(&self) {

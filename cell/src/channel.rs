@@ -52,10 +52,10 @@ impl Report {
 
 /// What the supervisor tells pid 1 while the command runs.
 #[derive(Debug, Deserialize, Serialize)]
-pub(crate) enum Order {
-    SignalCommand(i32),
+pub(crate) enum SignalRequest {
+    Command(i32),
     /// As a terminal would: to the whole foreground job.
-    SignalJob(i32),
+    Job(i32),
 }
 
 /// One end of a socket pair that carries length-prefixed frames.

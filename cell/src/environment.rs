@@ -6,10 +6,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use crate::masking::Masker;
-use crate::view::Layout;
+use crate::view::{DEFAULT_PATH, Layout};
 use crate::{Declaration, git};
-
-pub(crate) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// How text should look, and which installed tools to use.
 const PASSED_IN: &[&str] = &[

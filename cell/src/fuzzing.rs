@@ -1,10 +1,11 @@
 //! The way in for `fuzz/`. No other build has it.
 
-use crate::{identity, masking, network, programs, view};
+use crate::{executable, masking, network, programs, thread, view};
 
 /// Gives `input` to each of the crate's parsers, none of which may panic.
 pub fn parse_as_everything(input: &[u8]) {
-    identity::parse_any(input);
+    executable::split_first_line(input);
+    thread::Stat::parse(input);
     masking::parse_any(input);
     network::parse_any(input);
     programs::parse_any(input);

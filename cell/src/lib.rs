@@ -8,13 +8,17 @@
 //! each in order.
 
 mod account;
+mod addresses;
 mod attach;
+mod broker;
 mod cell;
 mod channel;
+mod declaration;
 #[expect(clippy::disallowed_methods, reason = "its probe dials from inside a cell, which has no route out")]
 mod doctor;
 mod environment;
 mod error;
+mod executable;
 #[cfg(fuzzing)]
 mod fuzzing;
 mod git;
@@ -32,28 +36,31 @@ mod raw_path;
 mod remedy;
 mod seccomp;
 mod session;
+mod step;
 #[expect(unsafe_code, reason = "the one home of system calls that have no safe wrapper")]
 mod sys;
+mod thread;
 mod trajectory;
 mod tree;
 mod view;
 
+pub use addresses::OWN_ADDRESS;
 pub use attach::{
     AttachError, Container, Interface, InterfaceId, Namespace, NamespaceId, OciConfig, OciProcess, OtherLinks,
 };
-pub use cell::{Cell, Declaration, Ending, Inbound};
+pub use cell::{Cell, Ending, Inbound};
+pub use declaration::Declaration;
 pub use doctor::{Check, Finding, examine_host};
-pub use error::{CellError, Step};
+pub use error::CellError;
 #[cfg(fuzzing)]
 pub use fuzzing::parse_as_everything;
 pub use identity::Identity;
 pub use masking::WithPlaceholders;
 pub use neighbours::{View, share_a_network, steps_to};
-pub use network::{
-    Capture, DnsSocket, Network, OWN_ADDRESS, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user,
-};
+pub use network::{Capture, DnsSocket, Network, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user};
 pub use programs::Programs;
 pub use session::Exit;
+pub use step::Step;
 pub use sys::process::release_free_memory;
 pub use trajectory::{Activity, ActivityKind};
 pub use view::writable_directories;

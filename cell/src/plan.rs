@@ -8,20 +8,21 @@ use cellgate_policy_lang::{CellLimits, Policy, printable};
 
 use crate::account::Account;
 use crate::error::During;
+use crate::executable::is_executable;
 use crate::git::{CellSettings, Git};
-use crate::init::{self, Blueprint};
+use crate::init::{self, InitConfig};
 use crate::masking::Masker;
-use crate::programs::{Startable, is_executable};
+use crate::programs::Startable;
 use crate::session::Streams;
 use crate::view::{self, Layout, Protected, Trail};
 use crate::{CellError, Declaration, Programs, Step, environment, limits, project};
 
 pub(crate) struct Plan {
-    pub(crate) blueprint: Blueprint,
+    pub(crate) config: InitConfig,
     pub(crate) account: Account,
     pub(crate) programs: Programs,
     pub(crate) startable: Option<Startable>,
-    pub(crate) project: project::Plan,
+    pub(crate) project: project::Protection,
     /// The files and variables in which the cell sees no credential, in words.
     pub(crate) masked: Option<String>,
     pub(crate) warnings: Vec<String>,
@@ -45,13 +46,13 @@ impl Plan {
         let mut account = Account::choose(&layout).during(Step::MapIds)?;
         refuse_unenforceable(&policy, &account)?;
         let (hidden, frozen) = (take(&mut declaration.hidden), take(&mut declaration.frozen));
-        let mut warnings = view::warnings(&policy, &layout, &[&*hidden, &frozen].concat(), &account);
+        let mut warnings = view::warnings(&policy, &layout, &[&*hidden, &frozen].concat(), &account.user());
         warnings.extend(programs.warnings(&policy));
         warnings.extend(startable.iter().flat_map(Startable::warnings));
         warnings.extend(limits::review(limits, &account)?);
 
         let masker = Masker::new(declaration.with_placeholders.take(), take(&mut declaration.placeholders));
-        let mut project = project::Plan::draw(project::Inputs {
+        let mut project = project::Protection::draw(project::Inputs {
             cell: &declaration.name,
             policy: &policy,
             state: &declaration.state,
@@ -81,11 +82,18 @@ impl Plan {
         let host_name = host_name(&declaration.name);
         let files = [declaration.files, take(&mut project.files)].concat();
         let home_files = [take(&mut project.home_files), declaration.home_files].concat();
-        let blueprint = Blueprint {
-            files: view::own_files(&mut layout, &account, &host_name, files, home_files, git_settings)?,
+        let config = InitConfig {
+            files: view::own_files(
+                &mut layout,
+                &account.user(),
+                &host_name,
+                files,
+                home_files,
+                git_settings,
+            )?,
             ids: account.inside,
             prepared: account.prepared.iter().map(|(path, _)| path.clone()).collect(),
-            guards: view::guards(&layout, &policy, &project.protected, &account)?,
+            guards: view::guards(&layout, &policy, &project.protected, &account.user())?,
             copies: project.copies(),
             environment: environment.variables,
             startable: startable.as_ref().map(|startable| startable.paths().map(Path::to_owned).collect()),
@@ -99,7 +107,7 @@ impl Plan {
             limits,
         };
         let masked = (!masked.is_empty()).then(|| printable(&masked.join(", ")).into_owned());
-        Ok(Self { blueprint, account, programs, startable, project, masked, warnings })
+        Ok(Self { config, account, programs, startable, project, masked, warnings })
     }
 }
 

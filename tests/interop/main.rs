@@ -10,6 +10,7 @@ mod cell;
 mod containment;
 mod credentials;
 mod curl;
+mod git;
 mod log;
 mod packages;
 mod parent_proxy;
@@ -28,6 +29,7 @@ fn main() -> std::process::ExitCode {
         containment::tests(),
         agents::tests(),
         curl::tests(),
+        git::tests(),
         log::tests(),
         packages::tests(),
         parent_proxy::tests(),

@@ -33,9 +33,9 @@ const SCRIPT: &str = concat!(
 
 /// Shared among the cells, for each end of each lane of their trajectories.
 const STEPS: usize = 2000;
-const MOST_TRAJECTORIES: usize = 2000;
+const MAX_TRAJECTORIES: usize = 2000;
 /// Of each class and sign, and of hosts and uses of secrets.
-const MOST_ROWS: usize = 2000;
+const MAX_ROWS: usize = 2000;
 
 /// All that the page shows.
 pub struct Report {
@@ -56,7 +56,7 @@ impl Report {
             // One log may turn out to hold many cells.
             let room = (STEPS / logs.max(trajectories.len()).max(1)).clamp(2, 150);
             let has_room =
-                |cell: &&Arc<str>| trajectories.len() < MOST_TRAJECTORIES || trajectories.contains_key(*cell);
+                |cell: &&Arc<str>| trajectories.len() < MAX_TRAJECTORIES || trajectories.contains_key(*cell);
             if let Some(cell) = tally.add(seen).filter(has_room) {
                 trajectories.entry(Arc::clone(cell)).or_default().add(&seen.entry, tone, room);
             }
@@ -97,7 +97,7 @@ impl Report {
             .filter(|finding| {
                 let count = of_kind.entry((finding.group.class, finding.group.sign)).or_default();
                 *count += 1;
-                *count <= MOST_ROWS
+                *count <= MAX_ROWS
             })
             .map(row)
             .collect();
@@ -109,12 +109,12 @@ impl Report {
             "version": env!("CARGO_PKG_VERSION"),
             "counts": summary.counts,
             "damaged_lines": summary.damaged_lines,
-            "missing": summary.missing.iter().take(MOST_ROWS).collect::<Vec<_>>(),
+            "missing": summary.missing.iter().take(MAX_ROWS).collect::<Vec<_>>(),
             "merged": summary.merged,
             "left_out": findings.len() - shown.len(),
             "findings": shown,
-            "secrets": summary.secrets.iter().take(MOST_ROWS).collect::<Vec<_>>(),
-            "hosts": summary.hosts.iter().take(MOST_ROWS).collect::<Vec<_>>(),
+            "secrets": summary.secrets.iter().take(MAX_ROWS).collect::<Vec<_>>(),
+            "hosts": summary.hosts.iter().take(MAX_ROWS).collect::<Vec<_>>(),
             "cells": cells.collect::<Vec<_>>(),
             "timeline": self.timeline,
             "chains": self.chains,

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::Decision;
 use crate::review::Entry;
 
-const MOST_INTERVALS: i64 = 150;
+const MAX_INTERVALS: i64 = 150;
 /// From one width to the next: 0.1 s, 0.5 s, 1 s, 5 s, 15 s, 30 s, 1, 5, 15 and 30 min, 1, 3, 6, 12 and 24 h.
 const WIDENINGS: [i64; 14] = [5, 2, 5, 3, 2, 2, 5, 3, 2, 2, 3, 2, 2, 2];
 
@@ -34,7 +34,7 @@ impl Timeline {
             return;
         }
         self.count(entry.time.millisecond().div_euclid(self.milliseconds), counts);
-        while self.span() > MOST_INTERVALS {
+        while self.span() > MAX_INTERVALS {
             let factor = WIDENINGS.get(self.widenings).copied().unwrap_or(2);
             (self.milliseconds, self.widenings) = (self.milliseconds * factor, self.widenings + 1);
             for (number, counts) in std::mem::take(&mut self.intervals) {

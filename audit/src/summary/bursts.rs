@@ -10,8 +10,8 @@ use crate::review::Moment;
 const BURST_OF_GENERATED: usize = 10;
 const BURST_IN_ONE_DOMAIN: usize = 20;
 const BURST_MILLISECONDS: i64 = 60_000;
-const MOST_RECENT: usize = 64;
-const MOST_FLAGGED: usize = 1 << 17;
+const MAX_RECENT: usize = 64;
+const MAX_FLAGGED: usize = 1 << 17;
 
 /// Finds bursts of refused names, and remembers the domains that took part in one.
 #[derive(Default)]
@@ -39,7 +39,7 @@ impl Bursts {
         if recent.iter().any(|old| old.name == name) || host.parse::<IpAddr>().is_ok() {
             return;
         }
-        if recent.len() == MOST_RECENT {
+        if recent.len() == MAX_RECENT {
             recent.pop_front();
         }
         let (domain, looks_generated) = (self.hasher.hash_one(domain_of(host)), looks_generated(host));
@@ -50,7 +50,7 @@ impl Bursts {
         for one in recent.iter_mut().filter(|one| !one.is_flagged) {
             one.is_flagged =
                 (many_generated && one.looks_generated) || (many_in_domain && one.domain == domain);
-            if one.is_flagged && self.flagged.len() < MOST_FLAGGED {
+            if one.is_flagged && self.flagged.len() < MAX_FLAGGED {
                 self.flagged.insert(one.domain);
             }
         }

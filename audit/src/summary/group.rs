@@ -16,9 +16,9 @@ const SHELF: usize = 8000;
 const SHELF_OF_MERGED: usize = 1000;
 const LONGEST_NAME: usize = 300;
 const LONGEST_DETAIL: usize = 400;
-const MOST_CELLS: usize = 64;
-const MOST_REQUESTS: usize = 24;
-const MOST_REQUESTS_IN_ALL: usize = 20_000;
+const MAX_CELLS: usize = 64;
+const MAX_REQUESTS: usize = 24;
+const MAX_REQUESTS_IN_ALL: usize = 20_000;
 pub(super) const OTHERS: &str = "(others)";
 
 /// In the order that a reviewer should read them.
@@ -114,7 +114,7 @@ impl Groups {
         if let Some(group) = self.all.get_mut(index) {
             group.add(entry, cell);
             if group.class == Class::MissingRule {
-                self.requests += usize::from(group.attempts.add(entry, self.requests < MOST_REQUESTS_IN_ALL));
+                self.requests += usize::from(group.attempts.add(entry, self.requests < MAX_REQUESTS_IN_ALL));
             }
         }
         index
@@ -244,7 +244,7 @@ impl Group {
     }
 
     fn add_cell(&mut self, cell: &Arc<str>) {
-        if let (Err(place), ..MOST_CELLS) = (self.cells.binary_search(cell), self.cells.len()) {
+        if let (Err(place), ..MAX_CELLS) = (self.cells.binary_search(cell), self.cells.len()) {
             self.cells.insert(place, Arc::clone(cell));
         }
     }
@@ -262,7 +262,7 @@ impl Attempted {
             return false;
         }
         let fits =
-            has_room && self.requests.len() < MOST_REQUESTS && method.len() + path.len() <= LONGEST_NAME;
+            has_room && self.requests.len() < MAX_REQUESTS && method.len() + path.len() <= LONGEST_NAME;
         self.requests.extend(fits.then(|| (method.to_owned(), path.to_owned())));
         self.has_more_requests |= !fits;
         fits

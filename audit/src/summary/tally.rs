@@ -13,7 +13,7 @@ use crate::Decision;
 use crate::review::{Entry, Moment, Records, Seen, Sign, Unanswered};
 use crate::text::clipped;
 
-const MOST_CELLS: usize = 50_000;
+const MAX_CELLS: usize = 50_000;
 const LONGEST_CELL: usize = 130;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -72,7 +72,7 @@ impl Tally {
     fn index_of(&mut self, cell: &str) -> usize {
         match self.cell_index.get(cell) {
             Some(&index) => index,
-            None if self.cells.len() >= MOST_CELLS && cell != OTHERS => self.index_of(OTHERS),
+            None if self.cells.len() >= MAX_CELLS && cell != OTHERS => self.index_of(OTHERS),
             None => {
                 let name = Arc::<str>::from(cell);
                 self.cell_index.insert(Arc::clone(&name), self.cells.len());

@@ -31,7 +31,7 @@ use crate::programs::FileId;
 use crate::{Identity, Network, Step};
 
 /// A report repeats the container's annotations.
-const LONGEST_REPORT: u64 = 4 << 20;
+const MAX_REPORT: u64 = 4 << 20;
 const PATIENCE: Duration = Duration::from_secs(30);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
@@ -220,6 +220,6 @@ fn read_report(stream: &UnixStream) -> io::Result<(Value, Option<OwnedFd>)> {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
     });
-    let text = BufReader::new(first.chain(stream.take(LONGEST_REPORT)));
+    let text = BufReader::new(first.chain(stream.take(MAX_REPORT)));
     Ok((Value::deserialize(&mut serde_json::Deserializer::from_reader(text))?, descriptor))
 }

@@ -14,9 +14,9 @@ use cellgate_policy_lang::{Policy, Program};
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::process::Pid;
 
-use super::thread::{Addresses, ImageKey, ProcessKey, Stat, Thread};
 use crate::Programs;
 use crate::programs::{Autoloads, Circumstances, Identified, Start};
+use crate::thread::{Addresses, ImageKey, ProcessKey, Stat, Thread};
 use crate::view::Layout;
 
 /// Entries that are kept before those of ended programs are swept away.

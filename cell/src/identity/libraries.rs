@@ -12,8 +12,8 @@ use std::{fs, iter};
 use cellgate_policy_lang::Program;
 use parking_lot::Mutex;
 
-use super::thread::Thread;
 use crate::programs::FileId;
+use crate::thread::Thread;
 use crate::view::{Layout, Trail};
 
 const PREFIXES: [&str; 3] = ["/", "/usr", "/usr/local"];

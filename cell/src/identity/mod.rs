@@ -8,8 +8,6 @@ mod containers;
 mod images;
 mod libraries;
 mod marks;
-mod names;
-mod thread;
 mod unix;
 mod watcher;
 
@@ -26,9 +24,9 @@ pub(crate) use self::containers::Containers;
 use self::images::Images;
 use self::libraries::Libraries;
 use self::marks::Marks;
-pub(crate) use self::thread::{ImageKey, Thread};
 pub(crate) use self::watcher::Oversight;
 use self::watcher::Watcher;
+use crate::thread::Thread;
 use crate::view::Layout;
 use crate::{Programs, sys};
 
@@ -106,9 +104,4 @@ impl Identity {
         let Some(marks) = self.marks() else { return Caller::Unknown };
         marks.lock().peek(mark).map_or(Caller::Unmarked, Caller::Known)
     }
-}
-
-#[cfg(fuzzing)]
-pub(crate) fn parse_any(input: &[u8]) {
-    thread::Stat::parse(input);
 }

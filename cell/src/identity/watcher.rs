@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::Signal;
 
+use super::Shared;
 use super::unix::UnixGuard;
-use super::{Shared, Thread};
 use crate::programs::Startable;
 use crate::seccomp::{SocketCall, Watched};
 use crate::sys::confine::Listener;
+use crate::thread::Thread;
 use crate::trajectory::{Activity, ActivityKind, ExecCall, Recorder};
-use crate::{network, sys};
+use crate::{addresses, sys};
 
 const NOT_DECLARED: &str = "`[cell] exec` does not list it";
 const LOADER_ALONE: &str = "`[cell] exec` does not list it, and it would have started another program";
@@ -38,7 +39,7 @@ pub(super) struct Watcher {
     endings: Option<OwnedFd>,
 }
 
-enum Answer {
+enum Response {
     GoAhead,
     Refuse,
 }
@@ -70,8 +71,8 @@ impl Watcher {
                 continue;
             }
             let _ = match self.inspect(&call) {
-                Ok(Answer::GoAhead) => self.listener.resume(&call),
-                Ok(Answer::Refuse) => self.listener.fail(&call, libc::EACCES),
+                Ok(Response::GoAhead) => self.listener.resume(&call),
+                Ok(Response::Refuse) => self.listener.fail(&call, libc::EACCES),
                 Err(error) => {
                     // The call goes ahead, and what it makes is unmarked or tainted.
                     tracing::debug!(%error, thread = call.pid, "could not identify a program");
@@ -95,7 +96,7 @@ impl Watcher {
         (!listener.contains(PollFlags::HUP)).then_some(listener.contains(PollFlags::IN))
     }
 
-    fn inspect(&self, call: &libc::seccomp_notif) -> io::Result<Answer> {
+    fn inspect(&self, call: &libc::seccomp_notif) -> io::Result<Response> {
         let thread = Thread::new(call.pid)?;
         match Watched::from_number(call.data.nr) {
             Some(Watched::Exec) => return Ok(self.before_exec(thread, call)),
@@ -103,13 +104,13 @@ impl Watcher {
             Some(Watched::Connect) => self.before_connect(thread, call)?,
             None => self.before_file_call(thread, call),
         }
-        Ok(Answer::GoAhead)
+        Ok(Response::GoAhead)
     }
 
-    fn before_exec(&self, thread: Thread, call: &libc::seccomp_notif) -> Answer {
+    fn before_exec(&self, thread: Thread, call: &libc::seccomp_notif) -> Response {
         let launcher = self.shared.images.lock().before_exec(thread, &|| self.listener.confirm(call));
         let launcher = launcher.as_deref().ok();
-        let Some(recorder) = &self.oversight.recorder else { return Answer::GoAhead };
+        let Some(recorder) = &self.oversight.recorder else { return Response::GoAhead };
         let (mut recorder, exec) = (recorder.lock(), ExecCall::read(thread, &call.data));
         if let Some(launcher) = launcher {
             recorder.saw(thread, launcher);
@@ -118,10 +119,10 @@ impl Watcher {
             |startable: &Startable| thread.open(&exec.path).is_ok_and(|it| !startable.allows(&it));
         if self.oversight.startable.as_ref().is_some_and(is_refused) {
             recorder.refuse_exec(&exec, launcher, NOT_DECLARED);
-            return Answer::Refuse;
+            return Response::Refuse;
         }
         recorder.before_exec(&exec, launcher);
-        Answer::GoAhead
+        Response::GoAhead
     }
 
     fn at_start(&self, thread: Thread, call: &libc::seccomp_notif) -> io::Result<()> {
@@ -147,7 +148,7 @@ impl Watcher {
         let [socket, address, length, ..] = call.data.args;
         let Some(destination) = thread.socket_address(address, length)? else { return Ok(()) };
         // A server in the cell would inherit the mark, so none is made for one.
-        if network::stays_in_cell(destination.ip()) {
+        if addresses::stays_in_cell(destination.ip()) {
             return Ok(());
         }
         let mut program = self.running_in(thread, call)?;

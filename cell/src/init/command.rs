@@ -11,13 +11,13 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::net::SocketType;
 use rustix::process::{Pid, Signal, WaitOptions};
 
-use super::{Blueprint, borrowed};
-use crate::channel::{Channel, Order, Report};
+use super::{InitConfig, borrowed};
+use crate::channel::{Channel, Report, SignalRequest};
 use crate::error::During;
 use crate::{CellError, Step, limits, network, programs, sys};
 
-pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -> Result<Report, CellError> {
-    let (inside, outside) = blueprint.streams.open_in_cell().during(Step::Streams)?;
+pub(super) fn run(config: &InitConfig, channel: &Channel, inbound: &Channel) -> Result<Report, CellError> {
+    let (inside, outside) = config.streams.open_in_cell().during(Step::Streams)?;
     channel.send(&Report::StreamsOpen, &borrowed(&outside)).during(Step::Streams)?;
     drop(outside);
     let ((), _) = channel.receive().during(Step::Supervise)?;
@@ -25,17 +25,17 @@ pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -
     let (child_changed, notifier) = UnixStream::pair().during(Step::Supervise)?;
     signal_hook::low_level::pipe::register(libc::SIGCHLD, notifier).during(Step::Supervise)?;
 
-    blueprint.limits.lifetime.map(limits::end_after).transpose().during(Step::Limits)?;
+    config.limits.lifetime.map(limits::end_after).transpose().during(Step::Limits)?;
 
     for folder in programs::HOME_FOLDERS {
         // A home that will not take one must not stop the cell. Named scripts are watched either way.
-        std::fs::create_dir_all(blueprint.layout.home().join(folder)).ok();
+        std::fs::create_dir_all(config.layout.home().join(folder)).ok();
     }
 
-    let mut words = blueprint.command.iter();
+    let mut words = config.command.iter();
     let program = words.next().map_or(OsStr::new(""), |program| program);
     let mut command = Command::new(program);
-    command.args(words).envs(blueprint.environment.iter().cloned()).process_group(0);
+    command.args(words).envs(config.environment.iter().cloned()).process_group(0);
     command.stdin(inside.input).stdout(inside.output).stderr(inside.errors);
     if let Some(terminal) = &inside.terminal {
         sys::process::start_in_foreground(&mut command, terminal.try_clone().during(Step::Streams)?);
@@ -47,11 +47,11 @@ pub(super) fn run(blueprint: &Blueprint, channel: &Channel, inbound: &Channel) -
         Ok(child) => Job { leader: Pid::from_child(&child), terminal: inside.terminal }
             .follow(channel, inbound, &child_changed)
             .during(Step::Supervise),
-        Err(cause) => Ok(could_not_start(program, &cause, blueprint)),
+        Err(cause) => Ok(could_not_start(program, &cause, config)),
     }
 }
 
-fn could_not_start(program: &OsStr, cause: &io::Error, blueprint: &Blueprint) -> Report {
+fn could_not_start(program: &OsStr, cause: &io::Error, config: &InitConfig) -> Report {
     let program = program.display();
     let (code, failure) = match cause.kind() {
         io::ErrorKind::NotFound => (
@@ -60,7 +60,7 @@ fn could_not_start(program: &OsStr, cause: &io::Error, blueprint: &Blueprint) ->
                 "{program}: not found in the cell; if it is installed, add its directory to `[cell] read`"
             ),
         ),
-        io::ErrorKind::PermissionDenied if blueprint.startable.is_some() => {
+        io::ErrorKind::PermissionDenied if config.startable.is_some() => {
             (126, format!("{program} could not start: {cause}; is it listed in `[cell] exec`?"))
         }
         _ => (126, format!("{program} could not start: {cause}")),
@@ -84,15 +84,15 @@ impl Job {
             let mut ready = [child_changed.as_fd(), channel.as_fd(), inbound.as_fd()]
                 .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut ready, None))?;
-            let [child, order, socket_wanted] = ready.map(|source| !source.revents().is_empty());
+            let [child, request, socket_wanted] = ready.map(|source| !source.revents().is_empty());
             if child {
                 let _wakeups = child_changed.read(&mut [0; 64])?;
                 if let Some(code) = self.reap(channel)? {
                     return Ok(Report::Exited { code, failure: None });
                 }
             }
-            if order {
-                self.obey(&channel.receive()?.0);
+            if request {
+                self.deliver(&channel.receive()?.0);
             }
             if socket_wanted {
                 let socket = network::new_socket(inbound.receive()?.0, SocketType::STREAM);
@@ -117,12 +117,12 @@ impl Job {
     }
 
     /// A target that has just ended is no failure: its end is reported next.
-    fn obey(&self, order: &Order) {
-        let (Order::SignalCommand(number) | Order::SignalJob(number)) = *order;
+    fn deliver(&self, request: &SignalRequest) {
+        let (SignalRequest::Command(number) | SignalRequest::Job(number)) = *request;
         let Some(signal) = Signal::from_named_raw(number) else { return };
-        let _ = match order {
-            Order::SignalCommand(_) => rustix::process::kill_process(self.leader, signal),
-            Order::SignalJob(_) => rustix::process::kill_process_group(self.foreground(), signal),
+        let _ = match request {
+            SignalRequest::Command(_) => rustix::process::kill_process(self.leader, signal),
+            SignalRequest::Job(_) => rustix::process::kill_process_group(self.foreground(), signal),
         };
     }
 

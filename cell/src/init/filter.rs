@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::mpsc;
 use std::{io, thread};
 
-use super::Blueprint;
+use super::InitConfig;
 use crate::seccomp::Test::HasAny;
 use crate::seccomp::{self, Rule, SocketCall, Watched, compile};
 use crate::sys::confine;
@@ -13,7 +13,7 @@ use crate::trajectory::{FileCall, Trigger};
 /// `hand_over` gets the listener, unless something around cellgate holds the only one a process can have.
 /// It runs on a thread from before the filter, which might otherwise hold the very call that sends the listener.
 pub(super) fn install(
-    blueprint: &Blueprint,
+    config: &InitConfig,
     guards_sockets: bool,
     hand_over: impl FnOnce(Option<OwnedFd>) -> io::Result<()> + Send,
 ) -> io::Result<()> {
@@ -21,16 +21,16 @@ pub(super) fn install(
     thread::scope(|scope| {
         let courier =
             thread::Builder::new().spawn_scoped(scope, move || listener.recv().map_or(Ok(()), hand_over))?;
-        let result = install_here(blueprint, guards_sockets).map(|listener| installed.send(listener));
+        let result = install_here(config, guards_sockets).map(|listener| installed.send(listener));
         drop(installed);
         let handed_over = courier.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()));
         result.and(handed_over)
     })
 }
 
-fn install_here(blueprint: &Blueprint, guards_sockets: bool) -> io::Result<Option<OwnedFd>> {
-    let refusals = refusals(blueprint, guards_sockets);
-    let file_calls = FileCall::triggers(blueprint.recording).map(|(call, trigger)| match trigger {
+fn install_here(config: &InitConfig, guards_sockets: bool) -> io::Result<Option<OwnedFd>> {
+    let refusals = refusals(config, guards_sockets);
+    let file_calls = FileCall::triggers(config.recording).map(|(call, trigger)| match trigger {
         Trigger::Always => Rule::notify(call),
         Trigger::WithFlags { argument, any_of } => Rule::notify(call).when(argument, HasAny(any_of)),
     });
@@ -47,12 +47,12 @@ fn install_here(blueprint: &Blueprint, guards_sockets: bool) -> io::Result<Optio
     }
 }
 
-fn refusals(blueprint: &Blueprint, guards_sockets: bool) -> Vec<Rule> {
+fn refusals(config: &InitConfig, guards_sockets: bool) -> Vec<Rule> {
     seccomp::refusals(seccomp::Settings {
-        nested_sandbox: blueprint.nested_sandbox,
-        writes_as_root: blueprint.started_by_root,
-        limits_programs: blueprint.startable.is_some(),
-        limits_processors: blueprint.limits.cpus.is_some(),
+        nested_sandbox: config.nested_sandbox,
+        writes_as_root: config.started_by_root,
+        limits_programs: config.startable.is_some(),
+        limits_processors: config.limits.cpus.is_some(),
         guards_sockets,
     })
 }

@@ -2,7 +2,6 @@
 //!
 //! It is a fresh execution of the binary, with no environment, so it never held a secret.
 
-pub(crate) mod broker;
 mod command;
 mod covers;
 mod filter;
@@ -25,7 +24,7 @@ use crate::channel::{Channel, Report};
 use crate::error::During;
 use crate::session::Streams;
 use crate::view::{Guards, Layout, OwnFile};
-use crate::{CellError, Step, limits, network};
+use crate::{CellError, Step, broker, limits, network};
 
 /// The name under which the binary becomes pid 1.
 pub(crate) const NAME: &CStr = c"cellgate-init";
@@ -40,7 +39,7 @@ pub(crate) const CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN
 
 /// All that pid 1 is told. A frame follows for each of `prepared`, then for each of `files`.
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Blueprint {
+pub(crate) struct InitConfig {
     pub(crate) host_name: String,
     pub(crate) ids: Ids,
     pub(crate) layout: Layout,
@@ -80,35 +79,35 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     channel.send(&Report::Wired, &borrowed(&sockets)).during(Step::Sockets)?;
     drop(sockets);
 
-    let (mut blueprint, prepared) = receive_blueprint(channel).during(Step::StartInit)?;
-    rustix::system::sethostname(blueprint.host_name.as_bytes()).during(Step::Addresses)?;
+    let (mut config, prepared) = receive_config(channel).during(Step::StartInit)?;
+    rustix::system::sethostname(config.host_name.as_bytes()).during(Step::Addresses)?;
     // Opened as the owner, who can reach them; mounted as the cell's user, who will own the rest.
-    let trees = mounts::open_host_trees(&blueprint, prepared).during(Step::Mounts)?;
-    privileges::become_user(blueprint.ids).during(Step::MapIds)?;
+    let trees = mounts::open_host_trees(&config, prepared).during(Step::Mounts)?;
+    privileges::become_user(config.ids).during(Step::MapIds)?;
     // After the change of user, which clears it. An earlier death shows as a closed channel.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).during(Step::StartInit)?;
-    let (proc, mounter) = mounts::build_view(&blueprint, trees)?;
+    let (proc, mounter) = mounts::build_view(&config, trees)?;
     let (orders, orders_peer) = Channel::pair().during(Step::StartInit)?;
     mounter.serve(orders).during(Step::Mounts)?;
 
     privileges::drop_all().during(Step::DropPrivileges)?;
     // Landlock does it at no cost, where it can. Elsewhere the supervisor does.
-    let guards_sockets = blueprint.nested_sandbox || !can_refuse_host_sockets();
+    let guards_sockets = config.nested_sandbox || !can_refuse_host_sockets();
     if !guards_sockets {
         privileges::refuse_host_sockets().during(Step::DropPrivileges)?;
     }
-    if let Some(places) = &blueprint.startable {
+    if let Some(places) = &config.startable {
         privileges::limit_programs(places).during(Step::DropPrivileges)?;
     }
     // With the cell's own rights, because a kept home may hold links that an earlier cell planted.
-    for file in std::mem::take(&mut blueprint.files) {
+    for file in std::mem::take(&mut config.files) {
         file.write_if_in_home().during(Step::Files)?;
     }
-    limits::bind_self(blueprint.limits).during(Step::Limits)?;
+    limits::bind_self(config.limits).during(Step::Limits)?;
     let (inbound, inbound_peer) = Channel::pair().during(Step::StartInit)?;
     let broker = guards_sockets.then(broker::start).transpose().during(Step::Filter)?;
     // Last, since the calls that it holds get no answer until the supervisor has its listener.
-    filter::install(&blueprint, guards_sockets, |listener| {
+    filter::install(&config, guards_sockets, |listener| {
         let watching = listener.map(|listener| [listener].into_iter().chain(broker));
         let handles: Vec<OwnedFd> =
             [proc, inbound_peer, orders_peer].into_iter().chain(watching.into_iter().flatten()).collect();
@@ -117,19 +116,19 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     .during(Step::Filter)?;
 
     let ((), _) = channel.receive().during(Step::Supervise)?;
-    command::run(&blueprint, channel, &inbound)
+    command::run(&config, channel, &inbound)
 }
 
-fn receive_blueprint(channel: &Channel) -> io::Result<(Blueprint, mounts::Trees)> {
-    let (mut blueprint, _) = channel.receive::<Blueprint>()?;
+fn receive_config(channel: &Channel) -> io::Result<(InitConfig, mounts::Trees)> {
+    let (mut config, _) = channel.receive::<InitConfig>()?;
     let mut prepared = mounts::Trees::new();
-    for path in &blueprint.prepared {
+    for path in &config.prepared {
         prepared.insert(path.clone(), channel.receive_frame()?.1.required()?);
     }
-    for file in &mut blueprint.files {
+    for file in &mut config.files {
         file.content = channel.receive_frame()?.0;
     }
-    Ok((blueprint, prepared))
+    Ok((config, prepared))
 }
 
 fn borrowed(descriptors: &[OwnedFd]) -> Vec<BorrowedFd<'_>> {

@@ -13,7 +13,7 @@ use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags, UnmountFlags,
 };
 
-use super::Blueprint;
+use super::InitConfig;
 use super::covers::{self, Mounter, STAGING};
 use crate::error::{At, During};
 use crate::sys::confine::{restrict_mount, restrict_tree};
@@ -32,9 +32,9 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 
 /// Adds to `trees` every part of the host that the layout shares.
-pub(super) fn open_host_trees(blueprint: &Blueprint, mut trees: Trees) -> io::Result<Trees> {
+pub(super) fn open_host_trees(config: &InitConfig, mut trees: Trees) -> io::Result<Trees> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    for (path, mount) in blueprint.layout.mounts().chain([(&*blueprint.copies, &Mount::Write)]) {
+    for (path, mount) in config.layout.mounts().chain([(&*config.copies, &Mount::Write)]) {
         if let Some(source) = mount.source(path)
             && !trees.contains_key(path)
         {
@@ -47,25 +47,25 @@ pub(super) fn open_host_trees(blueprint: &Blueprint, mut trees: Trees) -> io::Re
 }
 
 /// Returns the cell's `/proc`, and what can cover further files.
-pub(super) fn build_view(blueprint: &Blueprint, mut trees: Trees) -> Result<(OwnedFd, Mounter), CellError> {
-    let layout = &blueprint.layout;
+pub(super) fn build_view(config: &InitConfig, mut trees: Trees) -> Result<(OwnedFd, Mounter), CellError> {
+    let layout = &config.layout;
     // The kernel grants these two only while the host's are in view.
-    let proc = new_proc(blueprint.nested_sandbox).during(Step::Proc)?;
+    let proc = new_proc(config.nested_sandbox).during(Step::Proc)?;
     trees.insert("/proc".into(), proc.try_clone().during(Step::Proc)?);
     // A container that covers parts of /sys gets none. Few programs miss it.
     trees.extend(new_file_system("sysfs", &[], READ_ONLY).map(|sys| ("/sys".into(), sys)));
 
-    let copies = trees.remove(&blueprint.copies).ok_or(io::ErrorKind::NotFound).during(Step::Mounts)?;
-    if blueprint.startable.is_some() {
+    let copies = trees.remove(&config.copies).ok_or(io::ErrorKind::NotFound).during(Step::Mounts)?;
+    if config.startable.is_some() {
         restrict_tree(&copies, MountAttrFlags::MOUNT_ATTR_NOEXEC, None).during(Step::Mounts)?;
     }
     let umask = rustix::process::umask(Mode::from_raw_mode(0o022));
-    attach_all(blueprint, trees).during(Step::Mounts)?;
+    attach_all(config, trees).during(Step::Mounts)?;
     for (link, target) in layout.links() {
         make_link(link, target).at(link).during(Step::Mounts)?;
     }
-    place_files(&blueprint.files).during(Step::Files)?;
-    let mounter = Mounter::set_up(layout, &blueprint.guards, copies).during(Step::Mounts)?;
+    place_files(&config.files).during(Step::Files)?;
+    let mounter = Mounter::set_up(layout, &config.guards, copies).during(Step::Mounts)?;
     for (path, _) in layout.mounts().filter(|(_, mount)| **mount == Mount::Skeleton) {
         File::open(path).and_then(|top| restrict_mount(top, READ_ONLY)).at(path).during(Step::Mounts)?;
     }
@@ -80,8 +80,8 @@ fn new_proc(nested_sandbox: bool) -> io::Result<OwnedFd> {
     new_file_system("proc", &[], access | MountAttrFlags::MOUNT_ATTR_NOEXEC)
 }
 
-fn attach_all(blueprint: &Blueprint, mut trees: Trees) -> io::Result<()> {
-    let (layout, size) = (&blueprint.layout, blueprint.limits.scratch);
+fn attach_all(config: &InitConfig, mut trees: Trees) -> io::Result<()> {
+    let (layout, size) = (&config.layout, config.limits.scratch);
     for (path, mount) in layout.mounts() {
         let tree = match mount {
             Mount::Skeleton => new_file_system("tmpfs", &[("mode", "0755")], WRITABLE),
@@ -98,7 +98,7 @@ fn attach_all(blueprint: &Blueprint, mut trees: Trees) -> io::Result<()> {
         let tree = tree?;
         if path == Path::new("/") { become_root(&tree) } else { attach(&tree, path) }.at(path)?;
         // Or a declared program could be made to load what the cell wrote, as a library.
-        if blueprint.startable.is_some() && (mount.is_writable() || *mount == Mount::Scratch) {
+        if config.startable.is_some() && (mount.is_writable() || *mount == Mount::Scratch) {
             restrict_tree(&tree, MountAttrFlags::MOUNT_ATTR_NOEXEC, None).at(path)?;
         }
     }

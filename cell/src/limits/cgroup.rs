@@ -14,7 +14,7 @@ use std::{fs, io};
 use cellgate_policy_lang::CellLimits;
 use rustix::process::Pid;
 
-use super::place::Place;
+use super::place::Location;
 use super::{MAX_PROCESSES, OWN_THREADS, default_memory, default_processes};
 use crate::error::At;
 
@@ -53,7 +53,7 @@ impl Controller {
     }
 
     /// Takes its limit out of `limits`, or else its default, as the text for its `max` file.
-    fn take(self, limits: &mut CellLimits, place: &Place) -> Option<String> {
+    fn take(self, limits: &mut CellLimits, place: &Location) -> Option<String> {
         match self {
             Self::Memory => Some(limits.memory.take().unwrap_or_else(default_memory).to_string()),
             Self::Processes => {
@@ -82,16 +82,16 @@ pub(crate) struct Cgroup {
 impl Cgroup {
     /// Takes out of `limits` those that it holds. Call it before the supervisor has any child.
     pub(crate) fn for_limits(limits: &mut CellLimits) -> io::Result<Option<Self>> {
-        Self::in_best(Place::all(), limits)
+        Self::in_best(Location::all(), limits)
     }
 
     /// The controllers that a cell started from here could have.
     pub(crate) fn controllers() -> Vec<Controller> {
-        Place::all().into_iter().flat_map(|place| place.controllers).collect()
+        Location::all().into_iter().flat_map(|place| place.controllers).collect()
     }
 
-    fn in_best(places: Vec<Place>, limits: &mut CellLimits) -> io::Result<Option<Self>> {
-        let held = |place: &Place| place.controllers.iter().filter(|it| it.is_set_in(limits)).count();
+    fn in_best(places: Vec<Location>, limits: &mut CellLimits) -> io::Result<Option<Self>> {
+        let held = |place: &Location| place.controllers.iter().filter(|it| it.is_set_in(limits)).count();
         let Some(place) = places.into_iter().min_by_key(|place| std::cmp::Reverse(held(place))) else {
             return Ok(None);
         };
@@ -105,7 +105,7 @@ impl Cgroup {
         Ok(Some(cgroup))
     }
 
-    fn create(&self, place: &Place, limits: &mut CellLimits) -> io::Result<()> {
+    fn create(&self, place: &Location, limits: &mut CellLimits) -> io::Result<()> {
         let forbids_swap = limits.memory.is_some();
         let settings: Vec<_> =
             place.controllers.iter().filter_map(|it| Some((it.name(), it.take(limits, place)?))).collect();
@@ -188,9 +188,9 @@ fn write(path: PathBuf, text: &str) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    fn place(parent: &Path) -> Vec<Place> {
+    fn place(parent: &Path) -> Vec<Location> {
         let controllers = vec![Controller::Memory, Controller::Processes];
-        vec![Place { parent: parent.to_owned(), controllers, must_be_divided: false, max_processes: 50 }]
+        vec![Location { parent: parent.to_owned(), controllers, must_be_divided: false, max_processes: 50 }]
     }
 
     #[test]

@@ -12,7 +12,7 @@ const MOUNT: &str = "/sys/fs/cgroup";
 const LIMITS: [&str; 7] =
     ["memory.max", "memory.high", "memory.swap.max", "cpu.max", "io.max", "cpuset.cpus", "cpuset.mems"];
 
-pub(super) struct Place {
+pub(super) struct Location {
     pub(super) parent: PathBuf,
     pub(super) controllers: Vec<Controller>,
     /// It is cellgate's own, which has to move to a child first.
@@ -21,7 +21,7 @@ pub(super) struct Place {
     pub(super) max_processes: u64,
 }
 
-impl Place {
+impl Location {
     /// The least disturbing first.
     pub(super) fn all() -> Vec<Self> {
         let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
@@ -98,7 +98,7 @@ mod tests {
         fs::create_dir(&own).unwrap();
         let places = |file: &str, text: &str| {
             fs::write(top.join(file), text).unwrap();
-            Place::around(top, &own)
+            Location::around(top, &own)
                 .iter()
                 .map(|it| (it.must_be_divided, it.max_processes))
                 .collect::<Vec<_>>()

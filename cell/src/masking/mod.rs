@@ -15,7 +15,7 @@ use std::sync::Arc;
 use bstr::ByteSlice;
 
 pub(crate) use self::formats::Format;
-use self::spans::{Fate, Span};
+use self::spans::{Span, Treatment};
 
 const FILLER: &[u8] = b"cellgate-masked-";
 
@@ -71,18 +71,18 @@ impl Masker {
             self.placeholders.iter().flat_map(|it| text.find_iter(it).map(|at| at..at + it.len()));
         let placeholders: Vec<Range<usize>> = placeholders.collect();
         let (mut masked, mut done) = (Vec::with_capacity(text.len()), 0);
-        for Span { range, fate } in spans::find(format, text) {
+        for Span { range, treatment } in spans::find(format, text) {
             let (Some(before), Some(value)) = (text.get(done..range.start), text.get(range.clone())) else {
                 continue;
             };
             // A scheme such as `Bearer` may stand before a placeholder. Anything else could be another credential.
             let last_word = range.end - value.rsplit(u8::is_ascii_whitespace).next().unwrap_or(value).len();
             let is_placeholder = placeholders.iter().any(|it| it.start <= last_word && range.end <= it.end);
-            let replacement = match fate {
-                Fate::Removed => Some(Vec::new()),
+            let replacement = match treatment {
+                Treatment::Removed => Some(Vec::new()),
                 _ if is_placeholder => None,
-                Fate::MaskedIfDeclared => self.declared(value),
-                Fate::Masked => Some(self.declared(value).unwrap_or_else(|| filler(value))),
+                Treatment::MaskedIfDeclared => self.declared(value),
+                Treatment::Masked => Some(self.declared(value).unwrap_or_else(|| filler(value))),
             };
             if let Some(replacement) = replacement {
                 masked.extend_from_slice(before);

@@ -12,12 +12,12 @@ use super::{Format, names};
 
 pub(super) struct Span {
     pub(super) range: Range<usize>,
-    pub(super) fate: Fate,
+    pub(super) treatment: Treatment,
 }
 
 /// Where two spans start together, the earlier kind wins.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-pub(super) enum Fate {
+pub(super) enum Treatment {
     Removed,
     Masked,
     /// A value whose name gives nothing away.
@@ -55,33 +55,34 @@ patterns! {
 /// In order of their starts. They may overlap.
 pub(super) fn find(format: Format, text: &[u8]) -> Vec<Span> {
     let mut spans = Vec::new();
-    let mut add = |pattern: &Regex, fate| {
+    let mut add = |pattern: &Regex, treatment| {
         let groups = pattern.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next());
-        let literal = groups.filter(|it| !names::is_reference(it.as_bytes()) || fate == Fate::Removed);
-        spans.extend(literal.map(|credential| Span { range: credential.range(), fate }));
+        let literal =
+            groups.filter(|it| !names::is_reference(it.as_bytes()) || treatment == Treatment::Removed);
+        spans.extend(literal.map(|credential| Span { range: credential.range(), treatment }));
     };
     // Compiling a pattern takes longer than searching a file for a word.
     if format != Format::Public && text.contains_str("PRIVATE KEY") {
-        add(&PRIVATE_KEY, Fate::Masked);
+        add(&PRIVATE_KEY, Treatment::Masked);
     }
     match format {
-        Format::Netrc => add(&NETRC, Fate::Masked),
-        Format::Pgpass => add(&PGPASS, Fate::Masked),
+        Format::Netrc => add(&NETRC, Treatment::Masked),
+        Format::Pgpass => add(&PGPASS, Treatment::Masked),
         Format::Dotenv | Format::Settings | Format::GitSettings => {
             if format == Format::GitSettings {
-                add(&GIT_LOGIN, Fate::Removed);
+                add(&GIT_LOGIN, Treatment::Removed);
             } else if text.contains(&b'@') {
-                add(&URL_LOGIN, Fate::Masked);
+                add(&URL_LOGIN, Treatment::Masked);
             }
             if text.contains_str("</") {
-                add(&XML, Fate::Masked);
+                add(&XML, Treatment::Masked);
             }
-            add(&TOKEN, Fate::Masked);
+            add(&TOKEN, Treatment::Masked);
             spans.extend(assignments(format, text));
         }
         Format::Key | Format::Secret | Format::Public => {}
     }
-    spans.sort_by_key(|span| (span.range.start, span.fate, std::cmp::Reverse(span.range.end)));
+    spans.sort_by_key(|span| (span.range.start, span.treatment, std::cmp::Reverse(span.range.end)));
     spans
 }
 
@@ -106,7 +107,11 @@ fn assignments(format: Format, text: &[u8]) -> impl Iterator<Item = Span> {
             || (format == Format::Dotenv && names::looks_random(name, value));
         Some(Span {
             range,
-            fate: if is_credential && !is_other { Fate::Masked } else { Fate::MaskedIfDeclared },
+            treatment: if is_credential && !is_other {
+                Treatment::Masked
+            } else {
+                Treatment::MaskedIfDeclared
+            },
         })
     })
 }

@@ -21,14 +21,12 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use self::mark::Mark;
 pub use self::peer::local_user;
 pub use self::refused::{RefusedDatagram, RefusedDatagrams};
+use crate::addresses::{OWN_ADDRESS, OWN_ADDRESS_V6};
 use crate::channel::Descriptors;
 use crate::error::During;
 use crate::sys::socket::{self, Envelope};
 use crate::{CellError, Identity, Step};
 
-/// The cell's own address, and its resolver's. It is never given to a name.
-pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-const OWN_ADDRESS_V6: Ipv6Addr = Ipv6Addr::new(0xfd00, 0xce11, 0, 0, 0, 0, 0, 1);
 /// Where captured connections are delivered, on the cell's loopback.
 const CAPTURE_PORT: u16 = 1;
 const DNS_PORT: u16 = 53;
@@ -108,11 +106,6 @@ impl AsRawFd for DnsSocket {
     fn as_raw_fd(&self) -> RawFd {
         self.0.as_raw_fd()
     }
-}
-
-/// Whether traffic to `address` stays within the cell.
-pub(crate) fn stays_in_cell(address: IpAddr) -> bool {
-    address.is_loopback() || address.is_unspecified() || address == OWN_ADDRESS || address == OWN_ADDRESS_V6
 }
 
 /// Wires the calling process's network namespace, and returns the sockets of a [`Network`].

@@ -15,7 +15,7 @@ pub(super) const CREATE: u16 = 0x400;
 pub(super) const APPEND: u16 = 0x800;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
-const LONGEST_DATAGRAM: usize = 32 << 10;
+const MAX_DATAGRAM: usize = 32 << 10;
 const NESTED: u16 = 0x8000;
 
 pub(super) const IPV4: u8 = 2;
@@ -79,7 +79,7 @@ pub(super) fn request(socket: &OwnedFd, requests: &[Vec<u8>]) -> io::Result<()> 
 /// The body of each answer. All are read even after an error, so that none is taken for the next query's.
 pub(super) fn query(socket: &OwnedFd, question: &[u8]) -> io::Result<Vec<Vec<u8>>> {
     rustix::net::send(socket, question, SendFlags::empty())?;
-    let (mut datagram, mut answers, mut failure) = (vec![0; LONGEST_DATAGRAM], Vec::new(), None);
+    let (mut datagram, mut answers, mut failure) = (vec![0; MAX_DATAGRAM], Vec::new(), None);
     loop {
         // Each read makes the kernel queue the next part of a dump, so an empty socket is the end.
         let length = match rustix::net::recv(socket, &mut *datagram, RecvFlags::empty()) {

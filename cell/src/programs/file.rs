@@ -24,10 +24,6 @@ impl From<&Metadata> for FileId {
     }
 }
 
-pub(crate) fn is_executable(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
-}
-
 /// A regular file on the host, or in a container.
 #[derive(Clone)]
 pub(super) struct Found {

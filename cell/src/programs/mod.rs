@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use cellgate_policy_lang::{Policy, Program, Selector, SelectorKind, printable};
 
 pub(crate) use self::autoload::{Autoloads, HOME_FOLDERS};
-pub(crate) use self::file::{FileId, OpenFile, is_executable};
+pub(crate) use self::file::{FileId, OpenFile};
 use self::file::{Found, Pin};
 use self::helpers::Helpers;
 pub(crate) use self::judge::{Identified, Start};
@@ -29,7 +29,6 @@ use self::lookup::Lookup;
 pub(crate) use self::lookup::ToolPaths;
 pub(crate) use self::renew::Circumstances;
 use self::script::Interpreter;
-pub(crate) use self::script::interpreter_path;
 pub(crate) use self::startable::Startable;
 use crate::view::Layout;
 
@@ -178,7 +177,6 @@ impl Programs {
 #[cfg(fuzzing)]
 pub(crate) fn parse_any(input: &[u8]) {
     elf::loader_of(input);
-    script::split_first_line(input);
     let variable = std::os::unix::ffi::OsStringExt::from_vec(input.to_vec());
     taint::by_environment(&[variable], script::Language::of_interpreter("node".as_ref()), &Layout::system());
 }

@@ -18,7 +18,7 @@ use crate::view::{Layout, Trail};
 
 /// Enough for an interpreter's options and its script.
 const ARGUMENTS_KEPT: usize = 8;
-const LONGEST_ARGUMENT: usize = 4096;
+const MAX_ARGUMENT: usize = 4096;
 
 impl Programs {
     /// Adds the selectors that are new, and says which of them cannot take effect. The rest keep their files.
@@ -106,7 +106,7 @@ impl Circumstances {
             && (is_watched || !Autoloads::apply_to(&start.executable.path))
             && taint::by_environment(&start.environment, language, layout).is_none();
         let kept = start.arguments.into_iter().take(if has_fixed_script { ARGUMENTS_KEPT } else { 0 });
-        let arguments = kept.take_while(|argument| argument.len() <= LONGEST_ARGUMENT).collect();
+        let arguments = kept.take_while(|argument| argument.len() <= MAX_ARGUMENT).collect();
         Self { arguments, directory: start.directory, launcher }
     }
 

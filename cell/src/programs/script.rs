@@ -1,15 +1,11 @@
 //! Scripts: which interpreter runs one, and which script an interpreter was started on.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::file::{FileId, Found};
 use super::lookup::Lookup;
-
-/// The kernel reads no more of a `#!` line than this.
-const FIRST_LINE_LIMIT: u64 = 256;
+use crate::executable::first_line;
 
 /// What is known about one language's interpreters.
 pub(super) struct Language {
@@ -113,31 +109,6 @@ impl Interpreter {
     pub(super) fn is(&self, executable: FileId) -> bool {
         self.files.iter().any(|file| file.id == executable)
     }
-}
-
-/// The program that a script's `#!` line names.
-pub(crate) fn interpreter_path(script: &Path) -> Option<PathBuf> {
-    first_line(script).map(|(program, _)| program)
-}
-
-/// The program on a `#!` line, and the rest of the line.
-fn first_line(script: &Path) -> Option<(PathBuf, String)> {
-    let mut start = Vec::new();
-    script
-        .is_file()
-        .then(|| File::open(script))?
-        .ok()?
-        .take(FIRST_LINE_LIMIT)
-        .read_to_end(&mut start)
-        .ok()?;
-    split_first_line(&start)
-}
-
-pub(super) fn split_first_line(start: &[u8]) -> Option<(PathBuf, String)> {
-    let text = String::from_utf8_lossy(start.strip_prefix(b"#!")?);
-    let line = text.lines().next()?.trim();
-    let (program, argument) = line.split_once([' ', '\t']).unwrap_or((line, ""));
-    Some((program.into(), argument.trim().to_owned()))
 }
 
 #[cfg(test)]

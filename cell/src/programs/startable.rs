@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 use cellgate_policy_lang::{Selector, printable};
 
 use super::elf::loader_of;
-use super::file::{FileId, Found, OpenFile, is_executable};
+use super::file::{FileId, Found, OpenFile};
 use super::helpers::Helpers;
 use super::lookup::{Lookup, ToolPaths};
-use super::script::{Interpreter, interpreter_path};
+use super::script::Interpreter;
+use crate::executable::{interpreter_path, is_executable};
 use crate::view::{Layout, Root};
 
 /// Linkers put a program's loader within its first page or two.

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use super::survey::Scope;
 use super::version::MAX_FILE_BYTES;
-use crate::error::{At, CellError, During, Step};
+use crate::error::{At, CellError, During};
 use crate::git::{Git, Repository};
 use crate::masking::{Format, Masker};
+use crate::step::Step;
 use crate::tree;
 
 /// A file that is searched only for where it lies, or as a possible key, is no larger than this.

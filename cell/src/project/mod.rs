@@ -40,7 +40,7 @@ use self::covers::Covers;
 use self::journal::{Folder, Journal};
 use self::keeper::Keeper;
 use self::monitor::Monitor;
-pub(crate) use self::plan::{Inputs, Plan, shared_folders};
+pub(crate) use self::plan::{Inputs, Protection, shared_folders};
 use self::sweep::{Disturbance, sweep};
 use crate::channel::Channel;
 use crate::trajectory::{Changes, Observer};
@@ -69,8 +69,8 @@ pub(crate) struct Ties<'a> {
 }
 
 impl Project {
-    pub(crate) fn start(plan: Plan, ties: Ties<'_>) -> io::Result<Self> {
-        let Plan { journal, folder, credentials, unstageable, watch, .. } = plan;
+    pub(crate) fn start(plan: Protection, ties: Ties<'_>) -> io::Result<Self> {
+        let Protection { journal, folder, credentials, unstageable, watch, .. } = plan;
         journal.save(&folder.path)?;
         let covers = Covers::new(
             &journal,

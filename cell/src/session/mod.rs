@@ -18,7 +18,7 @@ use signal_hook::iterator::exfiltrator::SignalOnly;
 use self::relay::Relays;
 pub(crate) use self::streams::Streams;
 use self::terminal::Terminal;
-use crate::channel::{Channel, Order, Report};
+use crate::channel::{Channel, Report, SignalRequest};
 use crate::error::During;
 use crate::{CellError, Step, sys};
 
@@ -161,8 +161,8 @@ impl<'a> Session<'a> {
         self.end_requested |= ENDING.contains(&signal);
         match signal {
             SIGWINCH | SIGCONT => self.terminal.iter().for_each(Terminal::resize),
-            SIGINT | SIGQUIT | SIGTSTP => self.order(&Order::SignalJob(signal)),
-            _ => self.order(&Order::SignalCommand(signal)),
+            SIGINT | SIGQUIT | SIGTSTP => self.request(&SignalRequest::Job(signal)),
+            _ => self.request(&SignalRequest::Command(signal)),
         }
     }
 
@@ -178,13 +178,13 @@ impl<'a> Session<'a> {
         if let Some(terminal) = &mut self.terminal {
             terminal.exchange(false);
         }
-        self.order(&Order::SignalJob(SIGCONT));
+        self.request(&SignalRequest::Job(SIGCONT));
         Ok(())
     }
 
     /// If pid 1 has just ended, its last report is read next.
-    fn order(&self, order: &Order) {
-        let _ = self.channel.send(order, &[]);
+    fn request(&self, request: &SignalRequest) {
+        let _ = self.channel.send(request, &[]);
     }
 
     /// Waits for the last output to be read, but not for long once the owner has asked for an end.

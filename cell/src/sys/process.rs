@@ -124,7 +124,7 @@ pub(crate) fn write_memory(thread: Pid, address: usize, bytes: &[u8]) -> io::Res
 }
 
 /// How a process that has ended did so.
-pub(crate) enum Fate {
+pub(crate) enum ExitStatus {
     /// As a shell gives it: 128 plus the signal that killed it.
     Exited(u8),
     /// The kernel says only once its parent has asked.
@@ -133,21 +133,21 @@ pub(crate) enum Fate {
     Untold,
 }
 
-pub(crate) fn fate(process: &OwnedFd) -> Fate {
+pub(crate) fn exit_status(process: &OwnedFd) -> ExitStatus {
     // SAFETY: the structure holds only integers.
     let mut info: libc::pidfd_info = unsafe { mem::zeroed() };
     info.mask = libc::PIDFD_INFO_EXIT.into();
     // SAFETY: the request's number encodes the size of `info`, which is all the kernel writes.
     if checked(unsafe { libc::ioctl(process.as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) }).is_err() {
-        return Fate::Untold;
+        return ExitStatus::Untold;
     }
     if info.mask & u64::from(libc::PIDFD_INFO_EXIT) == 0 {
-        return Fate::Unreaped;
+        return ExitStatus::Unreaped;
     }
     let status = info.exit_code;
     let code =
         if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) };
-    Fate::Exited(u8::try_from(code).unwrap_or(u8::MAX))
+    ExitStatus::Exited(u8::try_from(code).unwrap_or(u8::MAX))
 }
 
 /// Hands the pages that the allocator holds free back to the kernel. It may take milliseconds.

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use cellgate_policy_lang::Recording;
 use libc::{c_int, c_long};
 
-use crate::identity::Thread;
+use crate::thread::Thread;
 
 /// Newer than the libc crate's tables, and the same on every architecture.
 const SYS_FCHMODAT2: c_long = 452;
 /// The kernel's limit, for a directory and for a path relative to it.
-const LONGEST_PATH: usize = 2 * 4096;
+const MAX_PATH: usize = 2 * 4096;
 const WRITING: c_int = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT | libc::O_TRUNC;
 
 /// What a call does to a name.
@@ -165,7 +165,7 @@ pub(crate) struct ExecCall {
 impl ExecCall {
     pub(crate) fn read(thread: Thread, call: &libc::seccomp_data) -> Self {
         let (name, list) = if c_long::from(call.nr) == libc::SYS_execve { (plain(0), 1) } else { (at(0), 2) };
-        let path = name.locate(thread, &call.args).ok().filter(|path| path.as_os_str().len() <= LONGEST_PATH);
+        let path = name.locate(thread, &call.args).ok().filter(|path| path.as_os_str().len() <= MAX_PATH);
         let path = path.unwrap_or_default();
         Self { thread, path, arguments: argument(&call.args, list) }
     }

@@ -16,11 +16,11 @@ use super::activity::text;
 use super::allowance::{self, Allowance};
 use super::calls::{Effect, FileCall, holds_changes};
 use super::{Activity, ActivityKind, SOON, Sink, is_supervisors_trouble};
-use crate::identity::Thread;
+use crate::thread::Thread;
 use crate::view::Layout;
 
 /// Files that are open for writing and have not changed yet, or whose call failed.
-const MOST_WATCHED: usize = 4096;
+const MAX_WATCHED: usize = 4096;
 /// So few can all be looked at whenever a process ends.
 const FEW: usize = 64;
 const PROMPT_LOOKS: u8 = 4;
@@ -121,7 +121,7 @@ impl Files {
         if matches!((effect, before), (Effect::Makes, Some(_)) | (Effect::Removes, None)) {
             return;
         }
-        if self.watched.len() >= MOST_WATCHED {
+        if self.watched.len() >= MAX_WATCHED {
             self.give_up_watching(sink);
         }
         self.recent.push((path.clone(), PROMPT_LOOKS));

@@ -25,7 +25,7 @@ pub(crate) use self::changes::Changes;
 use self::files::Files;
 use self::processes::Processes;
 pub(crate) use self::sink::Sink;
-use crate::identity::Thread;
+use crate::thread::Thread;
 use crate::view::Layout;
 
 /// How soon the effect of a call is looked for, if no other call comes first.

@@ -17,14 +17,14 @@ use rustix::process::{Pid, PidfdFlags};
 
 use super::activity::text;
 use super::{Activity, ActivityKind, ExecCall, SOON, Sink, is_supervisors_trouble};
-use crate::identity::{ImageKey, Thread};
-use crate::programs::is_executable;
-use crate::sys::process::{Fate, fate};
+use crate::executable::is_executable;
+use crate::sys::process::{ExitStatus, exit_status};
+use crate::thread::{ImageKey, Thread};
 
 /// Each takes one of the supervisor's descriptors, which connections need too.
-const MOST_FOLLOWED: usize = 1024;
+const MAX_FOLLOWED: usize = 1024;
 const LAUNCHERS_KEPT: usize = 16;
-const MOST_ARGUMENTS: usize = 256;
+const MAX_ARGUMENTS: usize = 256;
 const ARGUMENT_BYTES: usize = 32 << 10;
 /// An `execve` that has had no effect after this long is taken to have failed.
 const SLOWEST_START: Duration = Duration::from_secs(1);
@@ -120,7 +120,7 @@ impl Processes {
     }
 
     fn follow(&mut self, thread: Thread) -> io::Result<(Pid, &mut Followed)> {
-        let (leader, is_full) = (thread.leader()?, self.followed.len() >= MOST_FOLLOWED);
+        let (leader, is_full) = (thread.leader()?, self.followed.len() >= MAX_FOLLOWED);
         let process = match self.followed.entry(leader.0) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(_) if is_full => return Err(io::ErrorKind::QuotaExceeded.into()),
@@ -173,22 +173,22 @@ impl Processes {
     /// The activities for processes that have ended, which the caller sends after their last changes to files.
     pub(super) fn take_ended(&mut self, sink: &Sink) -> Vec<Activity> {
         let mut ended = Vec::new();
-        let mut space = [MaybeUninit::uninit(); MOST_FOLLOWED];
+        let mut space = [MaybeUninit::uninit(); MAX_FOLLOWED];
         let Ok((events, _)) = epoll::wait(&self.endings, &mut space, Some(&AT_ONCE)) else { return ended };
         for event in events {
             let pid = i32::try_from(event.data.u64()).ok().and_then(Pid::from_raw);
             let Some(Entry::Occupied(entry)) = pid.map(|pid| self.followed.entry(pid)) else { continue };
             let (handle, is_reaped) = (&entry.get().handle, { event.flags }.contains(EventFlags::HUP));
-            let exit = match fate(handle) {
-                Fate::Exited(code) => Some(code),
+            let exit = match exit_status(handle) {
+                ExitStatus::Exited(code) => Some(code),
                 // With no flags, only its reaping wakes the poll.
-                Fate::Unreaped
+                ExitStatus::Unreaped
                     if !is_reaped
                         && epoll::modify(&self.endings, handle, event.data, EventFlags::empty()).is_ok() =>
                 {
                     continue;
                 }
-                Fate::Unreaped | Fate::Untold => None,
+                ExitStatus::Unreaped | ExitStatus::Untold => None,
             };
             let mut process = entry.remove();
             // A fork of the supervisor may hold a copy of the descriptor, so closing it is not enough.
@@ -204,7 +204,7 @@ impl Processes {
     pub(super) fn finish(&mut self, sink: &Sink) {
         if let count @ 1.. = std::mem::take(&mut self.missed) {
             sink.send(Activity::new(ActivityKind::MissedPrograms).noting(format!(
-                "{count} programs have no record of their end: more than {MOST_FOLLOWED} ran at once, \
+                "{count} programs have no record of their end: more than {MAX_FOLLOWED} ran at once, \
                  or cellgate had no descriptor left"
             )));
         }
@@ -217,10 +217,10 @@ impl Processes {
     {
         let mut room = ARGUMENT_BYTES;
         for argument in self.with_arguments.then(list).into_iter().flatten().skip(1) {
-            let has_room = activity.arguments.len() < MOST_ARGUMENTS;
+            let has_room = activity.arguments.len() < MAX_ARGUMENTS;
             let Some(left) = room.checked_sub(argument.len()).filter(|_| has_room) else {
                 return activity.noting(format!(
-                    "arguments past the first {MOST_ARGUMENTS}, or {ARGUMENT_BYTES} bytes, are left out"
+                    "arguments past the first {MAX_ARGUMENTS}, or {ARGUMENT_BYTES} bytes, are left out"
                 ));
             };
             room = left;

@@ -7,9 +7,9 @@ use std::{env, fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use super::User;
 use super::{Layout, Mount};
 use crate::OWN_ADDRESS;
-use crate::account::Account;
 use crate::error::{At, During};
 use crate::raw_path::RawPath;
 use crate::{CellError, Step};
@@ -56,14 +56,14 @@ impl OwnFile {
 
 pub(crate) fn own_files(
     layout: &mut Layout,
-    account: &Account,
+    user: &User<'_>,
     host_name: &str,
     declared: Vec<(PathBuf, Vec<u8>)>,
     in_home: Vec<(PathBuf, Vec<u8>)>,
     git_settings: Option<Vec<u8>>,
 ) -> Result<Vec<OwnFile>, CellError> {
     let mut files = BTreeMap::new();
-    let standard = system_files(layout, account, host_name).into_iter().chain(ssh_settings());
+    let standard = system_files(layout, user, host_name).into_iter().chain(ssh_settings());
     for (path, content) in standard.filter(|(path, _)| path.symlink_metadata().is_ok()).chain(declared) {
         if let Some((path, placement)) = place(layout, &path).at(&path).during(Step::Plan)? {
             files.insert(path, (placement, content));
@@ -97,9 +97,8 @@ fn place(layout: &mut Layout, path: &Path) -> io::Result<Option<(PathBuf, Placem
     Ok((layout.covering(&path) == (&directory, &Mount::Skeleton)).then_some((path, Placement::New)))
 }
 
-fn system_files(layout: &Layout, account: &Account, host_name: &str) -> [(PathBuf, Vec<u8>); 6] {
-    let (name, user, group, home) =
-        (&account.name, account.inside.user, account.inside.group, layout.home().display());
+fn system_files(layout: &Layout, user: &User<'_>, host_name: &str) -> [(PathBuf, Vec<u8>); 6] {
+    let (name, user, group, home) = (user.name, user.id, user.group, layout.home().display());
     let shell = env::var("SHELL").unwrap_or("/bin/sh".into());
     [
         ("/etc/resolv.conf", format!("nameserver {OWN_ADDRESS}\n")),

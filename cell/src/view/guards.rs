@@ -12,10 +12,10 @@ use std::path::{Path, PathBuf};
 use cellgate_policy_lang::Policy;
 use serde::{Deserialize, Serialize};
 
+use super::User;
 use super::aliases::{HostMounts, hard_links};
 use super::{Layout, Mount, Trail};
 use crate::CellError;
-use crate::account::Account;
 use crate::raw_path::RawPath;
 
 /// In order of strength.
@@ -82,41 +82,40 @@ pub(crate) fn guards(
     layout: &Layout,
     policy: &Policy,
     protected: &Protected,
-    account: &Account,
+    user: &User<'_>,
 ) -> Result<Guards, CellError> {
-    let mut plan =
-        Plan { layout, host: HostMounts::read()?, anchors: BTreeSet::new(), covers: BTreeMap::new() };
+    let mut builder =
+        Builder { layout, host: HostMounts::read()?, anchors: BTreeSet::new(), covers: BTreeMap::new() };
     for path in &protected.hidden {
-        plan.protect(path, Guard::Hide)?;
+        builder.protect(path, Guard::Hide)?;
     }
     for path in &protected.frozen {
-        plan.protect(path, Guard::Freeze)?;
+        builder.protect(path, Guard::Freeze)?;
     }
     for path in &protected.found_hidden {
-        plan.names_of(path, Guard::Hide)?.iter().for_each(|name| plan.add(name, Guard::Hide));
+        builder.names_of(path, Guard::Hide)?.iter().for_each(|name| builder.add(name, Guard::Hide));
     }
     for (path, copy) in &protected.copied {
-        plan.names_of(path, Guard::Hide)?.iter().for_each(|name| plan.substitute(name, copy));
+        builder.names_of(path, Guard::Hide)?.iter().for_each(|name| builder.substitute(name, copy));
     }
     for (place, copy) in &protected.substituted {
-        let cover = plan.cover_at(place.clone());
+        let cover = builder.cover_at(place.clone());
         (cover.copy, cover.guard, cover.is_lasting) = (Some(copy.clone()), Some(Guard::Freeze), false);
     }
     for place in protected.pipes.iter().flat_map(|pipe| layout.places_of(pipe)) {
-        let cover = plan.cover_at(place);
+        let cover = builder.cover_at(place);
         (cover.guard, cover.is_lasting) = (Some(Guard::Hide), cover.guard.is_some());
     }
     // Or the next run would get as its home whatever folder the cell had linked there.
     let to_home = policy.cell().home().map(|home| Trail::of(home).steps).unwrap_or_default();
-    to_home.iter().for_each(|step| plan.anchor(step));
-    if account.shares_root_id() || (account.started_by_root && layout.covering("/etc".as_ref()).1.is_owners())
-    {
-        roots_own_files("/etc".as_ref()).iter().for_each(|path| plan.add(path, Guard::Hide));
+    to_home.iter().for_each(|step| builder.anchor(step));
+    if user.has_roots_id || (user.started_by_root && layout.covering("/etc".as_ref()).1.is_owners()) {
+        roots_own_files("/etc".as_ref()).iter().for_each(|path| builder.add(path, Guard::Hide));
     }
-    Ok(plan.finish())
+    Ok(builder.finish())
 }
 
-struct Plan<'a> {
+struct Builder<'a> {
     layout: &'a Layout,
     host: HostMounts,
     anchors: BTreeSet<PathBuf>,
@@ -124,7 +123,7 @@ struct Plan<'a> {
     covers: BTreeMap<PathBuf, Cover>,
 }
 
-impl Plan<'_> {
+impl Builder<'_> {
     fn protect(&mut self, path: &Path, guard: Guard) -> Result<(), CellError> {
         let trail = Trail::of(path);
         trail.steps.iter().for_each(|step| self.anchor(step));

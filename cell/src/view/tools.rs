@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use super::{Layout, Mount, Trail};
-use crate::environment::DEFAULT_PATH;
-use crate::programs::{interpreter_path, is_executable};
+use crate::executable::{interpreter_path, is_executable};
 
+pub(crate) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What a program in `PREFIX/bin` needs from `PREFIX`. Settings, and so tokens, are in `etc`.
 const PREFIX_PARTS: &[&str] = &["lib", "lib64", "libexec", "include", "share", "pyvenv.cfg"];
 /// What conda, a JDK and Go need besides. The first entry shows which of them it is.

@@ -6,18 +6,18 @@ use std::{env, fs};
 
 use cellgate_policy_lang::{Policy, printable};
 
+use super::User;
 use super::{Layout, Trail};
-use crate::account::Account;
 
 /// `declared` are the secrets, logs and policies that must be protected.
 pub(crate) fn warnings(
     policy: &Policy,
     layout: &Layout,
     declared: &[PathBuf],
-    account: &Account,
+    user: &User<'_>,
 ) -> Vec<String> {
     let warnings = [
-        roots_id(account),
+        roots_id(user),
         unshared_working_directory(layout),
         policy.cell().nested_sandbox().then(|| replaceable_by_cell(layout, declared)).flatten(),
         linked_worktree(layout),
@@ -25,8 +25,8 @@ pub(crate) fn warnings(
     warnings.into_iter().flatten().map(|warning| printable(&warning).into_owned()).collect()
 }
 
-fn roots_id(account: &Account) -> Option<String> {
-    let directory = account.owner_of.as_ref().filter(|_| account.shares_root_id())?.display();
+fn roots_id(user: &User<'_>) -> Option<String> {
+    let directory = user.owner_of.filter(|_| user.has_roots_id)?.display();
     Some(format!(
         "{directory} cannot be mounted under another user id, so the cell has root's id, without its \
          capabilities, and can read root's files in /usr and /opt; to avoid that, start cellgate \

@@ -15,8 +15,8 @@ use crate::lines::{Lines, Position};
 use crate::parse::ReadError;
 use crate::review::{Entry, Tone};
 
-const MOST_RECORDS: usize = 512;
-const MOST_BYTES: usize = 1 << 19;
+const MAX_RECORDS: usize = 512;
+const MAX_BYTES: usize = 1 << 19;
 
 /// The fields that OpenTelemetry's semantic conventions have a name for. The rest get `cellgate.` before theirs.
 const CONVENTIONAL: [(&str, &str); 9] = [
@@ -76,7 +76,7 @@ impl OtlpBatch {
     ) -> Result<Option<Self>, ReadError> {
         let mut lines = Lines::resume(log, from);
         let (mut log_records, mut bytes, mut span) = (Vec::new(), 0, None::<(u64, u64, Position)>);
-        while log_records.len() < MOST_RECORDS && bytes < MOST_BYTES && lines.advance()? {
+        while log_records.len() < MAX_RECORDS && bytes < MAX_BYTES && lines.advance()? {
             match Entry::parse(lines.line(), lines.number()) {
                 Ok(entry) => {
                     bytes += lines.line().len();

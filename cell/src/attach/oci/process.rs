@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::{items, list, read_object};
 use crate::attach::error::{AttachError, Problem};
-use crate::environment::DEFAULT_PATH;
 use crate::programs::ToolPaths;
+use crate::view::DEFAULT_PATH;
 
 /// They reach only the container's own files and processes.
 const HARMLESS: &[&str] = &[

@@ -20,10 +20,10 @@ use rustix::process::Pid;
 
 use self::own::OwnSockets;
 use self::proxied::{Proxied, Socket};
-use super::Thread;
 use crate::channel::Channel;
 use crate::seccomp::SocketCall;
 use crate::sys::confine::Listener;
+use crate::thread::Thread;
 
 /// Calls that block at one time. Each has a thread here.
 const MAX_WAITING: usize = 1024;

@@ -17,8 +17,8 @@ use rustix::process::Signal;
 
 use super::Shared;
 use super::message::{MAX_VECTORS, Message, low_half};
+use crate::broker::{Address, Reply, Request, SendOptions};
 use crate::identity::Thread;
-use crate::init::broker::{Address, Reply, Request, SendOptions};
 use crate::seccomp::SocketCall;
 use crate::sys;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{Inputs, Plan};
+use super::{Inputs, Protection};
 use crate::error::{At, CellError};
 use crate::git::{CellSettings, Git, History, OwnerSettings, Repository};
 use crate::project::hooks::GitFiles;
@@ -25,7 +25,7 @@ pub(super) struct GitFacts {
     pub(super) ignored: BTreeSet<PathBuf>,
 }
 
-impl Plan {
+impl Protection {
     pub(super) fn ask_git(
         &mut self,
         tops: &BTreeMap<PathBuf, Option<Versions>>,

@@ -21,11 +21,12 @@ use super::survey::{Findings, Scope, Search};
 use super::sweep::{Disturbance, sweep};
 use super::unstageable::Unstageable;
 use super::version::make_folder;
-use crate::error::{At, CellError, During, Step};
+use crate::error::{At, CellError, During};
 use crate::git::{Git, OwnerSettings, Repository};
 use crate::masking::{Format, Masker};
 use crate::obeyed::work_trees_in;
 use crate::raw_path::RawPath;
+use crate::step::Step;
 use crate::tree::Watch;
 use crate::view::{Layout, Mount, Protected, Substitute, real_once_made};
 
@@ -46,7 +47,7 @@ pub(crate) struct Inputs<'a> {
     pub(crate) other_ids: Option<(u32, u32)>,
 }
 
-pub(crate) struct Plan {
+pub(crate) struct Protection {
     pub(super) journal: Journal,
     pub(super) folder: Folder,
     pub(super) credentials: Credentials,
@@ -70,7 +71,7 @@ pub(crate) fn shared_folders(layout: &Layout) -> Vec<(RawPath, bool)> {
     tops
 }
 
-impl Plan {
+impl Protection {
     pub(crate) fn draw(mut inputs: Inputs<'_>) -> Result<Self, CellError> {
         let folder = Folder::create(inputs.state, inputs.cell)
             .or_else(|cause| Folder::create_temporary(inputs.cell).map_err(|_| CellError::NoState(cause)))?;

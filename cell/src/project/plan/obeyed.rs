@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use super::git::{GitFacts, has_beneath};
-use super::{Inputs, Plan};
+use super::{Inputs, Protection};
 use crate::obeyed::{IN_GIT_FOLDER, IN_HOME};
 use crate::project::hooks::GitFiles;
 use crate::project::journal::Journal;
@@ -22,7 +22,7 @@ const MAX_OBEYED_BYTES: usize = 32 << 20;
 /// One with more files is not copied, but swept.
 const MAX_COPIED_FILES: usize = 256;
 
-impl Plan {
+impl Protection {
     /// Every obeyed file and folder that the cell could change, with what it holds. `None` if that is too much.
     pub(super) fn note_obeyed(
         &mut self,

@@ -12,8 +12,8 @@ use crate::sys;
 /// No page is smaller, so a read that stays within one of these cannot fail half-way.
 const PAGE: u64 = 4096;
 /// The kernel's limit on one argument of a program.
-const LONGEST_STRING: usize = 128 << 10;
-const MOST_LINKS: usize = 40;
+const MAX_STRING: usize = 128 << 10;
+const MAX_LINKS: usize = 40;
 
 impl Thread {
     pub(crate) fn word(self, pointer: u64) -> io::Result<u64> {
@@ -24,7 +24,7 @@ impl Thread {
 
     pub(crate) fn string(self, mut pointer: u64) -> io::Result<OsString> {
         let (mut string, mut page) = (Vec::new(), [0; 4096]);
-        while string.len() < LONGEST_STRING {
+        while string.len() < MAX_STRING {
             let length = PAGE - pointer % PAGE;
             let piece = page.get_mut(..usize::try_from(length).unwrap_or(0)).unwrap_or_default();
             self.read_memory(pointer, piece)?;
@@ -72,7 +72,7 @@ impl Thread {
 
     /// The real path in the cell. Its last name need not exist, and is followed only if `follows`.
     pub(crate) fn resolve(self, mut path: PathBuf, follows: bool) -> io::Result<PathBuf> {
-        for _ in 0..MOST_LINKS {
+        for _ in 0..MAX_LINKS {
             let (Some(directory), Some(name)) =
                 (path.parent().filter(|it| it.is_absolute()), path.file_name())
             else {

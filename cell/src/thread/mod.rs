@@ -1,5 +1,7 @@
 //! Reads what the kernel knows about a thread in the cell.
 
+mod names;
+
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -18,33 +20,33 @@ const BY_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// Where a program's code, stack, heap, arguments and environment begin. The kernel picks these
 /// at random for each `execve`, and `fork` keeps them.
-pub(super) type Addresses = [u64; 5];
+pub(crate) type Addresses = [u64; 5];
 
 /// One execution of a program, shared by its threads and forks.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 pub(crate) struct ImageKey {
-    pub(super) executable: FileId,
-    pub(super) addresses: Addresses,
+    pub(crate) executable: FileId,
+    pub(crate) addresses: Addresses,
 }
 
 /// A process, told apart from later ones with its id.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
-pub(super) struct ProcessKey {
+pub(crate) struct ProcessKey {
     id: Pid,
     started: u64,
 }
 
 impl ProcessKey {
-    pub(super) fn is_alive(self) -> bool {
+    pub(crate) fn is_alive(self) -> bool {
         Thread(self.id).stat().is_ok_and(|stat| stat.started == self.started)
     }
 }
 
 #[derive(Default)]
-pub(super) struct PendingSignals {
+pub(crate) struct PendingSignals {
     /// One that no other thread can take.
-    pub(super) for_thread: bool,
-    pub(super) for_process: bool,
+    pub(crate) for_thread: bool,
+    pub(crate) for_process: bool,
 }
 
 /// By its id on the host.
@@ -52,11 +54,11 @@ pub(super) struct PendingSignals {
 pub(crate) struct Thread(pub(crate) Pid);
 
 impl Thread {
-    pub(super) fn new(id: u32) -> io::Result<Self> {
+    pub(crate) fn new(id: u32) -> io::Result<Self> {
         i32::try_from(id).ok().and_then(Pid::from_raw).map(Self).ok_or(io::ErrorKind::NotFound.into())
     }
 
-    pub(super) fn entry(self, name: &str) -> PathBuf {
+    pub(crate) fn entry(self, name: &str) -> PathBuf {
         format!("/proc/{0}/task/{0}/{name}", self.0).into()
     }
 
@@ -68,22 +70,22 @@ impl Thread {
         Ok(ImageKey { executable: self.executable_id()?, addresses: self.stat()?.addresses })
     }
 
-    pub(super) fn executable_id(self) -> io::Result<FileId> {
+    pub(crate) fn executable_id(self) -> io::Result<FileId> {
         Ok(FileId::from(&fs::metadata(self.entry("exe"))?))
     }
 
-    pub(super) fn process_key(self) -> io::Result<ProcessKey> {
+    pub(crate) fn process_key(self) -> io::Result<ProcessKey> {
         let leader = self.leader()?;
         Ok(ProcessKey { id: leader.0, started: leader.stat()?.started })
     }
 
     /// Whether its process has no other thread.
-    pub(super) fn is_alone(self) -> io::Result<bool> {
+    pub(crate) fn is_alone(self) -> io::Result<bool> {
         Ok(self.stat()?.threads == 1)
     }
 
     /// Those that it does not block.
-    pub(super) fn pending_signals(self) -> io::Result<PendingSignals> {
+    pub(crate) fn pending_signals(self) -> io::Result<PendingSignals> {
         let status = fs::read(self.entry("status"))?;
         let status = String::from_utf8_lossy(&status);
         let [own, shared, blocked] = ["SigPnd:", "ShdPnd:", "SigBlk:"].map(|name| {
@@ -97,7 +99,7 @@ impl Thread {
         })
     }
 
-    pub(super) fn parent(self) -> io::Result<Self> {
+    pub(crate) fn parent(self) -> io::Result<Self> {
         Self::new(self.stat()?.parent)
     }
 
@@ -113,19 +115,19 @@ impl Thread {
         Self::new(group.ok_or(io::ErrorKind::InvalidData)?)
     }
 
-    pub(super) fn executable(self) -> io::Result<OpenFile> {
+    pub(crate) fn executable(self) -> io::Result<OpenFile> {
         OpenFile::new(rustix::fs::open(self.entry("exe"), BY_PATH, Mode::empty())?)
     }
 
-    pub(super) fn directory(self) -> io::Result<PathBuf> {
+    pub(crate) fn directory(self) -> io::Result<PathBuf> {
         fs::read_link(self.entry("cwd"))
     }
 
-    pub(super) fn open(self, path: &Path) -> io::Result<OpenFile> {
+    pub(crate) fn open(self, path: &Path) -> io::Result<OpenFile> {
         OpenFile::new(self.open_by_path(path)?)
     }
 
-    pub(super) fn open_by_path(self, path: &Path) -> io::Result<OwnedFd> {
+    pub(crate) fn open_by_path(self, path: &Path) -> io::Result<OwnedFd> {
         let root = rustix::fs::open(self.entry("root"), BY_PATH, Mode::empty())?;
         let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         Ok(rustix::fs::openat2(root, path, BY_PATH, Mode::empty(), within)?)
@@ -147,7 +149,7 @@ impl Thread {
     }
 
     /// A copy of one of the thread's descriptors, given as a system call's argument.
-    pub(super) fn descriptor(self, argument: u64) -> io::Result<OwnedFd> {
+    pub(crate) fn descriptor(self, argument: u64) -> io::Result<OwnedFd> {
         let of_thread = PidfdFlags::from_bits_retain(libc::PIDFD_THREAD);
         // Kernels before 6.9 can open only whole processes.
         let handle = match rustix::process::pidfd_open(self.0, of_thread) {
@@ -159,7 +161,7 @@ impl Thread {
     }
 
     /// The `sockaddr` at `pointer`, if it is an internet address.
-    pub(super) fn socket_address(self, pointer: u64, length: u64) -> io::Result<Option<SocketAddr>> {
+    pub(crate) fn socket_address(self, pointer: u64, length: u64) -> io::Result<Option<SocketAddr>> {
         let mut bytes = [0; 24];
         let given =
             bytes.get_mut(..usize::try_from(length).unwrap_or(usize::MAX).min(24)).unwrap_or_default();
@@ -175,21 +177,21 @@ impl Thread {
 }
 
 /// The fields of `/proc/PID/stat` that are used, numbered as in proc(5).
-pub(super) struct Stat {
+pub(crate) struct Stat {
     parent: u32,
     threads: u64,
     started: u64,
-    pub(super) addresses: Addresses,
+    pub(crate) addresses: Addresses,
 }
 
 impl Stat {
-    pub(super) fn read(mut file: File) -> io::Result<Self> {
+    pub(crate) fn read(mut file: File) -> io::Result<Self> {
         let mut line = [0; 1536];
         let length = file.read(&mut line)?;
         line.get(..length).and_then(Self::parse).ok_or(io::ErrorKind::InvalidData.into())
     }
 
-    pub(super) fn parse(line: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(line: &[u8]) -> Option<Self> {
         // The second field is a name that the process chooses, and may hold anything.
         let after_name = str::from_utf8(line.rsplit(|&byte| byte == b')').next()?).ok()?;
         let fields: Vec<&str> = after_name.split_ascii_whitespace().collect();
