@@ -69,7 +69,8 @@ pub(crate) fn approve(args: ApproveArgs) -> Outcome {
         return answer(&args.answer, true);
     }
     let policy = PolicySource::new(args.policy, args.preset);
-    let admitted = Control::new()?.admit(&args.answer.id, &policy, args.log.as_deref(), args.accept)?;
+    let admitted =
+        Control::new()?.approve_machine(&args.answer.id, &policy, args.log.as_deref(), args.accept)?;
     admitted.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     print(format_args!("{} is approved; its log is {}\n", admitted.name, admitted.log.display()))
 }

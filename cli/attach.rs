@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use cellgate_gateway::{Attachment, CellName, Control, Listen, Netns, PolicySource, Source};
 
+use crate::accept::accepting_command;
 use crate::output::{Outcome, conclude, print, say};
 use crate::run::EXIT_FAILED;
-use crate::unseen::accepting_command;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -83,9 +83,9 @@ pub(crate) struct DetachArgs {
 /// A policy that a cell may have widened is refused with the status that `run` has for it.
 pub(crate) fn run(args: Args) -> ExitCode {
     let outcome = attach(args);
-    let is_unseen = outcome.as_ref().is_err_and(|error| accepting_command(&**error).is_some());
+    let is_unaccepted = outcome.as_ref().is_err_and(|error| accepting_command(&**error).is_some());
     let status = conclude(outcome);
-    if is_unseen { ExitCode::from(EXIT_FAILED) } else { status }
+    if is_unaccepted { ExitCode::from(EXIT_FAILED) } else { status }
 }
 
 fn attach(args: Args) -> Outcome {
@@ -98,7 +98,7 @@ fn attach(args: Args) -> Outcome {
     attachment.log = args.log;
     attachment.accepted = args.accept;
     attachment.search_domains = args.search_domain;
-    attachment.most_connections = args.max_connections;
+    attachment.max_connections = args.max_connections;
 
     let attached = Control::new()?.attach(attachment)?;
     attached.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
@@ -111,14 +111,15 @@ fn attach(args: Args) -> Outcome {
 }
 
 pub(crate) fn ca(args: &CaArgs) -> Outcome {
-    let kit = Control::new()?.kit(&args.cell)?;
-    print(if args.bundle { kit.bundle } else { kit.ca })
+    let config = Control::new()?.guest_config(&args.cell)?;
+    print(if args.bundle { config.bundle } else { config.ca })
 }
 
 pub(crate) fn env(args: &EnvArgs) -> Outcome {
-    let kit = Control::new()?.kit(&args.cell)?;
-    let trust = args.bundle.iter().flat_map(|path| kit.bundle_variables.iter().map(move |name| (name, path)));
-    for (name, value) in kit.variables.iter().map(|(name, value)| (name, value)).chain(trust) {
+    let config = Control::new()?.guest_config(&args.cell)?;
+    let trust =
+        args.bundle.iter().flat_map(|path| config.bundle_variables.iter().map(move |name| (name, path)));
+    for (name, value) in config.variables.iter().map(|(name, value)| (name, value)).chain(trust) {
         if args.export {
             print(format_args!("export {name}='{}'\n", value.replace('\'', r"'\''")))?;
         } else {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use cellgate_policy_lang::Preset;
 
-use crate::policy::{Answer, exit_code, print};
+use crate::policy::{Verdict, exit_code, print};
 
 const TEMPLATE: &str = include_str!("starter.toml");
 
@@ -35,7 +35,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
     exit_code(write(&args))
 }
 
-fn write(Args { file, force }: &Args) -> Answer {
+fn write(Args { file, force }: &Args) -> Verdict {
     let text = TEMPLATE.replace("    # PRESETS\n", &includes());
     if file == Path::new("-") {
         return print(text).map(|()| true);

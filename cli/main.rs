@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod accept;
 mod approvals;
 mod attach;
 mod cni;
@@ -18,7 +19,6 @@ mod run;
 mod runtime;
 mod secret;
 mod serve;
-mod unseen;
 
 use std::process::ExitCode;
 
@@ -137,7 +137,8 @@ fn trace_if_asked() {
 fn usage(error: &clap::Error) -> ExitCode {
     // Under `run`, 2 would pass for the command's own status.
     if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run") {
-        error.print().unwrap_or_default();
+        // A closed standard error must not change the status.
+        error.print().ok();
         return ExitCode::from(run::EXIT_FAILED);
     }
     if error.use_stderr() {

@@ -5,9 +5,15 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use cellgate_gateway::{ErrorKind, GatewayError};
+
 pub(crate) const UNUSABLE: u8 = 2;
 
 pub(crate) type Outcome = Result<(), Box<dyn Error>>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("error: cannot write the output: {0}")]
+struct OutputError(io::Error);
 
 pub(crate) fn conclude(outcome: Outcome) -> ExitCode {
     outcome.map_or_else(
@@ -27,9 +33,7 @@ pub(crate) fn print(text: impl Display) -> Outcome {
 /// A reader that leaves early, as `head` does, is not a failure.
 pub(crate) fn written(result: io::Result<()>) -> Outcome {
     match result {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(format!("error: cannot write the output: {error}").into())
-        }
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(OutputError(error).into()),
         _ => Ok(()),
     }
 }
@@ -40,13 +44,14 @@ pub(crate) fn print_json(value: &impl serde::Serialize) -> Outcome {
 
 /// The mistakes in a policy come with their own heading.
 pub(crate) fn report(error: &(dyn Error + 'static)) {
-    let text = error.to_string();
-    if text.starts_with("error: ") {
-        to_stderr(text)
+    let mut causes = std::iter::successors(Some(error), |&error| error.source());
+    let kind = causes.find_map(|cause| cause.downcast_ref().map(GatewayError::kind));
+    if kind == Some(ErrorKind::InvalidPolicy) || error.is::<OutputError>() {
+        to_stderr(error);
     } else {
-        say(text)
+        say(error);
     }
-    if let Some(command) = crate::unseen::accepting_command(error) {
+    if let Some(command) = crate::accept::accepting_command(error) {
         to_stderr(format_args!("To accept it, run:\n    {command}"));
     }
 }
@@ -57,7 +62,7 @@ pub(crate) fn say(message: impl Display) {
 
 /// A closed standard error must not change the exit status, as `eprintln!`'s panic would.
 fn to_stderr(text: impl Display) {
-    writeln!(io::stderr().lock(), "{text}").unwrap_or_default();
+    writeln!(io::stderr().lock(), "{text}").ok();
 }
 
 /// Left-aligned columns. The last is not padded.

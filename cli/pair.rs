@@ -1,6 +1,7 @@
 //! `cellgate pair`.
 
-use cellgate_gateway::{CellName, PairingUrl};
+use cellgate_gateway::CellName;
+use cellgate_pairing::PairingUrl;
 
 use crate::output::{Outcome, print};
 
@@ -14,7 +15,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Outcome {
-    let pairing = cellgate_gateway::pair(&args.url, args.name)?;
+    let pairing = cellgate_pairing::pair(&args.url, args.name)?;
     let (name, run) = (pairing.name, format!("cellgate run --gateway {} -- CMD", args.url));
     match pairing.code {
         Some(code) => print(format_args!(

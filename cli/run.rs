@@ -1,17 +1,19 @@
 //! `cellgate run`.
 
+use std::error::Error;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use cellgate_gateway::{CellName, PairingUrl, PolicySource, Report, Run, RunOptions};
+use cellgate_gateway::{CellName, PolicySource, Run, RunOptions, RunReport};
+use cellgate_pairing::PairingUrl;
 use cellgate_policy_lang::printable;
 
 use crate::output::{self, say};
-use crate::serve::AskingArgs;
+use crate::serve::ApprovalArgs;
 
 pub(crate) const EXIT_FAILED: u8 = 125;
-const MOST_REFUSALS_SHOWN: usize = 20;
+const MAX_REFUSALS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -34,7 +36,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "URL", conflicts_with_all = ["policy", "preset", "log", "ask_timeout", "notify"])]
     gateway: Option<PairingUrl>,
     #[command(flatten)]
-    asking: AskingArgs,
+    approvals: ApprovalArgs,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -44,17 +46,10 @@ pub(crate) fn run(args: Args) -> ExitCode {
     if args.policy.is_none() && args.preset.is_empty() && args.gateway.is_none() {
         say("no --policy or --preset was given, so the cell can reach nothing");
     }
-    let mut options = RunOptions::new(PolicySource::new(args.policy, args.preset), args.command);
-    options.asking = args.asking.into();
-    options.name = args.name;
-    options.log = args.log;
-    options.accepted = args.accept;
-    options.gateway = args.gateway;
-
-    let run = match Run::prepare(options) {
+    let run = match prepare(args) {
         Ok(run) => run,
         Err(error) => {
-            output::report(&error);
+            output::report(&*error);
             return ExitCode::from(EXIT_FAILED);
         }
     };
@@ -67,11 +62,23 @@ pub(crate) fn run(args: Args) -> ExitCode {
     ExitCode::from(report.exit)
 }
 
+fn prepare(args: Args) -> Result<Run, Box<dyn Error>> {
+    if let Some(gateway) = &args.gateway {
+        return Ok(cellgate_pairing::prepare_run(gateway, args.name, args.command)?);
+    }
+    let mut options = RunOptions::new(PolicySource::new(args.policy, args.preset), args.command);
+    options.approvals = args.approvals.into();
+    options.name = args.name;
+    options.log = args.log;
+    options.accepted = args.accept;
+    Ok(Run::prepare(options)?)
+}
+
 /// Many clients hide a 403's body, so this may be all that tells the owner why a command failed.
-fn summarize(report: &Report) {
+fn summarize(report: &RunReport) {
     let (kinds, total) = (&report.refused.kinds, report.refused.total);
     let mut shown = 0;
-    for kind in kinds.iter().take(MOST_REFUSALS_SHOWN) {
+    for kind in kinds.iter().take(MAX_REFUSALS_SHOWN) {
         let verdict = if kind.reason.is_error() { "failed" } else { "denied" };
         let host = if kind.host.contains(':') { format!("[{}]", kind.host) } else { kind.host.clone() };
         let times = if kind.count > 1 { format!(" ({} times)", kind.count) } else { String::new() };

@@ -8,7 +8,7 @@ use cellgate_policy_lang::printable;
 use cellgate_vault_adapter::EmbeddedStore;
 
 /// Far more than any credential needs.
-const LARGEST_VALUE: u64 = 64 * 1024;
+const MAX_VALUE: u64 = 64 * 1024;
 
 use crate::output::print;
 
@@ -98,13 +98,11 @@ fn read_hidden(prompt: &str) -> Result<String, Box<dyn Error>> {
     if io::stdin().is_terminal() {
         text = rpassword::prompt_password(prompt)?;
     } else {
-        let read = io::stdin().take(LARGEST_VALUE + 1).read_to_string(&mut text);
+        let read = io::stdin().take(MAX_VALUE + 1).read_to_string(&mut text);
         read.map_err(|error| format!("standard input cannot be read as text: {error}"))?;
     }
     match text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text) {
-        _ if text.len() as u64 > LARGEST_VALUE => {
-            Err("the input is over 64 KiB, so nothing was changed".into())
-        }
+        _ if text.len() as u64 > MAX_VALUE => Err("the input is over 64 KiB, so nothing was changed".into()),
         value if value.trim().is_empty() => Err("the input is empty, so nothing was changed".into()),
         value => Ok(value.to_owned()),
     }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use cellgate_gateway::{Asking, Gateway, ServeOptions};
+use cellgate_gateway::{ApprovalOptions, Gateway, ServeOptions};
+use cellgate_pairing::PairingPort;
 
 use crate::output::{UNUSABLE, say};
 
@@ -21,11 +22,11 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TIME", value_parser = duration)]
     grace: Option<Duration>,
     #[command(flatten)]
-    asking: AskingArgs,
+    approvals: ApprovalArgs,
 }
 
 #[derive(clap::Args)]
-pub(crate) struct AskingArgs {
+pub(crate) struct ApprovalArgs {
     /// How long to hold what an [[ask]] rule covers for your answer [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     ask_timeout: Option<Duration>,
@@ -34,19 +35,19 @@ pub(crate) struct AskingArgs {
     notify: Option<PathBuf>,
 }
 
-impl From<AskingArgs> for Asking {
-    fn from(args: AskingArgs) -> Self {
-        let mut asking = Self::default();
-        asking.patience = args.ask_timeout;
-        asking.notify = args.notify;
-        asking
+impl From<ApprovalArgs> for ApprovalOptions {
+    fn from(args: ApprovalArgs) -> Self {
+        let mut options = Self::default();
+        options.patience = args.ask_timeout;
+        options.notify = args.notify;
+        options
     }
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
     let mut options = ServeOptions::default();
-    options.asking = args.asking.into();
-    options.pairing = args.pairing;
+    options.approvals = args.approvals.into();
+    options.frontends.extend(args.pairing.map(|address| Box::new(PairingPort(address)) as _));
     options.metrics = args.metrics;
     options.grace = args.grace.unwrap_or(options.grace);
     let gateway = match Gateway::start(options) {
@@ -65,10 +66,10 @@ pub(crate) fn run(args: Args) -> ExitCode {
 
 /// A bare number is seconds.
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    const LONGEST: Duration = Duration::from_hours(24 * 7);
+    const MAX_DURATION: Duration = Duration::from_hours(24 * 7);
     let with_unit = || text.parse::<jiff::SignedDuration>().ok()?.try_into().ok();
     let duration = text.parse().ok().map(Duration::from_secs).or_else(with_unit);
     duration
-        .filter(|duration| *duration <= LONGEST)
+        .filter(|duration| *duration <= MAX_DURATION)
         .ok_or("write a time of up to a week, such as 500ms, 30s or 5m")
 }

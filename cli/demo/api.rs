@@ -65,7 +65,8 @@ async fn serve(
     let service = service_fn(move |request: Request<Incoming>| {
         let given =
             request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        seen.send(given.to_owned()).unwrap_or_default();
+        // It fails only once the demo has ended.
+        seen.send(given.to_owned()).ok();
         let mut response =
             Response::new(Full::<Bytes>::from(serde_json::json!({ "you_sent": given }).to_string()));
         if given != expected {

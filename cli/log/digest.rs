@@ -10,7 +10,7 @@ use cellgate_audit::{Report, Summary, write_csv, write_ocsf};
 use super::selection::{Baseline, Selection};
 use super::verify::TrustArgs;
 use super::{about, failure, stream, warn};
-use crate::policy::Answer;
+use crate::policy::Verdict;
 
 #[derive(clap::Args)]
 pub(super) struct SummaryArgs {
@@ -56,7 +56,7 @@ enum Format {
     Ocsf,
 }
 
-pub(super) fn summary(args: &SummaryArgs) -> Answer {
+pub(super) fn summary(args: &SummaryArgs) -> Verdict {
     let mut records = args.selection.open(false)?;
     let mut summary = Summary::of(&mut records).map_err(failure)?;
     warn(&mut records);
@@ -69,7 +69,7 @@ pub(super) fn summary(args: &SummaryArgs) -> Answer {
     Ok(true)
 }
 
-pub(super) fn report(args: &ReportArgs) -> Answer {
+pub(super) fn report(args: &ReportArgs) -> Verdict {
     let mut records = args.selection.open(false)?;
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     let logs = [args.selection.logs()?, args.baseline.logs()?].concat();
@@ -86,7 +86,7 @@ pub(super) fn report(args: &ReportArgs) -> Answer {
     written.map(|()| true).map_err(|cause| about(&args.out, cause))
 }
 
-pub(super) fn export(args: &ExportArgs) -> Answer {
+pub(super) fn export(args: &ExportArgs) -> Verdict {
     let mut records = args.selection.open(false)?;
     stream(|out| match args.format {
         Format::Csv => write_csv(&mut records, out),

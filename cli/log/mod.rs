@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use cellgate_audit::{Archive, Records, ReviewError};
 use cellgate_policy_lang::{Policy, printable};
 
-use crate::policy::{Answer, exit_code, print};
+use crate::policy::{Verdict, exit_code, print};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -55,7 +55,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
     })
 }
 
-fn ship(policy: Option<&Path>) -> Answer {
+fn ship(policy: Option<&Path>) -> Verdict {
     let policy = Policy::from_sources(policy, &[]).map_err(|mistakes| mistakes.to_string())?;
     let logs = cellgate_gateway::ship_logs(policy.into()).map_err(failure)?;
     print(format_args!("Up to date. Logs that were behind: {logs}\n")).map(|()| true)

@@ -8,7 +8,7 @@ use cellgate_audit::Listing;
 
 use super::selection::Selection;
 use super::{stream, warn};
-use crate::policy::Answer;
+use crate::policy::Verdict;
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -24,7 +24,7 @@ pub(super) struct Args {
     selection: Selection,
 }
 
-pub(super) fn show(args: &Args) -> Answer {
+pub(super) fn show(args: &Args) -> Verdict {
     let mut records = args.selection.open(args.follow)?;
     let mut listing = Listing::new(AutoStream::choice(&io::stdout()) != ColorChoice::Never);
     loop {
@@ -38,7 +38,8 @@ pub(super) fn show(args: &Args) -> Answer {
         std::thread::sleep(POLL);
         for log in args.selection.logs()? {
             // One that is gone again, or cannot be read, is no reason to stop following the rest.
-            records.add(&log).or_else(|cause| writeln!(io::stderr(), "warning: {cause}")).unwrap_or_default();
+            // A closed standard error must not stop the others from being followed.
+            records.add(&log).or_else(|cause| writeln!(io::stderr(), "warning: {cause}")).ok();
         }
     }
 }

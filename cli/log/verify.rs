@@ -7,7 +7,7 @@ use cellgate_audit::{PublicKey, Trust, Verification};
 use cellgate_policy_lang::printable;
 
 use super::{about, archive, located};
-use crate::policy::{Answer, print};
+use crate::policy::{Verdict, print};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -28,7 +28,7 @@ pub(super) struct TrustArgs {
     unsigned: bool,
 }
 
-pub(super) fn verify(args: &Args) -> Answer {
+pub(super) fn verify(args: &Args) -> Verdict {
     let (trust, logs) = (args.trust.resolve()?, located(&args.logs)?);
     let (mut are_intact, mut unusable) = (true, Vec::new());
     for log in &logs {
@@ -44,7 +44,7 @@ pub(super) fn verify(args: &Args) -> Answer {
     if unusable.is_empty() { Ok(are_intact) } else { Err(unusable.join("\n")) }
 }
 
-pub(super) fn key() -> Answer {
+pub(super) fn key() -> Verdict {
     let archive = archive()?;
     let key = archive.key_or_new().map_err(|cause| about(&archive.key_path(), cause))?;
     print(format_args!("{}\n", key.public())).map(|()| true)

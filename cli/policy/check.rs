@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use cellgate_cell::Programs;
 
-use super::{Answer, load, print, read, shown};
+use super::{Verdict, load, print, read, shown};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -15,7 +15,7 @@ pub(super) struct Args {
     strict: bool,
 }
 
-pub(super) fn check(args: &Args) -> Answer {
+pub(super) fn check(args: &Args) -> Verdict {
     let name = args.file.display();
     let policy = read(&args.file)
         .map_err(|found| format!("{}\n\n{name}: {}", shown(&found), counted(found.errors(), "error")))?;
@@ -28,7 +28,7 @@ pub(super) fn check(args: &Args) -> Answer {
     Ok(!args.strict)
 }
 
-pub(super) fn test(file: &Path) -> Answer {
+pub(super) fn test(file: &Path) -> Verdict {
     let policy = load(file)?;
     let programs = Programs::resolve(&policy);
     let outcomes = policy.run_tests(&|name| programs.identify(name));

@@ -7,7 +7,7 @@ use cellgate_cell::Programs;
 use cellgate_policy_lang::{Attempt, Explanation, Target, printable};
 use serde_json::{Value, json};
 
-use super::{Answer, load, print};
+use super::{Verdict, load, print};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -33,7 +33,7 @@ pub(super) struct Args {
     json: bool,
 }
 
-pub(super) fn explain(args: &Args) -> Answer {
+pub(super) fn explain(args: &Args) -> Verdict {
     let policy = load(&args.file)?;
     let target =
         Target::parse(args.method.as_deref(), &args.target).map_err(|error| format!("error: {error}"))?;

@@ -7,9 +7,9 @@ use cellgate_audit::{Attempts, Gaps, ReadError, Replay, Suggestion};
 use cellgate_cell::Programs;
 use cellgate_policy_lang::printable;
 
-use super::{Answer, load, print};
+use super::{Verdict, load, print};
 
-pub(super) fn replay(file: &Path, log: &Path) -> Answer {
+pub(super) fn replay(file: &Path, log: &Path) -> Verdict {
     let policy = load(file)?;
     let programs = Programs::resolve(&policy);
     let replay = Replay::new(&attempts(log)?, &policy, &|path| programs.identify(path));
@@ -17,7 +17,7 @@ pub(super) fn replay(file: &Path, log: &Path) -> Answer {
     Ok(replay.changed() == 0)
 }
 
-pub(super) fn suggest(log: &Path) -> Answer {
+pub(super) fn suggest(log: &Path) -> Verdict {
     print(Suggestion::new(&attempts(log)?))?;
     Ok(true)
 }

@@ -57,7 +57,7 @@ enum Command {
 }
 
 /// Yes or no, or the message for input that cannot be used.
-pub(crate) type Answer = Result<bool, String>;
+pub(crate) type Verdict = Result<bool, String>;
 
 pub(crate) fn run(args: Args) -> ExitCode {
     exit_code(match args.command {
@@ -73,7 +73,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
     })
 }
 
-pub(crate) fn exit_code(answer: Answer) -> ExitCode {
+pub(crate) fn exit_code(answer: Verdict) -> ExitCode {
     match answer {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
@@ -88,7 +88,7 @@ pub(crate) fn print(text: impl Display) -> Result<(), String> {
     crate::output::print(text).map_err(|error| error.to_string())
 }
 
-fn diff(old: &Path, new: &Path) -> Answer {
+fn diff(old: &Path, new: &Path) -> Verdict {
     let diff = Diff::between(&load(old)?, &load(new)?);
     let conclusion = match (diff.is_empty(), diff.may_widen()) {
         (true, _) => "The two policies mean the same.\n",
@@ -99,7 +99,7 @@ fn diff(old: &Path, new: &Path) -> Answer {
     Ok(diff.is_empty())
 }
 
-fn list_presets() -> Answer {
+fn list_presets() -> Verdict {
     let width = Preset::all().iter().map(|preset| preset.name().len()).max().unwrap_or(0);
     for preset in Preset::all() {
         print(format_args!("{:width$}  {}\n", preset.name(), preset.summary()))?;
@@ -107,7 +107,7 @@ fn list_presets() -> Answer {
     Ok(true)
 }
 
-fn print_preset(name: &str) -> Answer {
+fn print_preset(name: &str) -> Verdict {
     let policy = Policy::from_sources(None, &[name.to_owned()]).map_err(|found| shown(&found))?;
     policy.sources().try_for_each(|source| print(source.text()))?;
     Ok(true)

@@ -129,8 +129,8 @@ impl Configuration {
         let (mut record, attachment) = pod.attachment(&self.policies, source)?;
         record.network = Some(self.name.clone());
 
-        let kit = ContainerDir::of(&self.home, &sandbox).attach(&record, attachment)?;
-        self.volume().map(|volume| guest::write(&kit, &volume)).transpose()?;
+        let config = ContainerDir::of(&self.home, &sandbox).attach(&record, attachment)?;
+        self.volume().map(|volume| guest::write(&config, &volume)).transpose()?;
         Ok(result)
     }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use aws_lc_rs::digest::{SHA256, digest};
-use cellgate_gateway::{Attachment, Control, Kit, end_write_periods, stored};
+use cellgate_gateway::{Attachment, Control, GuestConfig, end_write_periods, files};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Problem, at};
@@ -37,7 +37,7 @@ impl<'a> ContainerDir<'a> {
     }
 
     pub(crate) fn all(state: &'a Path) -> Result<impl Iterator<Item = Self>, Problem> {
-        Ok(stored::entries(&state.join("containers"))?.into_iter().map(move |path| Self { state, path }))
+        Ok(files::entries(&state.join("containers"))?.into_iter().map(move |path| Self { state, path }))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -49,27 +49,33 @@ impl<'a> ContainerDir<'a> {
     }
 
     pub(crate) fn record(&self) -> Result<Option<ContainerRecord>, Problem> {
-        Ok(stored::read_if_present(&self.path.join(RECORD))?)
+        Ok(files::read_if_present(&self.path.join(RECORD))?)
     }
 
     pub(crate) fn save(&self, record: &ContainerRecord) -> Result<(), Problem> {
-        Ok(stored::write(&self.path.join(RECORD), record)?)
+        Ok(files::write(&self.path.join(RECORD), record)?)
     }
 
     /// Attaches the container's own cell, in place of any that was left from an earlier start.
-    pub(crate) fn attach(&self, record: &ContainerRecord, attachment: Attachment) -> Result<Kit, Problem> {
+    pub(crate) fn attach(
+        &self,
+        record: &ContainerRecord,
+        attachment: Attachment,
+    ) -> Result<GuestConfig, Problem> {
         self.release()?;
         // A namesake that makes the attachment fail is not this container's to detach.
         self.save(&ContainerRecord { id: record.id.clone(), ..ContainerRecord::default() })?;
         let policy = attachment.policy.to_string();
         let attached =
             Control::at(self.state).attach(attachment).map_err(|error| match error.fingerprint_to_accept() {
-                Some(fingerprint) => Problem::Unseen { policy, fingerprint: fingerprint.to_owned(), error },
+                Some(fingerprint) => {
+                    Problem::Unaccepted { policy, fingerprint: fingerprint.to_owned(), error }
+                }
                 None => error.into(),
             });
-        let kit = attached.and_then(|attached| self.save(record).map(|()| attached.kit));
+        let guest = attached.and_then(|attached| self.save(record).map(|()| attached.guest));
         // The first error matters more, and the engine releases a container that failed.
-        kit.inspect_err(|_| drop(self.release()))
+        guest.inspect_err(|_| drop(self.release()))
     }
 
     /// Detaches the container's cell, even while no gateway runs, and forgets the container.
@@ -92,7 +98,7 @@ mod tests {
     #[test]
     fn a_record_in_format_1_is_still_read() {
         let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/format-1/container.json");
-        let record: ContainerRecord = stored::read(&sample).unwrap();
+        let record: ContainerRecord = files::read(&sample).unwrap();
         assert_eq!((record.cell.as_str(), record.owns_cell), ("3f9a61c07b2e", true));
         assert_eq!(record.variables[0].0, "SSL_CERT_FILE");
     }

@@ -22,7 +22,7 @@ pub(crate) enum Problem {
     #[error(
         "{error}. An engine cannot pass that on, so first run: cellgate run --policy {policy} --accept {fingerprint} -- true"
     )]
-    Unseen { error: GatewayError, policy: String, fingerprint: String },
+    Unaccepted { error: GatewayError, policy: String, fingerprint: String },
     #[error("expected a runc command line with one container's id, in UTF-8")]
     Usage,
     #[error("`{0}` could start a process outside its cell, so this runtime does not do it")]

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use cellgate_gateway::Kit;
+use cellgate_gateway::GuestConfig;
 
 use crate::error::{Problem, at};
 
@@ -13,32 +13,32 @@ use crate::error::{Problem, at};
 pub(crate) const INSIDE: &str = "/run/cellgate";
 pub(crate) const BUNDLE: &str = "ca-bundle.pem";
 
-pub(crate) fn variables(kit: &Kit) -> Vec<(String, String)> {
-    let trust = kit.bundle_variables.iter().map(|name| (name.clone(), format!("{INSIDE}/{BUNDLE}")));
-    trust.chain(kit.variables.iter().cloned()).collect()
+pub(crate) fn variables(config: &GuestConfig) -> Vec<(String, String)> {
+    let trust = config.bundle_variables.iter().map(|name| (name.clone(), format!("{INSIDE}/{BUNDLE}")));
+    trust.chain(config.variables.iter().cloned()).collect()
 }
 
 /// Writes the certificates, and the variables as a shell script. `folder` may be a pod's to change.
-pub(crate) fn write(kit: &Kit, folder: &Path) -> Result<(), Problem> {
+pub(crate) fn write(config: &GuestConfig, folder: &Path) -> Result<(), Problem> {
     let export =
         |(name, value): (String, String)| format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
-    let script: String = variables(kit).into_iter().map(export).collect();
-    [("ca.pem", &kit.ca), (BUNDLE, &kit.bundle), ("env", &script)]
+    let script: String = variables(config).into_iter().map(export).collect();
+    [("ca.pem", &config.ca), (BUNDLE, &config.bundle), ("env", &script)]
         .into_iter()
         .try_for_each(|(name, text)| write_readable(&folder.join(name), text.as_bytes()))
 }
 
 /// The same and the placeholder files, in a new folder that only cellgate can change.
-pub(crate) fn write_all(kit: &Kit, folder: &Path) -> Result<(), Problem> {
+pub(crate) fn write_all(config: &GuestConfig, folder: &Path) -> Result<(), Problem> {
     create_readable(folder)?;
-    for (name, content) in &kit.home_files {
+    for (name, content) in &config.home_files {
         let path = folder.join("home").join(name);
         let mut above: Vec<&Path> = path.ancestors().skip(1).take_while(|above| *above != folder).collect();
         above.reverse();
         above.into_iter().try_for_each(create_readable)?;
         write_readable(&path, content)?;
     }
-    write(kit, folder)
+    write(config, folder)
 }
 
 fn create_readable(folder: &Path) -> Result<(), Problem> {

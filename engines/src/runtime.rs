@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use cellgate_cell::{OciConfig, OciProcess};
 use cellgate_certs::Roots;
-use cellgate_gateway::{Attachment, Container, Control, Kit, Netns, PolicySource, Source, state_dir};
+use cellgate_gateway::{Attachment, Container, Control, GuestConfig, Netns, PolicySource, Source, state_dir};
 use serde_json::json;
 
 use crate::container_dir::{ContainerDir, ContainerRecord};
@@ -131,22 +131,25 @@ impl OciRuntime {
         }
         config.confine(&socket, sandbox != id)?;
 
-        let (mut record, kit) = if sandbox == id {
+        let (mut record, guest_config) = if sandbox == id {
             let (record, attachment) = if self.options.kubernetes {
                 self.pod_cell(&config, id, &socket)?
             } else {
                 self.container_cell(&mut config, id, &bundle, &socket)?
             };
-            folder.attach(&record, attachment).map(|kit| (record, kit))?
+            folder.attach(&record, attachment).map(|guest_config| (record, guest_config))?
         } else {
             let pod = ContainerDir::of(&self.state, &sandbox).record()?.ok_or(Problem::Unknown(sandbox))?;
-            let kit = Control::at(&self.state).kit(&pod.cell)?;
-            (ContainerRecord { id: id.to_owned(), cell: pod.cell, ..ContainerRecord::default() }, kit)
+            let guest_config = Control::at(&self.state).guest_config(&pod.cell)?;
+            (
+                ContainerRecord { id: id.to_owned(), cell: pod.cell, ..ContainerRecord::default() },
+                guest_config,
+            )
         };
-        record.variables = guest::variables(&kit);
+        record.variables = guest::variables(&guest_config);
         folder.save(&record)?;
         set_variables(&mut config.process(), &record);
-        self.show_kit(&mut config, &kit, &folder.path().join("files"))?;
+        self.show_guest_files(&mut config, &guest_config, &folder.path().join("files"))?;
         self.add_hooks(&mut config, id, &socket)?;
         let path = folder.path().join("config.json");
         fs::write(&path, config.to_json()).map_err(at(&path))
@@ -207,8 +210,13 @@ impl OciRuntime {
         overlapping.map_or(Ok(()), |source| Err(Problem::SharesState(source)))
     }
 
-    fn show_kit(&self, config: &mut OciConfig, kit: &Kit, files: &Path) -> Result<(), Problem> {
-        guest::write_all(kit, files)?;
+    fn show_guest_files(
+        &self,
+        config: &mut OciConfig,
+        guest_config: &GuestConfig,
+        files: &Path,
+    ) -> Result<(), Problem> {
+        guest::write_all(guest_config, files)?;
         config.show(files, guest::INSIDE.as_ref());
         // For clients that read no variable.
         for bundle in Roots::usual_bundles() {

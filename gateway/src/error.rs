@@ -7,11 +7,10 @@ use std::path::PathBuf;
 use cellgate_audit::LogError;
 use cellgate_cell::{AttachError, CellError};
 use cellgate_certs::CertError;
-use cellgate_policy_lang::printable;
+use cellgate_policy_lang::{Diagnostics, printable};
 use cellgate_vault_adapter::VaultError;
 
-use crate::pairing::Standing;
-use crate::unseen::Unseen;
+use crate::unaccepted::Unaccepted;
 
 /// A failure of cellgate itself, as opposed to the command that it runs.
 #[derive(Debug, thiserror::Error)]
@@ -24,31 +23,44 @@ impl<P: Into<Problem>> From<P> for GatewayError {
     }
 }
 
+/// The sorts of failure that callers act on. Each is the same on both sides of the control socket.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// No such cell, question or request to join.
+    NotFound,
+    /// The policy has mistakes. The message is their list, each with its own heading.
+    InvalidPolicy,
+    /// A process gave no answer at all, which says nothing about the others.
+    NoAnswer,
+    /// Anything else.
+    Other,
+}
+
 impl GatewayError {
+    /// What sort of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        match *self.0 {
+            Problem::NoSuchCell(_) | Problem::NoSuchQuestion(_) | Problem::NoSuchMachineRequest(_) => {
+                ErrorKind::NotFound
+            }
+            Problem::Policy(_) => ErrorKind::InvalidPolicy,
+            Problem::Silent { .. } => ErrorKind::NoAnswer,
+            _ => ErrorKind::Other,
+        }
+    }
+
     /// If a policy was refused because a cell may have widened it, the value that accepts it.
     pub fn fingerprint_to_accept(&self) -> Option<&str> {
-        if let Problem::Unseen(unseen) = &*self.0 { Some(&unseen.fingerprint) } else { None }
+        if let Problem::Unaccepted(policy) = &*self.0 { Some(&policy.fingerprint) } else { None }
     }
 
     pub(crate) fn into_relayed(self) -> Relayed {
         match *self.0 {
-            Problem::Unseen(unseen) => Relayed::Unseen(unseen),
+            Problem::Unaccepted(policy) => Relayed::Unaccepted(policy),
+            Problem::Policy(mistakes) => Relayed::Policy { mistakes },
             other => Relayed::Text(other.to_string()),
         }
-    }
-
-    /// Some process gave no answer at all, which says nothing about the others.
-    pub(crate) fn is_silence(&self) -> bool {
-        matches!(*self.0, Problem::Silent { .. })
-    }
-
-    /// The gateway will not have this machine, however often it tries.
-    pub(crate) fn turns_machine_away(&self) -> bool {
-        matches!(*self.0, Problem::Turned(Standing::Revoked | Standing::Unknown))
-    }
-
-    pub(crate) fn is_no_such_cell(&self) -> bool {
-        matches!(*self.0, Problem::NoSuchCell(_))
     }
 }
 
@@ -57,15 +69,23 @@ impl GatewayError {
 #[serde(untagged)]
 pub(crate) enum Relayed {
     Text(String),
-    Unseen(Unseen),
+    Unaccepted(Unaccepted),
+    Policy { mistakes: String },
 }
 
 impl From<Relayed> for Problem {
     fn from(relayed: Relayed) -> Self {
         match relayed {
             Relayed::Text(text) => Self::Relayed(text),
-            Relayed::Unseen(unseen) => Self::Unseen(unseen),
+            Relayed::Unaccepted(policy) => Self::Unaccepted(policy),
+            Relayed::Policy { mistakes } => Self::Policy(mistakes),
         }
+    }
+}
+
+impl From<Diagnostics> for Problem {
+    fn from(mistakes: Diagnostics) -> Self {
+        Self::Policy(mistakes.to_string())
     }
 }
 
@@ -139,7 +159,7 @@ pub(crate) enum Problem {
     #[error("its policy has changed since it was put in force, and none is reloaded unasked")]
     PolicyChanged,
     #[error("{0}")]
-    Unseen(Unseen),
+    Unaccepted(Unaccepted),
     #[error("the running cell can see {}, so it cannot become a secret. Move it, or start the cell again", .0.display())]
     CellSeesSecret(PathBuf),
     #[error("--notify {} is not a program outside the cell's writable directories. Give the path of one", .0.display())]
@@ -152,18 +172,8 @@ pub(crate) enum Problem {
     Unsaved { path: PathBuf, cause: io::Error },
     #[error("cannot read {}: {cause}. It was left as it is; repair or remove it", path.display())]
     Unrestored { path: PathBuf, cause: io::Error },
-    #[error(
-        "a pairing URL is cellgate://HOST:PORT/ and 64 hexadecimal digits. `cellgate status` on the gateway shows it"
-    )]
-    BadPairingUrl,
-    #[error("cannot reach the gateway at {at}: {}. Check that `cellgate serve --pairing` runs there", printable(.cause))]
-    GatewayOutOfReach { at: String, cause: String },
-    #[error(
-        "the server at {0} does not hold the key that the URL names. Take the URL from `cellgate status` on the gateway"
-    )]
-    WrongGateway(String),
     #[error("{0}")]
-    Turned(Standing),
+    Frontend(Box<dyn std::error::Error + Send + Sync>),
     #[error("`{0}` is a machine, and needs a policy. Add --policy FILE")]
     MachineNeedsPolicy(String),
     #[error("no machine is asking to join under the id `{}`, and only a machine is given a policy. `cellgate pending` lists what waits", printable(.0))]
@@ -175,11 +185,4 @@ pub(crate) enum Problem {
 /// For `map_err`: `step` completes "cannot".
 pub(crate) fn failed_to<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> GatewayError {
     move |cause| Problem::System { step, cause: cause.into() }.into()
-}
-
-/// Runs work that reads files or computes at length, off the threads that carry traffic.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, GatewayError> + Send + 'static,
-) -> Result<T, GatewayError> {
-    tokio::task::spawn_blocking(work).await.map_err(failed_to("finish a background task"))?
 }

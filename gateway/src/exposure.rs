@@ -13,7 +13,8 @@ use cellgate_vault_adapter::{Vault, is_within_reach};
 use rustix::fs::{Mode, OFlags};
 
 use crate::error::{GatewayError, Problem};
-use crate::unseen::{Unseen, acceptance};
+use crate::policy_source::acceptance;
+use crate::unaccepted::Unaccepted;
 
 /// The default is a cell that shares no file with its gateway.
 #[derive(Default)]
@@ -80,8 +81,9 @@ impl Exposure {
     }
 
     /// Notes what is about to be hidden from the cell, and gives the files that it must not change.
-    pub(crate) fn guard(&mut self, terms: &Snapshot, hidden: &[PathBuf]) -> Vec<PathBuf> {
-        let frozen: Vec<PathBuf> = deciding_files(&terms.policy, &terms.roots).map(Path::to_owned).collect();
+    pub(crate) fn guard(&mut self, snapshot: &Snapshot, hidden: &[PathBuf]) -> Vec<PathBuf> {
+        let frozen: Vec<PathBuf> =
+            deciding_files(&snapshot.policy, &snapshot.roots).map(Path::to_owned).collect();
         self.frozen = frozen.iter().filter_map(|path| Frozen::at(path)).collect();
         self.hidden = hidden.to_vec();
         frozen
@@ -101,7 +103,9 @@ impl Exposure {
                 .is_ok_and(|path| !is_within_reach(&self.writable, &path) || is_frozen(&path))
         };
         match deciding_files(policy, roots).find(is_open) {
-            Some(path) => Err(Problem::Unseen(Unseen::new(path, changes, acceptance(policy, roots))).into()),
+            Some(path) => {
+                Err(Problem::Unaccepted(Unaccepted::new(path, changes, acceptance(policy, roots))).into())
+            }
             None => Ok(()),
         }
     }

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::outlet::Outlet;
 
 const DNS_PORT: u16 = 53;
-const LONGEST_QUERY: usize = 4096;
+const MAX_QUERY: usize = 4096;
 /// Errors here are shortages, of descriptors above all, that only time cures.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
@@ -115,7 +115,7 @@ fn accept(
 }
 
 fn answer(socket: &DnsSocket, outlet: &impl Outlet) -> io::Result<()> {
-    let mut query = [0; LONGEST_QUERY];
+    let mut query = [0; MAX_QUERY];
     let (length, asker) = socket.receive(&mut query)?;
     let Some(reply) = query.get(..length).and_then(|query| outlet.dns_query(query)) else { return Ok(()) };
     // A reply that is lost is asked for again. Its error must not read as "no more queries".

@@ -1,49 +1,64 @@
-//! The life of cells: joins each to its proxy, its secrets and its log, and takes the owner's orders.
+//! The life of cells: joins each to its proxy, its secrets and its log.
 //!
-//! A `Gate` is one cell's proxy, policy and log. [`Run`] puts one in front of a cell of its own making, and
-//! [`Gateway`] in front of each [`Source`] that is attached. [`Control`] reaches the gates of both.
-//! On a paired machine, [`Run`] makes the cell and its gate is on the gateway.
+//! | Module | Job |
+//! |---|---|
+//! | `run`, `serve` | The two kinds of process: one cell of its own making, or many that are attached |
+//! | `control` | Carries calls of the service over a Unix socket |
+//! | `service` | Everything that can be done to cells, as typed methods. Start here. |
+//! | `events`, `notify` | What has happened to cells, and telling the owner |
+//! | `store` | Cells, machines and keys that outlast the process |
+//! | `source`, `intake`, `publish` | Where a cell's traffic comes from. All of it goes to an [`Outlet`]. |
+//! | `live` | One cell's proxy and log: start, reload, revoke |
+//! | `history`, `exposure` | Keep a cell from widening a policy |
+//! | `record` | A cell's log, and shipping it |
 
 #![forbid(unsafe_code)]
 
+mod attachment;
 mod control;
 mod error;
+mod events;
 mod exposure;
-mod gate;
+pub mod files;
 mod history;
 mod intake;
-mod machine;
+mod live;
 mod name;
 mod notify;
 mod outlet;
-mod own_limits;
-mod pairing;
 mod policy_source;
-mod port;
+pub mod port;
+mod process;
 mod publish;
 mod record;
 mod run;
 mod serve;
+mod service;
 mod source;
-mod state;
-pub mod stored;
-mod threads;
+mod status;
+mod store;
 mod trajectory;
-mod unseen;
+mod unaccepted;
 mod visitors;
 
-pub use control::{
-    CellState, CellStatus, Control, JoinRequest, Kit, MachineState, MachineStatus, Question, Reloaded, Status,
-};
-pub use error::GatewayError;
+pub use attachment::{Attached, Attachment};
+pub use control::Control;
+pub use error::{ErrorKind, GatewayError};
+pub use events::{EndCause, Event, EventKind, Subscription};
+pub use files::state_dir;
 pub use history::end_write_periods;
-pub use machine::{Pairing, pair};
+pub use live::{LiveCell, may_allow_a_browser};
 pub use name::CellName;
-pub use notify::Asking;
-pub use pairing::PairingUrl;
-pub use policy_source::PolicySource;
+pub use notify::ApprovalOptions;
+pub use outlet::Outlet;
+pub use policy_source::{PolicySource, programs_digest};
 pub use record::ship_logs;
-pub use run::{Report, Run, RunOptions};
-pub use serve::{Attached, Attachment, Gateway, ServeOptions};
+pub use run::{RemoteGateway, Run, RunOptions, RunReport};
+pub use serve::{BoundFrontend, Frontend, Gateway, ServeOptions};
+pub use service::{Greeting, MachineConnection, Membership, Service};
 pub use source::{Container, Listen, Netns, Source};
-pub use state::state_dir;
+pub use status::{
+    CellState, CellStatus, GuestConfig, JoinRequest, MachineState, MachineStatus, Question, Reloaded, Status,
+};
+pub use store::{MachineKey, Store};
+pub use visitors::{VisitRefusal, VisitReport};

@@ -1,6 +1,6 @@
 //! A cell's name.
 
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{GatewayError, Problem};
 
-const LONGEST: usize = 64;
-const LONGEST_STEM: usize = 24;
+const MAX_LENGTH: usize = 64;
+const MAX_STEM: usize = 24;
 
 /// Safe as a file name, a host name and a certificate's subject.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -20,21 +20,27 @@ pub struct CellName(String);
 
 impl CellName {
     /// Unique on this machine, and telling at a glance: `curl-20260131-093000-4242`.
-    pub(crate) fn after(command: &OsStr) -> Self {
-        let program = Path::new(command).file_name().unwrap_or_default().to_string_lossy();
-        let stem: String = program.chars().filter(char::is_ascii_alphanumeric).take(LONGEST_STEM).collect();
+    pub fn for_command(command: &[OsString]) -> Self {
+        let program = command
+            .first()
+            .map_or(Path::new(""), Path::new)
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy();
+        let stem: String = program.chars().filter(char::is_ascii_alphanumeric).take(MAX_STEM).collect();
         let stem = if stem.is_empty() { "cell" } else { &stem };
         let time: String = format!("{:.0}", Timestamp::now()).replace(['-', ':', 'Z'], "").replace('T', "-");
         Self(format!("{stem}-{time}-{}", std::process::id()))
     }
 
     /// The host name, if it will do.
-    pub(crate) fn of_this_machine() -> Self {
+    pub fn of_this_machine() -> Self {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         host.parse().unwrap_or_else(|_| Self("machine".to_owned()))
     }
 
-    pub(crate) fn as_str(&self) -> &str {
+    /// As text.
+    pub fn as_str(&self) -> &str {
         &self.0
     }
 }
@@ -43,7 +49,7 @@ impl FromStr for CellName {
     type Err = GatewayError;
 
     fn from_str(text: &str) -> Result<Self, GatewayError> {
-        let is_valid = text.len() <= LONGEST
+        let is_valid = text.len() <= MAX_LENGTH
             && text.starts_with(|first: char| first.is_ascii_alphanumeric())
             && text.chars().all(|next| next.is_ascii_alphanumeric() || "-_.".contains(next));
         if is_valid { Ok(Self(text.to_owned())) } else { Err(Problem::BadName.into()) }

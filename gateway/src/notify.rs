@@ -1,34 +1,45 @@
-//! Tells the owner of each new question.
+//! Follows the events, and tells the owner: on standard error, and of each question through `--notify`.
 
-use std::io::{self, Write};
+use std::collections::{HashMap, VecDeque};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use cellgate_proxy::{Pending, Settings};
+use cellgate_proxy::Settings;
 use cellgate_vault_adapter::is_within_reach;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
-use tokio::sync::mpsc;
+use tokio::sync::broadcast::error::RecvError;
+use tokio::task::JoinSet;
 
-use crate::control::Question;
 use crate::error::{GatewayError, Problem};
-use crate::name::CellName;
+use crate::events::{EndCause, Event, EventKind, Subscription};
+use crate::process::tell_owner;
+use crate::status::Question;
 
-const BACKLOG: usize = 64;
+/// For each cell. Beyond these, only `pending` shows a question.
+const MAX_QUEUED: usize = 64;
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 /// How a cell's questions reach its owner.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Asking {
+pub struct ApprovalOptions {
     /// How long a connection or request is held for an answer. By default, 30 seconds.
     pub patience: Option<Duration>,
     /// A program to run for each new question.
     pub notify: Option<PathBuf>,
 }
 
-impl Asking {
+impl ApprovalOptions {
+    pub(crate) fn proxy_settings(&self) -> Settings {
+        let mut settings = Settings::new(cellgate_cell::OWN_ADDRESS.into());
+        settings.patience = self.patience.unwrap_or(settings.patience);
+        settings.release_free_memory = cellgate_cell::release_free_memory;
+        settings
+    }
+
     /// Fixes which file `notify` is. It runs as the owner, so it must be one that the cell has no say in.
     pub(crate) fn resolved(self, cell_writable: &[PathBuf]) -> Result<Self, GatewayError> {
         let Some(program) = &self.notify else { return Ok(self) };
@@ -44,48 +55,107 @@ impl Asking {
             .ok_or_else(|| Problem::Notifier(program.clone()))?;
         Ok(Self { notify: Some(program), ..self })
     }
+}
 
+/// Runs `--notify` for one question of each cell at a time, so that a cell with many delays no other's.
+pub(crate) struct Notifier {
+    program: Option<PathBuf>,
+    may_print: bool,
+    /// For each cell whose program is running: the questions that come next.
+    queued: HashMap<String, VecDeque<Question>>,
+    running: JoinSet<(String, Result<(), String>)>,
+}
+
+impl Notifier {
     /// Call inside the runtime. `may_print` is false while a command draws on the owner's terminal.
-    pub(crate) fn settings_for(&self, cell: &CellName, may_print: bool) -> Settings {
-        let (sender, mut questions) = mpsc::channel::<Pending>(BACKLOG);
-        let (cell, program) = (cell.to_string(), self.notify.clone());
+    pub(crate) fn spawn(options: &ApprovalOptions, mut events: Subscription, may_print: bool) {
+        let mut notifier = Self {
+            program: options.notify.clone(),
+            may_print,
+            queued: HashMap::new(),
+            running: JoinSet::new(),
+        };
         tokio::spawn(async move {
-            while let Some(pending) = questions.recv().await {
-                let question = Question::Traffic { cell: cell.clone(), about: pending.into() };
-                let line =
-                    format!("cell {cell} asks: {question}; answer with `cellgate approve {}`", question.id());
-                if may_print {
-                    writeln!(io::stderr().lock(), "cellgate: {line}").unwrap_or_default();
-                }
-                let Some(program) = &program else { continue };
-                if let Err(error) = Box::pin(notify(program, &line, &question)).await
-                    && may_print
-                {
-                    writeln!(io::stderr().lock(), "cellgate: {} failed: {error}", program.display())
-                        .unwrap_or_default();
+            loop {
+                tokio::select! {
+                    event = events.recv() => match event {
+                        Ok(event) => notifier.handle(&event),
+                        Err(RecvError::Lagged(count)) => tracing::debug!(count, "events were not announced"),
+                        Err(RecvError::Closed) => return,
+                    },
+                    Some(Ok((cell, result))) = notifier.running.join_next() => {
+                        result.unwrap_or_else(|failure| notifier.print(failure));
+                        notifier.run_next(cell);
+                    }
                 }
             }
         });
-        let mut settings = Settings::new(cellgate_cell::OWN_ADDRESS.into());
-        settings.patience = self.patience.unwrap_or(settings.patience);
-        settings.release_free_memory = cellgate_cell::release_free_memory;
-        settings.on_question = Some(sender);
-        settings
+    }
+
+    fn handle(&mut self, Event { cell, kind }: &Event) {
+        let queue = self.queued.get_mut(cell.as_str());
+        match kind {
+            EventKind::QuestionAsked(question) => {
+                match queue {
+                    Some(queue) => queue.extend((queue.len() < MAX_QUEUED).then(|| question.clone())),
+                    None => {
+                        self.queued.insert(cell.to_string(), [question.clone()].into());
+                        self.run_next(cell.to_string());
+                    }
+                }
+                self.print(sentence(question));
+            }
+            EventKind::QuestionAnswered(id) => {
+                queue.into_iter().for_each(|it| it.retain(|question| question.id() != id))
+            }
+            // A container engine shows nobody what its plugins are told.
+            EventKind::Attached(warnings) => {
+                warnings.iter().for_each(|it| self.print(format!("cell {cell}: warning: {it}")))
+            }
+            EventKind::Ended(EndCause::SandboxGone) => {
+                self.print(Problem::Ended(cell.to_string()).to_string())
+            }
+            EventKind::Ended(EndCause::Detached) | EventKind::Reloaded | EventKind::Revoked => {}
+        }
+    }
+
+    fn run_next(&mut self, cell: String) {
+        let next = self.queued.get_mut(&cell).and_then(VecDeque::pop_front);
+        let Some((question, program)) = next.zip(self.program.clone()) else {
+            self.queued.remove(&cell);
+            return;
+        };
+        self.running.spawn(async move {
+            let result = notify(&program, &question).await;
+            (cell, result.map_err(|error| format!("{} failed: {error}", program.display())))
+        });
+    }
+
+    fn print(&self, line: String) {
+        if self.may_print {
+            tell_owner(line);
+        }
     }
 }
 
+fn sentence(question: &Question) -> String {
+    format!("cell {} asks: {question}; answer with `cellgate approve {}`", question.asker(), question.id())
+}
+
 /// No shell is involved, and the one argument begins with cellgate's own words, so it cannot pass for an option.
-async fn notify(program: &Path, line: &str, question: &Question) -> io::Result<()> {
+async fn notify(program: &Path, question: &Question) -> io::Result<()> {
     let mut command = Command::new(program);
-    command.arg(line).env("CELLGATE_QUESTION", question.id()).current_dir("/").kill_on_drop(true);
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    command
+        .arg(sentence(question))
+        .env("CELLGATE_QUESTION", question.id())
+        .current_dir("/")
+        .kill_on_drop(true);
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    let mut child = tokio::task::block_in_place(|| command.spawn())?;
     let finish = async {
         if let Some(mut input) = child.stdin.take() {
             // A program that wants only its argument need not read this.
-            input
-                .write_all(format!("{}\n", serde_json::to_string(question)?).as_bytes())
-                .await
-                .unwrap_or_default();
+            input.write_all(format!("{}\n", serde_json::to_string(question)?).as_bytes()).await.ok();
         }
         child.wait().await
     };

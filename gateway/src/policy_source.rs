@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::path::{self, Path, PathBuf};
 
 use aws_lc_rs::digest::{Context, SHA256};
+use cellgate_certs::Roots;
 use cellgate_policy_lang::{Policy, Selector};
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,8 @@ use crate::error::{GatewayError, Problem};
 const PIPED: &str = "(piped)";
 /// More than a policy may have, so that its loader is the one to refuse it.
 const MAX_PIPED: u64 = 9 << 20;
+/// A change that `policy diff` cannot see, worded as it would.
+pub(crate) const NEW_ROOTS: &str = "Roots of trust:\n  + a new certificate in ca_files or SSL_CERT_FILE\n";
 
 /// A policy file and presets. With neither, the policy denies everything.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -38,7 +41,7 @@ impl PolicySource {
             (Some(name), Some(text)) => Policy::from_text(name, text, &self.presets),
             (file, _) => Policy::from_sources(file.as_deref(), &self.presets),
         };
-        Ok(policy.map_err(|mistakes| Problem::Policy(mistakes.to_string()))?)
+        Ok(policy?)
     }
 
     /// For another process to load. What only this one can read, such as its input, is read now.
@@ -101,8 +104,13 @@ pub(crate) fn fingerprint(policy: &Policy, more: &str) -> String {
     digest_of(files.map(|source| source.text()).chain([more]))
 }
 
+/// What `--accept` must say. It stands for every file that decides, so a later change needs another.
+pub(crate) fn acceptance(policy: &Policy, roots: &Roots) -> String {
+    fingerprint(policy, &roots.private().map(hex::encode).collect::<Vec<_>>().join(" "))
+}
+
 /// Stands for the programs that a policy names. A paired machine must have told its own apart by the same list.
-pub(crate) fn edition(policy: &Policy) -> String {
+pub fn programs_digest(policy: &Policy) -> String {
     digest_of(policy.selectors().iter().map(Selector::as_str))
 }
 

@@ -1,23 +1,32 @@
 //! The TCP ports that the owner asks the gateway to open.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use crate::error::{GatewayError, Problem};
 
 const BACKLOG: u32 = 4096;
 /// Errors in accepting are shortages, of descriptors above all, that only time cures.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
-pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+/// Also gives the address, with the port that was chosen if it was 0. Call inside the runtime.
+pub fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), GatewayError> {
+    let listen = || bind(address).and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
+    Ok(listen().map_err(|cause| Problem::Listen { address, cause })?)
+}
+
+pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }
 
-pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+/// Tries until it succeeds.
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok(accepted) => return accepted,
@@ -27,12 +36,20 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-/// An address by which clients can reach a listener. For one on every address, this machine's likeliest.
-pub(crate) fn as_dialled(listening: SocketAddr) -> SocketAddr {
+/// An address by which clients can reach a listener. For one on every address, this machine's likeliest. It blocks.
+pub fn as_dialled(listening: SocketAddr) -> SocketAddr {
     if !listening.ip().is_unspecified() {
         return listening;
     }
-    let mut own = if_addrs::get_if_addrs().unwrap_or_default().into_iter().map(|interface| interface.ip());
+    let mut own = if_addrs::get_if_addrs().into_iter().flatten().map(|interface| interface.ip());
     let own = own.find(|ip| ip.is_ipv4() && !ip.is_loopback());
     SocketAddr::new(own.unwrap_or(Ipv4Addr::LOCALHOST.into()), listening.port())
+}
+
+/// What to count a client under, since one IPv6 host has a whole /64 to choose from.
+pub fn network_of(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address => address,
+    }
 }

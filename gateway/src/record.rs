@@ -1,12 +1,12 @@
 //! A cell's log, from `start` to `stop`.
 
+mod bookmarks;
 mod collector;
 mod environment;
-mod outbox;
 mod shipper;
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
@@ -24,9 +24,10 @@ use tokio::sync::Notify;
 use self::collector::Collector;
 use self::environment::Endpoint;
 use self::shipper::{Shipment, Shipper};
-use crate::error::{GatewayError, Problem, blocking, failed_to};
+use crate::error::{GatewayError, Problem, failed_to};
+use crate::files::{create_private, state_dir};
 use crate::name::CellName;
-use crate::state::{create_private, state_dir};
+use crate::process::{blocking, tell_owner};
 
 /// One cell's open log. Call `open`, hide `hidden` from the cell, then `start`, and `close` at the end.
 pub(crate) struct CellLog {
@@ -93,13 +94,13 @@ impl CellLog {
         &self,
         program: Option<&str>,
         machine: Option<&str>,
-        terms: &Snapshot,
+        snapshot: &Snapshot,
         runtime: &Handle,
     ) -> Result<(), GatewayError> {
-        let (policy, written) = (&terms.policy, Arc::clone(&self.written));
+        let (policy, written) = (&snapshot.policy, Arc::clone(&self.written));
         let shipment = Shipment { state: &self.state, log: &self.path, from: self.log.position(), written };
         let shipper = Endpoint::find(policy.log().otlp(), &variable).and_then(|found| {
-            found.map(|endpoint| Shipper::start(shipment, endpoint, terms, runtime)).transpose()
+            found.map(|endpoint| Shipper::start(shipment, endpoint, snapshot, runtime)).transpose()
         });
         // The variables may be meant for another program, so they do not stop the cell.
         *self.shipper.lock() =
@@ -171,11 +172,6 @@ fn add_key(options: &mut LogOptions, archive: Archive, state: &Path) -> Result<O
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok()
-}
-
-/// For what cannot wait until the cell ends. A closed standard error must not stop the gateway.
-pub(crate) fn tell_owner(message: impl Display) {
-    writeln!(io::stderr().lock(), "cellgate: {message}").unwrap_or_default();
 }
 
 fn refuse_stdio(path: &Path) -> Result<(), GatewayError> {

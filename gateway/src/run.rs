@@ -2,26 +2,30 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cellgate_cell::{Cell, Declaration, Ending, WithPlaceholders};
 use cellgate_certs::{Authority, Trust};
-use cellgate_policy_lang::{Policy, Selector};
 use cellgate_proxy::RefusedSummary;
 use tokio::runtime::Runtime;
 
-use crate::control::{ControlSocket, Desk, Order, Reply, Serving, obey_among};
+use crate::control::{ControlSocket, Serving};
 use crate::error::{GatewayError, failed_to};
+use crate::events::Events;
 use crate::exposure::Exposure;
-use crate::gate::{Adopt, Gate, Plan, Prepared, Start};
+use crate::files::state_dir;
 use crate::history::{History, Writing};
 use crate::intake::Intake;
-use crate::machine::Uplink;
-use crate::publish::Published;
-use crate::trajectory::Trajectory;
-use crate::visitors::Visitors;
-use crate::{Asking, CellName, PairingUrl, PolicySource, own_limits, state_dir, threads};
+use crate::live::{Adopt, CellSpec, LiveCell, PreparedCell, Wiring, may_allow_a_browser};
+use crate::name::CellName;
+use crate::notify::{ApprovalOptions, Notifier};
+use crate::outlet::Outlet;
+use crate::policy_source::PolicySource;
+use crate::process;
+use crate::publish::{Published, PublishedPorts};
+use crate::service::Service;
 
 /// How long what the command sent just before it ended may take to reach its origin.
 const GRACE: Duration = Duration::from_secs(2);
@@ -39,9 +43,7 @@ pub struct RunOptions {
     /// By default, named after the cell, in the state directory.
     pub log: Option<PathBuf>,
     /// How the cell's questions reach the owner.
-    pub asking: Asking,
-    /// A gateway that this machine is paired with. It then has the policy, the log and the questions.
-    pub gateway: Option<PairingUrl>,
+    pub approvals: ApprovalOptions,
     /// The fingerprint that an earlier refusal of the policy gave.
     pub accepted: Option<String>,
 }
@@ -49,21 +51,13 @@ pub struct RunOptions {
 impl RunOptions {
     /// With the default name and log.
     pub fn new(policy: PolicySource, command: Vec<OsString>) -> Self {
-        Self {
-            policy,
-            command,
-            name: None,
-            log: None,
-            asking: Asking::default(),
-            gateway: None,
-            accepted: None,
-        }
+        Self { policy, command, name: None, log: None, approvals: ApprovalOptions::default(), accepted: None }
     }
 }
 
 /// How a run ended.
 #[non_exhaustive]
-pub struct Report {
+pub struct RunReport {
     /// The command's status, 128 + its signal, 126 or 127 if it could not start, or 125 if cellgate failed.
     pub exit: u8,
     /// Why the command could not start, or how cellgate failed.
@@ -83,98 +77,99 @@ pub struct Run {
     cell: Cell,
     /// After `cell`, which must have ended when this is dropped.
     writing: Option<Writing>,
-    keeper: Keeper,
+    backend: Backend,
     intake: Intake,
     published: Published,
     warnings: Vec<String>,
     runtime: Runtime,
 }
 
+/// A gateway on another machine, which decides a cell's traffic and keeps its log.
+pub trait RemoteGateway: Outlet {
+    /// Starts to report what the cell does. Called inside the runtime.
+    fn follow(self: &Arc<Self>, cell: &Cell);
+    /// Lets open flows end and the last events arrive. Gives a warning for the owner, if there is one.
+    fn close(self: Arc<Self>, grace: Duration) -> impl Future<Output = Result<Option<String>, GatewayError>>;
+}
+
 /// What decides the cell's traffic and keeps its log.
-enum Keeper {
-    ThisProcess { gate: Arc<Gate>, control: Option<Serving> },
-    Gateway(Arc<Uplink>),
+enum Backend {
+    Local {
+        live: Arc<LiveCell>,
+        control: Option<Serving>,
+    },
+    /// Its [`RemoteGateway::close`], not yet polled.
+    Remote(Pin<Box<dyn Future<Output = Result<Option<String>, GatewayError>>>>),
 }
 
 impl Run {
     /// Call on the main thread: the cell dies with the thread that made it.
-    pub fn prepare(mut options: RunOptions) -> Result<Self, GatewayError> {
-        let program = options.command.first().cloned().unwrap_or_default();
-        let name = options.name.take().unwrap_or_else(|| CellName::after(&program));
+    pub fn prepare(options: RunOptions) -> Result<Self, GatewayError> {
+        let RunOptions { policy: source, command, name, log, approvals, accepted } = options;
+        let name = name.unwrap_or_else(|| CellName::for_command(&command));
+        let program = command.first().map(|program| program.to_string_lossy().into_owned());
         let runtime = Runtime::new().map_err(failed_to("start the proxy's threads"))?;
-        let handle = runtime.handle().clone();
-        let _inside = handle.enter();
-        match options.gateway.take() {
-            Some(gateway) => Self::behind(&gateway, &name, options.command, runtime),
-            None => Self::alone(options, name, &program.to_string_lossy(), runtime),
-        }
-    }
-
-    fn alone(
-        options: RunOptions,
-        name: CellName,
-        program: &str,
-        runtime: Runtime,
-    ) -> Result<Self, GatewayError> {
-        let RunOptions { policy: source, command, log, asking, accepted, .. } = options;
+        let inside = runtime.enter();
         let policy = Arc::new(source.load()?);
         let (state, exposure) = (state_dir()?, Exposure::of_view(&policy)?);
-        let asking = asking.resolved(exposure.writable())?;
-        let (authority, kind) = (Authority::new(name.as_str())?, "run".to_owned());
-        let plan =
-            Plan { name, kind, source, policy, log, state: state.clone(), authority, exposure, accepted };
-        let mut prepared = runtime.block_on(Prepared::new(plan))?;
+        let approvals = approvals.resolved(exposure.writable())?;
+        let authority = Authority::new(name.as_str())?;
+        let spec =
+            CellSpec { name, source, policy, log, state: state.clone(), authority, exposure, accepted };
+        let mut prepared = runtime.block_on(PreparedCell::new(spec))?;
 
         let declaration = declare(command, &mut prepared)?;
-        let begin = |history: History| history.begin(prepared.plan.exposure.writable(), &declaration.frozen);
+        let begin = |history: History| history.begin(prepared.spec.exposure.writable(), &declaration.frozen);
         let mut writing = prepared.history.clone().map(begin).transpose()?;
         let (cell, network) = Cell::create(declaration)?;
-        prepared.plan.exposure.note_view(cell.view());
-        own_limits::adjust()?;
-        let (settings, visitors) = (prepared.terms.policy.cell(), Visitors::in_log(prepared.log.log()));
-        let published = Published::open(settings, &cell.inbound(), &visitors, &prepared.cutoff, &runtime)?;
+        prepared.spec.exposure.note_view(cell.view());
+        process::adjust_limits()?;
+        let ports = PublishedPorts::bind(prepared.spec.policy.cell())?;
 
         let mut warnings = [cell.warnings(), &prepared.warnings()].concat();
-        let (settings, identity) =
-            (asking.settings_for(&prepared.plan.name, !cell.has_terminal()), cell.identity());
+        let (events, identity) = (Events::new(), cell.identity());
+        Notifier::spawn(&approvals, events.subscribe(), !cell.has_terminal());
         let adopt: Adopt = Arc::new(move |policy| identity.adopt(policy));
-        let gate =
-            prepared.start(Start { settings, adopt: Some(adopt), program: Some(program), machine: None })?;
-        let intake = Intake::start(network, &cell.identity(), &gate.proxy)
+        let (kind, settings) = ("run".to_owned(), approvals.proxy_settings());
+        let wiring =
+            Wiring { kind, settings, adopt: Some(adopt), program: program.as_deref(), machine: None };
+        let live = prepared.start(wiring, &events)?;
+        let intake = Intake::start(network, &cell.identity(), &live.proxy)
             .map_err(failed_to("watch the cell's network"))?;
-        Trajectory::new(gate.log.log(), &gate.proxy, &gate.terms().policy).follow(&cell);
+        let published = ports.serve(&cell.inbound(), &live.proxy);
+        live.trajectory().follow(&cell);
+
         let socket = format!("run-{}-{:08x}.sock", std::process::id(), fastrand::u32(..));
-        let control =
-            ControlSocket::bind(&state, socket).map(|socket| socket.serve(Arc::clone(&gate))).inspect_err(
-                |error| warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}")),
-            );
+        let control = ControlSocket::bind(&state, socket)
+            .map(|socket| socket.serve(Service::new(state, approvals, events, Some(Arc::clone(&live)))))
+            .inspect_err(|error| {
+                warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}"))
+            });
         writing.iter_mut().try_for_each(Writing::wait_until_durable)?;
-        let keeper = Keeper::ThisProcess { gate, control: control.ok() };
-        Ok(Self { cell, writing, keeper, intake, published, warnings, runtime })
+        drop(inside);
+        let backend = Backend::Local { live, control: control.ok() };
+        Ok(Self { cell, writing, backend, intake, published, warnings, runtime })
     }
 
-    fn behind(
-        gateway: &PairingUrl,
-        name: &CellName,
-        command: Vec<OsString>,
+    /// The same on a paired machine. `runtime` is the one that `remote` runs in.
+    pub fn prepare_behind(
+        remote: Arc<impl RemoteGateway>,
+        declaration: Declaration,
         runtime: Runtime,
     ) -> Result<Self, GatewayError> {
-        let state = state_dir()?;
-        let (uplink, declaration) = runtime.block_on(Uplink::open(gateway, &state, name, command))?;
-        let policy = Arc::clone(&declaration.policy);
+        let (inside, policy) = (runtime.enter(), Arc::clone(&declaration.policy));
         let writable = cellgate_cell::writable_directories(&policy)?;
-        let mut writing = Some(History::of(&state).begin(&writable, &declaration.frozen)?);
+        let mut writing = History::of(&declaration.state).begin(&writable, &declaration.frozen)?;
         let (cell, network) = Cell::create(declaration)?;
-        own_limits::adjust()?;
-        let reporter = Arc::clone(&uplink);
-        let visitors = Visitors::new(move |visit| reporter.record_visit(visit));
-        let published = Published::open(policy.cell(), &cell.inbound(), &visitors, &uplink.cutoff, &runtime)?;
-        let intake = Intake::start(network, &cell.identity(), &uplink)
+        process::adjust_limits()?;
+        let published = PublishedPorts::bind(policy.cell())?.serve(&cell.inbound(), &remote);
+        let intake = Intake::start(network, &cell.identity(), &remote)
             .map_err(failed_to("watch the cell's network"))?;
-        uplink.follow(&cell);
-        writing.iter_mut().try_for_each(Writing::wait_until_durable)?;
-        let warnings = cell.warnings().to_vec();
-        Ok(Self { cell, writing, keeper: Keeper::Gateway(uplink), intake, published, warnings, runtime })
+        remote.follow(&cell);
+        writing.wait_until_durable()?;
+        drop(inside);
+        let (backend, warnings) = (Backend::Remote(Box::pin(remote.close(GRACE))), cell.warnings().to_vec());
+        Ok(Self { cell, writing: Some(writing), backend, intake, published, warnings, runtime })
     }
 
     /// The files and variables in which the cell sees no credential, as a list in words.
@@ -188,8 +183,8 @@ impl Run {
     }
 
     /// Runs the command, settles every connection that it made, and closes the log.
-    pub fn finish(self) -> Report {
-        let Self { cell, writing, keeper, intake, published, runtime, .. } = self;
+    pub fn finish(self) -> RunReport {
+        let Self { cell, writing, backend, intake, published, runtime, .. } = self;
         let Ending { exit, notes } = cell.run();
         let (exit, failure) = match exit {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
@@ -197,72 +192,61 @@ impl Run {
         };
         cell.kill();
         let mut report =
-            Report { exit, failure, notes, refused: RefusedSummary::default(), log: None, warning: None };
+            RunReport { exit, failure, notes, refused: RefusedSummary::default(), log: None, warning: None };
         let closed = runtime.block_on(async {
             intake.drain().await;
             published.close(GRACE).await;
-            keeper.close(&mut report).await
+            backend.close(&mut report).await
         });
-        threads::stop(runtime);
+        process::stop_threads(runtime);
         drop((cell, writing));
         match closed {
             Ok(()) => report,
-            Err(error) => Report { exit: EXIT_FAILED, failure: Some(error.to_string()), ..report },
+            Err(error) => RunReport { exit: EXIT_FAILED, failure: Some(error.to_string()), ..report },
         }
     }
 }
 
-impl Keeper {
-    async fn close(self, report: &mut Report) -> Result<(), GatewayError> {
+impl Backend {
+    async fn close(self, report: &mut RunReport) -> Result<(), GatewayError> {
         match self {
-            Self::ThisProcess { gate, control } => {
-                // Orders are taken to the end, so that `revoke` can cut what is still flowing.
-                report.refused = gate.proxy.settle(GRACE).await;
+            Self::Local { live, control } => {
+                // Commands are taken to the end, so that `revoke` can cut what is still flowing.
+                report.refused = live.proxy.settle(GRACE).await;
                 if let Some(control) = control {
                     control.stop().await;
                 }
-                report.log = Some(gate.log.path().to_owned());
-                gate.log.close(Some(report.exit)).await
+                report.log = Some(live.log.path().to_owned());
+                live.log.close(Some(report.exit)).await
             }
-            Self::Gateway(uplink) => uplink.close(GRACE).await.map(|warning| report.warning = warning),
+            Self::Remote(closing) => closing.await.map(|warning| report.warning = warning),
         }
     }
 }
 
-impl Desk for Gate {
-    async fn obey(self: Arc<Self>, order: Order) -> Reply {
-        obey_among(&[self], order).await
-    }
-}
-
-fn declare(command: Vec<OsString>, prepared: &mut Prepared) -> Result<Declaration, GatewayError> {
-    let Prepared { plan, terms, log, .. } = prepared;
-    let trust = Trust::new(&plan.authority, &terms.roots, may_allow_a_browser(&terms.policy))?;
-    let hidden = [&terms.vault.private_paths(), log.hidden()].concat();
-    let vault = Arc::clone(&terms.vault);
+fn declare(command: Vec<OsString>, prepared: &mut PreparedCell) -> Result<Declaration, GatewayError> {
+    let PreparedCell { spec, snapshot, log, .. } = prepared;
+    let trust = Trust::new(&spec.authority, &snapshot.roots, may_allow_a_browser(&snapshot.policy))?;
+    let hidden = [&snapshot.vault.private_paths(), log.hidden()].concat();
+    let vault = Arc::clone(&snapshot.vault);
     let with_placeholders: WithPlaceholders = Arc::new(move |text| vault.with_placeholders(text));
     Ok(Declaration {
-        name: plan.name.to_string(),
+        name: spec.name.to_string(),
         command,
-        policy: Arc::clone(&terms.policy),
-        variables: [trust.variables, terms.vault.placeholder_variables()].concat(),
-        withheld_variables: terms.vault.private_variables(),
-        with_placeholders: (!terms.policy.secrets().is_empty()).then_some(with_placeholders),
-        placeholders: terms.policy.secrets().iter().map(|secret| secret.placeholder().to_owned()).collect(),
-        state: plan.state.clone(),
-        frozen: plan.exposure.guard(terms, &hidden),
+        policy: Arc::clone(&snapshot.policy),
+        variables: [trust.variables, snapshot.vault.placeholder_variables()].concat(),
+        withheld_variables: snapshot.vault.private_variables(),
+        with_placeholders: (!snapshot.policy.secrets().is_empty()).then_some(with_placeholders),
+        placeholders: snapshot
+            .policy
+            .secrets()
+            .iter()
+            .map(|secret| secret.placeholder().to_owned())
+            .collect(),
+        state: spec.state.clone(),
+        frozen: spec.exposure.guard(snapshot, &hidden),
         hidden,
         files: trust.files,
-        home_files: [trust.home_files, terms.vault.placeholder_files()].concat(),
+        home_files: [trust.home_files, snapshot.vault.placeholder_files()].concat(),
     })
-}
-
-pub(crate) fn may_allow_a_browser(policy: &Policy) -> bool {
-    let is_browser = |selector: &Selector| {
-        let name = selector.as_str().to_ascii_lowercase();
-        ["brave", "chrom", "edge", "electron", "headless", "opera", "vivaldi"]
-            .iter()
-            .any(|part| name.contains(part))
-    };
-    policy.allows_unnamed_programs() || policy.selectors().iter().any(is_browser)
 }

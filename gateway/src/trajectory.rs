@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use cellgate_audit::{ExecChange, FileChange, Log, NewRecord, Process};
+use cellgate_audit::{ExecChange, FileChange, Log, LogError, NewRecord, Process};
 use cellgate_cell::{Activity, ActivityKind, Cell};
 use cellgate_policy_lang::Policy;
 use cellgate_proxy::Proxy;
@@ -23,6 +23,19 @@ impl Trajectory {
         Self { log: Arc::clone(log), proxy: Arc::clone(proxy), placeholders: placeholders.collect() }
     }
 
+    /// Writes what a paired machine reports of its `cell`, each with its number in the `run`. It blocks.
+    pub(crate) fn write_reported(
+        &self,
+        cell: &str,
+        run: &str,
+        activities: &[(u64, Activity)],
+    ) -> Result<(), LogError> {
+        for (number, activity) in activities {
+            self.log.defer(self.record(activity).in_cell(Some(cell)).reported(run, *number))?;
+        }
+        self.log.flush()
+    }
+
     /// The last record is written before [`Cell::run`] returns.
     pub(crate) fn follow(self, cell: &Cell) {
         cell.record(move |activities| self.write(&activities));
@@ -35,7 +48,7 @@ impl Trajectory {
         }
     }
 
-    pub(crate) fn record(&self, activity: &Activity) -> NewRecord<'static> {
+    fn record(&self, activity: &Activity) -> NewRecord<'static> {
         let masked = |text: &String| self.masked(text);
         let process = Process {
             program: activity.program.as_ref().map(masked),

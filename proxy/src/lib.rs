@@ -131,6 +131,11 @@ impl Proxy {
         self.checkpoint.clear_visit(port).await
     }
 
+    /// Records a client that was turned away from one of the cell's ports on the host.
+    pub async fn refuse_visit(&self, port: u16, reason: Reason, detail: String) -> Result<(), LogError> {
+        self.checkpoint.refuse_visit(port, reason, detail).await
+    }
+
     /// Records a packet that the cell's kernel rules refused.
     pub fn record_refused_datagram(&self, caller: Caller, origin: Origin) {
         self.checkpoint.refuse_datagram(caller, origin, None);
@@ -175,7 +180,7 @@ impl Proxy {
         cut
     }
 
-    /// Cuts every connection and visit, and refuses all later ones. Returns how many connections were open.
+    /// Cuts every connection and visit, and refuses all later ones. Returns how many were open.
     pub fn revoke(&self) -> usize {
         self.checkpoint.revoke()
     }

@@ -1,4 +1,4 @@
-//! Gives an order to whichever process holds the cell that it is about.
+//! Sends a command to whichever process holds the cell that it is about.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
@@ -8,18 +8,23 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::{Folder, GATEWAY_SOCKET, Kit, Order, Question, Reloaded, Status};
-use crate::error::{GatewayError, Problem, Relayed, failed_to};
-use crate::{Attached, Attachment, PolicySource, state_dir, stored};
+use super::command::Command;
+use super::{GATEWAY_SOCKET, SocketDir};
+use crate::attachment::{Attached, Attachment};
+use crate::error::{self, GatewayError, Problem, Relayed, failed_to};
+use crate::files::{self, state_dir};
+use crate::policy_source::PolicySource;
+use crate::status::{GuestConfig, Question, Reloaded, Status};
+use crate::store::Store;
 
-/// For orders that need no file or secret read. A `run` that was stopped by Ctrl-Z does not answer at all.
+/// For commands that need no file or secret read. A `run` that was stopped by Ctrl-Z does not answer at all.
 const QUICK: Duration = Duration::from_secs(5);
 const SLOW: Duration = Duration::from_mins(5);
 /// Younger sockets may belong to a process that is about to listen.
 const STALE_AFTER: Duration = Duration::from_mins(1);
 
 /// By the name of each process's socket.
-type Answers<T> = Vec<(String, Result<T, GatewayError>)>;
+type Replies<T> = Vec<(String, Result<T, GatewayError>)>;
 
 /// The owner's way to the cells under one state directory.
 pub struct Control {
@@ -40,11 +45,11 @@ impl Control {
     /// Every cell, whether of `run` or of `serve`.
     pub fn status(&self) -> Result<Status, GatewayError> {
         let (mut all, mut others) = (Status::default(), Status::default());
-        for (socket, answer) in self.ask_each::<Status>(&Order::Status)? {
+        for (socket, answer) in self.ask_each::<Status>(&Command::Status)? {
             match answer {
                 Ok(status) if socket == GATEWAY_SOCKET => all = status,
                 Ok(status) => others.cells.extend(status.cells),
-                Err(error) if error.is_silence() => others.warnings.push(error.to_string()),
+                Err(error) if is_silence(&error) => others.warnings.push(error.to_string()),
                 Err(error) => return Err(error),
             }
         }
@@ -56,9 +61,9 @@ impl Control {
     /// Every question that awaits the owner, and a warning for each process that did not answer.
     pub fn pending(&self) -> Result<(Vec<Question>, Vec<String>), GatewayError> {
         let (mut questions, mut warnings) = (Vec::new(), Vec::new());
-        for (_, answer) in self.ask_each::<Vec<Question>>(&Order::Pending)? {
+        for (_, answer) in self.ask_each::<Vec<Question>>(&Command::Pending)? {
             match answer {
-                Err(error) if error.is_silence() => warnings.push(error.to_string()),
+                Err(error) if is_silence(&error) => warnings.push(error.to_string()),
                 answer => questions.extend(answer?),
             }
         }
@@ -68,13 +73,13 @@ impl Control {
     /// Settles a question, once or for its cell's life, and gives it back.
     pub fn answer(&self, id: &str, approves: bool, always: bool) -> Result<Question, GatewayError> {
         self.ask_holder(
-            &Order::Answer { id: id.into(), approves, always },
+            &Command::Answer { id: id.into(), approves, always },
             Problem::NoSuchQuestion(id.into()),
         )
     }
 
     /// Approves a machine's request to join, and gives it its policy and log.
-    pub fn admit(
+    pub fn approve_machine(
         &self,
         id: &str,
         policy: &PolicySource,
@@ -83,61 +88,68 @@ impl Control {
     ) -> Result<Attached, GatewayError> {
         let log =
             log.map(std::path::absolute).transpose().map_err(failed_to("find the working directory"))?;
-        let order = Order::Admit { id: id.into(), policy: policy.for_gateway()?, log, accepted };
-        self.ask_holder(&order, Problem::NoSuchMachineRequest(id.into()))
+        let command = Command::ApproveMachine { id: id.into(), policy: policy.for_gateway()?, log, accepted };
+        self.ask_holder(&command, Problem::NoSuchMachineRequest(id.into()))
     }
 
     /// Has a cell's policy read again. `accepted` is the fingerprint that an earlier refusal gave.
     pub fn reload(&self, cell: &str, accepted: Option<String>) -> Result<Reloaded, GatewayError> {
-        self.ask_holder(&Order::Reload { cell: cell.into(), accepted }, Problem::NoSuchCell(cell.into()))
+        self.ask_holder(&Command::Reload { cell: cell.into(), accepted }, Problem::NoSuchCell(cell.into()))
     }
 
     /// Cuts a cell off, and says how many connections were open.
     pub fn revoke(&self, cell: &str) -> Result<usize, GatewayError> {
-        self.ask_holder(&Order::Revoke { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
+        self.ask_holder(&Command::Revoke { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
     }
 
     /// A cell's certificates and placeholders.
-    pub fn kit(&self, cell: &str) -> Result<Kit, GatewayError> {
-        self.ask_holder(&Order::Kit { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
+    pub fn guest_config(&self, cell: &str) -> Result<GuestConfig, GatewayError> {
+        self.ask_holder(&Command::GuestConfig { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
     }
 
     /// Has `serve` become a sandbox's way out.
     pub fn attach(&self, attachment: Attachment) -> Result<Attached, GatewayError> {
-        self.ask_gateway(&Order::Attach(Box::new(attachment.for_gateway()?)))
+        self.ask_gateway(&Command::Attach(Box::new(attachment.for_gateway()?)))
     }
 
     /// Undoes [`Self::attach`]. The cell's log stays.
     pub fn detach(&self, cell: &str) -> Result<(), GatewayError> {
-        self.ask_holder::<bool>(&Order::Detach { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
+        self.ask_holder::<bool>(&Command::Detach { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
             .map(drop)
     }
 
     /// The same for a sandbox that is gone. It works while no gateway runs, so that the cell does not come back.
     pub fn detach_or_forget(&self, cell: &str) -> Result<(), GatewayError> {
         match self.detach(cell) {
-            Err(error) if error.is_no_such_cell() => crate::serve::forget(&self.state, cell),
+            Err(error) if error.kind() == error::ErrorKind::NotFound => match cell.parse() {
+                Ok(name) => Store::directory(&self.state).with(|store| store.remove_cell(&name)),
+                Err(_) => Ok(()),
+            },
             detached => detached,
         }
     }
 
-    pub(crate) fn ask_gateway<T: DeserializeOwned>(&self, order: &Order) -> Result<T, GatewayError> {
-        self.ask(GATEWAY_SOCKET, order)?.ok_or_else(|| Problem::NotServing(self.state.clone()).into())
+    fn ask_gateway<T: DeserializeOwned>(&self, command: &Command) -> Result<T, GatewayError> {
+        self.ask(GATEWAY_SOCKET, command)?.ok_or_else(|| Problem::NotServing(self.state.clone()).into())
     }
 
-    /// Every process gets the order, so a revocation reaches namesakes too.
-    fn ask_holder<T: DeserializeOwned>(&self, order: &Order, otherwise: Problem) -> Result<T, GatewayError> {
-        let answers = self.ask_each(order)?.into_iter().map(|(_, answer)| answer);
-        let best = answers.min_by_key(|answer| answer.as_ref().err().map(GatewayError::is_silence));
+    /// Every process gets the command, so a revocation reaches namesakes too.
+    fn ask_holder<T: DeserializeOwned>(
+        &self,
+        command: &Command,
+        otherwise: Problem,
+    ) -> Result<T, GatewayError> {
+        let answers = self.ask_each(command)?.into_iter().map(|(_, answer)| answer);
+        let best = answers.min_by_key(|answer| answer.as_ref().err().map(is_silence));
         best.unwrap_or_else(|| Err(otherwise.into()))
     }
 
-    /// All at once, so that one process that hangs delays no order to another.
-    fn ask_each<T: DeserializeOwned>(&self, order: &Order) -> Result<Answers<T>, GatewayError> {
-        let sockets = stored::entries(&Folder::path_in(&self.state))?;
+    /// All at once, so that one process that hangs delays no command to another.
+    fn ask_each<T: DeserializeOwned>(&self, command: &Command) -> Result<Replies<T>, GatewayError> {
+        let sockets = files::entries(&SocketDir::path_in(&self.state))?;
         let names = sockets.iter().filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
         let names = names.filter(|name| name.ends_with(".sock"));
-        let sent: Vec<_> = names.map(|name| (self.send(&name, order), name)).collect();
+        let sent: Vec<_> = names.map(|name| (self.send(&name, command), name)).collect();
         let answer = |(stream, name): (Result<Option<UnixStream>, GatewayError>, String)| {
             let answer = stream.and_then(|stream| stream.map_or(Ok(None), |stream| receive(stream, &name)));
             Some((name, answer.transpose()?))
@@ -145,24 +157,26 @@ impl Control {
         Ok(sent.into_iter().filter_map(answer).collect())
     }
 
-    fn ask<T: DeserializeOwned>(&self, socket: &str, order: &Order) -> Result<Option<T>, GatewayError> {
-        self.send(socket, order)?.map_or(Ok(None), |stream| receive(stream, socket))
+    fn ask<T: DeserializeOwned>(&self, socket: &str, command: &Command) -> Result<Option<T>, GatewayError> {
+        self.send(socket, command)?.map_or(Ok(None), |stream| receive(stream, socket))
     }
 
     /// `None` if nothing listens there.
-    fn send(&self, socket: &str, order: &Order) -> Result<Option<UnixStream>, GatewayError> {
+    fn send(&self, socket: &str, command: &Command) -> Result<Option<UnixStream>, GatewayError> {
         let send = || {
-            let folder = Folder::open(&self.state)?;
+            let folder = SocketDir::open(&self.state)?;
             let mut stream = UnixStream::connect(folder.socket(socket)).inspect_err(|error| {
                 if error.kind() == ErrorKind::ConnectionRefused && socket != GATEWAY_SOCKET {
                     remove_if_stale(&folder.socket(socket));
                 }
             })?;
-            let is_quick =
-                matches!(order, Order::Status | Order::Pending | Order::Answer { .. } | Order::Revoke { .. });
+            let is_quick = matches!(
+                command,
+                Command::Status | Command::Pending | Command::Answer { .. } | Command::Revoke { .. }
+            );
             stream.set_read_timeout(Some(if is_quick && socket != GATEWAY_SOCKET { QUICK } else { SLOW }))?;
             // A process that refuses this client has already answered, and closed.
-            writeln!(stream, "{}", serde_json::to_string(order)?).unwrap_or_default();
+            writeln!(stream, "{}", serde_json::to_string(command)?).ok();
             io::Result::Ok(stream)
         };
         match send() {
@@ -170,7 +184,7 @@ impl Control {
                 Ok(None)
             }
             Err(cause) if matches!(cause.kind(), ErrorKind::PermissionDenied | ErrorKind::NotADirectory) => {
-                Err(Problem::StateUnreadable { path: Folder::path_in(&self.state), cause }.into())
+                Err(Problem::StateUnreadable { path: SocketDir::path_in(&self.state), cause }.into())
             }
             sent => Ok(Some(sent.map_err(|cause| Problem::Silent { socket: socket.into(), cause })?)),
         }
@@ -191,9 +205,14 @@ fn receive<T: DeserializeOwned>(stream: UnixStream, socket: &str) -> Result<Opti
     Ok(receive().map_err(|cause| Problem::Silent { socket: socket.into(), cause })??)
 }
 
+fn is_silence(error: &GatewayError) -> bool {
+    error.kind() == error::ErrorKind::NoAnswer
+}
+
 fn remove_if_stale(socket: &Path) {
     let age = socket.metadata().and_then(|file| file.modified()).ok().and_then(|made| made.elapsed().ok());
     if age.is_some_and(|age| age > STALE_AFTER) {
-        fs::remove_file(socket).unwrap_or_default();
+        // The next client tries again.
+        fs::remove_file(socket).ok();
     }
 }

@@ -1,11 +1,8 @@
-//! The owner's orders to running cells. Each `run`, and `serve`, has a Unix socket in the state directory that
-//! takes one order as a line of JSON, and answers with another.
+//! Carries calls of the service between processes. Each `run`, and `serve`, has a Unix socket in the state
+//! directory that takes one command as a line of JSON, and answers with another.
 
 mod client;
-mod machine_status;
-mod orders;
-mod question;
-mod reports;
+mod command;
 mod server;
 
 use std::fs::File;
@@ -14,19 +11,15 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 pub use self::client::Control;
-pub use self::machine_status::{MachineState, MachineStatus};
-pub(crate) use self::orders::{Order, Reply, obey_among, questions_of, reply};
-pub use self::question::{JoinRequest, Question};
-pub use self::reports::{CellState, CellStatus, Kit, Reloaded, Status};
-pub(crate) use self::server::{ControlSocket, Desk, Serving};
+pub(crate) use self::server::{ControlSocket, Serving};
 
 /// The socket of `serve`. Those of `run` lie beside it.
 pub(crate) const GATEWAY_SOCKET: &str = "serve.sock";
 
 /// The folder of sockets, held open because a socket's path may be only 107 bytes long.
-struct Folder(File);
+struct SocketDir(File);
 
-impl Folder {
+impl SocketDir {
     fn path_in(state: &Path) -> PathBuf {
         state.join("control")
     }

@@ -1,4 +1,4 @@
-//! Takes orders on a socket that only the owner can use.
+//! Takes commands on a socket that only the owner can use.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -11,51 +11,50 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::{Folder, Order, Reply};
-use crate::error::{GatewayError, Relayed, failed_to};
-use crate::state::create_private;
+use super::SocketDir;
+use super::command::Command;
+use crate::error::{ErrorKind, GatewayError, Relayed, failed_to};
+use crate::files::create_private;
+use crate::service::Service;
 
-/// An order can carry a whole policy.
-const LONGEST_ORDER: u64 = 64 << 20;
-const LAST_ORDERS_TIME: Duration = Duration::from_secs(2);
+/// A command can carry a whole policy.
+const MAX_COMMAND: u64 = 64 << 20;
+const LAST_COMMANDS_TIME: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
-
-/// Whatever holds the cells that orders are about.
-pub(crate) trait Desk: Send + Sync + 'static {
-    fn obey(self: Arc<Self>, order: Order) -> impl Future<Output = Reply> + Send;
-}
 
 /// Its file is removed when it is dropped.
 pub(crate) struct ControlSocket {
-    folder: Folder,
+    folder: SocketDir,
     name: String,
     listener: UnixListener,
 }
 
-/// A socket that is taking orders.
+/// A socket that is taking commands.
 pub(crate) struct Serving {
     accepting: AbortOnDropHandle<()>,
-    orders: TaskTracker,
+    commands: TaskTracker,
 }
 
 impl Serving {
-    /// Lets the orders under way be answered. One of them may be the `revoke` that let this process end.
+    /// Lets the commands under way be answered. One of them may be the `revoke` that let this process end.
     pub(crate) async fn stop(self) {
         self.accepting.abort();
-        self.accepting.await.unwrap_or_default();
-        self.orders.close();
-        tokio::time::timeout(LAST_ORDERS_TIME, self.orders.wait()).await.unwrap_or_default();
+        // The error says that it was aborted.
+        self.accepting.await.ok();
+        self.commands.close();
+        let _cut_short = tokio::time::timeout(LAST_COMMANDS_TIME, self.commands.wait()).await;
     }
 }
 
 impl ControlSocket {
     /// Call inside the runtime. It replaces any socket of that name.
     pub(crate) fn bind(state: &Path, name: String) -> Result<Self, GatewayError> {
-        create_private(&Folder::path_in(state))?;
+        create_private(&SocketDir::path_in(state))?;
         let bind = || {
-            let folder = Folder::open(state)?;
+            let folder = SocketDir::open(state)?;
             let path = folder.socket(&name);
-            fs::remove_file(&path).unwrap_or_default();
+            // If anything is left there, binding fails.
+            fs::remove_file(&path).ok();
             let listener = UnixListener::bind(&path)?;
             fs::set_permissions(&path, Permissions::from_mode(0o600))?;
             io::Result::Ok((folder, listener))
@@ -64,18 +63,21 @@ impl ControlSocket {
         Ok(Self { folder, name, listener })
     }
 
-    /// Call inside the runtime. An order is carried out in full even if the client leaves.
-    pub(crate) fn serve(self, desk: Arc<impl Desk>) -> Serving {
-        let orders = TaskTracker::new();
-        Serving { accepting: AbortOnDropHandle::new(tokio::spawn(self.accept(desk, orders.clone()))), orders }
+    /// Call inside the runtime. A command is carried out in full even if the client leaves.
+    pub(crate) fn serve(self, service: Arc<Service>) -> Serving {
+        let commands = TaskTracker::new();
+        Serving {
+            accepting: AbortOnDropHandle::new(tokio::spawn(self.accept(service, commands.clone()))),
+            commands,
+        }
     }
 
-    async fn accept(self, desk: Arc<impl Desk>, orders: TaskTracker) {
+    async fn accept(self, service: Arc<Service>, commands: TaskTracker) {
         loop {
             match self.listener.accept().await {
                 Ok((stream, _)) => {
                     let admitted = self.admit(&stream);
-                    orders.spawn(answer(stream, admitted, Arc::clone(&desk)));
+                    commands.spawn(answer(stream, admitted, Arc::clone(&service)));
                 }
                 Err(_) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
             }
@@ -99,20 +101,26 @@ impl ControlSocket {
 
 impl Drop for ControlSocket {
     fn drop(&mut self) {
-        fs::remove_file(self.folder.socket(&self.name)).unwrap_or_default();
+        // Clients remove a socket that is left behind.
+        fs::remove_file(self.folder.socket(&self.name)).ok();
     }
 }
 
-async fn answer(mut stream: UnixStream, admitted: Result<(), &str>, desk: Arc<impl Desk>) -> io::Result<()> {
+async fn answer(mut stream: UnixStream, admitted: Result<(), &str>, service: Arc<Service>) -> io::Result<()> {
     let reply = match admitted {
         Err(why) => Err(Relayed::Text(why.to_owned())),
         Ok(()) => {
             let mut line = String::new();
-            BufReader::new((&mut stream).take(LONGEST_ORDER)).read_line(&mut line).await?;
+            BufReader::new((&mut stream).take(MAX_COMMAND)).read_line(&mut line).await?;
             match serde_json::from_str(&line) {
-                Ok(order) => desk.obey(order).await.map_err(GatewayError::into_relayed),
+                Ok(command) => match Command::call(command, &service).await {
+                    // The client asks every process, and another may have it.
+                    Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+                    result => result.map(Some).map_err(GatewayError::into_relayed),
+                },
                 Err(_) => Err(Relayed::Text(
-                    "the running cellgate does not know this order. Restart it with this version".to_owned(),
+                    "the running cellgate does not know this command. Restart it with this version"
+                        .to_owned(),
                 )),
             }
         }

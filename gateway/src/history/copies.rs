@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::footprint::digest_of;
 use crate::error::{GatewayError, Problem};
-use crate::stored;
+use crate::files;
 
 #[derive(Deserialize, Serialize)]
 struct Saved<T> {
@@ -62,10 +62,10 @@ impl Copies {
         let copy =
             Saved { generation, is_unsynced: !will_sync, checksum: checksum(generation, value), value };
         for missing in self.paths.iter().filter(|path| !path.exists()) {
-            stored::write(missing, &copy)?;
+            files::write(missing, &copy)?;
         }
-        let file = stored::overwrite(&path, &copy)
-            .map_err(|cause| Problem::Unsaved { path: path.clone(), cause })?;
+        let file =
+            files::overwrite(&path, &copy).map_err(|cause| Problem::Unsaved { path: path.clone(), cause })?;
         if will_sync {
             self.paths.reverse();
         }
@@ -80,7 +80,7 @@ impl Written {
 }
 
 fn read<T: DeserializeOwned + Serialize>(path: &Path) -> Result<Option<Saved<T>>, GatewayError> {
-    match stored::read_if_present::<Saved<T>>(path)? {
+    match files::read_if_present::<Saved<T>>(path)? {
         Some(copy) if copy.checksum.is_some() && copy.checksum != checksum(copy.generation, &copy.value) => {
             Err(Problem::Unrestored { path: path.to_owned(), cause: io::Error::other("it is torn") }.into())
         }

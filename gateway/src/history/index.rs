@@ -11,8 +11,7 @@ use super::copies::{Copies, Written};
 use super::footprint::{Nanoseconds, Step, digest_of_file, now, real_name};
 use super::period::{End, Period};
 use crate::error::{GatewayError, Problem};
-use crate::state::create_private;
-use crate::stored;
+use crate::files::{self, create_private};
 
 const FILES: [&str; 2] = ["ledger.json", "ledger-2.json"];
 /// Beyond this many that have ended, the oldest are merged. That can only make more files suspect.
@@ -119,7 +118,7 @@ impl Locked {
         policies.retain(|policy| policy.key != key);
         policies.push(Known { key: key.to_owned(), digests: digests.clone(), suspect: BTreeSet::new() });
         let dropped: Vec<Known> = policies.drain(..policies.len().saturating_sub(MAX_POLICIES)).collect();
-        dropped.iter().try_for_each(|policy| stored::remove(&self.revisions_of(&policy.key)))
+        dropped.iter().try_for_each(|policy| files::remove(&self.revisions_of(&policy.key)))
     }
 }
 

@@ -22,8 +22,8 @@ use self::index::{Lock, Locked};
 use self::period::{End, Period};
 use self::revision::{Revision, Revisions};
 use crate::error::{GatewayError, Problem, failed_to};
-use crate::policy_source::PolicySource;
-use crate::unseen::{Unseen, acceptance};
+use crate::policy_source::{PolicySource, acceptance};
+use crate::unaccepted::Unaccepted;
 
 #[derive(Clone)]
 pub(crate) struct History {
@@ -67,7 +67,7 @@ impl History {
             };
             if let Some(changes) = current.widening_since(revision, source, policy) {
                 index.save()?;
-                return Err(Problem::Unseen(Unseen::new(file, changes, fingerprint)).into());
+                return Err(Problem::Unaccepted(Unaccepted::new(file, changes, fingerprint)).into());
             }
             is_trusted = false;
         }

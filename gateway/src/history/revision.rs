@@ -9,9 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::footprint::{digest_of, digest_of_file, real_name, storable};
 use crate::error::GatewayError;
-use crate::policy_source::PolicySource;
-use crate::stored;
-use crate::unseen::NEW_ROOTS;
+use crate::files;
+use crate::policy_source::{NEW_ROOTS, PolicySource};
 
 /// The default is that of a policy which was never used.
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
@@ -33,7 +32,7 @@ pub(super) struct Revisions {
 
 impl Revisions {
     pub(super) fn read(path: &Path) -> Result<Self, GatewayError> {
-        Ok(stored::read_if_present(path)?.unwrap_or_default())
+        Ok(files::read_if_present(path)?.unwrap_or_default())
     }
 
     pub(super) fn each(&self) -> impl Iterator<Item = &Revision> {
@@ -46,7 +45,7 @@ impl Revisions {
         } else {
             Self { trusted: self.trusted.clone(), narrower: Some(used) }
         };
-        if new == self { Ok(()) } else { stored::write(path, &new) }
+        if new == self { Ok(()) } else { files::write(path, &new) }
     }
 }
 

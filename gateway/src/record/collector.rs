@@ -16,19 +16,20 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Method, Request};
 use http_body_util::{BodyExt, Collected, Limited};
 use tokio::sync::{Mutex, Semaphore};
+use tokio::task::block_in_place;
 
+use super::bookmarks::{Bookmark, Bookmarks};
 use super::environment::{Endpoint, Misconfigured};
-use super::outbox::{Bookmark, Outbox};
-use super::tell_owner;
+use crate::process::tell_owner;
 
 pub(super) const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// Bounds the connections, and the batches in memory, however many cells are behind.
-const MOST_IN_FLIGHT: usize = 8;
-const LARGEST_REPLY: usize = 1 << 16;
+const MAX_IN_FLIGHT: usize = 8;
+const MAX_REPLY: usize = 1 << 16;
 
 pub(super) struct Collector {
     endpoint: Endpoint,
-    pub(super) outbox: Outbox,
+    pub(super) bookmarks: Bookmarks,
     roots: Arc<Roots>,
     dialler: OwnerDialler,
     client: OwnerClient,
@@ -59,20 +60,20 @@ impl Collector {
         let roots =
             roots.map_err(|cause| Misconfigured(format!("OTEL_EXPORTER_OTLP_CERTIFICATE: {cause}")))?;
         Ok(Self {
-            outbox: Outbox::of(state, &endpoint.url),
+            bookmarks: Bookmarks::of(state, &endpoint.url),
             roots: Arc::clone(&roots),
             endpoint,
             dialler: dialler.clone(),
             client: OwnerClient::new(dialler.clone(), Arc::new(move || roots.client())),
-            in_flight: Semaphore::new(MOST_IN_FLIGHT),
+            in_flight: Semaphore::new(MAX_IN_FLIGHT),
             swept: Mutex::new(None),
             is_down: AtomicBool::new(false),
         })
     }
 
     pub(super) fn is_same_as(&self, other: &Self) -> bool {
-        (&self.endpoint, &self.outbox, self.roots.files(), self.dialler.parent())
-            == (&other.endpoint, &other.outbox, other.roots.files(), other.dialler.parent())
+        (&self.endpoint, &self.bookmarks, self.roots.files(), self.dialler.parent())
+            == (&other.endpoint, &other.bookmarks, other.roots.files(), other.dialler.parent())
     }
 
     /// Without the path or query, which may hold a token.
@@ -88,8 +89,10 @@ impl Collector {
         }
         *swept = Some(Instant::now());
         let mut failure = None;
-        for mut bookmark in self.outbox.abandoned() {
-            match self.catch_up(&mut bookmark).await.and_then(|()| Ok(bookmark.remove()?)) {
+        let mut abandoned = block_in_place(|| self.bookmarks.abandoned());
+        while let Some(mut bookmark) = block_in_place(|| abandoned.next()) {
+            match self.catch_up(&mut bookmark).await.and_then(|()| Ok(block_in_place(|| bookmark.remove())?))
+            {
                 Ok(()) => logs += 1,
                 Err(cause) if self.is_down.load(Relaxed) => return Err(cause),
                 // One log that cannot be read does not hold up the others.
@@ -105,26 +108,26 @@ impl Collector {
             let _turn = self.in_flight.acquire().await;
             let Some(batch) = self.next_batch(bookmark).await? else { return Ok(()) };
             let (first, last) = batch.seqs;
-            let (reply, log) = (self.post(batch.body).await?, bookmark.place.log.display());
+            let (reply, log) = (self.post(batch.body).await?, bookmark.cursor.log.display());
             // OTLP forbids sending these again.
             if let Some(count) = self.endpoint.encoding.rejected_in(&reply) {
                 let name = self.name();
                 tell_owner(format_args!("{name} dropped {count} of records {first} to {last} of {log}"));
             }
-            if let Some(seq) = bookmark.place.seq.filter(|seq| first > seq + 1) {
+            if let Some(seq) = bookmark.cursor.seq.filter(|seq| first > seq + 1) {
                 tell_owner(format_args!(
                     "records {} to {} of {log} were gone before they could be shipped",
                     seq + 1,
                     first - 1
                 ));
             }
-            (bookmark.place.next, bookmark.place.seq) = (batch.end, Some(last));
-            bookmark.save()?;
+            (bookmark.cursor.next, bookmark.cursor.seq) = (batch.end, Some(last));
+            block_in_place(|| bookmark.save())?;
         }
     }
 
     async fn next_batch(&self, bookmark: &Bookmark) -> io::Result<Option<OtlpBatch>> {
-        let (log, from) = (bookmark.place.log.clone(), bookmark.place.next);
+        let (log, from) = (bookmark.cursor.log.clone(), bookmark.cursor.next);
         let (resource, encoding) = (self.endpoint.resource.clone(), self.endpoint.encoding);
         tokio::task::spawn_blocking(move || {
             let batch = OtlpBatch::read(&log, from, &resource, encoding);
@@ -157,7 +160,7 @@ impl Collector {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
 
         let (head, reply) = self.client.send(request).await.map_err(io::Error::other)?.into_parts();
-        let reply = Limited::new(reply, LARGEST_REPLY).collect().await;
+        let reply = Limited::new(reply, MAX_REPLY).collect().await;
         if head.status.is_success() {
             return Ok(reply.map(Collected::to_bytes).unwrap_or_default());
         }

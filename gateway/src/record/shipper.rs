@@ -9,18 +9,19 @@ use cellgate_proxy::Snapshot;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::bookmarks::{Bookmark, Cursor};
 use super::collector::{Collector, SWEEP_INTERVAL};
 use super::environment::{Endpoint, Misconfigured};
-use super::outbox::{Bookmark, Place};
-use super::tell_owner;
+use crate::process::tell_owner;
 
 /// How long a record waits for others to share its request.
 const LINGER: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(5);
+const MAX_PAUSE: Duration = Duration::from_secs(10);
+const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
 /// How long the end of a cell waits for its collector.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -47,11 +48,11 @@ impl Shipper {
     pub(super) fn start(
         shipment: Shipment<'_>,
         endpoint: Endpoint,
-        terms: &Snapshot,
+        snapshot: &Snapshot,
         runtime: &Handle,
     ) -> Result<Self, Misconfigured> {
-        let collector = Collector::new(endpoint, shipment.state, &terms.roots, terms.vault.dialler())?;
-        let fresh = Place::new(shipment.log, shipment.from);
+        let collector = Collector::new(endpoint, shipment.state, &snapshot.roots, snapshot.vault.dialler())?;
+        let fresh = Cursor::new(shipment.log, shipment.from);
         // Before the first record, so that a crash leaves it for the next run; and before any sweep.
         let bookmark = claim(&collector, &fresh);
         let (collector, closing) = (shared(collector, runtime), CancellationToken::new());
@@ -69,7 +70,7 @@ impl Shipper {
         self.closing.cancel();
         let deadline = tokio::time::Instant::now() + GRACE;
         if let Ok(Ok(true)) = tokio::time::timeout_at(deadline, &mut self.task).await {
-            // What an earlier run left is its own to report, and stays in the outbox.
+            // What an earlier run left is its own to report, and stays bookmarked.
             drop(tokio::time::timeout_at(deadline, self.collector.sweep()).await);
             return;
         }
@@ -81,8 +82,8 @@ impl Shipper {
     }
 }
 
-fn claim(collector: &Collector, fresh: &Place) -> Option<Bookmark> {
-    collector.outbox.claim(fresh).unwrap_or_else(|cause| {
+fn claim(collector: &Collector, fresh: &Cursor) -> Option<Bookmark> {
+    block_in_place(|| collector.bookmarks.claim(fresh)).unwrap_or_else(|cause| {
         tell_owner(format_args!("warning: what is not shipped before this cell ends never will be: {cause}"));
         Some(Bookmark::in_memory(fresh.clone()))
     })
@@ -98,11 +99,7 @@ fn shared(collector: Collector, runtime: &Handle) -> Arc<Collector> {
     let sweeper = Arc::clone(&collector);
     runtime.spawn(async move {
         loop {
-            sweeper
-                .sweep()
-                .await
-                .inspect_err(|cause| tracing::debug!(%cause, "logs stay in the outbox"))
-                .ok();
+            sweeper.sweep().await.inspect_err(|cause| tracing::debug!(%cause, "logs stay bookmarked")).ok();
             tokio::time::sleep(SWEEP_INTERVAL).await;
         }
     });
@@ -116,7 +113,7 @@ struct Follower {
 }
 
 impl Follower {
-    async fn run(self, mut claimed: Option<Bookmark>, fresh: Place) -> bool {
+    async fn run(self, mut claimed: Option<Bookmark>, fresh: Cursor) -> bool {
         // A sweep may be delivering this log's earlier run.
         let mut bookmark = loop {
             match claimed {
@@ -131,15 +128,15 @@ impl Follower {
             let is_last = self.closing.is_cancelled();
             // Boxed, so that an idle cell does not hold the state of a request.
             pause = match Box::pin(self.collector.catch_up(&mut bookmark)).await {
-                Ok(()) if is_last => return bookmark.remove().is_ok(),
+                Ok(()) if is_last => return block_in_place(|| bookmark.remove()).is_ok(),
                 Err(_) if is_last => return false,
                 Ok(()) => {
                     self.closing.run_until_cancelled(self.written.notified()).await;
                     LINGER
                 }
                 Err(failure) => {
-                    let asked = failure.retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
-                    (pause * 2).min(LONGEST_PAUSE).max(asked)
+                    let asked = failure.retry_after.unwrap_or_default().min(MAX_RETRY_AFTER);
+                    (pause * 2).min(MAX_PAUSE).max(asked)
                 }
             };
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use cellgate_proxy::Counts;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::Full;
@@ -20,57 +21,58 @@ use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use super::cells::Cells;
-use crate::control::CellState;
 use crate::port;
+use crate::service::Service;
+use crate::status::{CellState, CellStatus};
 
-const MOST_SCRAPES: usize = 16;
+const MAX_SCRAPES: usize = 16;
 const SCRAPE_TIME: Duration = Duration::from_secs(10);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type Labelled<M> = Family<Vec<(&'static str, &'static str)>, M>;
 
-pub(super) async fn serve(listener: TcpListener, cells: Arc<Cells>) {
+pub(super) async fn serve(listener: TcpListener, service: Arc<Service>) {
     let mut scrapes = JoinSet::new();
     loop {
-        if scrapes.len() >= MOST_SCRAPES {
+        if scrapes.len() >= MAX_SCRAPES {
             scrapes.join_next().await;
         }
-        let ((stream, _), cells) = (port::accept(&listener).await, Arc::clone(&cells));
-        let service =
-            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&request, &cells))));
+        let ((stream, _), service) = (port::accept(&listener).await, Arc::clone(&service));
+        let handler = service_fn(move |request| respond(request, Arc::clone(&service)));
         let connection =
-            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+            http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), handler);
         scrapes.spawn(tokio::time::timeout(SCRAPE_TIME, connection));
     }
 }
 
-fn respond(request: &Request<Incoming>, cells: &Cells) -> Response<Full<Bytes>> {
+async fn respond(
+    request: Request<Incoming>,
+    service: Arc<Service>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
     let mut text = String::new();
     if request.uri().path() != "/metrics"
-        || prometheus_client::encoding::text::encode(&mut text, &gather(cells)).is_err()
+        || prometheus_client::encoding::text::encode(&mut text, &gather(service.totals().await)).is_err()
     {
         let mut response = Response::new(Full::from("The metrics are at /metrics.\n"));
         *response.status_mut() = StatusCode::NOT_FOUND;
-        return response;
+        return Ok(response);
     }
     let mut response = Response::new(Full::from(text));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(OPEN_METRICS));
-    response
+    Ok(response)
 }
 
-fn gather(cells: &Cells) -> Registry {
-    let (mut counts, cells) = (cells.departed(), cells.each_status());
+fn gather((mut counts, cells): (Counts, Vec<CellStatus>)) -> Registry {
     let (states, connections, questions) =
         (Labelled::<Gauge>::default(), Gauge::<i64>::default(), Gauge::<i64>::default());
     for state in [CellState::Running, CellState::Revoked, CellState::Closed] {
         let count = cells.iter().filter(|cell| cell.state == state).count();
-        states.get_or_create(&vec![("state", state.as_str())]).set(count.try_into().unwrap_or_default());
+        states.get_or_create(&vec![("state", state.as_str())]).set(count.try_into().unwrap_or(i64::MAX));
     }
     for cell in &cells {
         counts += &cell.counts;
-        connections.inc_by(cell.connections.try_into().unwrap_or_default());
-        questions.inc_by(cell.pending.try_into().unwrap_or_default());
+        connections.inc_by(cell.connections.try_into().unwrap_or(i64::MAX));
+        questions.inc_by(cell.pending.try_into().unwrap_or(i64::MAX));
     }
 
     let (decisions, bytes, scrubbed) =

@@ -10,8 +10,8 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{GatewayError, failed_to};
-use crate::gate::Adopt;
 use crate::intake::Intake;
+use crate::live::Adopt;
 
 /// A container's namespace and a path to it, once its runtime has made one.
 pub(crate) type Reported = Arc<OnceLock<(NamespaceId, PathBuf)>>;
@@ -77,7 +77,8 @@ impl Captured {
             if let Some(intake) = intake {
                 intake.close().await;
             }
-            drop(holder);
+            // Dropping it talks to the kernel, and waits for threads.
+            tokio::task::block_in_place(|| drop(holder));
         });
         Ok(Reading { stopped, task })
     }
@@ -87,6 +88,6 @@ impl Reading {
     /// Returns once every socket is closed.
     pub(super) async fn stop(self) {
         self.stopped.cancel();
-        self.task.await.unwrap_or_default();
+        self.task.await.unwrap_or_else(|error| tracing::warn!(%error, "a source did not stop cleanly"));
     }
 }

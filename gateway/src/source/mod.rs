@@ -21,10 +21,10 @@ pub use self::container::Container;
 pub(crate) use self::id::{Check, Presence, SourceId};
 pub use self::listen::Listen;
 pub use self::netns::Netns;
-use crate::error::{GatewayError, Problem, blocking};
-use crate::gate::Adopt;
+use crate::error::{GatewayError, Problem};
+use crate::live::Adopt;
 use crate::name::CellName;
-use crate::visitors::Visitors;
+use crate::process::blocking;
 
 /// Where an attached cell's traffic comes from. It is kept in the state directory, to be wired again at a restart.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -192,9 +192,9 @@ impl Wired {
         if let Self::Captured(captured) = self { captured.reported() } else { None }
     }
 
-    pub(crate) fn start(self, proxy: &Arc<Proxy>, visitors: Visitors) -> Result<Running, GatewayError> {
+    pub(crate) fn start(self, proxy: &Arc<Proxy>) -> Result<Running, GatewayError> {
         match self {
-            Self::Listen(bound) => Ok(Running::Listen(bound.start(proxy, visitors))),
+            Self::Listen(bound) => Ok(Running::Listen(bound.start(proxy))),
             Self::Captured(captured) => captured.start(proxy).map(Running::Captured),
             Self::Paired => Ok(Running::Paired),
         }

@@ -69,8 +69,12 @@ fn process_behind(path: &Path) -> Option<String> {
     let process = path.strip_prefix("/proc").ok()?.iter().next()?.to_str()?.parse::<u32>().ok()?;
     let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
     let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    Some(format!("{} {}", boot.trim(), after_name.split_whitespace().nth(START_TIME_AFTER_NAME)?))
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+    Some(format!(
+        "{} {}",
+        boot.as_deref().map_or("", str::trim),
+        after_name.split_whitespace().nth(START_TIME_AFTER_NAME)?
+    ))
 }
 
 #[cfg(test)]

@@ -11,7 +11,10 @@ use super::{Checkpoint, Connection, Fault, Kind, Tasks};
 
 /// Proof that a connection to a published port is on record.
 #[must_use]
-pub struct Visit(Tasks);
+pub struct Visit {
+    tasks: Tasks,
+    _counted: Arc<()>,
+}
 
 /// One numbered event from a paired machine.
 pub struct Report {
@@ -29,6 +32,8 @@ pub struct Report {
 pub enum Reported {
     /// It let a visitor in to this published port.
     Inbound(u16),
+    /// It turned a visitor away from this port, with a reason and its detail.
+    InboundRefused(u16, Reason, String),
     /// Its kernel refused a packet that was not TCP.
     Datagram(Caller, Origin),
     /// It reset a connection that it could not hand to the gateway.
@@ -40,7 +45,7 @@ impl Visit {
     pub async fn run<T>(self, relay: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
-            () = self.0.until_cut() => None,
+            () = self.tasks.until_cut() => None,
             ended = relay => Some(ended),
         }
     }
@@ -53,19 +58,30 @@ impl Checkpoint {
             return None;
         }
         self.journal.write(move |log| log.defer(NewRecord::inbound(port))).await.ok()?;
-        Some(Visit(self.visits.clone()))
+        Some(Visit { tasks: self.visits.clone(), _counted: Arc::clone(&self.open_visits) })
+    }
+
+    pub(crate) async fn refuse_visit(
+        &self,
+        port: u16,
+        reason: Reason,
+        detail: String,
+    ) -> Result<(), LogError> {
+        self.journal.write(move |log| log.defer(NewRecord::inbound_refused(port, reason, detail))).await
     }
 
     pub(crate) async fn record_report(
         &self,
         Report { cell, run, number, event }: Report,
     ) -> Result<(), LogError> {
+        let inbound = |record: NewRecord<'static>| {
+            let (cell, run) = (Arc::clone(&cell), Arc::clone(&run));
+            self.journal.write(move |log| log.defer(record.in_cell(Some(&cell)).reported(&run, number)))
+        };
         let (kind, fault, caller, origin) = match event {
-            Reported::Inbound(port) => {
-                let write = move |log: &cellgate_audit::Log| {
-                    log.defer(NewRecord::inbound(port).in_cell(Some(&cell)).reported(&run, number))
-                };
-                return self.journal.write(write).await;
+            Reported::Inbound(port) => return inbound(NewRecord::inbound(port)).await,
+            Reported::InboundRefused(port, reason, detail) => {
+                return inbound(NewRecord::inbound_refused(port, reason, detail)).await;
             }
             Reported::Datagram(caller, origin) => (Kind::Datagram, datagram(), caller, origin),
             Reported::Unsent(caller, origin) => {

@@ -62,6 +62,8 @@ pub(crate) struct Checkpoint {
     patience: Duration,
     /// The children of this one serve the visitors of published ports.
     visits: Tasks,
+    /// Each visit holds a reference, so that they can be counted.
+    open_visits: Arc<()>,
     pub(crate) tasks: Tasks,
 }
 
@@ -85,6 +87,7 @@ impl Checkpoint {
             memory: Memory::new(policy.cell().buffer_memory(), settings.release_free_memory),
             patience: settings.patience,
             visits: tasks.child(),
+            open_visits: Arc::default(),
             in_force,
             journal,
             ledger,

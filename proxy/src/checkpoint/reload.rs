@@ -23,8 +23,15 @@ impl Checkpoint {
     pub(crate) fn revoke(&self) -> usize {
         self.in_force.revoke();
         self.approvals.forget_all();
+        let visits = Arc::strong_count(&self.open_visits) - 1;
         self.visits.cut();
-        self.connections.not_refused().iter().map(|connection| self.cut(connection, Fault::revoked())).count()
+        visits
+            + self
+                .connections
+                .not_refused()
+                .iter()
+                .map(|connection| self.cut(connection, Fault::revoked()))
+                .count()
     }
 
     pub(crate) fn is_revoked(&self) -> bool {

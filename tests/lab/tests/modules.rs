@@ -10,8 +10,16 @@ use syn::visit::{self, Visit};
 use syn::{Item, ItemMod, ItemUse, UseTree};
 
 /// The root file of each crate that is held to it.
-const CRATES: [&str; 4] =
-    ["certs/src/lib.rs", "policy-lang/src/lib.rs", "proxy/src/lib.rs", "vault-adapter/src/lib.rs"];
+const CRATES: &[&str] = &[
+    "certs/src/lib.rs",
+    "cli/main.rs",
+    "engines/src/lib.rs",
+    "gateway/src/lib.rs",
+    "pairing/src/lib.rs",
+    "policy-lang/src/lib.rs",
+    "proxy/src/lib.rs",
+    "vault-adapter/src/lib.rs",
+];
 
 type Names = Vec<String>;
 

@@ -8,32 +8,31 @@ use cellgate_policy_lang::Origin;
 use http::Uri;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::Admission;
-use crate::visitors::Refused;
+use super::{Admission, VisitRefusal};
 
-const LONGEST_HEAD: usize = 64 * 1024;
-const MOST_HEADERS: usize = 100;
+const MAX_HEAD: usize = 64 * 1024;
+const MAX_HEADERS: usize = 100;
 
-pub(super) struct Greeting {
+pub(super) struct ProxyRequest {
     pub(super) origin: Origin,
     /// What the pipeline must read first: the whole request, or what followed a CONNECT.
     pub(super) unread: Vec<u8>,
     pub(super) is_tunnel: bool,
 }
 
-enum Refusal {
+enum Rejection {
     /// A status line, and a sentence.
     Request(&'static str, &'static str),
-    Client(Refused),
+    Client(VisitRefusal),
 }
 
-const NOT_HTTP: Refusal =
-    Refusal::Request("400 Bad Request", "This port takes HTTP proxy requests, CONNECT and SOCKS5.");
-const TOO_LONG: Refusal = Refusal::Request(
+const NOT_HTTP: Rejection =
+    Rejection::Request("400 Bad Request", "This port takes HTTP proxy requests, CONNECT and SOCKS5.");
+const TOO_LONG: Rejection = Rejection::Request(
     "431 Request Header Fields Too Large",
     "The limit on a request to this port is 64 KiB and 100 headers.",
 );
-const NO_TARGET: Refusal = Refusal::Request(
+const NO_TARGET: Rejection = Rejection::Request(
     "400 Bad Request",
     "Use this port as a proxy: send CONNECT HOST:PORT, or a request for an http:// URL.",
 );
@@ -44,7 +43,7 @@ pub(super) async fn greet(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     first: u8,
     admission: &Admission,
-) -> io::Result<Greeting> {
+) -> io::Result<ProxyRequest> {
     let mut read = vec![first];
     let refusal = loop {
         match parse(&read, admission) {
@@ -54,7 +53,7 @@ pub(super) async fn greet(
                 }
                 return Ok(greeting);
             }
-            Ok(None) if read.len() >= LONGEST_HEAD => break TOO_LONG,
+            Ok(None) if read.len() >= MAX_HEAD => break TOO_LONG,
             Ok(None) => read.reserve(1024),
             Err(refusal) => break refusal,
         }
@@ -63,20 +62,20 @@ pub(super) async fn greet(
         }
     };
     let (status, why) = match refusal {
-        Refusal::Request(status, why) => (status, io::Error::other(why)),
-        Refusal::Client(why @ Refused::NoToken) => (ASK_FOR_TOKEN, io::Error::other(why)),
-        Refusal::Client(why) => ("403 Forbidden", io::Error::other(why)),
+        Rejection::Request(status, why) => (status, io::Error::other(why)),
+        Rejection::Client(why @ VisitRefusal::NoToken) => (ASK_FOR_TOKEN, io::Error::other(why)),
+        Rejection::Client(why) => ("403 Forbidden", io::Error::other(why)),
     };
     let body = format!("cellgate refused this, not the service. {why}\n");
     let head = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
     // The refusal is to be recorded even if the client has left.
-    stream.write_all((head + &body).as_bytes()).await.unwrap_or_default();
+    stream.write_all((head + &body).as_bytes()).await.ok();
     Err(why)
 }
 
 /// `None` until the head is whole.
-fn parse(read: &[u8], admission: &Admission) -> Result<Option<Greeting>, Refusal> {
-    let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+fn parse(read: &[u8], admission: &Admission) -> Result<Option<ProxyRequest>, Rejection> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let length = match request.parse(read) {
         Ok(httparse::Status::Complete(length)) => length,
@@ -85,11 +84,11 @@ fn parse(read: &[u8], admission: &Admission) -> Result<Option<Greeting>, Refusal
         Err(_) => return Err(NOT_HTTP),
     };
     let login = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("proxy-authorization"));
-    admission.check(login.and_then(|header| password(header.value)).as_deref()).map_err(Refusal::Client)?;
+    admission.check(login.and_then(|header| password(header.value)).as_deref()).map_err(Rejection::Client)?;
     let is_tunnel = request.method == Some("CONNECT");
     let origin = request.path.and_then(|target| origin(target, is_tunnel)).ok_or(NO_TARGET)?;
     let unread = read.get(if is_tunnel { length } else { 0 }..).unwrap_or_default().to_vec();
-    Ok(Some(Greeting { origin, unread, is_tunnel }))
+    Ok(Some(ProxyRequest { origin, unread, is_tunnel }))
 }
 
 fn password(authorization: &[u8]) -> Option<Vec<u8>> {

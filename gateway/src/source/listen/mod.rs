@@ -17,13 +17,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::error::{GatewayError, Problem, failed_to};
+use crate::error::{GatewayError, failed_to};
 use crate::name::CellName;
+use crate::outlet::Outlet;
 use crate::port;
-use crate::visitors::{Refused, Visitors, require_owner};
+use crate::visitors::{RefusalLimit, VisitRefusal, require_owner};
 
 /// Connections that have not yet said where they are going, and how long each may take.
-const MOST_GREETINGS: usize = 512;
+const MAX_GREETINGS: usize = 512;
 const GREETING_TIME: Duration = Duration::from_secs(10);
 
 /// Where to listen, and what clients must show.
@@ -49,9 +50,8 @@ impl Listen {
                 .map_err(failed_to("make a token"))?;
             self.token = Some(hex::encode(random));
         }
-        let listener =
-            port::listen(self.address).map_err(|cause| Problem::Listen { address: self.address, cause })?;
-        self.address = listener.local_addr().map_err(failed_to("find the port"))?;
+        let listener;
+        (listener, self.address) = port::listen(self.address)?;
         Ok(Bound { listener, port: self.address.port(), token: self.token.as_deref().map(Arc::from) })
     }
 
@@ -83,14 +83,14 @@ impl fmt::Debug for Listen {
 struct Admission {
     token: Option<Arc<str>>,
     /// Why it is refused, if the port has no token to go by.
-    stranger: Option<Refused>,
+    stranger: Option<VisitRefusal>,
 }
 
 impl Admission {
-    fn check(&self, password: Option<&[u8]>) -> Result<(), Refused> {
+    fn check(&self, password: Option<&[u8]>) -> Result<(), VisitRefusal> {
         let Some(token) = &self.token else { return self.stranger.map_or(Ok(()), Err) };
         let is_right = password.is_some_and(|it| verify_slices_are_equal(it, token.as_bytes()).is_ok());
-        if is_right { Ok(()) } else { Err(Refused::NoToken) }
+        if is_right { Ok(()) } else { Err(VisitRefusal::NoToken) }
     }
 }
 
@@ -103,26 +103,26 @@ pub(crate) struct Bound {
 pub(crate) struct Accepting(AbortOnDropHandle<()>);
 
 impl Bound {
-    pub(super) fn start(self, proxy: &Arc<Proxy>, visitors: Visitors) -> Accepting {
-        Accepting(AbortOnDropHandle::new(tokio::spawn(self.accept(Arc::clone(proxy), visitors))))
+    pub(super) fn start(self, proxy: &Arc<Proxy>) -> Accepting {
+        Accepting(AbortOnDropHandle::new(tokio::spawn(self.accept(Arc::clone(proxy)))))
     }
 
     /// Flows are handed on from this task alone, so none reaches the proxy after it has stopped.
-    async fn accept(self, proxy: Arc<Proxy>, visitors: Visitors) {
-        let mut greetings = JoinSet::new();
+    async fn accept(self, proxy: Arc<Proxy>) {
+        let (mut greetings, refusals) = (JoinSet::new(), RefusalLimit::default());
         loop {
             let next = async {
                 proxy.ready().await;
                 port::accept(&self.listener).await.0
             };
             tokio::select! {
-                stream = next, if greetings.len() < MOST_GREETINGS => {
+                stream = next, if greetings.len() < MAX_GREETINGS => {
                     greetings.spawn(tokio::time::timeout(GREETING_TIME, greet(stream, self.token.clone())));
                 }
                 Some(greeted) = greetings.join_next() => match greeted {
                     Ok(Ok(Ok(flow))) => proxy.accept(flow),
-                    Ok(Ok(Err(error))) => match error.downcast::<Refused>() {
-                        Ok(why) => visitors.refuse(self.port, why),
+                    Ok(Ok(Err(error))) => match error.downcast::<VisitRefusal>() {
+                        Ok(why) => refusals.record(self.port, why, |it| proxy.refused_visit(it)).await,
                         Err(error) => tracing::debug!(%error, "a client of the proxy port was turned away"),
                     },
                     _ => {}
@@ -135,20 +135,22 @@ impl Bound {
 impl Accepting {
     pub(super) async fn stop(self) {
         self.0.abort();
-        self.0.await.unwrap_or_default();
+        // The error says that it was aborted.
+        self.0.await.ok();
     }
 }
 
 /// Success is reported before the decision, so that a refusal can explain itself inside the tunnel.
 async fn greet(mut stream: TcpStream, token: Option<Arc<str>>) -> io::Result<Flow> {
-    let stranger = if token.is_none() { require_owner(&stream).err() } else { None };
+    let stranger = if token.is_none() { require_owner(&stream).await.err() } else { None };
     let admission = Admission { token, stranger };
     let first = stream.read_u8().await?;
     if first == socks::VERSION {
         let origin = socks::greet(&mut stream, &admission).await?;
         return Ok(Flow::new(Caller::Unknown, origin, stream));
     }
-    let http::Greeting { origin, unread, is_tunnel } = http::greet(&mut stream, first, &admission).await?;
+    let http::ProxyRequest { origin, unread, is_tunnel } =
+        http::greet(&mut stream, first, &admission).await?;
     let flow = Flow::new(Caller::Unknown, origin, stream).starting_with(&unread);
     Ok(if is_tunnel { flow } else { flow.for_one_request() })
 }

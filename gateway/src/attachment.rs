@@ -1,0 +1,80 @@
+//! What the owner asks for in attaching a cell, and what they are told.
+
+use std::path::PathBuf;
+
+use cellgate_policy_lang::{DnsName, Host};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{GatewayError, Problem};
+use crate::name::CellName;
+use crate::policy_source::PolicySource;
+use crate::source::Source;
+use crate::status::GuestConfig;
+
+/// A sandbox for `serve` to become the way out of.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Attachment {
+    /// The cell's name.
+    pub name: CellName,
+    /// What it may reach.
+    pub policy: PolicySource,
+    /// Where its traffic comes from.
+    pub source: Source,
+    /// By default, named after the cell, in the state directory.
+    pub log: Option<PathBuf>,
+    /// What the cell's resolver appends to names.
+    pub search_domains: Vec<String>,
+    /// By default, a share of the gateway's descriptors.
+    #[serde(rename = "most_connections")]
+    pub max_connections: Option<u32>,
+    /// The fingerprint that an earlier refusal of the policy gave.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub accepted: Option<String>,
+}
+
+/// A cell that has been attached.
+#[derive(Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Attached {
+    /// Its name.
+    pub name: String,
+    /// Where its traffic comes from, with any port that the gateway chose.
+    pub source: String,
+    /// Where its records go.
+    pub log: PathBuf,
+    /// What to put into it.
+    #[serde(rename = "kit")]
+    pub guest: GuestConfig,
+    /// Rules that can never match, and the like.
+    pub warnings: Vec<String>,
+}
+
+impl Attachment {
+    /// With the default log and limits.
+    pub fn new(name: CellName, policy: PolicySource, source: Source) -> Self {
+        Self {
+            name,
+            policy,
+            source,
+            log: None,
+            search_domains: Vec::new(),
+            max_connections: None,
+            accepted: None,
+        }
+    }
+
+    /// `serve` has a working directory and descriptors of its own.
+    pub(crate) fn for_gateway(self) -> Result<Self, GatewayError> {
+        let log = self.log.map(|log| std::path::absolute(&log).unwrap_or(log));
+        Ok(Self { policy: self.policy.for_gateway()?, log, ..self })
+    }
+
+    pub(crate) fn search_domains(&self) -> Result<Vec<DnsName>, GatewayError> {
+        let parse = |text: &String| match text.parse() {
+            Ok(Host::Name(name)) => Ok(name),
+            _ => Err(Problem::BadSearchDomain(text.clone()).into()),
+        };
+        self.search_domains.iter().map(parse).collect()
+    }
+}

@@ -1,0 +1,342 @@
+//! A cell whose proxy and log are open, wherever its traffic comes from.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cellgate_audit::{LogError, NewRecord};
+use cellgate_cell::Activity;
+use cellgate_certs::{Authority, Roots, Trust};
+use cellgate_policy_lang::{Diff, Policy, Selector};
+use cellgate_proxy::{Answer, Pending, Proxy, Settings, Snapshot};
+use cellgate_vault_adapter::{Surroundings, Vault};
+use jiff::Timestamp;
+use parking_lot::RwLock;
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, mpsc};
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+
+use crate::error::{GatewayError, Problem, failed_to};
+use crate::events::{EventKind, Events};
+use crate::exposure::Exposure;
+use crate::files::create_private;
+use crate::history::History;
+use crate::name::CellName;
+use crate::policy_source::{NEW_ROOTS, PolicySource, acceptance};
+use crate::process::blocking;
+use crate::record::CellLog;
+use crate::status::{CellState, CellStatus, GuestConfig, Question, Reloaded};
+use crate::trajectory::Trajectory;
+
+/// How long `revoke` and `status` wait for a log whose disk has stalled.
+const MAX_LOG_WAIT: Duration = Duration::from_millis(500);
+const MAX_UNPUBLISHED_QUESTIONS: usize = 64;
+
+/// Tells whatever identifies a cell's programs about a new policy, and gives warnings. It may block.
+pub(crate) type Adopt = Arc<dyn Fn(&Arc<Policy>) -> Vec<String> + Send + Sync>;
+
+/// What a cell is made from.
+pub(crate) struct CellSpec {
+    pub(crate) name: CellName,
+    pub(crate) source: PolicySource,
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) log: Option<PathBuf>,
+    pub(crate) state: PathBuf,
+    pub(crate) authority: Authority,
+    pub(crate) exposure: Exposure,
+    /// The fingerprint that an earlier refusal of the policy gave.
+    pub(crate) accepted: Option<String>,
+}
+
+/// A cell whose secrets are fetched and whose log is open, and which has recorded nothing yet.
+pub(crate) struct PreparedCell {
+    pub(crate) spec: CellSpec,
+    pub(crate) snapshot: Snapshot,
+    pub(crate) log: CellLog,
+    /// Missing if there is no state directory to keep it in.
+    pub(crate) history: Option<History>,
+}
+
+/// What is known only once the cell has been wired.
+pub(crate) struct Wiring<'a> {
+    /// `run`, or how the cell is attached.
+    pub(crate) kind: String,
+    pub(crate) settings: Settings,
+    pub(crate) adopt: Option<Adopt>,
+    pub(crate) program: Option<&'a str>,
+    pub(crate) machine: Option<&'a str>,
+}
+
+/// One cell, or all the cells of one paired machine. Its proxy holds the only snapshot of the terms in force.
+pub struct LiveCell {
+    pub(crate) name: CellName,
+    pub(crate) proxy: Arc<Proxy>,
+    pub(crate) log: CellLog,
+    events: Events,
+    kind: String,
+    started: Timestamp,
+    source: PolicySource,
+    state: PathBuf,
+    exposure: Exposure,
+    adopt: Option<Adopt>,
+    /// Held for all of a reload.
+    reloading: Mutex<()>,
+    /// Held for writing while the snapshot is replaced.
+    swapping: RwLock<()>,
+    /// Held by the thread that flushes the log for `status`, so that a stalled disk ties up only one.
+    flushing: Arc<Mutex<()>>,
+}
+
+impl PreparedCell {
+    pub(crate) async fn new(mut spec: CellSpec) -> Result<Self, GatewayError> {
+        let roots = Arc::new(block_in_place(|| Roots::load(spec.policy.upstream().ca_files()))?);
+        let history =
+            block_in_place(|| create_private(&spec.state)).is_ok().then(|| History::of(&spec.state));
+        if let Some(history) = &history {
+            // Before any secret is fetched, since a policy can name commands to run.
+            block_in_place(|| history.admit(&spec.source, &spec.policy, &roots, spec.accepted.as_deref()))?;
+        }
+        let snapshot = open_snapshot(Arc::clone(&spec.policy), roots, &spec.state, &spec.exposure).await?;
+        let log = block_in_place(|| CellLog::open(&spec.state, spec.log.take(), &spec.name, &spec.policy))?;
+        Ok(Self { spec, snapshot, log, history })
+    }
+
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let unwatched =
+            "without a state directory, nothing notices if a cell widens a policy for a later run";
+        let unwatched = Vec::from_iter(self.history.is_none().then(|| unwatched.to_owned()));
+        [&self.snapshot.vault.warnings(), self.log.warnings(), &unwatched].concat()
+    }
+
+    /// Records the start. Call it inside the runtime that is to serve the cell. It blocks.
+    pub(crate) fn start(self, wiring: Wiring<'_>, events: &Events) -> Result<Arc<LiveCell>, GatewayError> {
+        let Self { spec: CellSpec { name, source, state, authority, exposure, .. }, snapshot, log, .. } =
+            self;
+        let Wiring { kind, mut settings, adopt, program, machine } = wiring;
+        log.start(program, machine, &snapshot, &Handle::current())?;
+        settings.on_question = Some(publish_questions(name.clone(), events.clone()));
+        let (reloading, swapping, flushing) = Default::default();
+        Ok(Arc::new(LiveCell {
+            proxy: Proxy::new(snapshot, Arc::clone(log.log()), authority, settings),
+            events: events.clone(),
+            started: Timestamp::now(),
+            name,
+            log,
+            kind,
+            source,
+            state,
+            exposure,
+            adopt,
+            reloading,
+            swapping,
+            flushing,
+        }))
+    }
+}
+
+impl LiveCell {
+    /// Its name.
+    pub fn name(&self) -> &CellName {
+        &self.name
+    }
+
+    /// Its way out.
+    pub fn proxy(&self) -> &Arc<Proxy> {
+        &self.proxy
+    }
+
+    /// No reload takes effect between the start and the end of `work`, which must not block.
+    pub fn under_one_policy<T>(&self, work: impl FnOnce(&Policy) -> T) -> T {
+        let _no_swap = self.swapping.read();
+        work(&self.proxy.snapshot().policy)
+    }
+
+    /// Writes what a paired machine reports of its `cell`, each with its number in the `run`.
+    pub fn record_activities(
+        &self,
+        cell: &str,
+        run: &str,
+        activities: &[(u64, Activity)],
+    ) -> Result<(), GatewayError> {
+        if self.proxy.is_settled() {
+            return Err(Problem::Closed("it is being closed".to_owned()).into());
+        }
+        if activities.is_empty() {
+            return Ok(());
+        }
+        Ok(block_in_place(|| self.trajectory().write_reported(cell, run, activities))?)
+    }
+
+    /// The number of the last event of a paired machine's `run` that is in the log.
+    pub fn last_reported(&self, run: &str) -> Result<u64, GatewayError> {
+        let last = block_in_place(|| cellgate_audit::last_reported(self.log.path(), run));
+        last.map_err(io::Error::other).map_err(failed_to("read the log"))
+    }
+
+    pub(crate) fn trajectory(&self) -> Trajectory {
+        Trajectory::new(self.log.log(), &self.proxy, &self.proxy.snapshot().policy)
+    }
+
+    pub(crate) fn knows_programs(&self) -> bool {
+        self.adopt.is_some()
+    }
+
+    /// Reads the policy again. Nothing changes unless all of it, and every secret, can be read.
+    pub(crate) async fn reload(&self, accepted: Option<&str>) -> Result<Reloaded, GatewayError> {
+        let _one_at_a_time = self.reloading.lock().await;
+        let earlier = self.proxy.snapshot();
+        // Before any secret is fetched, since a policy can name commands to run.
+        let (policy, roots, changes) = block_in_place(|| self.read_policy(&earlier, accepted))?;
+        let snapshot = open_snapshot(policy, roots, &self.state, &self.exposure).await?;
+        block_in_place(|| self.exposure.refuse_if_cell_sees(&snapshot.vault))?;
+        snapshot.vault.succeed(&earlier.vault);
+
+        let mut warnings = snapshot.vault.warnings();
+        warnings.extend(unapplied(&earlier, &snapshot));
+        let cut = block_in_place(|| {
+            self.log.record_policy(&snapshot.policy)?;
+            warnings.extend(self.adopt.iter().flat_map(|adopt| adopt(&snapshot.policy)));
+            let _swapping = self.swapping.write();
+            Ok::<_, GatewayError>(self.proxy.reload(snapshot))
+        })?;
+        self.events.publish(&self.name, EventKind::Reloaded);
+        earlier.vault.settle().await;
+        Ok(Reloaded { changes, cut, warnings })
+    }
+
+    /// Also gives the changes. It refuses a policy that a cell may have widened.
+    fn read_policy(
+        &self,
+        earlier: &Snapshot,
+        accepted: Option<&str>,
+    ) -> Result<(Arc<Policy>, Arc<Roots>, String), GatewayError> {
+        let policy = Arc::new(self.source.load()?);
+        let roots = Arc::new(Roots::load(policy.upstream().ca_files())?);
+        let diff = Diff::between(&earlier.policy, &policy);
+        let adds_roots = roots.private().any(|root| !earlier.roots.private().any(|known| known == root));
+        let changes = format!("{diff}{}", if adds_roots { NEW_ROOTS } else { "" });
+        if (diff.may_widen() || adds_roots) && accepted != Some(&acceptance(&policy, &roots)) {
+            self.exposure.refuse_if_cell_wrote(&policy, &roots, changes.clone())?;
+        }
+        History::of(&self.state).admit(&self.source, &policy, &roots, accepted)?;
+        Ok((policy, roots, changes))
+    }
+
+    /// Returns how many connections were cut. They are cut even if the log has failed or stalled.
+    pub(crate) async fn revoke(&self) -> usize {
+        let log = Arc::clone(self.log.log());
+        let recording = blocking(move || Ok(log.write(NewRecord::revoked())?));
+        if !matches!(timeout(MAX_LOG_WAIT, recording).await, Ok(Ok(_))) {
+            tracing::warn!("a revocation is not on record yet");
+        }
+        let cut = self.proxy.revoke();
+        self.events.publish(&self.name, EventKind::Revoked);
+        cut
+    }
+
+    pub(crate) fn questions(&self) -> impl Iterator<Item = Question> {
+        self.proxy.pending().into_iter().map(|pending| question(&self.name, pending))
+    }
+
+    /// `None` if this cell has no such question.
+    pub(crate) async fn answer(&self, id: &str, answer: Answer) -> Result<Option<Question>, GatewayError> {
+        let Some(pending) = self.proxy.answer(id, answer).await? else { return Ok(None) };
+        self.events.publish(&self.name, EventKind::QuestionAnswered(id.to_owned()));
+        Ok(Some(question(&self.name, pending)))
+    }
+
+    pub(crate) async fn status(&self) -> CellStatus {
+        let failure = timeout(MAX_LOG_WAIT, self.log_failure()).await.ok().flatten();
+        let state = match &failure {
+            Some(_) => CellState::Closed,
+            None if self.proxy.is_revoked() => CellState::Revoked,
+            None => CellState::Running,
+        };
+        CellStatus {
+            state,
+            message: failure.map(|failure| failure.to_string()),
+            log: Some(self.log.path().to_owned()),
+            started: Some(format!("{:.0}", self.started)),
+            connections: self.proxy.connections(),
+            pending: self.proxy.pending().len(),
+            counts: self.proxy.counts(),
+            ..CellStatus::closed(&self.name, self.kind.clone(), &self.source, String::new())
+        }
+    }
+
+    async fn log_failure(&self) -> Option<LogError> {
+        let (flushing, log) = (Arc::clone(&self.flushing).lock_owned().await, Arc::clone(self.log.log()));
+        let flush = move || {
+            let _flushing = flushing;
+            Ok(log.flush().err().or_else(|| log.obstacle()))
+        };
+        blocking(flush).await.ok()?
+    }
+
+    pub(crate) fn guest_config(&self) -> GuestConfig {
+        let Snapshot { roots, vault, .. } = &*self.proxy.snapshot();
+        GuestConfig {
+            ca: self.proxy.authority().certificate_pem(),
+            bundle: block_in_place(|| Trust::bundle(self.proxy.authority(), roots)),
+            bundle_variables: Trust::variable_names().map(str::to_owned).collect(),
+            variables: vault.placeholder_variables(),
+            home_files: vault.placeholder_files(),
+        }
+    }
+}
+
+async fn open_snapshot(
+    policy: Arc<Policy>,
+    roots: Arc<Roots>,
+    state: &Path,
+    exposure: &Exposure,
+) -> Result<Snapshot, GatewayError> {
+    let for_stores = Arc::clone(&roots);
+    let surroundings = Surroundings {
+        state_dir: state.to_owned(),
+        cell_writable: exposure.writable().to_vec(),
+        tls: Arc::new(move || for_stores.client()),
+    };
+    let injector = Vault::open(Arc::clone(&policy), surroundings).await?;
+    Ok(Snapshot::new(policy, roots, injector))
+}
+
+/// The task ends with the proxy, which holds the sender.
+fn publish_questions(cell: CellName, events: Events) -> mpsc::Sender<Pending> {
+    let (sender, mut asked) = mpsc::channel(MAX_UNPUBLISHED_QUESTIONS);
+    tokio::spawn(async move {
+        while let Some(pending) = asked.recv().await {
+            events.publish(&cell, EventKind::QuestionAsked(question(&cell, pending)));
+        }
+    });
+    sender
+}
+
+fn question(cell: &CellName, about: Pending) -> Question {
+    Question::Traffic { cell: cell.to_string(), about: about.into() }
+}
+
+/// What a reload cannot change in a cell that already exists.
+fn unapplied(earlier: &Snapshot, now: &Snapshot) -> impl Iterator<Item = String> {
+    let placeholders =
+        |snapshot: &Snapshot| (snapshot.vault.placeholder_variables(), snapshot.vault.placeholder_files());
+    let settings = (earlier.policy.cell() != now.policy.cell() || earlier.policy.log() != now.policy.log())
+        .then_some("[cell] and [log] stay as they were when the cell started");
+    let placeholders = (placeholders(earlier) != placeholders(now)).then_some(
+        "the cell keeps the placeholders that it was given; a new secret fills a slot that is left empty",
+    );
+    settings.into_iter().chain(placeholders).map(str::to_owned)
+}
+
+/// Whether the cell needs its authority in the store that browsers read.
+pub fn may_allow_a_browser(policy: &Policy) -> bool {
+    let is_browser = |selector: &Selector| {
+        let name = selector.as_str().to_ascii_lowercase();
+        ["brave", "chrom", "edge", "electron", "headless", "opera", "vivaldi"]
+            .iter()
+            .any(|part| name.contains(part))
+    };
+    policy.allows_unnamed_programs() || policy.selectors().iter().any(is_browser)
+}

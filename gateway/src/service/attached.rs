@@ -1,0 +1,375 @@
+//! One attached cell, from `attach` to `detach`, across restarts of the gateway.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cellgate_certs::Authority;
+use cellgate_policy_lang::Policy;
+use cellgate_proxy::Settings;
+use parking_lot::Mutex;
+use tokio::task::block_in_place;
+
+use super::claims::Claims;
+use super::{Service, fair_share};
+use crate::attachment::{Attached, Attachment};
+use crate::error::{GatewayError, Problem};
+use crate::events::EndCause;
+use crate::exposure::Exposure;
+use crate::files;
+use crate::history::History;
+use crate::live::{CellSpec, LiveCell, PreparedCell, Wiring};
+use crate::name::CellName;
+use crate::policy_source::fingerprint;
+use crate::source::{Check, Presence, Reported, Running, Source, SourceId};
+use crate::status::{CellStatus, GuestConfig, Reloaded};
+use crate::store::{EndedCell, Store, StoredCell};
+
+/// How long what a sandbox sent just before it ended may take to reach its origin.
+const LAST_BYTES_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+pub(super) enum OpenCause<'a> {
+    /// The gateway has started, so the cell opens only if nothing has changed.
+    Restart,
+    /// The owner asks for it, with the policy and the sandbox as they are now.
+    Command { accepted: Option<&'a str> },
+}
+
+pub(super) struct AttachedCell {
+    pub(super) name: CellName,
+    /// Never held over I/O.
+    state: Mutex<State>,
+    /// Held while the cell is opened, reloaded or closed. `status` and `revoke` never wait for it.
+    running: tokio::sync::Mutex<Option<Running>>,
+    /// Held while the store is changed, so that the latest state is the last to be written.
+    saving: tokio::sync::Mutex<()>,
+}
+
+struct State {
+    stored: StoredCell,
+    /// Or why the cell is closed.
+    live: Result<Arc<LiveCell>, String>,
+    /// Set from the start of its end, so that no command opens it between the steps.
+    ending: Option<EndCause>,
+    /// It is no longer in the store.
+    is_removed: bool,
+    /// Where its namespace was last found.
+    last_seen: Option<PathBuf>,
+    /// For a container, until its namespace is in `stored`.
+    reported: Option<Reported>,
+}
+
+impl AttachedCell {
+    pub(super) fn new(attachment: Attachment) -> Self {
+        let fingerprint = String::new();
+        Self::from_stored(StoredCell {
+            attachment,
+            authority: None,
+            fingerprint,
+            revoked: false,
+            source_id: None,
+        })
+    }
+
+    pub(super) fn from_stored(stored: StoredCell) -> Self {
+        let (name, live) = (stored.attachment.name.clone(), Err("it is being attached".to_owned()));
+        let state = State { stored, live, ending: None, is_removed: false, last_seen: None, reported: None };
+        let (running, saving) = Default::default();
+        Self { name, state: Mutex::new(state), running, saving }
+    }
+
+    pub(super) fn paired_key(&self) -> Option<String> {
+        match &self.state.lock().stored.attachment.source {
+            Source::Paired { key } => Some(key.clone()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn has_interface(&self, name: &str) -> bool {
+        self.state.lock().stored.attachment.source.interface() == Some(name)
+    }
+
+    pub(super) fn is_revoked(&self) -> bool {
+        self.state.lock().stored.revoked
+    }
+
+    pub(super) fn is_ending(&self) -> bool {
+        self.state.lock().ending.is_some()
+    }
+
+    pub(super) fn was_opened(&self) -> bool {
+        self.state.lock().stored.authority.is_some()
+    }
+
+    pub(super) fn live(&self) -> Option<Arc<LiveCell>> {
+        self.state.lock().live.clone().ok()
+    }
+
+    fn stored(&self) -> StoredCell {
+        self.state.lock().stored.clone()
+    }
+
+    pub(super) async fn status(&self) -> CellStatus {
+        let live = self.state.lock().live.clone();
+        match live {
+            Ok(live) => live.status().await,
+            Err(why) => {
+                let Attachment { source, policy, .. } = self.stored().attachment;
+                CellStatus::closed(&self.name, source.to_string(), &policy, why)
+            }
+        }
+    }
+
+    pub(super) fn guest_config(&self) -> Result<GuestConfig, GatewayError> {
+        let live = self.state.lock().live.clone().map_err(Problem::Closed)?;
+        let (mut config, source) = (live.guest_config(), self.stored().attachment.source);
+        config.variables.extend(block_in_place(|| source.variables(&self.name)));
+        Ok(config)
+    }
+
+    pub(super) async fn open(
+        &self,
+        service: &Service,
+        cause: OpenCause<'_>,
+    ) -> Result<Attached, GatewayError> {
+        let mut running = self.running.lock().await;
+        if running.is_some() || self.is_ending() {
+            return Err(Problem::Closed("another command has just changed it".to_owned()).into());
+        }
+        let opened = Box::pin(self.try_to_open(service, cause, &mut running)).await;
+        if let Err(error) = &opened {
+            let (name, cause) = (&self.name, error.to_string());
+            let remedy =
+                format!("`cellgate reload {name}` tries again, and `cellgate detach {name}` gives it up");
+            self.state.lock().live = Err(format!("{}. {remedy}", cause.trim_end().trim_end_matches('.')));
+        }
+        opened
+    }
+
+    async fn try_to_open(
+        &self,
+        service: &Service,
+        cause: OpenCause<'_>,
+        running: &mut Option<Running>,
+    ) -> Result<Attached, GatewayError> {
+        let mut stored = self.stored();
+        let source = &stored.attachment.source;
+        if stored.source_id.is_none() && source.goes_by_name() {
+            stored.source_id = match cause {
+                OpenCause::Restart => return Err(Problem::Unidentified.into()),
+                OpenCause::Command { .. } => source.identify().await?,
+            };
+        }
+        service.claims.take(self.name.as_str(), source, stored.source_id.as_ref())?;
+        let (spec, settings) = block_in_place(|| specify(service, &stored, cause))?;
+        let prepared = PreparedCell::new(spec).await?;
+        let CellSpec { policy, exposure, authority, .. } = &prepared.spec;
+        block_in_place(|| exposure.refuse_if_cell_sees(&prepared.snapshot.vault))?;
+
+        let StoredCell { mut attachment, mut source_id, .. } = stored;
+        let wired = attachment.source.wire(policy, &mut source_id).await?;
+        if let Source::Container(container) = &attachment.source {
+            block_in_place(|| {
+                History::of(&service.state).begin_while(&container.witness(), exposure.writable())
+            })?;
+        }
+        let (source, mut warnings, adopt) =
+            (attachment.source.to_string(), prepared.warnings(), wired.adopt());
+        warnings.extend(without_effect(policy, adopt.is_some()));
+        let change = |stored: &mut StoredCell| {
+            (stored.attachment, stored.source_id) = (attachment, source_id);
+            (stored.authority, stored.fingerprint) = (Some(authority.save()), fingerprint(policy, ""));
+        };
+        self.save(&service.store, change).await?;
+
+        let machine = self.paired_key().map(|_| self.name.as_str());
+        let wiring = Wiring { kind: source.clone(), settings, adopt, program: None, machine };
+        let live = block_in_place(|| prepared.start(wiring, &service.events))?;
+        // Traffic starts under the lock, so a revocation either finds the live cell or is found here.
+        loop {
+            {
+                let mut state = self.state.lock();
+                if !state.stored.revoked || live.proxy.is_revoked() {
+                    state.reported = wired.reported();
+                    *running = Some(wired.start(&live.proxy)?);
+                    state.live = Ok(Arc::clone(&live));
+                    break;
+                }
+            }
+            live.revoke().await;
+        }
+        let (name, log) = (self.name.to_string(), live.log.path().to_owned());
+        Ok(Attached { name, source, log, guest: self.guest_config()?, warnings })
+    }
+
+    /// Opens the cell if it is closed.
+    pub(super) async fn reload(
+        &self,
+        service: &Service,
+        accepted: Option<&str>,
+    ) -> Result<Reloaded, GatewayError> {
+        let one_at_a_time = self.running.lock().await;
+        let Some(live) = self.live() else {
+            drop(one_at_a_time);
+            let Attached { warnings, .. } = self.open(service, OpenCause::Command { accepted }).await?;
+            return Ok(Reloaded { warnings, ..Reloaded::default() });
+        };
+        let mut reloaded = live.reload(accepted).await?;
+        let policy = Arc::clone(&live.proxy.snapshot().policy);
+        reloaded.warnings.extend(without_effect(&policy, live.knows_programs()));
+        if let Err(error) = self.save(&service.store, |it| it.fingerprint = fingerprint(&policy, "")).await {
+            reloaded.warnings.push(format!("the cell will stay closed after a restart: {error}"));
+        }
+        Ok(reloaded)
+    }
+
+    /// Cuts first, and saves afterwards.
+    pub(super) async fn revoke(&self, store: &Store) -> Result<usize, GatewayError> {
+        self.state.lock().stored.revoked = true;
+        let cut = if let Some(live) = self.live() { live.revoke().await } else { 0 };
+        self.save(store, |_| ()).await.map(|()| cut)
+    }
+
+    /// Closes the cell and its log, and gives it back for the last totals. Meanwhile it can be revoked.
+    pub(super) async fn suspend(&self, grace: Duration) -> Result<Option<Arc<LiveCell>>, GatewayError> {
+        let mut running = self.running.lock().await;
+        let Some(running) = running.take() else { return Ok(None) };
+        running.stop().await;
+        let Some(live) = self.live() else { return Ok(None) };
+        live.proxy.settle(grace).await;
+        self.state.lock().live = Err("it is being closed".to_owned());
+        live.log.close(None).await.map(|()| Some(live))
+    }
+
+    /// Leaves nothing but the log. The inner result is that of [`Self::suspend`].
+    pub(super) async fn end(
+        &self,
+        store: &Store,
+        cause: EndCause,
+    ) -> Result<Result<Option<Arc<LiveCell>>, GatewayError>, GatewayError> {
+        self.state.lock().ending = Some(cause);
+        let grace = if cause == EndCause::SandboxGone { LAST_BYTES_TIME } else { Duration::ZERO };
+        let suspended = self.suspend(grace).await;
+        let removed = self.remove(store, cause).await;
+        let state = &mut *self.state.lock();
+        state.ending = state.is_removed.then_some(cause);
+        removed.map(|()| suspended)
+    }
+
+    async fn remove(&self, store: &Store, cause: EndCause) -> Result<(), GatewayError> {
+        let _one_at_a_time = self.running.lock().await;
+        let StoredCell { attachment, authority, source_id, .. } = self.stored();
+        if authority.is_some() && cause == EndCause::Detached {
+            attachment.source.remove(source_id).await?;
+        }
+        if let (Source::Container(container), EndCause::SandboxGone) = (&attachment.source, cause) {
+            // Its runtime may never come to do this, as after a power failure.
+            block_in_place(|| files::remove(&container.witness()))?;
+        }
+        let _saving = self.saving.lock().await;
+        // After the first time, the stored cell could be a namesake.
+        let was_removed = std::mem::replace(&mut self.state.lock().is_removed, true);
+        if was_removed { Ok(()) } else { store.with(|store| store.remove_cell(&self.name)) }
+    }
+
+    /// If its sandbox has gone, marks it as ending and gives what to keep of it. It blocks.
+    pub(super) fn check_if_gone(&self, check: Check) -> Option<EndedCell> {
+        let state = self.state.lock();
+        let StoredCell { attachment: Attachment { source, .. }, source_id, authority, .. } = &state.stored;
+        // One that is being attached has no sandbox yet.
+        authority.as_ref()?;
+        let check = if state.live.is_ok() { Check::FromOutside } else { check };
+        let (source, id, last_seen) = (source.clone(), source_id.clone(), state.last_seen.clone());
+        drop(state);
+        if let Presence::Here(path) = source.presence(id.as_ref(), last_seen.as_deref(), check) {
+            self.state.lock().last_seen = path.or(last_seen);
+            return None;
+        }
+        // Detaching takes the mark off an interface, which then only seems to have gone.
+        if *self.state.lock().ending.get_or_insert(EndCause::SandboxGone) == EndCause::Detached {
+            return None;
+        }
+        Some(EndedCell {
+            interface: source.interface().map(str::to_owned).zip(id.and_then(|id| id.interface())),
+        })
+    }
+
+    /// A container's namespace is known only once its runtime has reported it.
+    pub(super) async fn save_reported_namespace(&self, store: &Store) {
+        let reported = self.state.lock().reported.take_if(|reported| reported.get().is_some());
+        let Some((id, path)) = reported.as_ref().and_then(|reported| reported.get()) else { return };
+        self.state.lock().last_seen = Some(path.clone());
+        // If this fails, it stays closed after a restart, as any container does.
+        self.save(store, |stored| stored.source_id = Some(SourceId::Namespace(id.clone()))).await.ok();
+    }
+
+    /// Takes up the claim that it had before a restart.
+    pub(super) fn reclaim(&self, claims: &Claims) {
+        if let StoredCell { attachment, source_id: Some(id), .. } = self.stored() {
+            // If another cell has it, opening says so.
+            claims.take(self.name.as_str(), &attachment.source, Some(&id)).ok();
+        }
+    }
+
+    async fn save(&self, store: &Store, change: impl FnOnce(&mut StoredCell)) -> Result<(), GatewayError> {
+        change(&mut self.state.lock().stored);
+        let _saving = self.saving.lock().await;
+        if self.state.lock().is_removed {
+            return Ok(());
+        }
+        store.with(|store| store.save_cell(&self.stored()))
+    }
+}
+
+/// Reads all that the cell is made from, short of its secrets. It blocks.
+fn specify(
+    service: &Service,
+    stored: &StoredCell,
+    cause: OpenCause<'_>,
+) -> Result<(CellSpec, Settings), GatewayError> {
+    let StoredCell { attachment, authority, .. } = stored;
+    let Attachment { name, policy: source, log, .. } = attachment.clone();
+    let policy = Arc::new(source.load()?);
+    let accepted = match cause {
+        OpenCause::Restart if fingerprint(&policy, "") != stored.fingerprint => {
+            return Err(Problem::PolicyChanged.into());
+        }
+        OpenCause::Restart => None,
+        OpenCause::Command { accepted } => accepted.map(str::to_owned),
+    };
+    let mut settings = service.approvals.proxy_settings();
+    settings.search_domains = attachment.search_domains()?;
+    settings.most_connections = attachment.max_connections.unwrap_or_else(fair_share);
+    settings.is_resumed = authority.is_some();
+    settings.log_may_stall = log.is_some();
+    settings.ledger = Arc::new(service.store.with(|store| store.ledger(&name, authority.is_some()))?);
+    let exposure = Exposure::of_mounts(attachment.source.mounts(), &policy)?;
+    // The notifier runs as the owner, so a container must not be able to replace it.
+    service.approvals.clone().resolved(exposure.writable())?;
+    let authority = match authority {
+        Some(saved) => Authority::restore(name.as_str(), saved)?,
+        None => Authority::new(name.as_str())?,
+    };
+    let state = service.state.clone();
+    Ok((CellSpec { name, source, policy, log, state, authority, exposure, accepted }, settings))
+}
+
+/// A warning for each part of `policy` that cannot apply to an attached cell.
+fn without_effect(policy: &Policy, knows_programs: bool) -> Vec<String> {
+    let unmatchable = |rule| {
+        format!(
+            "rule `{rule}` can never match: it names programs, and this cell's cannot be known. \
+             Write programs = [\"*\"]"
+        )
+    };
+    let mut warnings: Vec<_> =
+        policy.rules_naming_programs().filter(|_| !knows_programs).map(unmatchable).collect();
+    if let keys @ [_, ..] = policy.cell().keys_for_run() {
+        warnings.push(format!(
+            "only `cellgate run` applies these keys of [cell]: {}. Set the same in the sandbox itself",
+            keys.join(", ")
+        ));
+    }
+    warnings
+}

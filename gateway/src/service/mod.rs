@@ -1,0 +1,248 @@
+//! Everything that can be done to cells, as typed methods. The control socket and the pairing port only carry them.
+
+mod attached;
+mod claims;
+mod joins;
+mod lifecycle;
+mod machines;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use cellgate_proxy::{Answer, Counts};
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
+
+use self::attached::{AttachedCell, OpenCause};
+use self::claims::Claims;
+use self::machines::Machines;
+pub use self::machines::{Greeting, MachineConnection, Membership};
+use crate::attachment::{Attached, Attachment};
+use crate::error::{GatewayError, Problem};
+use crate::events::{EndCause, EventKind, Events, Subscription};
+use crate::live::LiveCell;
+use crate::name::CellName;
+use crate::notify::ApprovalOptions;
+use crate::process::tell_owner;
+use crate::source::{Check, Source, SourceId};
+use crate::status::{CellStatus, GuestConfig, Question, Reloaded, Status};
+use crate::store::{EndedCell, Store};
+
+/// The cells of one process: all of a gateway's, or the one of a `run`.
+pub struct Service {
+    /// The state directory, for logs, secrets and the history of policies.
+    state: PathBuf,
+    store: Store,
+    events: Events,
+    approvals: ApprovalOptions,
+    /// Present in a `run`, to which nothing can be attached.
+    run: Option<Arc<LiveCell>>,
+    attached: Mutex<BTreeMap<String, Arc<AttachedCell>>>,
+    claims: Claims,
+    machines: Machines,
+    /// Of cells that have gone, so that no metric ever falls.
+    departed: Mutex<Counts>,
+    is_stopping: AtomicBool,
+}
+
+/// What a name refers to.
+enum Found {
+    Run(Arc<LiveCell>),
+    Attached(Arc<AttachedCell>),
+    Ended(CellName, EndedCell),
+}
+
+impl Service {
+    pub(crate) fn new(
+        state: PathBuf,
+        approvals: ApprovalOptions,
+        events: Events,
+        run: Option<Arc<LiveCell>>,
+    ) -> Arc<Self> {
+        let store = Store::directory(&state);
+        let (attached, claims, machines, departed, is_stopping) = Default::default();
+        Arc::new(Self {
+            state,
+            store,
+            events,
+            approvals,
+            run,
+            attached,
+            claims,
+            machines,
+            departed,
+            is_stopping,
+        })
+    }
+
+    /// The events from now on.
+    pub fn subscribe(&self) -> Subscription {
+        self.events.subscribe()
+    }
+
+    /// Where it keeps what outlasts it.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Every cell and machine.
+    pub async fn status(&self) -> Status {
+        let mut status =
+            Status { serving: self.run.is_none(), pairing_url: self.machines.url(), ..Status::default() };
+        if let Some(cell) = &self.run {
+            status.cells.push(cell.status().await);
+        }
+        for cell in self.all() {
+            match cell.paired_key() {
+                Some(key) => status.machines.push(self.machines.status(&key, cell.status().await)),
+                None => status.cells.push(cell.status().await),
+            }
+        }
+        status.machines.extend(self.machines.waiting().into_iter().map(Into::into));
+        status
+    }
+
+    /// Every question that awaits the owner.
+    pub fn pending(&self) -> Vec<Question> {
+        let joins = self.machines.waiting().into_iter().map(Question::Machine);
+        self.live().iter().flat_map(|cell| cell.questions()).chain(joins).collect()
+    }
+
+    /// Settles a question, and gives it back. A request to join is approved by [`Self::approve_machine`].
+    pub async fn answer(&self, id: &str, answer: Answer) -> Result<Question, GatewayError> {
+        if let Some(request) = self.machines.answer(id, answer.approves)? {
+            return Ok(Question::Machine(request));
+        }
+        for cell in self.live() {
+            if let Some(question) = cell.answer(id, answer).await? {
+                return Ok(question);
+            }
+        }
+        Err(Problem::NoSuchQuestion(id.to_owned()).into())
+    }
+
+    /// Becomes a sandbox's way out.
+    pub async fn attach(self: &Arc<Self>, mut attachment: Attachment) -> Result<Attached, GatewayError> {
+        self.refuse_unless_serving()?;
+        let (name, accepted) = (attachment.name.clone(), attachment.accepted.take());
+        let mut in_the_way = Vec::from_iter(self.named(name.as_str()));
+        if let Some(interface) = attachment.source.interface() {
+            in_the_way.extend(self.all().into_iter().filter(|cell| cell.has_interface(interface)));
+        }
+        self.end_if_gone(in_the_way, Check::ByEntering).await.wait().await;
+        let cell = match self.attached.lock().entry(name.to_string()) {
+            Entry::Occupied(_) => return Err(Problem::AlreadyAttached(name.to_string()).into()),
+            Entry::Vacant(place) => Arc::clone(place.insert(AttachedCell::new(attachment).into())),
+        };
+        let attached = cell.open(self, OpenCause::Command { accepted: accepted.as_deref() }).await;
+        match &attached {
+            Ok(Attached { warnings, .. }) => {
+                self.store.with(|store| store.remove_ended(&name)).unwrap_or_else(tell_owner);
+                self.events.publish(&name, EventKind::Attached(warnings.clone()));
+            }
+            Err(_) => self.remove(&cell, EndCause::Detached).await?,
+        }
+        attached
+    }
+
+    /// Undoes [`Self::attach`]. The cell's log stays.
+    pub async fn detach(&self, name: &str) -> Result<(), GatewayError> {
+        match self.find(name)? {
+            Found::Run(_) => Err(Problem::NotAttached(name.to_owned()).into()),
+            Found::Attached(cell) => self.remove(&cell, EndCause::Detached).await,
+            Found::Ended(name, EndedCell { interface }) => {
+                if let Some((device, id)) = interface.filter(|(device, _)| !self.claims.has_interface(device))
+                {
+                    Source::Interface(device).remove(Some(SourceId::Interface(id))).await?;
+                }
+                self.store.with(|store| store.remove_ended(&name))
+            }
+        }
+    }
+
+    /// Reads a cell's policy again, and opens it if it is closed. `accepted` is from an earlier refusal.
+    pub async fn reload(
+        self: &Arc<Self>,
+        name: &str,
+        accepted: Option<&str>,
+    ) -> Result<Reloaded, GatewayError> {
+        self.end_if_gone(Vec::from_iter(self.named(name)), Check::ByEntering).await.wait().await;
+        match self.find(name)? {
+            Found::Run(cell) => cell.reload(accepted).await,
+            Found::Attached(cell) => {
+                self.refuse_unless_serving()?;
+                cell.reload(self, accepted).await
+            }
+            Found::Ended(..) => Err(Problem::Ended(name.to_owned()).into()),
+        }
+    }
+
+    /// Cuts a cell off for good, and says how many connections were open.
+    pub async fn revoke(&self, name: &str) -> Result<usize, GatewayError> {
+        match self.find(name)? {
+            Found::Run(cell) => Ok(cell.revoke().await),
+            Found::Attached(cell) => cell.revoke(&self.store).await,
+            Found::Ended(..) => Ok(0),
+        }
+    }
+
+    /// A cell's certificates and placeholders.
+    pub fn guest_config(&self, name: &str) -> Result<GuestConfig, GatewayError> {
+        match self.find(name)? {
+            Found::Run(cell) => Ok(cell.guest_config()),
+            Found::Attached(cell) => cell.guest_config(),
+            Found::Ended(..) => Err(Problem::Ended(name.to_owned()).into()),
+        }
+    }
+
+    /// The totals of cells that have gone, and the status of the others. A paired machine counts as one cell.
+    pub(crate) async fn totals(&self) -> (Counts, Vec<CellStatus>) {
+        let departed = self.departed.lock().clone();
+        let Status { cells, machines, .. } = self.status().await;
+        (departed, cells.into_iter().chain(machines.into_iter().filter_map(|it| it.traffic)).collect())
+    }
+
+    fn find(&self, name: &str) -> Result<Found, GatewayError> {
+        let found = match (&self.run, self.named(name), name.parse()) {
+            (Some(cell), ..) => (cell.name.as_str() == name).then(|| Found::Run(Arc::clone(cell))),
+            (None, Some(cell), _) => Some(Found::Attached(cell)),
+            (None, None, Ok(name)) => {
+                self.store.with(|store| store.ended(&name))?.map(|it| Found::Ended(name, it))
+            }
+            (None, None, Err(_)) => None,
+        };
+        found.ok_or_else(|| Problem::NoSuchCell(name.to_owned()).into())
+    }
+
+    fn named(&self, name: &str) -> Option<Arc<AttachedCell>> {
+        self.attached.lock().get(name).cloned()
+    }
+
+    fn all(&self) -> Vec<Arc<AttachedCell>> {
+        self.attached.lock().values().cloned().collect()
+    }
+
+    fn live(&self) -> Vec<Arc<LiveCell>> {
+        self.all().iter().filter_map(|cell| cell.live()).chain(self.run.clone()).collect()
+    }
+
+    fn refuse_unless_serving(&self) -> Result<(), Problem> {
+        match &self.run {
+            Some(_) => Err(Problem::NotServing(self.state.clone())),
+            None if self.is_stopping.load(SeqCst) => Err(Problem::Stopping),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A connection can take six descriptors, and one cell must not be able to take most of the process's.
+fn fair_share() -> u32 {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    u32::try_from(descriptors / 16).unwrap_or(u32::MAX).clamp(16, 4096)
+}

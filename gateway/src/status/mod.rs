@@ -1,0 +1,126 @@
+//! What the owner is told. `--json` prints these as they are.
+
+mod machine;
+mod question;
+
+use std::path::PathBuf;
+
+use cellgate_proxy::Counts;
+use serde::{Deserialize, Serialize};
+
+pub use self::machine::{MachineState, MachineStatus};
+pub use self::question::{JoinRequest, Question};
+use crate::name::CellName;
+use crate::policy_source::PolicySource;
+
+/// All that is running under one state directory.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Whether `serve` is running.
+    pub serving: bool,
+    /// Those of `run` and of `serve`, by name.
+    pub cells: Vec<CellStatus>,
+    /// Where machines can ask to join, if `serve` accepts any.
+    pub pairing_url: Option<String>,
+    /// Those that have asked to join, or have been approved.
+    pub machines: Vec<MachineStatus>,
+    /// Processes that did not answer, whose cells are missing above.
+    pub warnings: Vec<String>,
+}
+
+/// One cell.
+#[derive(Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct CellStatus {
+    /// Its name.
+    pub name: String,
+    /// `run`, or how it is attached.
+    pub source: String,
+    /// Whether traffic can pass.
+    pub state: CellState,
+    /// Why it is closed, and what to do.
+    pub message: Option<String>,
+    /// Its policy file and presets.
+    pub policy: String,
+    /// Its log.
+    pub log: Option<PathBuf>,
+    /// When this process began to serve it.
+    pub started: Option<String>,
+    /// How many connections it has open.
+    pub connections: usize,
+    /// How many of its questions await the owner.
+    pub pending: usize,
+    /// Totals since `started`.
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// Whether a cell's traffic can pass.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CellState {
+    /// By its policy.
+    Running,
+    /// Not since the owner cut it off.
+    Revoked,
+    /// Not until a fault is put right.
+    Closed,
+}
+
+impl CellState {
+    /// As in JSON.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Revoked => "revoked",
+            Self::Closed => "closed",
+        }
+    }
+}
+
+impl CellStatus {
+    pub(crate) fn closed(name: &CellName, source: String, policy: &PolicySource, why: String) -> Self {
+        Self {
+            name: name.to_string(),
+            source,
+            state: CellState::Closed,
+            message: Some(why),
+            policy: policy.absolute().to_string(),
+            log: None,
+            started: None,
+            connections: 0,
+            pending: 0,
+            counts: Counts::default(),
+        }
+    }
+}
+
+/// What a reload did.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Reloaded {
+    /// As `policy diff` prints them.
+    pub changes: String,
+    /// How many open connections the new policy forbade.
+    pub cut: usize,
+    /// What it could not change, and the like.
+    pub warnings: Vec<String>,
+}
+
+/// What to put into a sandbox that cellgate did not make. None of it is a secret's value or a private key.
+#[derive(Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct GuestConfig {
+    /// The certificate of the cell's authority, as PEM.
+    pub ca: String,
+    /// That and every root that the gateway trusts.
+    pub bundle: String,
+    /// The variables that make clients read such a bundle.
+    pub bundle_variables: Vec<String>,
+    /// The placeholders, and the proxy settings if the cell needs any.
+    pub variables: Vec<(String, String)>,
+    /// Placeholders in files, by their path in the cell's home.
+    pub home_files: Vec<(PathBuf, Vec<u8>)>,
+}

@@ -1,0 +1,163 @@
+//! The store as files in the state directory.
+
+use std::fs;
+use std::path::PathBuf;
+
+use cellgate_proxy::Ledger;
+use serde::{Deserialize, Serialize};
+
+use super::{EndedCell, MachineKey, Result, Storage, StoredCell};
+use crate::error::Problem;
+use crate::files;
+use crate::name::CellName;
+
+const CELLS: &str = "cells";
+const ENDED: &str = "ended";
+const GATEWAY_KEY: &str = "pairing-key.json";
+/// Version 1 has no `source_id`, and no piped policy.
+const CELL_VERSION: u32 = 2;
+/// Beyond this many, the oldest are forgotten.
+const MAX_ENDED: usize = 1024;
+
+pub(super) struct Directory(pub(super) PathBuf);
+
+#[derive(Deserialize, Serialize)]
+struct GatewayKey {
+    key: String,
+}
+
+impl Directory {
+    fn file(&self, folder: &str, name: &CellName, extension: &str) -> PathBuf {
+        self.0.join(folder).join(format!("{name}.{extension}"))
+    }
+
+    fn machine_key_file(&self, gateway: &str) -> PathBuf {
+        self.0.join("gateways").join(gateway).join("machine.json")
+    }
+}
+
+impl Storage for Directory {
+    fn cells(&self) -> Result<Vec<Result<StoredCell>>> {
+        Ok(files::files_in(&self.0.join(CELLS))?
+            .iter()
+            .map(|path| files::read_up_to(path, CELL_VERSION))
+            .collect())
+    }
+
+    fn save_cell(&self, cell: &StoredCell) -> Result<()> {
+        files::write_version(&self.file(CELLS, &cell.attachment.name, "json"), CELL_VERSION, cell)
+    }
+
+    fn remove_cell(&self, name: &CellName) -> Result<()> {
+        ["json", "spent"].iter().try_for_each(|extension| files::remove(&self.file(CELLS, name, extension)))
+    }
+
+    fn ledger(&self, name: &CellName, is_resumed: bool) -> Result<Ledger> {
+        let path = self.file(CELLS, name, "spent");
+        if !is_resumed {
+            files::remove(&path)?;
+        }
+        Ok(Ledger::open(path.clone()).map_err(|cause| Problem::Unrestored { path, cause })?)
+    }
+
+    fn ended(&self, name: &CellName) -> Result<Option<EndedCell>> {
+        files::read_if_present(&self.file(ENDED, name, "json"))
+    }
+
+    fn save_ended(&self, name: &CellName, ended: &EndedCell) -> Result<()> {
+        let mut earlier = files::files_in(&self.0.join(ENDED))?;
+        if let Some(excess) = earlier.len().checked_sub(MAX_ENDED) {
+            earlier.sort_by_cached_key(|path| fs::metadata(path).and_then(|file| file.modified()).ok());
+            earlier.iter().take(excess + 1).try_for_each(|path| files::remove(path))?;
+        }
+        files::write(&self.file(ENDED, name, "json"), ended)
+    }
+
+    fn remove_ended(&self, name: &CellName) -> Result<()> {
+        files::remove(&self.file(ENDED, name, "json"))
+    }
+
+    fn gateway_key(&self) -> Result<Option<String>> {
+        Ok(files::read_if_present(&self.0.join(GATEWAY_KEY))?.map(|GatewayKey { key }| key))
+    }
+
+    fn save_gateway_key(&self, key: &str) -> Result<()> {
+        files::write(&self.0.join(GATEWAY_KEY), &GatewayKey { key: key.to_owned() })
+    }
+
+    fn machine_key(&self, gateway: &str) -> Result<Option<MachineKey>> {
+        files::read_if_present(&self.machine_key_file(gateway))
+    }
+
+    fn save_machine_key(&self, gateway: &str, key: &MachineKey) -> Result<()> {
+        files::write(&self.machine_key_file(gateway), key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cellgate_certs::{Authority, PeerKey};
+
+    use super::*;
+    use crate::source::SourceId;
+    use crate::store::Store;
+
+    /// Puts a sample where a gateway would have left it, and reads it through the store.
+    fn read<T>(sample: &str, place: &str, read: impl FnOnce(Store) -> T) -> T {
+        let state = tempfile::tempdir().unwrap();
+        let path = state.path().join(place);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::copy(format!("{}/tests/samples/{sample}", env!("CARGO_MANIFEST_DIR")), path).unwrap();
+        read(Store::directory(state.path()))
+    }
+
+    fn sample(name: &str) -> StoredCell {
+        read(name, "cells/a.json", |store| store.0.cells().unwrap().remove(0).unwrap())
+    }
+
+    #[test]
+    fn an_ended_cell_in_format_1_is_still_read() {
+        let ended =
+            read("ended-1/interface.json", "ended/a.b.json", |store| store.0.ended(&"a.b".parse().unwrap()));
+        assert_eq!(ended.unwrap().unwrap().interface.unwrap().0, "tap0");
+    }
+
+    #[test]
+    fn keys_saved_in_format_1_keep_their_fingerprints() {
+        let key = read("format-1/pairing-key.json", "pairing-key.json", |store| store.gateway_key().unwrap());
+        assert_eq!(key.fingerprint(), "c79e38a6d74784b06fa6f226c700ea54c5909ebc89eeef3d064bf557f6248735");
+
+        let own = read("format-1/machine.json", "gateways/00/machine.json", |store| store.machine_key("00"));
+        let MachineKey { name, key } = own.unwrap().unwrap();
+        assert_eq!(name.as_str(), "runner-1");
+        assert_eq!(
+            PeerKey::restore(&key).unwrap().fingerprint(),
+            "631cb82a01598883979f69e171da79e6e40f3d38c2a088a861c67f2aaae8a41e"
+        );
+    }
+
+    #[test]
+    fn a_cell_saved_in_format_1_still_opens() {
+        let StoredCell { attachment, authority, revoked, source_id, .. } = sample("format-1/cell.json");
+
+        assert_eq!((attachment.source.to_string().as_str(), source_id), ("listen 127.0.0.1:3128", None));
+        assert_eq!(attachment.policy.to_string(), "/etc/cellgate/review.toml preset:pypi");
+        assert!(
+            revoked && attachment.source.variables(&attachment.name)[0].1.starts_with("http://review:0f")
+        );
+        assert!(Authority::restore("review", &authority.unwrap()).unwrap().server_for("api.test").is_ok());
+    }
+
+    #[test]
+    fn cells_saved_in_format_2_still_open() {
+        let (namespace, interface) = (sample("format-2/namespace.json"), sample("format-2/interface.json"));
+
+        assert!(matches!(namespace.source_id, Some(SourceId::Namespace(_))));
+        assert_eq!(
+            namespace.attachment.policy.load().unwrap().sources().next().unwrap().text(),
+            "version = 1\n"
+        );
+        assert!(matches!(interface.source_id, Some(SourceId::Interface(_))));
+        assert_eq!(interface.attachment.source.to_string(), "interface tap0");
+    }
+}

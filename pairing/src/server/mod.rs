@@ -1,0 +1,7 @@
+//! The gateway's end: the pairing port.
+
+mod link;
+mod listener;
+mod receipts;
+
+pub use self::listener::PairingPort;
