@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Read};
 use std::process::ExitCode;
 
 use cellgate_policy_lang::printable;
-use cellgate_vault_adapter::EmbeddedStore;
+use cellgate_vault_adapter::{EmbeddedStore, credential_in};
 
 /// Far more than any credential needs.
 const MAX_VALUE: u64 = 64 * 1024;
@@ -92,18 +92,17 @@ fn new_passphrase() -> Result<String, Box<dyn Error>> {
     Ok(passphrase)
 }
 
-/// One line from a terminal, or all of a pipe less one trailing newline.
+/// One line from a terminal, or all of a pipe.
 fn read_hidden(prompt: &str) -> Result<String, Box<dyn Error>> {
-    let mut text = String::new();
+    let mut input = Vec::new();
     if io::stdin().is_terminal() {
-        text = rpassword::prompt_password(prompt)?;
+        input = rpassword::prompt_password(prompt)?.into();
     } else {
-        let read = io::stdin().take(MAX_VALUE + 1).read_to_string(&mut text);
-        read.map_err(|error| format!("standard input cannot be read as text: {error}"))?;
+        let read = io::stdin().take(MAX_VALUE + 1).read_to_end(&mut input);
+        read.map_err(|error| format!("standard input cannot be read: {error}"))?;
     }
-    match text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text) {
-        _ if text.len() as u64 > MAX_VALUE => Err("the input is over 64 KiB, so nothing was changed".into()),
-        value if value.trim().is_empty() => Err("the input is empty, so nothing was changed".into()),
-        value => Ok(value.to_owned()),
+    if input.len() as u64 > MAX_VALUE {
+        return Err("the input is over 64 KiB, so nothing was changed".into());
     }
+    Ok(credential_in(&input).map_err(|flaw| format!("nothing was changed: {flaw}"))?.to_owned())
 }

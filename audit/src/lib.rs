@@ -36,7 +36,7 @@ mod writer;
 
 pub use archive::{Archive, logs_in};
 pub use attempts::Attempts;
-pub use export::{OtlpBatch, OtlpEncoding, write_csv, write_ocsf};
+pub use export::{OtlpEncoding, OtlpRecord, write_csv, write_ocsf};
 pub use gaps::Gaps;
 pub use key::{InvalidKey, PublicKey, SigningKey};
 pub use lines::Position;

@@ -35,7 +35,7 @@ enum Command {
     Verify(verify::Args),
     /// Print the public key that verifies this machine's logs
     Key,
-    /// Send an OTLP collector the records that ended cells could not deliver
+    /// Send an OTLP collector the records that ended cells could not deliver, and those set aside
     Ship {
         /// The policy whose [log] otlp names the collector [default: OTEL_EXPORTER_OTLP_ENDPOINT]
         #[arg(long, value_name = "FILE")]

@@ -232,6 +232,8 @@ impl LiveCell {
             tracing::warn!("a revocation is not on record yet");
         }
         let cut = self.proxy.revoke();
+        let vault = Arc::clone(&self.proxy.snapshot().vault);
+        tokio::spawn(async move { vault.close().await });
         self.events.publish(&self.name, EventKind::Revoked);
         cut
     }

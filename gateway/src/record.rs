@@ -1,8 +1,10 @@
 //! A cell's log, from `start` to `stop`.
 
+mod aside;
 mod bookmarks;
 mod collector;
 mod environment;
+mod link;
 mod shipper;
 
 use std::fmt::Display;
@@ -130,7 +132,7 @@ impl CellLog {
     }
 }
 
-/// Sends what ended cells left unshipped to the collector that `policy` or the environment names.
+/// Sends what ended cells left unshipped, and what was set aside, to the collector that `policy` or the environment names.
 /// Gives the number of logs that were behind.
 pub fn ship_logs(policy: Arc<Policy>) -> Result<usize, GatewayError> {
     let unshipped = |cause: &dyn Display| Problem::Unshipped(cause.to_string());
@@ -146,7 +148,7 @@ pub fn ship_logs(policy: Arc<Policy>) -> Result<usize, GatewayError> {
     let dialler = runtime.block_on(Vault::open_dialler(policy, surroundings))?;
     let collector = Collector::new(endpoint, &state, &roots, &dialler).map_err(|cause| unshipped(&cause))?;
     Ok(runtime
-        .block_on(collector.sweep())
+        .block_on(collector.ship_everything())
         .map_err(|cause| unshipped(&format_args!("logs are still waiting: {cause}")))?)
 }
 

@@ -16,6 +16,9 @@ use crate::gateway::{Gateway, Port, order};
 const WITH_KEY: &str = "hosts = ['api.test']\nsecret = 'key'";
 const OTLP: &str = "[log]\notlp = 'https://collector.test:4318'\n";
 
+/// A collector that is to answer 200 refuses any request with this in it. One that is to answer 202 does not.
+const BAD: &str = "bad-record.test";
+
 /// Takes OTLP's JSON, and keeps the body of each record that it accepts.
 struct Collector {
     origin: Origin,
@@ -33,12 +36,15 @@ impl Collector {
             async move {
                 let body = request.into_body().collect().await.unwrap().to_bytes();
                 let status = answers.wait_for(Option::is_some).await.unwrap().unwrap();
+                let is_bad = status == StatusCode::OK && String::from_utf8_lossy(&body).contains(BAD);
+                let status = if is_bad { StatusCode::BAD_REQUEST } else { status };
                 let body: Value = serde_json::from_slice(&body).unwrap();
                 let records = body["resourceLogs"][0]["scopeLogs"][0]["logRecords"].as_array().unwrap();
                 let bodies =
                     records.iter().map(|record| record["body"]["stringValue"].as_str().unwrap().to_owned());
                 accepted.send_modify(|lines| lines.extend(bodies.filter(|_| status.is_success())));
-                Response::builder().status(status).body(full("{}")).unwrap()
+                let wait = if status == StatusCode::TOO_MANY_REQUESTS { "1" } else { "0" };
+                Response::builder().status(status).header("retry-after", wait).body(full("{}")).unwrap()
             }
         };
         Self { origin: lab.https_with(4318, &[Http::V1], handler).await, answer, lines }
@@ -119,16 +125,15 @@ async fn a_collector_that_stalls_or_fails_holds_nothing_up_and_then_gets_everyth
 async fn what_an_absent_collector_missed_goes_with_a_later_run_or_on_request(lab: Lab) {
     lab.policy(OTLP);
     let run = |name| as_json(lab.cellgate(&["run", "--policy", "policy.toml", "--name", name, "--"]));
-    let ship = || Finished::of(&mut as_json(lab.cellgate(&["log", "ship", "--policy", "policy.toml"])));
 
     let ended = Finished::of(run("ended").arg("true"));
     assert!(
         ended.code == Some(0) && ended.stderr.contains("has not all reached collector.test:4318"),
         "{ended:?}"
     );
-    assert!(ship().stderr.contains("logs are still waiting"));
+    assert!(ship(&lab).stderr.contains("logs are still waiting"));
     let collector = Collector::start(&lab, Some(StatusCode::OK)).await;
-    assert!(ship().ok().ends_with("behind: 1\n") && ship().ok().ends_with("behind: 0\n"));
+    assert!(ship(&lab).ok().ends_with("behind: 1\n") && ship(&lab).ok().ends_with("behind: 0\n"));
     assert_eq!(collector.text(), stored(&lab, "ended"));
 
     collector.answer.send_replace(Some(StatusCode::BAD_GATEWAY));
@@ -167,7 +172,76 @@ async fn a_gateway_ships_each_cell_and_catches_up_after_a_restart(lab: Lab) {
     }
 }
 
+fn ship(lab: &Lab) -> Finished {
+    Finished::of(&mut as_json(lab.cellgate(&["log", "ship", "--policy", "policy.toml"])))
+}
+
+fn set_aside(lab: &Lab) -> String {
+    Finished::of(lab.command("sh").args(["-c", "cat ~/.local/state/cellgate/set-aside/*/*"])).stdout
+}
+
+async fn one_bad_record_is_set_aside_and_the_rest_go_on(lab: Lab) {
+    let mut collector = Collector::start(&lab, None).await;
+    let cell = Cell::start(as_json(lab.run_command(OTLP)));
+    collector.wait_for_a_request().await;
+    for host in ["a.test", "b.test", BAD, "c.test", "d.test"] {
+        cell.fetch(&format!("GET https://{host}/")).await;
+    }
+    collector.answer.send_replace(Some(StatusCode::OK));
+    collector.wait_for("d.test").await;
+    let run = cell.finish();
+
+    let log = stored(&lab, "../home/cell.jsonl");
+    let (bad, good): (Vec<_>, Vec<_>) = log.split_inclusive('\n').partition(|line| line.contains(BAD));
+    assert_eq!((collector.text(), set_aside(&lab), bad.len()), (good.concat(), bad.concat(), 1));
+    assert_eq!(run.stderr.matches("answered 400 Bad Request to record ").count(), 1, "{run:?}");
+
+    let later = Finished::of(as_json(lab.run_command(OTLP)).arg("true"));
+    assert!(!later.stderr.contains("400"), "{later:?}");
+    assert!(
+        ship(&lab).stderr.contains("the records that it refuses are in") && set_aside(&lab) == bad.concat()
+    );
+    collector.answer.send_replace(Some(StatusCode::ACCEPTED));
+    ship(&lab).ok();
+    assert!(collector.text().ends_with(bad[0]) && set_aside(&lab).is_empty());
+}
+
+async fn a_refused_request_is_not_repeated_and_its_records_go_with_the_next_run(lab: Lab) {
+    let collector = Collector::start(&lab, Some(StatusCode::UNAUTHORIZED)).await;
+    let cell = Cell::start(as_json(lab.run_command(OTLP)));
+    collector.wait_for_a_request().await;
+    cell.fetch("GET https://a.test/").await;
+    let run = cell.finish();
+
+    let log = stored(&lab, "../home/cell.jsonl");
+    assert_eq!(set_aside(&lab), log);
+    assert_eq!(run.stderr.matches("OTEL_EXPORTER_OTLP_HEADERS").count(), 1, "{run:?}");
+    assert!(collector.origin.seen().len() <= log.lines().count());
+
+    collector.answer.send_replace(Some(StatusCode::OK));
+    Finished::of(as_json(lab.run_command(OTLP)).arg("true")).ok();
+    assert!(
+        log.lines().all(|line| collector.text().matches(line).count() == 1) && set_aside(&lab).is_empty()
+    );
+}
+
+async fn retry_after_is_kept_to_even_as_the_cell_ends(lab: Lab) {
+    let collector = Collector::start(&lab, None).await;
+    let cell = Cell::start(as_json(lab.run_command(OTLP)));
+    collector.wait_for_a_request().await;
+    let refused = std::time::Instant::now();
+    collector.answer.send_replace(Some(StatusCode::TOO_MANY_REQUESTS));
+
+    let run = cell.finish();
+
+    assert!(collector.origin.seen().len() as u64 <= 1 + refused.elapsed().as_secs(), "{run:?}");
+    assert!(set_aside(&lab).is_empty() && run.stderr.contains("has not all reached"), "{run:?}");
+}
+
 cellgate_lab::tests![
+    one_bad_record_is_set_aside_and_the_rest_go_on,
+    a_refused_request_is_not_repeated_and_its_records_go_with_the_next_run,
+    retry_after_is_kept_to_even_as_the_cell_ends,
     a_gateway_ships_each_cell_and_catches_up_after_a_restart,
     records_arrive_live_at_the_collector_that_the_environment_names,
     a_collector_that_stalls_or_fails_holds_nothing_up_and_then_gets_everything,

@@ -37,6 +37,7 @@ mod reasons;
 mod run;
 mod scrubbing;
 mod secret_store;
+mod secret_vault;
 mod serve;
 mod streams;
 mod trajectory;
@@ -77,6 +78,7 @@ fn main() -> std::process::ExitCode {
         run::tests(),
         scrubbing::tests(),
         secret_store::tests(),
+        secret_vault::tests(),
         serve::tests(),
         streams::tests(),
         trajectory::tests(),

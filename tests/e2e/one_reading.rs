@@ -44,6 +44,33 @@ async fn a_second_method_is_judged_under_every_spelling_of_its_header(lab: Lab) 
     assert_eq!(api.seen().len(), 2 * names.len());
 }
 
+async fn a_second_method_is_judged_in_the_query_too(lab: Lab) {
+    let api = lab.https(443).await;
+    let cell = lab.start(&allow(RULE));
+    let spellings = [
+        "$httpMethod=",
+        "a=b&%24HttpMethod=",
+        "a=b;$httpMethod=",
+        "$httpHeaders=A:b%0D%0AX-HTTP-Method-Override%3A+",
+        "x-http-method-override=",
+        "_method=",
+        "_HttpMethod=",
+    ];
+
+    for query in spellings {
+        for (method, verdict) in [("%44ELETE", "403 request_not_allowed"), ("get", "200")] {
+            let answer = cell.fetch(&format!("POST https://api.test/v1/a?{query}{method}")).await;
+            assert_eq!(answer.verdict(), verdict, "{query}{method}");
+        }
+    }
+    assert_eq!(
+        cell.fetch("GET https://api.test/v1/a?$httpMethod=A,B").await.verdict(),
+        "403 ambiguous_request"
+    );
+    assert_eq!(cell.fetch("GET https://api.test/v1/a?_method=list").await.verdict(), "200");
+    assert_eq!(api.seen().len(), spellings.len() + 1);
+}
+
 async fn a_length_beside_chunks_hides_no_second_request(lab: Lab) {
     let api = lab.http(80).await;
     let cell = lab.start(&allow(&format!("{RULE}\nports = [80]")));
@@ -96,6 +123,7 @@ async fn a_second_method_cannot_borrow_the_secret_of_the_first(lab: Lab) {
 cellgate_lab::tests![
     host_must_agree_with_the_authority,
     a_second_method_is_judged_under_every_spelling_of_its_header,
+    a_second_method_is_judged_in_the_query_too,
     a_length_beside_chunks_hides_no_second_request,
     http2_opens_no_tunnel,
     a_second_method_cannot_borrow_the_secret_of_the_first,

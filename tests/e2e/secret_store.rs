@@ -46,7 +46,7 @@ async fn a_secret_is_set_listed_used_and_removed(lab: Lab) {
     let origin = lab.https(443).await;
     assert_eq!(list(&lab).ok(), "");
     fed(&mut secret(&lab, &["set", "api"]), "replaced-later").ok();
-    fed(&mut secret(&lab, &["set", "api"]), format!("{KEY}\n")).ok();
+    fed(&mut secret(&lab, &["set", "api"]), format!("\u{feff}{KEY}\r\n\r\n")).ok();
     fed(&mut secret(&lab, &["set", "a-pem"]), "two\nlines\n").ok();
     assert_eq!(list(&lab).ok(), "a-pem\napi\n");
 
@@ -68,6 +68,8 @@ async fn bad_input_is_refused_and_changes_nothing(lab: Lab) {
     for (arguments, input, cause) in [
         (&["set", "api"][..], b"\n".to_vec(), "empty"),
         (&["set", "api"], b"hunter2\xff".to_vec(), "as text"),
+        (&["set", "api"], b"'hunter2'\n".to_vec(), "quotes around it"),
+        (&["set", "api"], b"hunter2 \n".to_vec(), "ends with a space"),
         (&["set", "api"], b"hunter2".repeat(10_000), "64 KiB"),
         (&["set", "api", "hunter2"], Vec::new(), "on standard input"),
         (&["set", "a name"], b"hunter2".to_vec(), "letters, digits"),

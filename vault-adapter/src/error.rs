@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cellgate_policy_lang::Secret;
 use http::StatusCode;
 
-use crate::{BoxError, StoreError};
+use crate::{BoxError, Flaw, StoreError};
 
 /// A secret could not be obtained or used. The message is for the owner, not for the cell.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -43,8 +43,8 @@ pub(crate) enum Problem {
     NoSuchField,
     #[error("the file sets no such variable; check what follows `#`")]
     NoSuchVariable,
-    #[error("the value is empty; put the credential there")]
-    Empty,
+    #[error("the store has no such secret; leave `data/` out of the path, as for `vault kv get`")]
+    NoSuchDataPath,
 
     // The source cannot be read.
     #[error("the file cannot be read: {0}; correct the path, or let cellgate's user read it")]
@@ -69,8 +69,11 @@ pub(crate) enum Problem {
     CommandTimedOut,
     #[error("the store needs ${0}; export it where cellgate starts")]
     Unconfigured(&'static str),
+    #[error("${0} is not a whole number; correct or unset it")]
+    NotACount(&'static str),
     #[error(
-        "no way to log in; set VAULT_TOKEN, VAULT_ROLE_ID or VAULT_KUBERNETES_ROLE, or run `vault login`"
+        "no way to log in; set VAULT_TOKEN, VAULT_ROLE_ID or VAULT_KUBERNETES_ROLE, run `vault login`, \
+         or name a Vault Proxy that adds its own token"
     )]
     NoVaultLogin,
     #[error("VAULT_CACERT names {path}, which is unusable: {cause}; name a PEM file of certificates")]
@@ -93,6 +96,10 @@ pub(crate) enum Problem {
     UnexpectedReply { server: String },
     #[error("the token endpoint sent no access token; check its URL")]
     NoAccessToken,
+    #[error(
+        "the token endpoint sent a `{0}` token, which cannot be sent as it is; have it issue Bearer tokens"
+    )]
+    NotBearer(&'static str),
     #[error("the new refresh token is only in memory, and will be lost at exit: {0}")]
     RefreshTokenUnsaved(Box<Problem>),
 
@@ -103,8 +110,12 @@ pub(crate) enum Problem {
     DotenvExpansion,
     #[error("the value has a space, a stray backslash or an open quote; put it in single quotes")]
     DotenvSyntax,
-    #[error("the value is not UTF-8; store the credential as text")]
-    NotText,
+    #[error(transparent)]
+    Flawed(#[from] Flaw),
+    #[error("the value has a colon, which would end Basic's user name; give the key alone")]
+    ColonInUser,
+    #[error("its lease ran out before it could be used; lengthen the lease, and that of the Vault token")]
+    LeaseOver,
     #[error("the value is larger than 64 KiB; check that the source holds only the credential")]
     TooLarge,
     #[error(
@@ -135,6 +146,12 @@ pub(crate) enum Problem {
     UnknownPayload,
     #[error("the request's body cannot be signed: {0}; outside S3 it must arrive whole, in at most 32 MiB")]
     UnsignableBody(BoxError),
+    #[error(
+        "the request is signed for a session that is not known here any more; have the client start a new one"
+    )]
+    UnknownSession,
+    #[error("the answer holds session keys in a form that cannot be read, so it was withheld")]
+    UnreadableSession,
     #[error("the terms come from another policy than this vault's")]
     OtherPolicy,
     #[error(transparent)]
@@ -169,7 +186,8 @@ impl Problem {
             | Self::NoSuchSecret
             | Self::NoSuchField
             | Self::NoSuchVariable
-            | Self::Empty => true,
+            | Self::NoSuchDataPath
+            | Self::Flawed(Flaw::Empty) => true,
             Self::Unreadable(cause) => cause.kind() == io::ErrorKind::NotFound,
             _ => false,
         }

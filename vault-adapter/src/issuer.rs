@@ -5,24 +5,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_policy_lang::{AwsSigning, OAuth2, OAuth2Grant, Secret, SecretKind, SecretSource};
+use cellgate_policy_lang::{AwsSigning, Inject, OAuth2, OAuth2Grant, Secret, SecretKind, SecretSource};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
+use tokio::time::Instant;
 
+use crate::Flaw;
 use crate::error::Problem;
 use crate::mint::refresh::RefreshTokens;
 use crate::mint::{self, Minted};
 use crate::scrub::KnownValues;
-use crate::sigv4::AwsKeys;
-use crate::store::Stores;
+use crate::sigv4::{AwsKeys, TokenHeader};
+use crate::store::{Stored, Stores};
 
 const DEFAULT_TTL: Duration = Duration::from_secs(300);
 
 /// A credential that expires is renewed this long before, or halfway if that is later.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
 
-/// Whatever an issuer claims, so that it can neither be asked without pause nor overflow a clock.
+/// For what has expired on arrival by this machine's clock, which may be wrong. Its issuer gets a pause.
 const MIN_LIFE: Duration = Duration::from_millis(500);
+/// Whatever an issuer claims, so that it cannot overflow a clock.
 const MAX_LIFE: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Issuer {
@@ -57,45 +60,64 @@ impl Issuer {
         &self.secret
     }
 
+    pub(crate) fn stores(&self) -> &Stores {
+        &self.stores
+    }
+
     /// A fresh credential, and how long it may be used.
     pub(crate) async fn issue(&self) -> Result<(Credential, Duration), Problem> {
-        let root = self.read(self.secret.source()).await?;
-        let client = &self.stores.client;
+        let Stored { value: root, lease } = self.read(self.secret.source()).await?;
+        let (client, asked) = (&self.stores.client, Instant::now());
         let Minted { token, valid_for } = match self.secret.kind() {
-            SecretKind::Token => Minted { token: root, valid_for: None },
-            SecretKind::Aws(signing) => return self.aws_keys(signing, root).await,
+            SecretKind::Token => return Ok((self.token(root)?, self.lifetime(None, lease, asked))),
+            SecretKind::Aws(signing) => return self.aws_keys(signing, root, lease).await,
             SecretKind::OAuth2(settings) => self.oauth2(settings, root).await?,
             SecretKind::GitHubApp(app) => mint::github::mint(client, app, &root).await?,
             SecretKind::Google(account) => mint::google::mint(client, account, &root).await?,
         };
-        Ok((Credential::Token(self.admit(token)?), self.lifetime(valid_for)))
+        Ok((self.token(token)?, self.lifetime(valid_for, None, asked)))
+    }
+
+    fn token(&self, value: SecretString) -> Result<Credential, Problem> {
+        if self.secret.inject() == Some(&Inject::BasicUser) && value.expose_secret().contains(':') {
+            return Err(Problem::ColonInUser);
+        }
+        self.admit(value).map(Credential::Token)
     }
 
     async fn aws_keys(
         &self,
         signing: &AwsSigning,
         root: SecretString,
+        mut lease: Option<Duration>,
     ) -> Result<(Credential, Duration), Problem> {
+        let asked = Instant::now();
+        let mut under_lease = |stored: Stored| {
+            lease = lease.into_iter().chain(stored.lease).min();
+            stored.value
+        };
         let given = match &signing.access_key_id {
             None => serde_json::from_str(root.expose_secret()).map_err(|_| Problem::NotAwsKeys)?,
             Some(key_id) => ProcessCredentials {
-                access_key_id: self.read_companion(key_id).await?,
+                access_key_id: under_lease(self.read_companion(key_id).await?),
                 secret_access_key: root,
-                session_token: self.session_token(signing).await?,
+                session_token: self.session_token(signing).await?.map(under_lease),
                 expiration: None,
             },
         };
         let session_token = given.session_token.filter(|token| !token.expose_secret().is_empty());
+        let session_token = session_token.map(|token| self.admit(token)).transpose()?;
         let keys = AwsKeys {
             access_key_id: given.access_key_id,
             secret_access_key: self.admit(given.secret_access_key)?,
-            session_token: session_token.map(|token| self.admit(token)).transpose()?,
+            session_token: session_token.map(|token| (TokenHeader::Security, token)),
         };
-        Ok((Credential::Aws(keys), self.lifetime(given.expiration.as_deref().and_then(mint::time_until))))
+        let valid_for = given.expiration.as_deref().and_then(mint::time_until);
+        Ok((Credential::Aws(keys), self.lifetime(valid_for, lease, asked)))
     }
 
     /// One policy serves both long-term keys, which have none, and temporary ones.
-    async fn session_token(&self, signing: &AwsSigning) -> Result<Option<SecretString>, Problem> {
+    async fn session_token(&self, signing: &AwsSigning) -> Result<Option<Stored>, Problem> {
         let Some(source) = &signing.session_token else { return Ok(None) };
         match self.read_companion(source).await {
             Err(Problem::Companion { problem, .. }) if problem.is_absence() => Ok(None),
@@ -109,18 +131,18 @@ impl Issuer {
             return mint::oauth2::exchange(&self.stores.client, settings, Some(&root), None).await?.minted();
         }
         let client_secret = match &settings.client_secret {
-            Some(source) => Some(self.admit(self.read_companion(source).await?)?),
+            Some(source) => Some(self.admit(self.read_companion(source).await?.value)?),
             None => None,
         };
         let remember = |token: &SecretString| self.ledger.remember(&self.secret, token);
         self.refresh_tokens.mint(&self.stores, settings, root, client_secret.as_ref(), remember).await
     }
 
-    async fn read(&self, source: &SecretSource) -> Result<SecretString, Problem> {
+    async fn read(&self, source: &SecretSource) -> Result<Stored, Problem> {
         self.stores.open(source).read().await
     }
 
-    async fn read_companion(&self, source: &SecretSource) -> Result<SecretString, Problem> {
+    async fn read_companion(&self, source: &SecretSource) -> Result<Stored, Problem> {
         let blame = |problem| Problem::Companion { origin: source.to_string(), problem: Box::new(problem) };
         self.read(source).await.map_err(blame)
     }
@@ -128,7 +150,7 @@ impl Issuer {
     /// Checks that a value can be sent, and has it masked from now on.
     fn admit(&self, value: SecretString) -> Result<SecretString, Problem> {
         match value.expose_secret() {
-            "" => Err(Problem::Empty),
+            "" => Err(Flaw::Empty.into()),
             text if text.contains(char::is_control) => Err(Problem::ControlCharacter),
             text if text == self.secret.placeholder() => Err(Problem::IsPlaceholder),
             _ => {
@@ -138,10 +160,14 @@ impl Issuer {
         }
     }
 
-    fn lifetime(&self, valid_for: Option<Duration>) -> Duration {
-        let Some(valid_for) = valid_for else { return self.secret.ttl().unwrap_or(DEFAULT_TTL) };
-        let usable = (valid_for - RENEWAL_MARGIN.min(valid_for / 2)).clamp(MIN_LIFE, MAX_LIFE);
-        self.secret.ttl().map_or(usable, |ttl| ttl.min(usable))
+    /// `valid_for` is what an issuer said, and `lease` what a store said. Both count from `asked`.
+    fn lifetime(&self, valid_for: Option<Duration>, lease: Option<Duration>, asked: Instant) -> Duration {
+        let usable = |life: Duration| {
+            (life - RENEWAL_MARGIN.min(life / 2)).min(MAX_LIFE).saturating_sub(asked.elapsed())
+        };
+        let issued = valid_for.map(|life| if life.is_zero() { MIN_LIFE } else { usable(life) });
+        let cached = self.secret.ttl().or(issued).unwrap_or(DEFAULT_TTL);
+        issued.into_iter().chain(lease.map(usable)).fold(cached, Duration::min)
     }
 }
 

@@ -13,7 +13,9 @@ use tokio::time::Instant;
 use crate::BoxFuture;
 use crate::error::{Problem, VaultError};
 use crate::issuer::{Credential, Issuer};
+use crate::sigv4::Sessions;
 use crate::slot::header;
+use crate::store::Stores;
 
 /// How long a failure is repeated to callers before the store is asked again.
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(1);
@@ -28,6 +30,8 @@ pub(crate) struct Lease {
     state: RwLock<State>,
     /// Held for the length of a fetch.
     fetching: Arc<Mutex<()>>,
+    /// What AWS issued to requests that were signed with it.
+    pub(crate) sessions: Arc<Sessions>,
 }
 
 #[derive(Default)]
@@ -46,7 +50,12 @@ struct Fetch {
 
 impl Lease {
     pub(crate) fn new(issuer: Issuer) -> Arc<Self> {
-        Arc::new(Self { issuer, state: RwLock::default(), fetching: Arc::default() })
+        Arc::new(Self {
+            issuer,
+            state: RwLock::default(),
+            fetching: Arc::default(),
+            sessions: Arc::default(),
+        })
     }
 
     pub(crate) fn secret(&self) -> &Secret {
@@ -80,6 +89,10 @@ impl Lease {
             let header = credential.token().and_then(|login| header::basic(&[login.expose_secret()]));
             header.map_err(|problem| VaultError::new(self.secret(), problem))
         })
+    }
+
+    pub(crate) fn stores(&self) -> &Stores {
+        self.issuer.stores()
     }
 
     pub(crate) async fn settle(&self) {

@@ -5,6 +5,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `store` | Reads a value from where the policy says it is kept. |
+//! | `saved` | Takes off what an editor added to it. |
 //! | `embedded` | The store that cellgate brings itself. |
 //! | `mint` | Exchanges a long-lived value for a short-lived token. |
 //! | `client` | The HTTP requests of `store` and `mint`. |
@@ -12,7 +13,7 @@
 //! | `issuer` | Goes through those to a credential. |
 //! | `lease` | Caches it, and renews it when it expires or is rejected. |
 //! | `slot` | Decides where it goes in a request, and finds other people's credentials. |
-//! | `sigv4` | Signs a request with it, for AWS. |
+//! | `sigv4` | Signs a request with it, for AWS, and keeps the session keys that AWS issues. |
 //! | `scrub` | Masks it in responses. |
 //! | `vault` | Joins these for one cell. |
 
@@ -25,6 +26,7 @@ mod issuer;
 mod lease;
 mod mint;
 mod owner;
+mod saved;
 mod scrub;
 mod sigv4;
 mod slot;
@@ -34,9 +36,11 @@ mod vault;
 
 pub use embedded::{EmbeddedStore, StoreError};
 pub use error::{ForeignCredential, VaultError};
-pub use owner::{OwnerClient, OwnerDialler, Tls};
+pub use owner::{OwnerClient, OwnerDialler, Tls, retry_after};
+pub use saved::{Flaw, credential_in};
 pub use scrub::{ScrubStream, Scrubber};
-pub use sigv4::Outgoing;
+pub use sigv4::{KeyIssue, Outgoing};
+pub use slot::query::{decoded_parameters, headers_in_query};
 pub use surroundings::{Surroundings, is_within_reach};
 pub use vault::{Injector, Vault};
 

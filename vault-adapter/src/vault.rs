@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use cellgate_policy_lang::{Host, Policy, Secret, SecretKind, Terms};
@@ -12,6 +12,7 @@ use http::request::Parts;
 use http::{HeaderValue, Request};
 use http_body::Body;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 
 use crate::client::Client;
 use crate::error::{ForeignCredential, Problem, VaultError};
@@ -22,7 +23,7 @@ use crate::scrub::{KnownValues, Scrubber, Speaker};
 use crate::sigv4::Resigning;
 use crate::slot::{self, Claim, Injection};
 use crate::store::{Reach, Store, Stores};
-use crate::{BoxError, EmbeddedStore, Outgoing, Surroundings};
+use crate::{BoxError, EmbeddedStore, KeyIssue, Outgoing, Surroundings};
 
 /// The only way to put a vault's secrets in a request. Each vault has one, which the checkpoint keeps to itself.
 #[derive(Debug)]
@@ -36,6 +37,8 @@ pub struct Vault {
     parent_login: Option<Arc<Lease>>,
     stores: Arc<Stores>,
     ledger: Arc<KnownValues>,
+    /// The vaults of the cell's earlier policies, which last while a request uses them.
+    earlier: Mutex<Vec<Weak<Self>>>,
 }
 
 impl Vault {
@@ -46,10 +49,22 @@ impl Vault {
         let named = |lease: Arc<Lease>| (lease.secret().name().to_owned(), lease);
         let mut leases: BTreeMap<_, _> = parent_login.clone().map(named).into_iter().collect();
         for secret in policy.secrets().iter().filter(|secret| parent_secret(&policy) != Some(secret)) {
-            let lease = lease(secret, Arc::clone(&stores), &ledger).await?;
-            leases.extend(lease.map(named));
+            match lease(secret, Arc::clone(&stores), &ledger).await {
+                Ok(lease) => leases.extend(lease.map(named)),
+                Err(error) => {
+                    stores.close().await;
+                    return Err(error);
+                }
+            }
         }
-        Ok(Injector(Arc::new(Self { policy, leases, parent_login, stores, ledger })))
+        Ok(Injector(Arc::new(Self {
+            policy,
+            leases,
+            parent_login,
+            stores,
+            ledger,
+            earlier: Mutex::default(),
+        })))
     }
 
     /// The owner's dialler under `policy`. Of its secrets, only the parent proxy's is fetched.
@@ -67,8 +82,17 @@ impl Vault {
     }
 
     /// Takes over from the vault of a cell's earlier policy, whose values must stay masked.
-    pub fn succeed(&self, earlier: &Self) {
+    pub fn succeed(&self, earlier: &Arc<Self>) {
         self.ledger.join(&earlier.ledger);
+        let mut line = earlier.earlier.lock().clone();
+        line.retain(|vault| vault.strong_count() > 0);
+        line.push(Arc::downgrade(earlier));
+        *self.earlier.lock() = line;
+        for (name, lease) in &self.leases {
+            if let Some(same) = earlier.leases.get(name).filter(|other| other.secret() == lease.secret()) {
+                lease.sessions.inherit(&same.sessions);
+            }
+        }
     }
 
     /// False for an optional secret that was absent at the start. Its rules add nothing.
@@ -94,6 +118,19 @@ impl Vault {
             self.leases.values().filter(|lease| matches!(lease.secret().kind(), SecretKind::OAuth2(_)))
         {
             lease.settle().await;
+        }
+    }
+
+    /// Settles, and gives back the logins and leases that the cell took out under any of its policies.
+    pub async fn close(&self) {
+        let earlier: Vec<_> = self.earlier.lock().iter().filter_map(Weak::upgrade).collect();
+        for vault in earlier.iter().map(|vault| &**vault).chain([self]) {
+            vault.settle().await;
+            vault.stores.close().await;
+            // Last, since the way to the other stores may need it.
+            if let Some(login) = &vault.parent_login {
+                login.stores().close().await;
+            }
         }
     }
 
@@ -199,7 +236,7 @@ impl Injector {
 
     /// Adds the secrets that `terms` grant. The request must be in origin form, with a `Host` header,
     /// and must not be changed afterwards, since it may be signed. `reserve` is asked before any of a body is
-    /// held for signing, and what it gives is kept for as long as that is.
+    /// held for signing, and what it gives is kept for as long as that is. The request may get a [`KeyIssue`].
     pub async fn inject<B, F: Future<Output = Option<impl Send + 'static>>>(
         &self,
         terms: &Terms,
@@ -218,11 +255,13 @@ impl Injector {
             Injection::new(&claims, &head).map_err(Problem::Foreign).map_err(blame(first.secret()))?;
 
         let mut signing = None;
-        for claim in claims.iter().filter(|claim| injection.fills(claim)) {
-            let credential = self.0.lease_of(claim.secret)?.credential().await?;
+        for (claim, grant) in claims.iter().zip(terms.grants()).filter(|(claim, _)| injection.fills(claim)) {
+            let lease = self.0.lease_of(claim.secret)?;
+            let credential = lease.credential().await?;
             if let SecretKind::Aws(settings) = claim.secret.kind() {
-                let resigning = Resigning::begin(&mut head, settings).map_err(blame(claim.secret))?;
-                signing = Some((resigning, credential, claim.secret));
+                let resigning = Resigning::begin(&mut head, settings, Timestamp::now());
+                let resigning = resigning.map_err(blame(claim.secret))?;
+                signing = resigning.map(|resigning| (resigning, credential, lease, grant.secret()));
             } else {
                 let filled = credential.token().and_then(|token| slot::fill(&mut head, claim.inject, token));
                 filled.map_err(blame(claim.secret))?;
@@ -233,8 +272,18 @@ impl Injector {
         // A signature covers all of the above, so it comes last. Boxed, to keep every other request's future small.
         let body = match signing {
             None => Outgoing::unchanged(body),
-            Some((resigning, credential, secret)) => {
-                let keys = credential.aws_keys().map_err(blame(secret))?;
+            Some((resigning, credential, lease, shared)) => {
+                let secret = &**shared;
+                let session = lease.sessions.find(secret, &resigning.key_id).map_err(blame(secret))?;
+                if let Some((_, token)) = session.as_ref().and_then(|keys| keys.session_token.as_ref()) {
+                    self.0.ledger.remember_session(secret, token);
+                }
+                if let Some(token_header) = resigning.asks_for_keys(&head) {
+                    let (secret, sessions) = (Arc::clone(shared), Arc::clone(&lease.sessions));
+                    head.extensions.insert(KeyIssue { secret, sessions, token_header });
+                }
+                let keys =
+                    session.as_deref().map_or_else(|| credential.aws_keys(), Ok).map_err(blame(secret))?;
                 let signed = resigning.finish(&mut head, body, keys, reserve, Timestamp::now);
                 Box::pin(signed).await.map_err(blame(secret))?
             }

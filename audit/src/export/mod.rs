@@ -6,4 +6,4 @@ mod otlp;
 
 pub use self::csv::write_csv;
 pub use self::ocsf::write_ocsf;
-pub use self::otlp::{OtlpBatch, OtlpEncoding};
+pub use self::otlp::{OtlpEncoding, OtlpRecord};

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
-use cellgate_audit::{Log, LogOptions, OtlpBatch, OtlpEncoding, Position};
+use cellgate_audit::{Log, LogOptions, OtlpRecord, Position};
 
 use crate::{Machine, assert_begins, denial};
 
@@ -169,9 +169,9 @@ fn the_shipper_resumes_anywhere_in_a_compressed_part() {
     for is_archived in [true, false] {
         let machine = with_large_parts(is_archived);
         let (mut from, mut last) = (Position::START, 0);
-        while let Some(batch) = OtlpBatch::read(&machine.log, from, &[], OtlpEncoding::Json).unwrap() {
-            assert_eq!(batch.seqs.0, last + 1);
-            (from, last) = (batch.end, batch.seqs.1);
+        while let [first, .., end] = &OtlpRecord::read_batch(&machine.log, from).unwrap()[..] {
+            assert_eq!(first.seq, last + 1);
+            (from, last) = (end.end, end.seq);
         }
 
         assert_eq!(last, 3000);

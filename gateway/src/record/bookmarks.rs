@@ -71,6 +71,10 @@ impl Bookmark {
         Self { cursor, stored: None }
     }
 
+    pub(super) fn is_stored(&self) -> bool {
+        self.stored.is_some()
+    }
+
     pub(super) fn save(&self) -> io::Result<()> {
         let Some((file, _)) = &self.stored else { return Ok(()) };
         let text = serde_json::to_vec(&self.cursor)?;
@@ -99,7 +103,7 @@ fn read(file: &File) -> Option<Cursor> {
     values.next()?.ok().filter(|cursor| cursor.v == VERSION)
 }
 
-fn short_hash(bytes: &[u8]) -> String {
+pub(super) fn short_hash(bytes: &[u8]) -> String {
     hex::encode(digest(&SHA256, bytes).as_ref().split_at(16).0)
 }
 

@@ -1,49 +1,40 @@
-//! An OTLP/HTTP collector. This is the owner's own traffic, to an address that the owner chose.
+//! Takes logs to one collector. A bookmark passes a record once it is accepted or set aside, and no sooner.
 
-use std::error::Error;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use cellgate_audit::{OtlpBatch, OtlpEncoding};
+use cellgate_audit::{OtlpRecord, Position};
 use cellgate_certs::Roots;
-use cellgate_vault_adapter::{OwnerClient, OwnerDialler};
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, Method, Request};
-use http_body_util::{BodyExt, Collected, Limited};
+use cellgate_policy_lang::printable;
+use cellgate_vault_adapter::OwnerDialler;
+use http::StatusCode;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::block_in_place;
 
-use super::bookmarks::{Bookmark, Bookmarks};
+use super::aside::{Aside, Objection};
+use super::bookmarks::{Bookmark, Bookmarks, Cursor};
 use super::environment::{Endpoint, Misconfigured};
+use super::link::{Link, MAX_RETRY_AFTER, Undelivered, Verdict};
 use crate::process::tell_owner;
 
 pub(super) const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// Bounds the connections, and the batches in memory, however many cells are behind.
 const MAX_IN_FLIGHT: usize = 8;
-const MAX_REPLY: usize = 1 << 16;
+/// Of a collector's own words, in characters.
+const MAX_QUOTED: usize = 200;
 
 pub(super) struct Collector {
-    endpoint: Endpoint,
+    pub(super) link: Link,
     pub(super) bookmarks: Bookmarks,
-    roots: Arc<Roots>,
-    dialler: OwnerDialler,
-    client: OwnerClient,
+    aside: Aside,
     in_flight: Semaphore,
     swept: Mutex<Option<Instant>>,
-    is_down: AtomicBool,
-}
-
-/// Why records are still waiting.
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub(crate) struct Undelivered {
-    cause: String,
-    pub(super) retry_after: Option<Duration>,
+    /// What earlier processes set aside because their requests were refused.
+    unsent: parking_lot::Mutex<Vec<PathBuf>>,
+    /// The complaint that the owner last heard, which is not repeated while it lasts.
+    complaint: parking_lot::Mutex<Option<String>>,
 }
 
 impl Collector {
@@ -53,32 +44,32 @@ impl Collector {
         roots: &Arc<Roots>,
         dialler: &OwnerDialler,
     ) -> Result<Self, Misconfigured> {
-        let roots = match &endpoint.ca_file {
-            Some(file) => Roots::load(std::slice::from_ref(file)).map(Arc::new),
-            None => Ok(Arc::clone(roots)),
-        };
-        let roots =
-            roots.map_err(|cause| Misconfigured(format!("OTEL_EXPORTER_OTLP_CERTIFICATE: {cause}")))?;
+        let aside = Aside::of(state, &endpoint.url);
         Ok(Self {
             bookmarks: Bookmarks::of(state, &endpoint.url),
-            roots: Arc::clone(&roots),
-            endpoint,
-            dialler: dialler.clone(),
-            client: OwnerClient::new(dialler.clone(), Arc::new(move || roots.client())),
+            link: Link::new(endpoint, roots, dialler)?,
+            unsent: aside.files(&[Objection::Request]).unwrap_or_default().into(),
+            aside,
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
             swept: Mutex::new(None),
-            is_down: AtomicBool::new(false),
+            complaint: None.into(),
         })
     }
 
     pub(super) fn is_same_as(&self, other: &Self) -> bool {
-        (&self.endpoint, &self.bookmarks, self.roots.files(), self.dialler.parent())
-            == (&other.endpoint, &other.bookmarks, other.roots.files(), other.dialler.parent())
+        self.link.is_same_as(&other.link) && self.bookmarks == other.bookmarks
     }
 
-    /// Without the path or query, which may hold a token.
-    pub(super) fn name(&self) -> &str {
-        self.endpoint.url.authority().map_or("", |authority| authority.as_str())
+    /// For `log ship`: a sweep, and another try for all that was set aside. Gives the number of logs.
+    pub(super) async fn ship_everything(&self) -> Result<usize, Undelivered> {
+        let all = [Objection::Request, Objection::Records];
+        *self.unsent.lock() = self.aside.files(&all)?;
+        let logs = self.sweep().await?;
+        if self.aside.files(&all)?.is_empty() {
+            return Ok(logs);
+        }
+        Err(io::Error::other(format!("the records that it refuses are in {}", self.aside.folder().display()))
+            .into())
     }
 
     /// Delivers what earlier runs left behind, unless that was done a moment ago. Gives the number of logs.
@@ -88,13 +79,12 @@ impl Collector {
             return Ok(0);
         }
         *swept = Some(Instant::now());
-        let mut failure = None;
+        let mut failure = self.send_unsent().await.err();
         let mut abandoned = block_in_place(|| self.bookmarks.abandoned());
         while let Some(mut bookmark) = block_in_place(|| abandoned.next()) {
-            match self.catch_up(&mut bookmark).await.and_then(|()| Ok(block_in_place(|| bookmark.remove())?))
-            {
+            match self.catch_up(&mut bookmark).await.and_then(|_| Ok(block_in_place(|| bookmark.remove())?)) {
                 Ok(()) => logs += 1,
-                Err(cause) if self.is_down.load(Relaxed) => return Err(cause),
+                Err(cause) if self.link.is_down() => return Err(cause),
                 // One log that cannot be read does not hold up the others.
                 Err(cause) => failure = Some(cause),
             }
@@ -102,83 +92,137 @@ impl Collector {
         failure.map_or(Ok(logs), Err)
     }
 
-    /// Delivers everything after the bookmark, moving it as each batch is accepted.
-    pub(super) async fn catch_up(&self, bookmark: &mut Bookmark) -> Result<(), Undelivered> {
+    /// Deals with everything after the bookmark. False if the collector refused the last request as such.
+    pub(super) async fn catch_up(&self, bookmark: &mut Bookmark) -> Result<bool, Undelivered> {
+        let mut is_welcome = true;
         loop {
             let _turn = self.in_flight.acquire().await;
-            let Some(batch) = self.next_batch(bookmark).await? else { return Ok(()) };
-            let (first, last) = batch.seqs;
-            let (reply, log) = (self.post(batch.body).await?, bookmark.cursor.log.display());
-            // OTLP forbids sending these again.
-            if let Some(count) = self.endpoint.encoding.rejected_in(&reply) {
-                let name = self.name();
-                tell_owner(format_args!("{name} dropped {count} of records {first} to {last} of {log}"));
-            }
+            let records = read_batch(&bookmark.cursor).await?;
+            let Some(first) = records.first().map(|record| record.seq) else { return Ok(is_welcome) };
             if let Some(seq) = bookmark.cursor.seq.filter(|seq| first > seq + 1) {
                 tell_owner(format_args!(
-                    "records {} to {} of {log} were gone before they could be shipped",
+                    "records {} to {} of {} were gone before they could be shipped",
                     seq + 1,
-                    first - 1
+                    first - 1,
+                    bookmark.cursor.log.display()
                 ));
+                bookmark.cursor.seq = Some(first - 1);
             }
-            (bookmark.cursor.next, bookmark.cursor.seq) = (batch.end, Some(last));
+            is_welcome = self.deliver(&records, bookmark, &mut Vec::new()).await?;
+        }
+    }
+
+    /// Stops at the first that is refused as such, since the others would be too.
+    async fn send_unsent(&self) -> Result<(), Undelivered> {
+        loop {
+            let Some(file) = self.unsent.lock().first().cloned() else { return Ok(()) };
+            let (mut bookmark, mut kept) =
+                (Bookmark::in_memory(Cursor::new(&file, Position::START)), Vec::new());
+            let records = read_batch(&bookmark.cursor).await?;
+            let is_welcome = self.deliver(&records, &mut bookmark, &mut kept).await?;
+            if !records.is_empty() && !kept.contains(&file) {
+                block_in_place(|| crate::files::remove(&file)).map_err(io::Error::other)?;
+            }
+            self.unsent.lock().retain(|other| is_welcome && *other != file);
+        }
+    }
+
+    /// Halves what is refused for its content, until each bad record stands alone. No request is repeated.
+    /// `kept` gains the files of what is set aside.
+    async fn deliver(
+        &self,
+        records: &[OtlpRecord],
+        bookmark: &mut Bookmark,
+        kept: &mut Vec<PathBuf>,
+    ) -> Result<bool, Undelivered> {
+        let (mut pieces, mut is_welcome) = (vec![records], true);
+        while let Some(piece) = pieces.pop() {
+            let (Some(first), Some(last)) = (piece.first(), piece.last()) else { continue };
+            let which = match (first.seq, last.seq, bookmark.cursor.log.display()) {
+                (first, last, log) if first == last => format!("record {first} of {log}"),
+                (first, last, log) => format!("records {first} to {last} of {log}"),
+            };
+            match self.link.post(piece).await? {
+                Verdict::Accepted(remark) => self.note_acceptance(remark, &which),
+                Verdict::Refused(status)
+                    if Objection::of(status) == Objection::Records && piece.len() > 1 =>
+                {
+                    let (earlier, later) = piece.split_at(piece.len() / 2);
+                    pieces.extend([later, earlier]);
+                    continue;
+                }
+                Verdict::Refused(status) => {
+                    is_welcome &= Objection::of(status) == Objection::Records;
+                    kept.extend(self.set_aside(piece, status, &which, bookmark)?);
+                }
+            }
+            (bookmark.cursor.next, bookmark.cursor.seq) = (last.end, Some(last.seq));
             block_in_place(|| bookmark.save())?;
         }
+        Ok(is_welcome)
     }
 
-    async fn next_batch(&self, bookmark: &Bookmark) -> io::Result<Option<OtlpBatch>> {
-        let (log, from) = (bookmark.cursor.log.clone(), bookmark.cursor.next);
-        let (resource, encoding) = (self.endpoint.resource.clone(), self.endpoint.encoding);
-        tokio::task::spawn_blocking(move || {
-            let batch = OtlpBatch::read(&log, from, &resource, encoding);
-            batch.map_err(|cause| io::Error::other(format!("{}: {cause}", log.display())))
-        })
-        .await?
-    }
-
-    /// Tells the owner once for each outage.
-    async fn post(&self, body: Vec<u8>) -> Result<Bytes, Undelivered> {
-        let posted = tokio::time::timeout(self.endpoint.time_limit, self.exchange(body)).await;
-        let posted = posted.unwrap_or_else(|_| Err(io::Error::other("it did not answer in time").into()));
-        let was_down = self.is_down.swap(posted.is_err(), Relaxed);
-        posted.inspect_err(|cause| {
-            if !was_down {
-                tell_owner(format_args!("the collector at {} is not taking records: {cause}", self.name()));
-            }
-        })
-    }
-
-    async fn exchange(&self, body: Vec<u8>) -> Result<Bytes, Undelivered> {
-        let content_type = match self.endpoint.encoding {
-            OtlpEncoding::Protobuf => "application/x-protobuf",
-            OtlpEncoding::Json => "application/json",
-        };
-        let mut request = Request::new(Bytes::from(body));
-        (*request.method_mut(), *request.uri_mut()) = (Method::POST, self.endpoint.url.clone());
-        let headers = request.headers_mut();
-        headers.extend(self.endpoint.headers.clone());
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-
-        let (head, reply) = self.client.send(request).await.map_err(io::Error::other)?.into_parts();
-        let reply = Limited::new(reply, MAX_REPLY).collect().await;
-        if head.status.is_success() {
-            return Ok(reply.map(Collected::to_bytes).unwrap_or_default());
+    /// OTLP forbids sending again what a collector dropped of a request that it accepted.
+    fn note_acceptance(&self, remark: Option<(i64, String)>, which: &str) {
+        let Some((dropped, words)) = remark else { return *self.complaint.lock() = None };
+        let (name, words) = (self.link.name(), words.chars().take(MAX_QUOTED).collect::<String>());
+        let said = if words.is_empty() { words } else { format!(": {}", printable(&words)) };
+        if dropped > 0 {
+            tell_owner(format_args!("{name} dropped {dropped} of {which}{said}"));
+        } else {
+            self.complain(&said, &format!("{name} took {which} with a warning{said}"));
         }
-        let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        Err(Undelivered {
-            cause: format!("it answered {}", head.status),
-            retry_after: seconds.map(Duration::from_secs),
-        })
+    }
+
+    /// `None` if there is no state directory to keep them in.
+    fn set_aside(
+        &self,
+        records: &[OtlpRecord],
+        status: StatusCode,
+        which: &str,
+        bookmark: &Bookmark,
+    ) -> Result<Option<PathBuf>, Undelivered> {
+        let (objection, folder) = (Objection::of(status), self.aside.folder().display());
+        let refused = format!("{} answered {status} to {which}", self.link.name());
+        let advice = match objection {
+            Objection::Records => "`cellgate log ship` tries again",
+            Objection::Request => {
+                "Check the endpoint and OTEL_EXPORTER_OTLP_HEADERS, then run `cellgate log ship`"
+            }
+        };
+        match block_in_place(|| self.aside.keep(records, objection)) {
+            Ok(file) => {
+                let message = format!(
+                    "{refused}. What it refuses is set aside in {folder}, and the rest go on. {advice}"
+                );
+                self.complain(status.as_str(), &message);
+                Ok(Some(file))
+            }
+            Err(_) if !bookmark.is_stored() && !bookmark.cursor.log.starts_with(self.aside.folder()) => {
+                self.complain(status.as_str(), &format!("{refused}. What it refuses stays only in the log"));
+                Ok(None)
+            }
+            Err(cause) => {
+                let cause = format!("{refused}, and nothing can be set aside in {folder}: {cause}");
+                self.complain("full", &format!("{cause}. The records wait in their log"));
+                Err(Undelivered { cause, retry_after: Some(MAX_RETRY_AFTER) })
+            }
+        }
+    }
+
+    fn complain(&self, about: &str, message: &str) {
+        let is_new = self.complaint.lock().replace(about.to_owned()).is_none_or(|last| last != about);
+        if is_new {
+            tell_owner(message);
+        }
     }
 }
 
-fn root_cause(error: &(dyn Error + 'static)) -> Undelivered {
-    let root = std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
-    Undelivered { cause: root.to_string(), retry_after: None }
-}
-
-impl From<io::Error> for Undelivered {
-    fn from(cause: io::Error) -> Self {
-        root_cause(&cause)
-    }
+async fn read_batch(cursor: &Cursor) -> io::Result<Vec<OtlpRecord>> {
+    let (log, from) = (cursor.log.clone(), cursor.next);
+    tokio::task::spawn_blocking(move || {
+        OtlpRecord::read_batch(&log, from)
+            .map_err(|cause| io::Error::other(format!("{}: {cause}", log.display())))
+    })
+    .await?
 }

@@ -21,7 +21,6 @@ use crate::process::tell_owner;
 /// How long a record waits for others to share its request.
 const LINGER: Duration = Duration::from_millis(200);
 const MAX_PAUSE: Duration = Duration::from_secs(10);
-const MAX_RETRY_AFTER: Duration = Duration::from_mins(5);
 /// How long the end of a cell waits for its collector.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -77,7 +76,7 @@ impl Shipper {
         tell_owner(format_args!(
             "{} has not all reached {}. The rest goes with the next cell that ships there, or with `cellgate log ship`",
             log.display(),
-            self.collector.name()
+            self.collector.link.name()
         ));
     }
 }
@@ -128,14 +127,17 @@ impl Follower {
             let is_last = self.closing.is_cancelled();
             // Boxed, so that an idle cell does not hold the state of a request.
             pause = match Box::pin(self.collector.catch_up(&mut bookmark)).await {
-                Ok(()) if is_last => return block_in_place(|| bookmark.remove()).is_ok(),
-                Err(_) if is_last => return false,
-                Ok(()) => {
+                Ok(_) if is_last => return block_in_place(|| bookmark.remove()).is_ok(),
+                Ok(is_welcome) => {
                     self.closing.run_until_cancelled(self.written.notified()).await;
-                    LINGER
+                    if is_welcome { LINGER } else { (pause * 2).min(MAX_PAUSE) }
                 }
                 Err(failure) => {
-                    let asked = failure.retry_after.unwrap_or_default().min(MAX_RETRY_AFTER);
+                    let asked = failure.retry_after.unwrap_or_default();
+                    // The link waits as it was asked to, so a short wait may yet fit in the grace.
+                    if is_last && (asked.is_zero() || asked >= GRACE) {
+                        return false;
+                    }
                     (pause * 2).min(MAX_PAUSE).max(asked)
                 }
             };

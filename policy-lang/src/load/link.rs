@@ -28,8 +28,11 @@ pub(super) fn link(
         report.push(Mistake::new("this rule could not be read", "check each of its keys").error_at(place));
     }
     let rules = RuleSet::new(linked.into_iter().filter_map(|(_, rule)| rule).collect(), linker.unmatched());
-    let proxy_secret =
-        draft.upstream.proxy_secret.as_ref().and_then(|(name, place)| linker.secret(name, place));
+    let proxy_secret = draft.upstream.proxy_secret.as_ref().and_then(|(name, place)| {
+        let secret = linker.secret(name, place)?;
+        secret.check_as_proxy_login().unwrap_or_else(|mistake| report.push(mistake.error_at(place)));
+        Some(secret)
+    });
     linker.check_placeholder_holders();
     check_rival_secrets(&rules, &report);
 

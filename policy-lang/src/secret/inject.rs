@@ -2,12 +2,13 @@
 
 use std::fmt;
 
+use super::literal;
 use crate::diagnostic::Mistake;
 use crate::syntax::document::Value;
 use crate::syntax::words;
 
 const FORMS: &str = concat!(
-    r#"write "bearer", "sigv4", { header = "x-api-key" }, { basic = "USER" }, "#,
+    r#"write "bearer", "basic-user", "sigv4", { header = "x-api-key" }, { basic = "USER" }, "#,
     r#"{ query = "key" } or { path = "/bot{secret}" }"#
 );
 
@@ -41,6 +42,8 @@ pub enum Inject {
         /// The user name.
         user: String,
     },
+    /// HTTP Basic authentication, with the secret as the user name and an empty password.
+    BasicUser,
     /// A parameter of the query string.
     Query {
         /// The parameter's name.
@@ -59,7 +62,7 @@ impl Inject {
     /// The header that it fills, if it fills one, in lower case.
     pub fn header(&self) -> Option<&str> {
         match self {
-            Self::Bearer | Self::Basic { .. } | Self::SigV4 => Some("authorization"),
+            Self::Bearer | Self::Basic { .. } | Self::BasicUser | Self::SigV4 => Some("authorization"),
             Self::Header { name, .. } => Some(name),
             Self::Query { .. } | Self::Path { .. } => None,
         }
@@ -85,6 +88,7 @@ impl fmt::Display for Inject {
                 write!(formatter, "{{ header = {name:?}, prefix = {prefix:?} }}")
             }
             Self::Basic { user } => write!(formatter, "{{ basic = {user:?} }}"),
+            Self::BasicUser => formatter.write_str("basic-user"),
             Self::Query { name } => write!(formatter, "{{ query = {name:?} }}"),
             Self::Path { prefix } => write!(formatter, r#"{{ path = "{prefix}{{secret}}" }}"#),
             Self::SigV4 => formatter.write_str("sigv4"),
@@ -96,6 +100,7 @@ pub(crate) fn read(value: Value<'_>) -> Option<Inject> {
     if !value.is_table() {
         return match value.text()? {
             kind if kind.eq_ignore_ascii_case("bearer") => Some(Inject::Bearer),
+            kind if kind.eq_ignore_ascii_case("basic-user") => Some(Inject::BasicUser),
             kind if kind.eq_ignore_ascii_case("sigv4") => Some(Inject::SigV4),
             kind => value.reject(Mistake::new(format!("`{kind}` is not a way to inject"), FORMS)),
         };
@@ -141,10 +146,17 @@ fn header_prefix(text: &str) -> Result<String, Mistake> {
     if !text.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
         return Err(Mistake::new("this prefix cannot stand in a header", "use printable ASCII only"));
     }
+    literal::check(text, r#"write only what comes before the secret, as in prefix = "Token ""#)?;
+    if ["bearer", "token", "basic"].iter().any(|scheme| text.eq_ignore_ascii_case(scheme)) {
+        let cause = format!("the secret would be joined to `{text}` with no space");
+        return Err(Mistake::new(cause, format!(r#"write prefix = "{text} ""#)));
+    }
     Ok(text.to_owned())
 }
 
 fn basic_user(text: &str) -> Result<String, Mistake> {
+    let fix = r#"write inject = "basic-user" to send the secret as the user name, or spell the name out"#;
+    literal::check(text, fix)?;
     if text.contains(|character: char| character == ':' || character.is_control()) {
         let fix = "give only the user name: the secret is the password";
         return Err(Mistake::new("a Basic user name cannot hold a colon or a control character", fix));

@@ -2,6 +2,7 @@
 
 mod inject;
 mod kind;
+mod literal;
 mod placeholder;
 pub(crate) mod read;
 mod source;
@@ -119,6 +120,20 @@ impl Secret {
         self.file.as_ref()
     }
 
+    /// The parent proxy always gets its secret as Basic's `USER:PASSWORD`.
+    pub(crate) fn check_as_proxy_login(&self) -> Result<(), Mistake> {
+        let key = match (&self.kind, &self.inject, self.foreign) {
+            (SecretKind::Token, None, Foreign::Deny) => return Ok(()),
+            (SecretKind::Token, None, _) => "`foreign`",
+            (SecretKind::Token, Some(_), _) => "`inject`",
+            _ => "signing or minting",
+        };
+        Err(Mistake::new(
+            format!("the parent proxy gets secret `{}` as USER:PASSWORD, so {key} has no effect", self.name),
+            format!("remove it from [secret.{}]", self.name),
+        ))
+    }
+
     /// Each key that has a value, with that value as a person would read it.
     pub fn settings(&self) -> Vec<(&'static str, String)> {
         let common = [
@@ -147,6 +162,17 @@ impl Grant {
             )
         })?;
         secret.kind.admits(&inject)?;
+        let separator = match inject {
+            Inject::Path { .. } => Some('/'),
+            Inject::BasicUser => Some(':'),
+            _ => None,
+        };
+        if let Some(separator) = separator.filter(|&separator| secret.placeholder.contains(separator)) {
+            return Err(Mistake::new(
+                format!("the placeholder of secret `{name}` has a `{separator}`, which ends its place here"),
+                "choose a `placeholder` without one",
+            ));
+        }
         Ok(Self { secret: secret.clone(), inject: Arc::new(inject) })
     }
 

@@ -86,6 +86,12 @@ pub(super) fn read_file(value: Value<'_>, placeholder: &str) -> Option<Placehold
     table.finish();
     let path = path.and_then(|path| path.parse(path_in_home));
     let contents = template?.parse(|text| {
+        if text.contains("{secret}") {
+            return Err(Mistake::new(
+                "the secret is never written into the cell",
+                "write {placeholder} there",
+            ));
+        }
         if !text.contains(MARK) {
             return Err(Mistake::new("this template has no {placeholder}", "write that where the key goes"));
         }

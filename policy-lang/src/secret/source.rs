@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::literal;
 use crate::diagnostic::Mistake;
 use crate::syntax::document::Value;
 use crate::syntax::{paths, words};
@@ -109,6 +110,16 @@ fn command(line: &str, directory: &Path) -> Result<SecretSource, Mistake> {
     {
         let fix = "put the steps in a script, and name that";
         return Err(Mistake::new(format!("no shell runs this command, so `{operator}` means nothing"), fix));
+    }
+    let is_unexpanded = |word: &&String| {
+        word.split(['=', '/']).any(literal::is_variable)
+            && !word.contains(' ')
+            && !line.contains(&format!("'{word}'"))
+    };
+    if let Some(word) = arguments.iter().find(is_unexpanded) {
+        let fix =
+            r#"spell the value out, use from = "env:NAME", or put it in single quotes if it is meant so"#;
+        return Err(Mistake::new(format!("no shell runs this command, so `{word}` is not expanded"), fix));
     }
     let program = if program.contains('/') { paths::absolute(&program, directory)? } else { program.into() };
     Ok(SecretSource::Command { program, arguments })

@@ -47,6 +47,8 @@ fn a_source_that_cannot_work_is_refused() {
         ("command:", "empty or has an open quote"),
         ("command:pass show 'api", "empty or has an open quote"),
         ("command:pass show api | head -1", "no shell runs this command"),
+        ("command:echo $API_KEY", "`$API_KEY` is not expanded"),
+        ("command:cat ${HOME}/key", "is not expanded"),
         ("vault:secret/api", "a mount, a path and a field"),
         ("vault:secret/../sys#key", "a mount, a path and a field"),
         ("aws:#key", "names no secret"),
@@ -67,6 +69,25 @@ fn keys_that_cannot_work_are_refused() {
         ("ttl = '99999999999999999d'", "not a time"),
         ("inject = { path = '/*/{secret}' }", "not a place in a path"),
         ("inject = { path = '/bot' }", "not a place in a path"),
+        ("inject = { basic = '{secret}' }", r#"inject = "basic-user""#),
+        ("inject = { basic = '{secret}:' }", r#"inject = "basic-user""#),
+        ("inject = { basic = '$USER' }", "would be sent as it is"),
+        ("inject = { header = 'a', prefix = 'Token {secret}' }", "only what comes before"),
+        ("inject = { header = 'a', prefix = 'key=${{ secrets.KEY }}' }", "only what comes before"),
+        ("inject = { header = 'authorization', prefix = 'Bearer' }", r#"prefix = "Bearer ""#),
+        (&format!("{rule}\ninject = {{ basic = '{{placeholder}}' }}"), "would be sent as it is"),
+        (
+            &format!("placeholder = 'aaaa/bbbb'\n{rule}\ninject = {{ path = '/{{secret}}' }}"),
+            "ends its place",
+        ),
+        (&format!("placeholder = 'aaaa:bbbb'\ninject = 'basic-user'\n{rule}"), "ends its place"),
+        ("file = { path = 'a', template = '{placeholder} {secret}' }", "never written into the cell"),
+        ("github_app = { app_id = 1, installation_id = 2, repositories = ['a/b'] }", r#"write "b""#),
+        (&oauth2.replace("'a'", "'env:CLIENT_ID'"), "spell the value out"),
+        (&oauth2.replace("login.test", "login.test/{tenant}/token"), "spell the whole URL out"),
+        (&format!("{oauth2}\nparameters = {{ assertion = '{{secret}}' }}"), "would be sent as it is"),
+        (&format!("{oauth2}\ngrant = 'refresh_token'\nclient_auth = 'basic'"), "add `client_secret`"),
+        ("inject = 'bearer'\n[upstream]\nproxy = 'http://p.test:1'\nproxy_secret = 'api'", "has no effect"),
         ("placeholder = 'x'", "too short"),
         ("placeholder = 'with a space'", "cannot be made of"),
         ("placeholder = { prefix = 'ghp_', length = 6 }", "give 12 to"),
@@ -88,6 +109,19 @@ fn keys_that_cannot_work_are_refused() {
         let error = parse(&format!("from = 'env:A'\n{keys}")).unwrap_err().to_string();
 
         assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn text_that_only_looks_like_a_template_is_kept() {
+    for user in ["$oauthtoken", "$token", "robot$ci+agent", "{0b8e-41}", ""] {
+        let written = format!("{{ basic = {user:?} }}");
+
+        assert_eq!(setting(&format!("from = 'env:A'\ninject = {written}"), "inject"), written);
+    }
+    assert_eq!(setting("from = 'env:A'\ninject = 'basic-user'", "inject"), "basic-user");
+    for command in ["sh -c 'echo $KEY'", "jq -n '$ENV'"] {
+        assert!(parse(&format!("from = \"command:{command}\"")).is_ok(), "{command}");
     }
 }
 

@@ -247,7 +247,7 @@ impl Checkpoint {
         self.tasks.cancel().await;
         self.approvals.forget_all();
         self.ledger.settle().await;
-        self.snapshot().vault.settle().await;
+        self.snapshot().vault.close().await;
         self.journal.settle().await
     }
 }

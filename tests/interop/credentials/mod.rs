@@ -1,13 +1,14 @@
 //! Real secret stores, issuers and signature checkers.
 
 mod aws;
+mod forge;
 mod oidc;
 mod vault;
 
 use cellgate_lab::{Cell, Origin, Test, allow};
 
 pub(crate) fn tests() -> Vec<Test> {
-    [aws::tests(), oidc::tests(), vault::tests()].into_iter().flatten().collect()
+    [aws::tests(), forge::tests(), oidc::tests(), vault::tests()].into_iter().flatten().collect()
 }
 
 /// A path among the programs that `install/credentials.sh` puts in place.

@@ -9,7 +9,7 @@ PLACE = {"endpoint_url": "http://aws.test:5000", "region_name": "eu-west-1"}
 
 if sys.argv[1] == "make-user":
     iam = boto3.client("iam", aws_access_key_id="none", aws_secret_access_key="none", **PLACE)
-    statement = {"Effect": "Allow", "Action": "secretsmanager:*", "Resource": "*"}
+    statement = {"Effect": "Allow", "Action": ["secretsmanager:*", "iam:*", "sts:*"], "Resource": "*"}
     document = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
     iam.create_user(UserName="owner")
     iam.put_user_policy(UserName="owner", PolicyName="secrets", PolicyDocument=document)

@@ -24,6 +24,8 @@ class Collector(BaseHTTPRequestHandler):
                 print(json.dumps(json_format.MessageToDict(record) | fields), file=collected)
         response = ExportLogsServiceResponse()
         response.partial_success.rejected_log_records = int(b"port_not_allowed" in body)
+        if response.partial_success.rejected_log_records:
+            response.partial_success.error_message = "no \x1b[31mdenials"
         reply = json_format.MessageToJson(response).encode() if is_json else response.SerializeToString()
         self.send_response_only(200)
         self.send_header("content-length", str(len(reply)))

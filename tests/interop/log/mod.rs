@@ -75,7 +75,8 @@ async fn a_collector_reads_both_encodings_and_its_copy_verifies(lab: Lab) {
         let cell = Cell::start(run);
         cell.fetch("GET https://api.test:8443/").await;
         let run = cell.finish();
-        assert_eq!(run.stderr.matches("127.0.0.1:4318 dropped 1 of records").count(), 1, "{run:?}");
+        assert_eq!(run.stderr.matches("127.0.0.1:4318 dropped 1 of record").count(), 1, "{run:?}");
+        assert!(run.stderr.contains(r": no \u{1b}[31mdenials"), "{run:?}");
     }
 
     let collected = fs::read_to_string(lab.path("work/collected.jsonl")).unwrap();
@@ -119,7 +120,30 @@ async fn the_log_reaches_the_disk_while_the_cell_runs_and_when_it_ends(mut lab: 
     }
 }
 
+/// Both requests have arrived and have no answer. Then the packets of one are dropped, in the lab's own network.
+async fn a_dead_connection_to_a_collector_is_replaced_and_a_quiet_one_is_not(lab: Lab) {
+    let listener = lab.listen(4318).await;
+    lab.policy("[log]\notlp = 'http://127.0.0.1:4318'");
+    let mut held = Vec::new();
+    for name in ["quiet", "dead"] {
+        let mut run = lab.cellgate(&["run", "--policy", "policy.toml", "--name", name, "--"]);
+        run.env("OTEL_EXPORTER_OTLP_TIMEOUT", "600000");
+        let (cell, (connection, from)) = (Cell::start(run), listener.accept().await.unwrap());
+        connection.readable().await.unwrap();
+        held.push((cell, connection, from.port().to_string()));
+    }
+    let drop_packets = ["-A", "INPUT", "-p", "tcp", "--sport", &held[1].2, "-j", "DROP"];
+    Finished::of(std::process::Command::new("/usr/sbin/iptables").args(drop_packets)).ok();
+
+    let _replacement = listener.accept().await.unwrap();
+
+    let told: Vec<_> =
+        held.drain(..).map(|(cell, _open, _)| cell.kill().stderr.contains("not taking records")).collect();
+    assert_eq!(told, [false, true]);
+}
+
 cellgate_lab::tests![
+    a_dead_connection_to_a_collector_is_replaced_and_a_quiet_one_is_not,
     the_log_reaches_the_disk_while_the_cell_runs_and_when_it_ends,
     the_report_works_in_a_browser,
     ocsf_events_are_valid,

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Minted, jwt};
-use crate::client::{self, Client};
+use crate::client::{self, Client, RETRIES, Reply};
 use crate::error::Problem;
 use crate::slot::header;
 
@@ -30,7 +30,7 @@ pub(crate) async fn mint(client: &Client, app: &GitHubApp, key: &SecretString) -
     request.headers_mut().insert(AUTHORIZATION, header::prefixed("Bearer ", &proof)?);
     request.headers_mut().insert(ACCEPT, HeaderValue::from_static("application/vnd.github+json"));
 
-    let reply = client.send(request).await?;
+    let reply = client.send_again_while(Reply::is_passing, RETRIES, request).await?;
     if !reply.status.is_success() {
         return Err(reply.refusal(match reply.status {
             StatusCode::NOT_FOUND => "check `installation_id` and `api_url`",

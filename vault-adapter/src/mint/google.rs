@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Minted, jwt, oauth2};
-use crate::client::Client;
+use crate::client::{Client, RETRIES};
 use crate::error::Problem;
 
 #[derive(Deserialize)]
@@ -39,5 +39,5 @@ pub(crate) async fn mint(
     }
     let assertion = jwt::sign(&key.private_key, key.private_key_id.as_deref(), &claims)?;
     let form = [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer"), ("assertion", &assertion)];
-    oauth2::redeem(client, oauth2::form_post(&key.token_uri, &form)?).await?.minted()
+    oauth2::redeem(client, oauth2::form_post(&key.token_uri, &form)?, RETRIES).await?.minted()
 }

@@ -25,6 +25,11 @@ pub(super) fn sign(pem: &SecretString, key_id: Option<&str>, claims: &Value) -> 
     Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature)))
 }
 
+/// `None` if `token` is not a JWT.
+pub(super) fn unverified_claims(token: &SecretString) -> Option<Value> {
+    serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token.expose_secret().split('.').nth(1)?).ok()?).ok()
+}
+
 /// GitHub issues PKCS#1, and Google PKCS#8.
 fn rsa_key(pem: &SecretString) -> Option<RsaKeyPair> {
     match &*Zeroizing::new(PrivateKeyDer::from_pem_slice(pem.expose_secret().as_bytes()).ok()?) {

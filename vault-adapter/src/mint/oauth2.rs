@@ -10,10 +10,14 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Minted;
-use crate::client::{self, Client};
+use super::{Minted, jwt};
+use crate::client::{self, Client, RETRIES, Reply};
 use crate::error::Problem;
 use crate::slot::header;
+
+/// The types whose tokens need a proof with each request, or are not for access at all. Any other word, such
+/// as Slack's `bot` or Apigee's `BearerToken`, is an issuer's own name for a bearer token.
+const NOT_BEARER: [&str; 4] = ["DPoP", "mac", "PoP", "N_A"];
 
 /// Every field is lenient, so that an oddity in one cannot lose a rotated refresh token.
 #[derive(Default, Deserialize)]
@@ -21,7 +25,10 @@ use crate::slot::header;
 pub(crate) struct Answer {
     access_token: Option<SecretString>,
     pub(super) refresh_token: Option<SecretString>,
+    token_type: Value,
     expires_in: Value,
+    expires_at: Value,
+    expires_on: Value,
     error: Value,
 }
 
@@ -52,7 +59,8 @@ pub(crate) async fn exchange(
             form_post(&settings.token_url, &form)?
         }
     };
-    redeem(client, request).await
+    // A refresh token may have been spent by a request that seemed to fail.
+    redeem(client, request, if refresh_token.is_some() { 0 } else { RETRIES }).await
 }
 
 pub(super) fn form_post(url: &str, form: &[(&str, &str)]) -> Result<Request<Bytes>, Problem> {
@@ -60,8 +68,12 @@ pub(super) fn form_post(url: &str, form: &[(&str, &str)]) -> Result<Request<Byte
     client::post(url, "application/x-www-form-urlencoded", body)
 }
 
-pub(super) async fn redeem(client: &Client, request: Request<Bytes>) -> Result<Answer, Problem> {
-    let reply = client.send(request).await?;
+pub(super) async fn redeem(
+    client: &Client,
+    request: Request<Bytes>,
+    retries: u32,
+) -> Result<Answer, Problem> {
+    let reply = client.send_again_while(Reply::is_passing, retries, request).await?;
     let answer: Answer =
         if reply.status.is_success() { reply.json()? } else { reply.json().unwrap_or_default() };
     // GitHub reports errors with status 200.
@@ -81,9 +93,29 @@ pub(super) async fn redeem(client: &Client, request: Request<Bytes>) -> Result<A
 
 impl Answer {
     pub(crate) fn minted(self) -> Result<Minted, Problem> {
-        // Some providers send the number as a string.
-        let seconds = self.expires_in.as_u64().or_else(|| self.expires_in.as_str()?.parse().ok());
+        let kind = self.token_type.as_str().unwrap_or_default();
+        if let Some(kind) = NOT_BEARER.iter().find(|known| known.eq_ignore_ascii_case(kind)) {
+            return Err(Problem::NotBearer(kind));
+        }
         let token = self.access_token.ok_or(Problem::NoAccessToken)?;
-        Ok(Minted { token, valid_for: seconds.map(Duration::from_secs) })
+        let until = |time: &Value| match seconds(time) {
+            Some(time) => Some(span(time - jiff::Timestamp::now().as_duration().as_secs_f64())),
+            None => super::time_until(time.as_str()?),
+        };
+        let valid_for = seconds(&self.expires_in)
+            .map(span)
+            .or_else(|| [&self.expires_at, &self.expires_on].into_iter().find_map(until))
+            .or_else(|| until(jwt::unverified_claims(&token)?.get("exp")?));
+        Ok(Minted { token, valid_for })
     }
+}
+
+/// Issuers send whole numbers, fractions and strings. Zero is how some say that a token does not expire.
+fn seconds(value: &Value) -> Option<f64> {
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+    number.filter(|number| number.is_normal())
+}
+
+fn span(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
 }

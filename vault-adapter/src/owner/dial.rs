@@ -1,15 +1,17 @@
 //! The owner's dialler, with the one rule for parent proxies.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use cellgate_policy_lang::{Host, ParentProxy};
 use http::{HeaderValue, Uri};
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpStream, lookup_host};
+use tokio::task::JoinSet;
 use tower_service::Service;
 
 use crate::{BoxError, BoxFuture};
@@ -22,6 +24,8 @@ const METADATA: [IpAddr; 5] = [
     IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x23)),
     IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)),
 ];
+
+const HEAD_START: Duration = Duration::from_millis(250);
 
 /// Gives the parent proxy's `Proxy-Authorization`, which may have to be fetched.
 pub(crate) type Login = Arc<dyn Fn() -> BoxFuture<'static, Result<HeaderValue, BoxError>> + Send + Sync>;
@@ -126,11 +130,30 @@ impl Service<Uri> for Direct {
                 .iter()
                 .filter(|_| refuses_metadata)
                 .try_for_each(|address| refuse_metadata(address.ip()))?;
-            #[expect(clippy::disallowed_methods, reason = "this is the owner's dialler")]
-            let stream = TcpStream::connect(addresses.as_slice()).await?;
+            let stream = first_to_answer(addresses).await?;
             stream.set_nodelay(true)?;
             Ok(TokioIo::new(stream))
         })
+    }
+}
+
+/// An address that is silent, as IPv6 is on some networks, does not keep the next from being tried.
+async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let (mut untried, mut attempts) = (addresses.into_iter(), JoinSet::new());
+    let mut failure = io::Error::other("the name has no address");
+    loop {
+        if let Some(address) = untried.next() {
+            #[expect(clippy::disallowed_methods, reason = "this is the owner's dialler")]
+            attempts.spawn(TcpStream::connect(address));
+        }
+        tokio::select! {
+            ended = attempts.join_next() => match ended.transpose()? {
+                Some(Ok(stream)) => return Ok(stream),
+                Some(Err(cause)) => failure = cause,
+                None => return Err(failure),
+            },
+            () = tokio::time::sleep(HEAD_START), if untried.len() > 0 => {}
+        }
     }
 }
 

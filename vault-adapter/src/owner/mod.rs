@@ -4,15 +4,19 @@ mod dial;
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::USER_AGENT;
-use http::{HeaderValue, Request, Response, Uri};
+use http::header::{RETRY_AFTER, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Request, Response, Uri};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, MaybeHttpsStream};
 use hyper_util::client::legacy;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
+use rustix::net::sockopt;
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tower_service::Service;
@@ -20,6 +24,14 @@ use tower_service::Service;
 pub(crate) use self::dial::Login;
 pub use self::dial::OwnerDialler;
 use crate::{BoxError, BoxFuture};
+
+/// A peer that acknowledges nothing for this long is gone. One that is only quiet still answers probes.
+const SILENCE_MILLISECONDS: u32 = 12_000;
+const PROBE_INTERVAL: Duration = Duration::from_secs(4);
+/// Shorter than it takes to find one connection dead, so its idle neighbours are not tried next.
+const MAX_IDLE: Duration = Duration::from_secs(4);
+/// For the name, the connection, a parent's tunnel and the handshake.
+const CONNECT_TIME: Duration = Duration::from_secs(15);
 
 /// Verifies servers. It is called only when one is contacted over TLS, since parsing the system's roots is slow.
 pub type Tls = Arc<dyn Fn() -> Arc<ClientConfig> + Send + Sync>;
@@ -38,7 +50,8 @@ struct Tcp(OwnerDialler);
 impl OwnerClient {
     /// One that keeps its connections for the next request.
     pub fn new(dialler: OwnerDialler, tls: Tls) -> Self {
-        Self(legacy::Builder::new(TokioExecutor::new()).build(Connector(dialler, tls)))
+        let mut builder = legacy::Builder::new(TokioExecutor::new());
+        Self(builder.pool_timer(TokioTimer::new()).pool_idle_timeout(MAX_IDLE).build(Connector(dialler, tls)))
     }
 
     /// One that makes a connection for each request, and none to a cloud's metadata service.
@@ -72,11 +85,15 @@ impl Service<Uri> for Connector {
 
     fn call(&mut self, url: Uri) -> Self::Future {
         let (mut tcp, tls) = (Tcp(self.0.clone()), Arc::clone(&self.1));
-        Box::pin(async move {
+        let connecting = async move {
             if url.scheme_str() == Some("http") {
                 return tcp.call(url).await.map(MaybeHttpsStream::Http);
             }
             HttpsConnector::from((tcp, tokio::task::spawn_blocking(move || tls()).await?)).call(url).await
+        };
+        Box::pin(async {
+            let connected = tokio::time::timeout(CONNECT_TIME, connecting).await;
+            connected.unwrap_or_else(|_| Err("no connection within 15 seconds".into()))
         })
     }
 }
@@ -92,8 +109,24 @@ impl Service<Uri> for Tcp {
 
     fn call(&mut self, url: Uri) -> Self::Future {
         let dialler = self.0.clone();
-        Box::pin(async move { dialler.dial(&url).await.map(TokioIo::new) })
+        Box::pin(async move {
+            let stream = dialler.dial(&url).await?;
+            sockopt::set_tcp_keepidle(&stream, PROBE_INTERVAL)?;
+            sockopt::set_tcp_keepintvl(&stream, PROBE_INTERVAL)?;
+            sockopt::set_socket_keepalive(&stream, true)?;
+            sockopt::set_tcp_user_timeout(&stream, SILENCE_MILLISECONDS)?;
+            Ok(TokioIo::new(stream))
+        })
     }
+}
+
+/// How long a response's `Retry-After` asks to be left alone, whether it gives seconds or a date.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    text.parse().map(Duration::from_secs).ok().or_else(|| {
+        let left = DateTimeParser::new().parse_timestamp(text).ok()?.duration_since(Timestamp::now());
+        Some(left.try_into().unwrap_or_default())
+    })
 }
 
 pub(crate) fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {

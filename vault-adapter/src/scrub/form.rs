@@ -28,6 +28,20 @@ pub(super) struct Form {
     base64_phase: Option<usize>,
 }
 
+/// Whether `text` is what a secret is overwritten with. This goes by looks alone, so it tells nothing of one.
+pub(crate) fn is_mask(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte == b'*')
+}
+
+/// Whether base64 has a mask in it. It may not decode, since the characters at a mask's ends are left over.
+pub(crate) fn has_base64_mask(encoded: &str) -> bool {
+    let stretch = BASE64_MASK.repeat(3);
+    encoded
+        .as_bytes()
+        .windows(2 * BASE64_MASK.len())
+        .any(|run| stretch.windows(run.len()).any(|it| it == run))
+}
+
 /// How a form compares with the start of some text. Both fields can be set at once.
 #[derive(Default)]
 pub(super) struct Comparison {

@@ -83,13 +83,22 @@ impl KnownValues {
 
     /// Must be called before `value` is first sent anywhere.
     pub(crate) fn remember(&self, secret: &Secret, value: &SecretString) {
+        self.remember_as(secret.name(), secret, value);
+    }
+
+    /// The same for the token of an AWS session. A cell can start any number, so they are counted apart.
+    pub(crate) fn remember_session(&self, secret: &Secret, token: &SecretString) {
+        self.remember_as(&format!("{}\nsessions", secret.name()), secret, token);
+    }
+
+    fn remember_as(&self, name: &str, secret: &Secret, value: &SecretString) {
         let parent = self.policy.upstream().proxy().and_then(|proxy| proxy.secret());
         let value = Value {
             text: value.clone(),
             sent_to: self.policy.binding_of(secret),
             is_parent_login: parent.is_some_and(|parent| parent.name() == secret.name()),
         };
-        self.book.read().write().enter(secret.name(), value);
+        self.book.read().write().enter(name, value);
     }
 
     /// Moves into the book of the cell's earlier policy. What either fetches is then masked under both.

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 
 use self::form::{Escape, Form, MAX_SPELLING};
+pub(crate) use self::form::{has_base64_mask, is_mask};
 use self::ledger::Edition;
 pub(crate) use self::ledger::{KnownValues, Speaker};
 pub use self::stream::ScrubStream;

@@ -3,9 +3,12 @@
 mod canonical;
 mod chunks;
 mod outgoing;
+mod presented;
 mod resign;
+mod sessions;
 #[cfg(test)]
 mod tests;
+mod version2;
 
 use aws_lc_rs::{digest, hmac};
 use http::header::AUTHORIZATION;
@@ -17,13 +20,36 @@ use secrecy::{ExposeSecret, SecretString};
 use self::chunks::ChunkSigner;
 pub use self::outgoing::Outgoing;
 pub(crate) use self::resign::Resigning;
+pub use self::sessions::KeyIssue;
+pub(crate) use self::sessions::Sessions;
 use crate::error::Problem;
 use crate::slot::header::{self, AWS_ALGORITHM as ALGORITHM};
 
 pub(crate) struct AwsKeys {
     pub(crate) access_key_id: SecretString,
     pub(crate) secret_access_key: SecretString,
-    pub(crate) session_token: Option<SecretString>,
+    pub(crate) session_token: Option<(TokenHeader, SecretString)>,
+}
+
+/// Where the token of temporary keys goes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum TokenHeader {
+    Security,
+    /// For a session with a directory bucket.
+    S3Session,
+}
+
+impl AwsKeys {
+    #[expect(clippy::disallowed_methods, reason = "the token is sent with each request")]
+    fn add_token(&self, head: &mut Parts) -> Result<(), Problem> {
+        let Some((place, token)) = &self.session_token else { return Ok(()) };
+        let name = match place {
+            TokenHeader::Security => "x-amz-security-token",
+            TokenHeader::S3Session => "x-amz-s3session-token",
+        };
+        head.headers.insert(name, header::prefixed("", token.expose_secret())?);
+        Ok(())
+    }
 }
 
 /// What a signature is good for.
@@ -62,9 +88,7 @@ pub(crate) fn sign(
 ) -> Result<Signer, Problem> {
     let mut signer = Signer::new(keys.secret_access_key.expose_secret(), scope, now);
     head.headers.insert("x-amz-date", header::prefixed("", &signer.time)?);
-    if let Some(token) = &keys.session_token {
-        head.headers.insert("x-amz-security-token", header::prefixed("", token.expose_secret())?);
-    }
+    keys.add_token(head)?;
 
     let signed_headers = canonical::signed_headers(&head.headers, also_signed);
     let request = canonical::request(head, scope, &signed_headers, payload_hash);

@@ -1,18 +1,17 @@
 //! Signs a client's request again, with the real keys in place of the placeholder.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 use cellgate_policy_lang::AwsSigning;
 use http::HeaderValue;
-use http::header::AUTHORIZATION;
 use http::request::Parts;
 use http_body::Body;
 use http_body_util::{BodyExt, Limited};
 use jiff::Timestamp;
 
 use super::chunks::MAX_CHUNK;
-use super::{ALGORITHM, AwsKeys, ChunkSigner, Scope, sha256_hex, sign};
+use super::presented::Presented;
+use super::version2::{self, Endpoint};
+use super::{AwsKeys, ChunkSigner, Scope, TokenHeader, sha256_hex, sign};
 use crate::error::Problem;
 use crate::slot::query;
 use crate::{BoxError, Outgoing};
@@ -22,39 +21,60 @@ const PAYLOAD_HASH: &str = "x-amz-content-sha256";
 /// Outside S3 the signature covers the body and is sent before it, so the body is held in memory.
 const MAX_HELD_BODY: usize = 32 << 20;
 
-/// What a presigned URL has in place of the `Authorization` and date headers.
-const PRESIGNING: [&str; 6] = [
-    "x-amz-algorithm",
-    "x-amz-credential",
-    "x-amz-date",
-    "x-amz-expires",
-    "x-amz-signature",
-    "x-amz-signedheaders",
-];
+/// Where S3 Access Grants gives out keys.
+const DATA_ACCESS: &str = "/accessgrantsinstance/dataaccess";
 
 /// What is kept of the client's own signature.
 pub(crate) struct Resigning {
-    scope: Scope,
-    signed_headers: Vec<String>,
+    pub(crate) key_id: String,
+    manner: Manner,
+}
+
+enum Manner {
+    Version4 { scope: Scope, signed_headers: Vec<String> },
+    Version2 { bucket: Option<String> },
 }
 
 impl Resigning {
     /// Reads the client's signature, and removes it if it is in the URL. The policy's scope wins over the client's.
-    pub(crate) fn begin(head: &mut Parts, settings: &AwsSigning) -> Result<Self, Problem> {
-        let mut fields = header_fields(head);
-        if fields.is_empty() {
-            fields = take_query_fields(head)?;
+    /// `None` for a presigned URL that has expired, which is left for the service to refuse.
+    pub(crate) fn begin(
+        head: &mut Parts,
+        settings: &AwsSigning,
+        now: Timestamp,
+    ) -> Result<Option<Self>, Problem> {
+        let Some(presented) = Presented::take(head, now)? else { return Ok(None) };
+        let Presented { key_id, region, service, signed_headers, is_version_2 } = presented;
+        let service = settings.service.clone().or(service).ok_or(Problem::NoScope)?;
+        let region = match settings.region.clone().or(region) {
+            Some(region) => region,
+            None if !is_version_2 => return Err(Problem::NoScope),
+            None => match Endpoint::of(head) {
+                Endpoint::Regional(region) => region,
+                Endpoint::Global(bucket) if service == "s3" => {
+                    return Ok(Some(Self { key_id, manner: Manner::Version2 { bucket } }));
+                }
+                Endpoint::Global(_) => return Err(Problem::NoScope),
+            },
+        };
+        Ok(Some(Self {
+            key_id,
+            manner: Manner::Version4 { scope: Scope { region, service }, signed_headers },
+        }))
+    }
+
+    /// If the answer may hold new keys, where their token will go. A service accepts only a signature for itself.
+    pub(crate) fn asks_for_keys(&self, head: &Parts) -> Option<TokenHeader> {
+        let Manner::Version4 { scope, .. } = &self.manner else { return None };
+        let is_session = |(name, value): (_, String)| {
+            name == "session" && (value.is_empty() || scope.service == "s3express")
+        };
+        if scope.is_s3() && query::decoded_parameters(&head.uri).any(is_session) {
+            return Some(TokenHeader::S3Session);
         }
-        let field = |name| fields.get(name).map_or("", String::as_str);
-        // KEY/DATE/REGION/SERVICE/aws4_request
-        let from_end = |index| field("credential").rsplit('/').nth(index).filter(|part| is_label(part));
-        let region = settings.region.as_deref().or(from_end(2));
-        let service = settings.service.as_deref().or(from_end(1));
-        let (region, service) = region.zip(service).ok_or(Problem::NoScope)?;
-        Ok(Self {
-            scope: Scope { region: region.into(), service: service.into() },
-            signed_headers: field("signedheaders").split(';').map(str::to_owned).collect(),
-        })
+        let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy();
+        (scope.service == "sts" || (scope.is_s3() && path.contains(DATA_ACCESS)))
+            .then_some(TokenHeader::Security)
     }
 
     /// `reserve` is asked for the memory that signing the body takes.
@@ -70,10 +90,17 @@ impl Resigning {
         B: Body<Data = Bytes> + Unpin,
         B::Error: Into<BoxError>,
     {
+        let (scope, signed_headers) = match self.manner {
+            Manner::Version4 { scope, signed_headers } => (scope, signed_headers),
+            Manner::Version2 { bucket } => {
+                return version2::sign(head, keys, bucket.as_deref(), now())
+                    .map(|()| Outgoing::unchanged(body));
+            }
+        };
         let length = body.size_hint().upper().and_then(|length| usize::try_from(length).ok());
         let at_most = |most: usize| length.map_or(most, |length| length.min(most));
         let no_memory = || Problem::UnsignableBody("the cell's memory for buffers is all in use".into());
-        if self.scope.is_s3() {
+        if scope.is_s3() {
             head.headers.entry(PAYLOAD_HASH).or_insert(HeaderValue::from_static("UNSIGNED-PAYLOAD"));
         }
         let Some(declared) = head.headers.get(PAYLOAD_HASH).cloned() else {
@@ -85,12 +112,12 @@ impl Resigning {
                     held.extend_from_slice(data);
                 }
             }
-            sign(head, keys, &self.scope, &sha256_hex(&held), &self.signed_headers, now())?;
+            sign(head, keys, &scope, &sha256_hex(&held), &signed_headers, now())?;
             return Ok(Outgoing::held(held, reserved));
         };
 
         let declared = declared.to_str().map_err(|_| Problem::UnknownPayload)?;
-        let signer = sign(head, keys, &self.scope, declared, &self.signed_headers, now())?;
+        let signer = sign(head, keys, &scope, declared, &signed_headers, now())?;
         match declared {
             "STREAMING-AWS4-HMAC-SHA256-PAYLOAD" | "STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER" => {
                 let reserved = reserve(at_most(MAX_CHUNK)).await.ok_or_else(no_memory)?;
@@ -102,31 +129,4 @@ impl Resigning {
             _ => Err(Problem::UnknownPayload),
         }
     }
-}
-
-/// By lowercase name.
-fn header_fields(head: &Parts) -> BTreeMap<String, String> {
-    let header =
-        head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix(ALGORITHM));
-    let fields =
-        header.into_iter().flat_map(|fields| fields.split(',')).filter_map(|field| field.split_once('='));
-    fields.map(|(name, value)| (name.trim().to_ascii_lowercase(), value.trim().to_owned())).collect()
-}
-
-/// By lowercase name, without `x-amz-`.
-fn take_query_fields(head: &mut Parts) -> Result<BTreeMap<String, String>, Problem> {
-    let pairs = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-    let fields: BTreeMap<_, _> = pairs
-        .filter_map(|(name, value)| {
-            Some((name.to_ascii_lowercase().strip_prefix("x-amz-")?.into(), value.into()))
-        })
-        .collect();
-    if fields.contains_key("credential") {
-        PRESIGNING.iter().try_for_each(|name| query::set(&mut head.uri, name, None))?;
-    }
-    Ok(fields)
-}
-
-fn is_label(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }

@@ -1,4 +1,4 @@
-//! The examples that AWS publishes, with their published signatures.
+//! The examples that AWS publishes, with their published signatures, and some that botocore signed.
 
 use bytes::Bytes;
 use cellgate_policy_lang::AwsSigning;
@@ -7,7 +7,7 @@ use http::request::Parts;
 use http_body_util::{BodyExt, Full};
 
 use super::chunks::ChunkError;
-use super::{AwsKeys, ChunkSigner, Resigning, Scope, Signer, sha256_hex};
+use super::{AwsKeys, ChunkSigner, Resigning, Scope, Signer, TokenHeader, sha256_hex};
 use crate::error::Problem;
 
 struct Example {
@@ -38,7 +38,8 @@ impl Example {
         let mut head = self.as_the_client_sends(line, headers);
         let keys =
             AwsKeys { access_key_id: "AKID".into(), secret_access_key: self.key.into(), session_token: None };
-        let resigning = Resigning::begin(&mut head, &AwsSigning::default())?;
+        let resigning =
+            Resigning::begin(&mut head, &AwsSigning::default(), self.time.parse().unwrap())?.unwrap();
         let (body, now) = (Full::from(body.to_owned()), || self.time.parse().unwrap());
         let body = resigning.finish(&mut head, body, &keys, async |_| Some(()), now).await?;
         let (_, signature) =
@@ -235,4 +236,29 @@ async fn what_cannot_be_signed_is_refused() {
 
     assert!(matches!(SUITE.resign("POST /", &events, "").await, Err(Problem::UnknownPayload)));
     assert!(matches!(SUITE.resign("POST /", &[], &huge).await, Err(Problem::UnsignableBody(_))));
+}
+
+/// The signatures are those of botocore's `HmacV1Auth`, for the same keys and time.
+#[tokio::test]
+async fn at_the_global_endpoint_version_2_is_signed_as_botocore_signs_it() {
+    let upload = Request::put(
+        "/a%20folder/%C3%A9.txt?uploadId=u&partNumber=2&x-id=1&AWSAccessKeyId=a&x-amz-meta-note=kept&Signature=0",
+    );
+    let upload = upload.header("host", "bucket.s3.amazonaws.com").header("content-type", "text/plain");
+    let download = Request::get("/bucket/o?response-content-type=a%2Fb&acl");
+    let download = download.header("host", "s3.amazonaws.com:443").header("authorization", "AWS a:0");
+
+    for (request, token, expected) in [
+        (upload, Some("the-token"), "AWS AKID:SwLs3TnS5Dut3cN/S29aevdLRVE="),
+        (download, None, "AWS AKID:AdMlSe9mayrsXngkBQKL3NaWS2M="),
+    ] {
+        let (mut head, body) = request.body(Full::<Bytes>::default()).unwrap().into_parts();
+        let session_token = token.map(|token| (TokenHeader::Security, token.into()));
+        let keys = AwsKeys { access_key_id: "AKID".into(), secret_access_key: S3.key.into(), session_token };
+        let now = || S3.time.parse().unwrap();
+        let resigning = Resigning::begin(&mut head, &AwsSigning::default(), now()).unwrap().unwrap();
+        resigning.finish(&mut head, body, &keys, async |_| Some(()), now).await.unwrap();
+
+        assert_eq!(head.headers["authorization"], expected);
+    }
 }

@@ -8,11 +8,12 @@ use secrecy::zeroize::Zeroizing;
 
 use super::{Claim, Content};
 use crate::error::Problem;
+use crate::scrub::has_base64_mask;
 
 pub(crate) const AWS_ALGORITHM: &str = "AWS4-HMAC-SHA256";
 
 /// Cookies are left out: CDNs set them on API hosts, and SDKs send them back.
-const USUAL: [&str; 16] = [
+const USUAL: [&str; 17] = [
     "authorization",
     "api-key",
     "apikey",
@@ -20,6 +21,7 @@ const USUAL: [&str; 16] = [
     "ocp-apim-subscription-key",
     "private-token",
     "x-access-token",
+    "x-amz-s3session-token",
     "x-amz-security-token",
     "x-api-key",
     "x-api-token",
@@ -61,18 +63,27 @@ pub(super) fn content(claim: &Claim<'_>, value: &HeaderValue) -> Content {
     let rest = rest.trim_start();
     let after_prefix = text.strip_prefix(prefix).map(str::trim_start);
 
-    if [Some(text), Some(rest), after_prefix].contains(&Some(claim.secret.placeholder())) {
+    if [Some(text), Some(rest), after_prefix].into_iter().flatten().any(|it| claim.stands_for_secret(it)) {
         Content::Placeholder
     } else if after_prefix == Some("") || text.is_empty() || (rest.is_empty() && is_common_scheme(scheme)) {
         Content::Nothing
-    } else if scheme == AWS_ALGORITHM
-        && rest.strip_prefix("Credential=").is_some_and(|credential| claim.is_aws_credential(credential))
-    {
+    } else if is_our_aws_signature(claim, scheme, rest) {
         Content::Placeholder
     } else if scheme.eq_ignore_ascii_case("basic") {
         basic_content(claim, rest)
     } else {
         Content::Foreign
+    }
+}
+
+fn is_our_aws_signature(claim: &Claim<'_>, scheme: &str, fields: &str) -> bool {
+    match scheme {
+        AWS_ALGORITHM => {
+            let credential = fields.strip_prefix("Credential=").and_then(|rest| rest.split(',').next());
+            credential.is_some_and(|credential| claim.is_aws_credential(credential))
+        }
+        "AWS" => fields.rsplit_once(':').is_some_and(|(id, _)| claim.is_aws_key_id(id)),
+        _ => false,
     }
 }
 
@@ -83,12 +94,15 @@ fn is_common_scheme(word: &str) -> bool {
 
 /// Clients put a token in either half, with anything in the other.
 fn basic_content(claim: &Claim<'_>, encoded: &str) -> Content {
+    if has_base64_mask(encoded) {
+        return Content::Placeholder;
+    }
     let decoded = STANDARD.decode(encoded).ok().and_then(|bytes| String::from_utf8(bytes).ok());
     let Some((user, password)) = decoded.as_deref().and_then(|pair| pair.split_once(':')) else {
         return Content::Foreign;
     };
     let is_our_user = matches!(claim.inject, Inject::Basic { user: ours } if ours == user);
-    if user == claim.secret.placeholder() || password == claim.secret.placeholder() {
+    if claim.stands_for_secret(user) || claim.stands_for_secret(password) {
         Content::Placeholder
     } else if password.is_empty() && (user.is_empty() || is_our_user) {
         Content::Nothing

@@ -13,6 +13,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::error::{ForeignCredential, Problem};
+use crate::scrub::is_mask;
+
+/// Comes between the placeholder and a session's number, in the key ID that a cell gets for an AWS session.
+pub(crate) const SESSION_MARK: &str = "SESSION";
 
 /// Everything but the unreserved characters of RFC 3986.
 pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -40,6 +44,7 @@ enum Slot {
     Header(HeaderName),
     /// By its decoded name.
     Parameter(String),
+    HeaderInQuery(HeaderName),
     Path,
 }
 
@@ -53,11 +58,16 @@ enum Content {
 impl Injection {
     pub(crate) fn new(claims: &[Claim<'_>], head: &Parts) -> Result<Self, ForeignCredential> {
         let mut injection = Self::default();
-        for (name, value) in &head.headers {
-            if header::is_usual(name) || claims.iter().any(|claim| header::resembles(claim.inject, name)) {
-                injection
-                    .settle(claims, Slot::Header(name.clone()), |claim| header::content(claim, value))?;
-            }
+        let is_watched = |name: &HeaderName| {
+            header::is_usual(name) || claims.iter().any(|claim| header::resembles(claim.inject, name))
+        };
+        for (name, value) in head.headers.iter().filter(|(name, _)| is_watched(name)) {
+            injection.settle(claims, Slot::Header(name.clone()), |claim| header::content(claim, value))?;
+        }
+        for (name, value) in
+            query::headers_in_query(&head.uri).into_iter().filter(|(name, _)| is_watched(name))
+        {
+            injection.settle(claims, Slot::HeaderInQuery(name), |claim| header::content(claim, &value))?;
         }
         for (name, value) in query::parameters(&head.uri) {
             if query::is_usual(&name) || claims.iter().any(|claim| query::is_filled_by(claim.inject, &name)) {
@@ -84,7 +94,8 @@ impl Injection {
         let with_mode = |mode| judges.iter().find(|claim| claim.secret.foreign() == mode);
 
         match judges.iter().map(content).find(|&content| content != Content::Foreign) {
-            Some(Content::Nothing) => return Ok(()),
+            // An empty header in the query would take the place of the one that is filled.
+            Some(Content::Nothing) if !matches!(slot, Slot::HeaderInQuery(_)) => return Ok(()),
             Some(_) => {}
             None => {
                 if let Some(claim) = with_mode(Foreign::Deny) {
@@ -105,7 +116,7 @@ impl Injection {
     /// A path cannot be cleared, so what cannot be replaced there is refused.
     fn settle_path(&mut self, claim: &Claim<'_>, path: &str) -> Result<(), ForeignCredential> {
         let Inject::Path { prefix } = claim.inject else { return Ok(()) };
-        if path::content(prefix, claim.secret.placeholder(), path) != Content::Foreign {
+        if path::content(claim, prefix, path) != Content::Foreign {
             return Ok(());
         }
         match claim.secret.foreign() {
@@ -126,6 +137,7 @@ impl Injection {
             match slot {
                 Slot::Header(name) => drop(head.headers.remove(name)),
                 Slot::Parameter(name) => query::set(&mut head.uri, name, None)?,
+                Slot::HeaderInQuery(name) => query::remove_header(&mut head.uri, name)?,
                 Slot::Path => {}
             }
         }
@@ -140,6 +152,8 @@ pub(crate) fn fill(head: &mut Parts, inject: &Inject, value: &SecretString) -> R
     let (name, rendered) = match inject {
         Inject::Bearer => (http::header::AUTHORIZATION, header::prefixed("Bearer ", value)?),
         Inject::Basic { user } => (http::header::AUTHORIZATION, header::basic(&[user, ":", value])?),
+        Inject::BasicUser if value.contains(':') => return Err(Problem::ColonInUser),
+        Inject::BasicUser => (http::header::AUTHORIZATION, header::basic(&[value, ":"])?),
         Inject::Header { name, prefix } => {
             let name = HeaderName::try_from(name).map_err(|_| Problem::ControlCharacter)?;
             (name, header::prefixed(prefix, value)?)
@@ -164,10 +178,20 @@ fn add(slots: &mut Vec<Slot>, slot: Slot) {
 }
 
 impl Claim<'_> {
-    /// Whether `text` starts like `KEY_ID/DATE/REGION/SERVICE/aws4_request`, with the placeholder as the ID.
+    /// A client may send back what it was given in place of an echo.
+    fn stands_for_secret(&self, text: &str) -> bool {
+        text == self.secret.placeholder() || is_mask(text)
+    }
+
+    /// Whether `text` is like `KEY_ID/DATE/REGION/SERVICE/aws4_request`, with an ID that stands for our keys.
     fn is_aws_credential(&self, text: &str) -> bool {
-        let scope = text.strip_prefix(self.secret.placeholder());
-        *self.inject == Inject::SigV4 && scope.is_some_and(|scope| scope.starts_with('/'))
+        text.rsplitn(5, '/').nth(4).is_some_and(|id| self.is_aws_key_id(id))
+    }
+
+    fn is_aws_key_id(&self, id: &str) -> bool {
+        let rest = id.strip_prefix(self.secret.placeholder());
+        *self.inject == Inject::SigV4
+            && rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(SESSION_MARK))
     }
 
     fn refusal(&self, slot: &Slot) -> ForeignCredential {
@@ -180,6 +204,7 @@ impl Slot {
         match self {
             Self::Header(name) => header::is_filled_by(inject, name),
             Self::Parameter(name) => query::is_filled_by(inject, name),
+            Self::HeaderInQuery(_) => false,
             Self::Path => matches!(inject, Inject::Path { .. }),
         }
     }
@@ -190,6 +215,7 @@ impl fmt::Display for Slot {
         match self {
             Self::Header(name) => write!(formatter, "the `{name}` header"),
             Self::Parameter(name) => write!(formatter, "the `{name}` query parameter"),
+            Self::HeaderInQuery(name) => write!(formatter, "the `{name}` line of `$httpHeaders`"),
             Self::Path => formatter.write_str("its path, or lacks the place for one there"),
         }
     }

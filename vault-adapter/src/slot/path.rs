@@ -3,17 +3,19 @@
 use http::Uri;
 use percent_encoding::{AsciiSet, percent_decode_str, utf8_percent_encode};
 
-use super::{Content, RESERVED};
+use super::{Claim, Content, RESERVED};
 use crate::error::Problem;
 
 /// Telegram's tokens have a colon, and Slack's webhook secrets have slashes.
 const ESCAPED: &AsciiSet = &RESERVED.remove(b':').remove(b'/');
 
 /// A path that lacks the place counts as foreign: it may be another spelling of it, with another token.
-pub(super) fn content(prefix: &str, placeholder: &str, path: &str) -> Content {
+pub(super) fn content(claim: &Claim<'_>, prefix: &str, path: &str) -> Content {
     match split(prefix, path) {
         Some(("", _)) => Content::Nothing,
-        Some((token, _)) if percent_decode_str(token).eq(placeholder.bytes()) => Content::Placeholder,
+        Some((token, _)) if claim.stands_for_secret(&percent_decode_str(token).decode_utf8_lossy()) => {
+            Content::Placeholder
+        }
         _ => Content::Foreign,
     }
 }

@@ -3,33 +3,94 @@
 use std::borrow::Cow;
 
 use cellgate_policy_lang::Inject;
-use http::Uri;
+use http::{HeaderName, HeaderValue, Uri};
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 
 use super::{Claim, Content, RESERVED};
 use crate::error::Problem;
 
-const USUAL: [&str; 12] = [
+const USUAL: [&str; 17] = [
     "access_token",
     "api-key",
     "api_key",
     "apikey",
     "auth_token",
     "awsaccesskeyid",
+    "bearer_token",
+    "googleaccessid",
     "key",
+    "oauth_token",
     "private_token",
     "subscription-key",
     "token",
     "x-amz-credential",
+    "x-amz-s3session-token",
+    "x-amz-security-token",
     "x-goog-credential",
 ];
 
-pub(super) fn is_usual(name: &str) -> bool {
+/// Google's APIs read this parameter as further header lines, which spares a browser its preflight request.
+const HEADER_LINES: &str = "$httpHeaders";
+
+/// Google's APIs also take their own parameters with a `$` in front.
+pub(crate) fn is_usual(name: &str) -> bool {
+    let name = name.strip_prefix('$').unwrap_or(name);
     USUAL.iter().any(|usual| name.eq_ignore_ascii_case(usual))
 }
 
 pub(super) fn is_filled_by(inject: &Inject, name: &str) -> bool {
     matches!(inject, Inject::Query { name: ours } if ours.eq_ignore_ascii_case(name))
+}
+
+/// Each parameter that some server would find in the query, with its name and value decoded.
+pub fn decoded_parameters(uri: &Uri) -> impl Iterator<Item = (Cow<'_, str>, String)> {
+    parameters(uri).map(|(name, value)| (name, decoded(value)))
+}
+
+/// The headers that the query carries in Google's `$httpHeaders`.
+pub fn headers_in_query(uri: &Uri) -> Vec<(HeaderName, HeaderValue)> {
+    let mut lines = header_lines(uri);
+    // As a server that ends a parameter at `;` would read them.
+    for (_, block) in decoded_parameters(uri).filter(|(name, _)| name.eq_ignore_ascii_case(HEADER_LINES)) {
+        lines.extend(block.split(['\r', '\n']).map(str::to_owned));
+    }
+    lines.iter().filter_map(|line| header_in(line)).collect()
+}
+
+/// Takes one header out of `$httpHeaders`, and leaves the others.
+pub(super) fn remove_header(uri: &mut Uri, name: &HeaderName) -> Result<(), Problem> {
+    let mut lines = header_lines(uri);
+    lines.retain(|line| header_in(line).is_some_and(|(other, _)| other != name));
+    let block = lines.iter().flat_map(|line| [line, "\r\n"]).collect::<String>();
+    set(uri, HEADER_LINES, Some(block.as_str()).filter(|block| !block.is_empty()))
+}
+
+/// The parameter may begin after a `;`, as any can, but runs to the next `&`: a header's value may have a `;`.
+fn header_lines(uri: &Uri) -> Vec<String> {
+    let mut lines = Vec::new();
+    for pair in uri.query().into_iter().flat_map(|query| query.split('&')) {
+        let rests =
+            [pair].into_iter().chain(pair.match_indices(';').filter_map(|(at, _)| pair.get(at + 1..)));
+        let is_named =
+            |name: &str| percent_decode_str(name).decode_utf8_lossy().eq_ignore_ascii_case(HEADER_LINES);
+        let block = rests
+            .filter_map(|rest| rest.split_once(['=', ';']).filter(|(name, _)| is_named(name)))
+            .map(|(_, block)| decoded(block))
+            .next();
+        lines.extend(block.iter().flat_map(|block| block.split(['\r', '\n'])).map(str::to_owned));
+    }
+    lines
+}
+
+fn header_in(line: &str) -> Option<(HeaderName, HeaderValue)> {
+    let (name, value) = line.split_once(':')?;
+    // What cannot be a header's value is still not nothing.
+    let value = HeaderValue::try_from(value.trim()).unwrap_or(HeaderValue::from_static("?"));
+    Some((name.trim().parse().ok()?, value))
+}
+
+fn decoded(value: &str) -> String {
+    percent_decode_str(&value.replace('+', " ")).decode_utf8_lossy().into_owned()
 }
 
 /// Each decoded name with its undecoded value.
@@ -49,7 +110,10 @@ pub(super) fn content(claim: &Claim<'_>, value: &str) -> Content {
     let value = percent_decode_str(value).decode_utf8_lossy();
     if value.is_empty() {
         Content::Nothing
-    } else if value == claim.secret.placeholder() || claim.is_aws_credential(&value) {
+    } else if claim.stands_for_secret(&value)
+        || claim.is_aws_key_id(&value)
+        || claim.is_aws_credential(&value)
+    {
         Content::Placeholder
     } else {
         Content::Foreign

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use secrecy::SecretString;
 
-use super::{Reach, Store};
+use super::{Reach, Store, Stored};
 use crate::BoxFuture;
 use crate::error::Problem;
 
@@ -26,9 +26,10 @@ pub(super) struct Command<'a> {
 }
 
 impl Store for Command<'_> {
-    fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>> {
+    fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>> {
         Box::pin(async {
-            tokio::time::timeout(TIME_LIMIT, self.run()).await.unwrap_or(Err(Problem::CommandTimedOut))
+            let ran = tokio::time::timeout(TIME_LIMIT, self.run()).await;
+            ran.unwrap_or(Err(Problem::CommandTimedOut)).map(Stored::from)
         })
     }
 }

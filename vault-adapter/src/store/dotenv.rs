@@ -6,9 +6,9 @@ use secrecy::SecretString;
 use secrecy::zeroize::Zeroizing;
 use tokio::io::AsyncReadExt;
 
-use super::{Reach, Store};
-use crate::BoxFuture;
+use super::{Reach, Store, Stored};
 use crate::error::Problem;
+use crate::{BoxFuture, Flaw};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -20,7 +20,7 @@ pub(super) struct Dotenv<'a> {
 }
 
 impl Store for Dotenv<'_> {
-    fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>> {
+    fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>> {
         Box::pin(async {
             let file = super::file::open(self.path, self.reach).await?;
             let mut bytes = Zeroizing::new(Vec::new());
@@ -28,7 +28,7 @@ impl Store for Dotenv<'_> {
             if bytes.len() as u64 > MAX_FILE_BYTES {
                 return Err(Problem::DotenvTooLarge);
             }
-            variable(str::from_utf8(&bytes).map_err(|_| Problem::NotText)?, self.name)
+            variable(str::from_utf8(&bytes).map_err(|_| Flaw::NotText)?, self.name).map(Stored::from)
         })
     }
 }
@@ -81,6 +81,8 @@ mod tests {
         assert!(matches!(variable("KEY=two words", "KEY"), Err(Problem::DotenvSyntax)));
         assert!(matches!(variable("KEY=\"open\n", "KEY"), Err(Problem::DotenvSyntax)));
         assert!(matches!(variable("KEY_ID=1", "KEY"), Err(Problem::NoSuchVariable)));
-        assert!(matches!(variable("KEY=\nPORT=1", "KEY"), Err(Problem::Empty)));
+        assert!(matches!(variable("KEY=\nPORT=1", "KEY"), Err(Problem::Flawed(Flaw::Empty))));
+        assert!(matches!(variable("KEY=“a”", "KEY"), Err(Problem::Flawed(Flaw::Quoted))));
+        assert!(matches!(variable("KEY='a '", "KEY"), Err(Problem::Flawed(Flaw::Spaced))));
     }
 }

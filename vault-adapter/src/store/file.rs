@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use secrecy::SecretString;
 
-use super::{Reach, Store};
+use super::{Reach, Store, Stored};
 use crate::BoxFuture;
 use crate::error::Problem;
 
@@ -14,8 +14,8 @@ pub(super) struct File<'a> {
 }
 
 impl Store for File<'_> {
-    fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>> {
-        Box::pin(async { line_in(open(self.path, self.reach).await?).await })
+    fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>> {
+        Box::pin(async { line_in(open(self.path, self.reach).await?).await.map(Stored::from) })
     }
 
     fn private_paths(&self) -> Vec<PathBuf> {

@@ -11,6 +11,7 @@ mod variable;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cellgate_policy_lang::SecretSource;
 use secrecy::SecretString;
@@ -21,7 +22,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 pub(crate) use self::reach::Reach;
 use crate::client::Client;
 use crate::error::Problem;
-use crate::{BoxFuture, EmbeddedStore};
+use crate::saved::without_blank_lines;
+use crate::{BoxFuture, EmbeddedStore, credential_in};
 
 /// Far more than any credential needs.
 const MAX_VALUE: u64 = 64 * 1024;
@@ -29,7 +31,7 @@ const MAX_VALUE: u64 = 64 * 1024;
 /// One value in one store.
 pub(crate) trait Store: Send + Sync {
     /// Reads the value as it is now. Caching is the caller's business.
-    fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>>;
+    fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>>;
 
     /// The files that would let a cell read the value for itself.
     fn private_paths(&self) -> Vec<PathBuf> {
@@ -39,6 +41,19 @@ pub(crate) trait Store: Send + Sync {
     /// The variables that would.
     fn private_variables(&self) -> Vec<String> {
         Vec::new()
+    }
+}
+
+/// What a store held.
+pub(crate) struct Stored {
+    pub(crate) value: SecretString,
+    /// What is left of its lease, if it has one.
+    pub(crate) lease: Option<Duration>,
+}
+
+impl From<SecretString> for Stored {
+    fn from(value: SecretString) -> Self {
+        Self { value, lease: None }
     }
 }
 
@@ -55,6 +70,11 @@ impl Stores {
         Self { client, embedded, reach, hashicorp: Default::default() }
     }
 
+    /// Gives back the logins and leases that were taken out.
+    pub(crate) async fn close(&self) {
+        hashicorp::close(&self.hashicorp).await;
+    }
+
     pub(crate) fn open<'a>(&'a self, source: &'a SecretSource) -> Box<dyn Store + 'a> {
         let Self { client, embedded, reach, hashicorp } = self;
         match source {
@@ -64,9 +84,9 @@ impl Stores {
             SecretSource::Command { program, arguments } => {
                 Box::new(command::Command { program, arguments, reach })
             }
-            SecretSource::Store(name) => Box::new(stored::Stored { embedded, name }),
+            SecretSource::Store(name) => Box::new(stored::Entry { embedded, name }),
             SecretSource::Vault { path, field } => {
-                Box::new(hashicorp::KeyValue { client, session: hashicorp, path, field })
+                Box::new(hashicorp::Field { client, session: hashicorp, path, field })
             }
             SecretSource::Aws { id, field } => {
                 Box::new(secrets_manager::SecretsManager { client, id, field: field.as_deref() })
@@ -82,13 +102,12 @@ async fn read_bounded(reader: impl AsyncRead + Unpin) -> std::io::Result<Zeroizi
     Ok(bytes)
 }
 
-/// The value in a file or a command's output, less one trailing newline.
+/// The value in a file or a command's output.
 fn line(bytes: &[u8]) -> Result<SecretString, Problem> {
     if bytes.len() as u64 > MAX_VALUE {
         return Err(Problem::TooLarge);
     }
-    let text = str::from_utf8(bytes).map_err(|_| Problem::NotText)?;
-    value(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text))
+    Ok(credential_in(bytes)?.into())
 }
 
 /// A field that is not a string, such as a key file kept as an object, is given as JSON.
@@ -101,10 +120,19 @@ fn field(object: &Map<String, Value>, name: &str) -> Result<SecretString, Proble
 }
 
 fn value(text: &str) -> Result<SecretString, Problem> {
-    if text.trim().is_empty() { Err(Problem::Empty) } else { Ok(text.into()) }
+    Ok(credential_in(text.as_bytes())?.into())
 }
 
 /// A variable that configures a store. An empty one counts as unset.
 fn setting(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+    Some(without_blank_lines(&std::env::var(name).ok()?).to_owned()).filter(|value| !value.is_empty())
+}
+
+/// One that holds a credential for the store itself.
+fn login_setting(name: &str) -> Result<Option<String>, Problem> {
+    let checked = |text: String| match credential_in(text.as_bytes()) {
+        Ok(_) => Ok(text),
+        Err(flaw) => Err(Problem::Companion { origin: format!("${name}"), problem: Box::new(flaw.into()) }),
+    };
+    setting(name).map(checked).transpose()
 }

@@ -2,17 +2,27 @@
 
 use http::{HeaderValue, Request};
 use jiff::Timestamp;
-use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Store, setting};
-use crate::BoxFuture;
-use crate::client::{self, Client, Reply};
+use super::{Store, Stored, login_setting, setting};
+use crate::client::{self, Client, RETRIES, Reply};
 use crate::error::Problem;
-use crate::sigv4::{self, AwsKeys, Scope};
+use crate::saved::without_blank_lines;
+use crate::sigv4::{self, AwsKeys, Scope, TokenHeader};
+use crate::{BoxFuture, Flaw};
 
 const KEY_VARIABLES: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+
+/// The partitions outside `amazonaws.com`: how their regions begin, their domain, and that for dual stack.
+const PARTITIONS: [(&str, &str, &str); 6] = [
+    ("cn-", "amazonaws.com.cn", "amazonaws.com.cn"),
+    ("eusc-", "amazonaws.eu", "api.amazonwebservices.eu"),
+    ("us-iso-", "c2s.ic.gov", "api.aws.ic.gov"),
+    ("us-isob-", "sc2s.sgov.gov", "api.aws.scloud"),
+    ("eu-isoe-", "cloud.adc-e.uk", "api.cloud-aws.adc-e.uk"),
+    ("us-isof-", "csp.hci.ic.gov", "api.aws.hci.ic.gov"),
+];
 
 pub(super) struct SecretsManager<'a> {
     pub(super) client: &'a Client,
@@ -29,19 +39,19 @@ struct Answer {
 }
 
 impl Store for SecretsManager<'_> {
-    fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>> {
+    fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>> {
         Box::pin(async {
-            let reply = self.client.send(self.request()?).await?;
+            let is_passing =
+                |reply: &Reply| reply.is_passing() || error_in(reply).ends_with("ThrottlingException");
+            let reply = self.client.send_again_while(is_passing, RETRIES, self.request()?).await?;
             if !reply.status.is_success() {
                 return Err(refusal(&reply));
             }
-            let text = reply.json::<Answer>()?.text.ok_or(Problem::NotText)?;
-            match self.field {
-                Some(field) => {
-                    super::field(&serde_json::from_str(&text).map_err(|_| Problem::NoSuchField)?, field)
-                }
-                None => super::line(text.as_bytes()),
-            }
+            let text = reply.json::<Answer>()?.text.ok_or(Flaw::NotText)?;
+            let Some(field) = self.field else { return super::line(text.as_bytes()).map(Stored::from) };
+            let fields =
+                serde_json::from_str(without_blank_lines(&text)).map_err(|_| Problem::NoSuchField)?;
+            super::field(&fields, field).map(Stored::from)
         })
     }
 
@@ -52,16 +62,18 @@ impl Store for SecretsManager<'_> {
 
 impl SecretsManager<'_> {
     fn request(&self) -> Result<Request<bytes::Bytes>, Problem> {
-        let [id, key, token] = KEY_VARIABLES.map(|name| setting(name).ok_or(Problem::Unconfigured(name)));
+        let [id, key, token] = KEY_VARIABLES;
+        let required = |name| login_setting(name)?.ok_or(Problem::Unconfigured(name));
         let keys = AwsKeys {
-            access_key_id: id?.into(),
-            secret_access_key: key?.into(),
-            session_token: token.ok().map(Into::into),
+            access_key_id: required(id)?.into(),
+            secret_access_key: required(key)?.into(),
+            session_token: login_setting(token)?.map(|token| (TokenHeader::Security, token.into())),
         };
         let region = self.region().ok_or(Problem::Unconfigured("AWS_REGION"))?;
         let url = setting("AWS_ENDPOINT_URL_SECRETS_MANAGER").or_else(|| setting("AWS_ENDPOINT_URL"));
-        let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-        let url = url.unwrap_or_else(|| format!("https://secretsmanager.{region}.{domain}/"));
+        let is_on = |name| setting(name).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+        let variant = (is_on("AWS_USE_FIPS_ENDPOINT"), is_on("AWS_USE_DUALSTACK_ENDPOINT"));
+        let url = url.unwrap_or_else(|| endpoint(&region, variant));
 
         let body = json!({ "SecretId": self.id }).to_string();
         let (mut head, body) = client::post(&url, "application/x-amz-json-1.1", body)?.into_parts();
@@ -79,8 +91,22 @@ impl SecretsManager<'_> {
     }
 }
 
+fn endpoint(region: &str, (is_fips, is_dual_stack): (bool, bool)) -> String {
+    let partition = PARTITIONS.iter().find(|(regions, ..)| region.starts_with(regions));
+    let domain = partition
+        .map_or("amazonaws.com", |&(_, usual, dual_stack)| if is_dual_stack { dual_stack } else { usual });
+    format!("https://secretsmanager{}.{region}.{domain}/", if is_fips { "-fips" } else { "" })
+}
+
+fn error_in(reply: &Reply) -> String {
+    reply.json::<Answer>().map(|answer| answer.error).unwrap_or_default()
+}
+
 fn refusal(reply: &Reply) -> Problem {
-    match reply.json::<Answer>().map(|answer| answer.error).unwrap_or_default() {
+    match error_in(reply) {
+        error if error.ends_with("ThrottlingException") => {
+            reply.refusal("it is limiting requests; raise `ttl`")
+        }
         error if error.ends_with("ResourceNotFoundException") => Problem::NoSuchSecret,
         error if error.ends_with("ExpiredTokenException") => {
             reply.refusal("the AWS keys have expired; renew them")

@@ -3,24 +3,26 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use secrecy::SecretString;
+use secrecy::ExposeSecret;
 
-use super::Store;
+use super::{Store, Stored};
 use crate::embedded::PASSPHRASE_VARIABLE;
 use crate::error::Problem;
 use crate::{BoxFuture, EmbeddedStore, StoreError};
 
-pub(super) struct Stored<'a> {
+pub(super) struct Entry<'a> {
     pub(super) embedded: &'a Arc<EmbeddedStore>,
     pub(super) name: &'a str,
 }
 
-impl Store for Stored<'_> {
-    fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>> {
+impl Store for Entry<'_> {
+    fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>> {
         let name = self.name.to_owned();
         Box::pin(async {
             let value = self.embedded.off_thread(move |store| store.get(&name)).await?;
-            value.ok_or_else(|| Problem::NotStored(self.name.into()))
+            let value = value.ok_or_else(|| Problem::NotStored(self.name.into()))?;
+            #[expect(clippy::disallowed_methods, reason = "an earlier release stored it unchecked")]
+            super::value(value.expose_secret()).map(Stored::from)
         })
     }
 

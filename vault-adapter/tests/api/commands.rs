@@ -15,7 +15,7 @@ async fn a_command_runs_without_a_shell_and_away_from_the_working_directory() {
     owner.script("tools/where", "echo \"runs in $PWD\"");
 
     for (command, expected) in
-        [(r#"printf "%s+%s\n" 'two words' $HOME"#, "two words+$HOME"), ("tools/where", "runs in /")]
+        [(r#"printf "%s+%s\n" 'two words' *$HOME"#, "two words+*$HOME"), ("tools/where", "runs in /")]
     {
         assert_eq!(owner.open(&from(command)).await.unwrap().bearer().await.unwrap(), expected);
     }

@@ -99,6 +99,49 @@ async fn a_token_is_renewed_shortly_before_it_expires_and_once_for_all_who_wait(
 }
 
 #[tokio::test]
+async fn a_tokens_life_is_read_however_its_issuer_gives_it() {
+    let in_20_seconds = || Timestamp::now() + SignedDuration::from_secs(20);
+    let claims = URL_SAFE_NO_PAD.encode(json!({ "exp": in_20_seconds().as_second() + 80 }).to_string());
+    // Still used after the first number of seconds, and replaced after the second.
+    for (fields, kept, replaced) in [
+        (json!({ "expires_in": "20", "token_type": "bearer" }), 5, 11),
+        (json!({ "expires_in": 20.5, "token_type": "BEARER" }), 5, 11),
+        (json!({ "expires_in": " 20.0", "token_type": "BearerToken" }), 5, 11),
+        (json!({ "expires_in": 1e300, "token_type": "bot" }), 80_000, 90_000),
+        (json!({ "expires_in": 0 }), 250, 301),
+        (json!({ "expires_in": null }), 250, 301),
+        (json!({}), 250, 301),
+        (json!({ "expires_on": (in_20_seconds().as_second() + 80).to_string() }), 20, 51),
+        (json!({ "expires_at": (in_20_seconds() + SignedDuration::from_secs(80)).to_string() }), 20, 51),
+        (json!({ "access_token": format!("e30.{claims}.c2ln") }), 20, 51),
+    ] {
+        let mut answer = fields.clone();
+        answer.as_object_mut().unwrap().entry("access_token").or_insert("the-access-token".into());
+        let provider = Server::start(move |_, _| (200, answer.to_string())).await;
+        let owner = Owner::new();
+        let cell = owner.open(&oauth2(&provider.url("/"), "")).await.unwrap();
+
+        for (seconds, exchanges) in [(kept, 1), (replaced - kept, 2)] {
+            skip(seconds).await;
+            cell.bearer().await.unwrap();
+            assert_eq!(provider.seen().len(), exchanges, "{fields}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_token_with_a_tiny_life_is_not_used_past_it() {
+    let answer = |number| json!({ "access_token": format!("access-token-{number}"), "expires_in": 0.2 });
+    let provider = Server::start(move |number, _| (200, answer(number).to_string())).await;
+    let owner = Owner::new();
+    let cell = owner.open(&oauth2(&provider.url("/"), "")).await.unwrap();
+
+    tokio::time::sleep(Duration::from_millis(200)).await;
+
+    assert_eq!(cell.bearer().await.unwrap(), "access-token-2");
+}
+
+#[tokio::test]
 async fn cells_and_later_runs_share_one_line_of_refresh_tokens() {
     let provider = single_use_provider().await;
     let (owner, keys) = (Owner::new(), refreshing(&provider));

@@ -17,9 +17,9 @@ async fn a_failure_names_its_cause_and_repeats_nothing_the_server_said() {
         (200, format!(r#""{KEY}""#), "other than the expected JSON"),
         (200, "{}".to_owned(), "no access token"),
         (200, format!(r#"{{"access_token": "{KEY}\r\nx: y"}}"#), "line break"),
-        (200, KEY.repeat(100_000), "length limit"),
+        (200, r#"{"access_token": "a-token", "token_type": "dpop"}"#.to_owned(), "a `DPoP` token"),
         (307, String::new(), "307"),
-        (503, KEY.to_owned(), "healthy"),
+        (501, KEY.to_owned(), "healthy"),
     ] {
         let provider = Server::start(move |_, _| (status, body.clone())).await;
         let error = Owner::new().open(&oauth2(&provider.url("/"), "")).await.err().unwrap();
@@ -28,6 +28,37 @@ async fn a_failure_names_its_cause_and_repeats_nothing_the_server_said() {
         assert!(shown.contains(cause) && !shown.contains(KEY), "{shown}");
         assert_eq!(provider.seen().len(), 1);
     }
+}
+
+#[tokio::test]
+async fn an_answer_is_bounded() {
+    let provider = Server::start(|_, _| (200, KEY.repeat(100_000))).await;
+
+    assert!(Owner::new().failure(&oauth2(&provider.url("/"), "")).await.contains("length limit"));
+}
+
+#[tokio::test]
+async fn a_busy_issuer_is_asked_again_unless_a_refresh_token_may_have_been_spent() {
+    let busy_at_first =
+        |number, request: &_| if number == 1 { (503, String::new()) } else { access_token(number, request) };
+    let (first, second) = (Server::start(busy_at_first).await, Server::start(busy_at_first).await);
+
+    let cell = Owner::new().open(&oauth2(&first.url("/"), "")).await.unwrap();
+    let error = Owner::new().failure(&oauth2(&second.url("/"), "grant = 'refresh_token'")).await;
+
+    assert_eq!(cell.bearer().await.unwrap(), "access-token-2");
+    assert!(error.contains("503") && second.seen().len() == 1, "{error}");
+}
+
+#[test]
+fn retry_after_is_seconds_or_a_date() {
+    let asked = |text: &str| {
+        let headers = [(http::header::RETRY_AFTER, text.parse().unwrap())].into_iter().collect();
+        cellgate_vault_adapter::retry_after(&headers).map(|wait| wait.as_secs())
+    };
+
+    assert_eq!([asked("7"), asked("Sun, 06 Nov 1994 08:49:37 GMT"), asked("soon")], [Some(7), Some(0), None]);
+    assert!(asked("Fri, 01 Jan 2100 00:00:00 GMT").unwrap() > 3600);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::Request;
 
-use crate::fixture::{Cell, KEY, PLACEHOLDER, request, values};
+use crate::fixture::{Cell, KEY, Owner, PLACEHOLDER, request, values};
 
 const ENCODED_KEY: &str = "sk-real%2F0123%2Babcdef";
 
@@ -19,6 +19,7 @@ async fn each_kind_fills_its_empty_header_and_marks_it_sensitive() {
         ("{ header = 'X-Api-Key' }", "x-api-key", KEY.to_owned()),
         ("{ header = 'x-own', prefix = 'Key ' }", "x-own", format!("Key {KEY}")),
         ("{ basic = 'git' }", "authorization", basic(&format!("git:{KEY}"))),
+        ("'basic-user'", "authorization", basic(&format!("{KEY}:"))),
     ] {
         let sent = Cell::with(&format!("inject = {inject}")).await.get("/", &[]).await.unwrap();
 
@@ -179,4 +180,73 @@ async fn a_path_that_could_hold_another_token_is_foreign() {
     }
     assert!(cell.get("/bottheirs/send", &[]).await.is_err());
     assert_eq!(replacing.get("/bottheirs/send", &[]).await.unwrap().uri(), "/botsk-real/0123%2Babcdef/send");
+}
+
+#[tokio::test]
+async fn as_basics_user_a_key_takes_the_placeholders_place_and_has_no_colon() {
+    let (cell, owner) = (Cell::with("inject = 'basic-user'").await, Owner::new());
+    let sending = async |pair: &str| cell.get("/", &[("authorization", &basic(pair))]).await;
+    owner.write("key", "a-user:a-password");
+
+    let sent = sending(&format!("{PLACEHOLDER}:")).await.unwrap();
+    assert_eq!(values(&sent, "authorization"), [basic(&format!("{KEY}:"))]);
+    assert!(sending("sk-theirs:").await.unwrap_err().contains("a credential of its own"));
+    assert!(owner.failure("from = 'file:key'\ninject = 'basic-user'").await.contains("has a colon"));
+}
+
+#[tokio::test]
+async fn an_echo_that_was_masked_can_be_sent_back() {
+    let logins = ["a", "ab", "abc", "x-access-token"].map(|user| format!("{{ basic = '{user}' }}"));
+    let others = ["'bearer'", "'basic-user'", "{ header = 'x-own', prefix = 'k=' }", "{ query = 'key' }"];
+    let all = logins.iter().map(String::as_str).chain(others).chain(["{ path = '/bot{secret}' }"]);
+
+    for (inject, key) in
+        all.flat_map(|it| ["7-key-of-15-byt", "sk-key-of-16-byt", "~key-of-17-bytes?"].map(|key| (it, key)))
+    {
+        let owner = Owner::new();
+        owner.write("key", key);
+        let cell = owner.open(&format!("from = 'file:key'\ninject = {inject}")).await.unwrap();
+        let scrubber = cell.vault.scrubber(&"api.test".parse().unwrap()).unwrap();
+        let echo = |text: &str| {
+            scrubber.mask(text.as_bytes()).map_or(text.into(), |it| String::from_utf8(it).unwrap())
+        };
+        let first = cell.get("/bot/a", &[]).await.unwrap();
+
+        let target = echo(&first.uri().to_string());
+        let headers = first.headers().iter().filter(|(name, _)| *name != "host");
+        let headers: Vec<_> =
+            headers.map(|(name, value)| (name.as_str(), echo(value.to_str().unwrap()))).collect();
+        let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
+        let second = cell.get(&target, &headers).await.unwrap();
+
+        assert!(format!("{target} {headers:?}").contains(['*', 'K']), "{inject}");
+        assert_eq!((second.uri(), second.headers()), (first.uri(), first.headers()), "{inject}");
+    }
+}
+
+#[tokio::test]
+async fn each_of_googles_spellings_takes_our_key_and_no_other() {
+    let cell = Cell::with("inject = { header = 'x-goog-api-key' }").await;
+
+    for (query, left) in [
+        ("key=@", ""),
+        ("$key=@", ""),
+        ("%24key=@&alt=sse", "?alt=sse"),
+        ("access_token=@", ""),
+        ("oauth_token=@", ""),
+        ("bearer_token=@", ""),
+        ("$httpHeaders=X-Goog-Api-Key%3A@%0D%0A", ""),
+        ("$httpHeaders=;$httpHeaders=X-Goog-Api-Key:@", ""),
+        ("a=b;$httpHeaders=X-Goog-Api-Key:@", ""),
+        ("%24httpHeaders=A:b;c%0D%0AAuthorization:Bearer+@%0D%0A", "?%24httpHeaders=A%3Ab%3Bc%0D%0A"),
+    ] {
+        let sending = async |key| cell.get(&format!("/v1?{}", query.replace('@', key)), &[]).await;
+
+        let sent = sending(PLACEHOLDER).await.unwrap();
+        assert_eq!(
+            (sent.uri().to_string(), values(&sent, "x-goog-api-key")),
+            (format!("/v1{left}"), vec![KEY])
+        );
+        assert!(sending("AIzaTheirs").await.unwrap_err().contains("a credential of its own"), "{query}");
+    }
 }

@@ -15,10 +15,15 @@ async fn a_variable_is_read_and_withheld_from_the_cell() {
 }
 
 #[tokio::test]
-async fn a_file_is_read_less_its_newline_and_hidden_from_the_cell() {
+async fn a_file_is_read_however_it_was_saved_and_hidden_from_the_cell() {
     let owner = Owner::new();
-    for ending in ["", "\n", "\r\n"] {
-        owner.write("key", format!("{KEY}{ending}"));
+    let endings = ["", "\n", "\r\n", "\r", "\n\n", "\r\n\r\n", "\n  \n"];
+    for (start, ending) in
+        ["", "\u{feff}", "\n"].into_iter().flat_map(|start| endings.map(|end| (start, end)))
+    {
+        owner.write("key", format!("{start}{KEY}{ending}"));
+        let command = format!("from = 'command:cat {}'\ninject = 'bearer'", owner.path("key").display());
+        assert_eq!(owner.open(&command).await.unwrap().bearer().await.unwrap(), KEY, "{start:?} {ending:?}");
         let cell = owner.open(FROM_FILE).await.unwrap();
 
         assert_eq!(cell.bearer().await.unwrap(), KEY);
@@ -43,7 +48,14 @@ async fn an_unusable_value_is_an_error_that_does_not_print_it() {
     let owner = Owner::new();
     for (contents, cause) in [
         (b"hunter2\r\nx-evil: 1".to_vec(), "line break"),
-        (b"hunter2\n\n".to_vec(), "line break"),
+        (b"\"hunter2\"\n".to_vec(), "quotes around it"),
+        (b" 'hunter2'".to_vec(), "quotes around it"),
+        ("“hunter2”".into(), "quotes around it"),
+        (b"hunter2 \n".to_vec(), "ends with a space"),
+        (b"\thunter2".to_vec(), "ends with a space"),
+        ("hunter2\u{a0}".into(), "ends with a space"),
+        ("\u{200b}hunter2".into(), "invisible character"),
+        (b"\xff\xfeh\0u\0".to_vec(), "UTF-16"),
         (b"hunter2\xff".to_vec(), "not UTF-8"),
         (b"hunter2".repeat(10_000), "larger than"),
         (b"\n".to_vec(), "empty"),
@@ -54,6 +66,18 @@ async fn an_unusable_value_is_an_error_that_does_not_print_it() {
 
         assert!(shown.contains(cause) && !shown.contains("hunter2"), "{shown}");
     }
+}
+
+#[tokio::test]
+async fn what_an_earlier_release_stored_is_tidied_as_it_is_read() {
+    let owner = Owner::new();
+    let store = cellgate_vault_adapter::EmbeddedStore::new(&owner.path("state"));
+    store.set("api", &format!("\u{feff}{KEY}\r\n").into()).unwrap();
+
+    assert_eq!(
+        owner.open("from = 'store:api'\ninject = 'bearer'").await.unwrap().bearer().await.unwrap(),
+        KEY
+    );
 }
 
 #[tokio::test]

@@ -20,6 +20,8 @@ pub(super) struct Response {
 pub(super) struct PartialSuccess {
     #[prost(int64, tag = "1")]
     pub(super) rejected_log_records: i64,
+    #[prost(string, tag = "2")]
+    pub(super) error_message: String,
 }
 
 #[derive(Message, Serialize)]
@@ -54,7 +56,7 @@ pub(super) struct Scope {
     pub(super) version: String,
 }
 
-#[derive(Message, Serialize)]
+#[derive(Clone, Message, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct LogRecord {
     #[prost(fixed64, tag = "1")]
@@ -72,7 +74,7 @@ pub(super) struct LogRecord {
     pub(super) event_name: String,
 }
 
-#[derive(Message, Serialize)]
+#[derive(Clone, Message, Serialize)]
 pub(super) struct KeyValue {
     #[prost(string, tag = "1")]
     pub(super) key: String,
@@ -80,14 +82,14 @@ pub(super) struct KeyValue {
     pub(super) value: Option<AnyValue>,
 }
 
-#[derive(Message, Serialize)]
+#[derive(Clone, Message, Serialize)]
 #[serde(transparent)]
 pub(super) struct AnyValue {
     #[prost(oneof = "Kind", tags = "1, 2, 3, 5")]
     pub(super) kind: Option<Kind>,
 }
 
-#[derive(Oneof, Serialize)]
+#[derive(Clone, Oneof, Serialize)]
 pub(super) enum Kind {
     #[prost(string, tag = "1")]
     #[serde(rename = "stringValue")]
@@ -103,7 +105,7 @@ pub(super) enum Kind {
     Array(ArrayValue),
 }
 
-#[derive(Message, Serialize)]
+#[derive(Clone, Message, Serialize)]
 pub(super) struct ArrayValue {
     #[prost(message, repeated, tag = "1")]
     pub(super) values: Vec<AnyValue>,

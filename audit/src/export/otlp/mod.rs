@@ -40,68 +40,81 @@ pub enum OtlpEncoding {
     Json,
 }
 
-impl OtlpEncoding {
-    /// How many records a collector says that it dropped, in its reply to a request that it accepted.
-    pub fn rejected_in(self, reply: &[u8]) -> Option<i64> {
-        let count = match self {
-            Self::Protobuf => Response::decode(reply).ok()?.partial_success?.rejected_log_records,
-            Self::Json => {
-                let reply: Value = serde_json::from_slice(reply).ok()?;
-                let count = reply.pointer("/partialSuccess/rejectedLogRecords")?;
-                count.as_i64().or_else(|| count.as_str()?.parse().ok())?
-            }
-        };
-        (count > 0).then_some(count)
-    }
-}
-
-/// Some records, ready to be posted.
+/// One record of a log, on its way to a collector.
 #[non_exhaustive]
-pub struct OtlpBatch {
-    /// An `ExportLogsServiceRequest`.
-    pub body: Vec<u8>,
-    /// The `seq` of the first record and of the last.
-    pub seqs: (u64, u64),
-    /// Where the next batch begins.
+pub struct OtlpRecord {
+    /// Its number.
+    pub seq: u64,
+    /// As it is stored, without the line break.
+    pub line: Vec<u8>,
+    /// Where the next record begins.
     pub end: Position,
+    message: LogRecord,
 }
 
-impl OtlpBatch {
-    /// The whole records after `from`, as many as suit one request. `resource` says who sends them.
-    pub fn read(
-        log: &Path,
-        from: Position,
-        resource: &[(String, String)],
-        encoding: OtlpEncoding,
-    ) -> Result<Option<Self>, ReadError> {
+impl OtlpRecord {
+    /// The whole records after `from`, as many as suit one request.
+    pub fn read_batch(log: &Path, from: Position) -> Result<Vec<Self>, ReadError> {
         let mut lines = Lines::resume(log, from);
-        let (mut log_records, mut bytes, mut span) = (Vec::new(), 0, None::<(u64, u64, Position)>);
-        while log_records.len() < MAX_RECORDS && bytes < MAX_BYTES && lines.advance()? {
-            match Entry::parse(lines.line(), lines.number()) {
+        let (mut records, mut bytes) = (Vec::new(), 0);
+        while records.len() < MAX_RECORDS && bytes < MAX_BYTES && lines.advance()? {
+            let line = lines.line();
+            match Entry::parse(line, lines.number()) {
                 Ok(entry) => {
-                    bytes += lines.line().len();
-                    log_records.push(LogRecord::of(&entry, lines.line()));
-                    span = Some((span.map_or(entry.seq, |(first, ..)| first), entry.seq, lines.position()));
+                    bytes += line.len();
+                    let message = LogRecord::of(&entry, line);
+                    records.push(Self {
+                        seq: entry.seq,
+                        line: line.to_vec(),
+                        end: lines.position(),
+                        message,
+                    });
                 }
                 // A torn line was never a record.
                 Err(ReadError::Malformed { .. }) => {}
                 Err(other) => return Err(other),
             }
         }
-        let Some((first, last, end)) = span else { return Ok(None) };
+        Ok(records)
+    }
+}
+
+impl OtlpEncoding {
+    /// An `ExportLogsServiceRequest`. `resource` says who sends it.
+    pub fn request(self, records: &[OtlpRecord], resource: &[(String, String)]) -> std::io::Result<Vec<u8>> {
         let attributes = resource.iter().map(|(key, text)| KeyValue::new(key.clone(), text.as_str().into()));
         let scope = Scope { name: "cellgate".into(), version: env!("CARGO_PKG_VERSION").into() };
+        let log_records = records.iter().map(|record| record.message.clone()).collect();
         let request = Request {
             resource_logs: vec![ResourceLogs {
                 resource: Some(Resource { attributes: attributes.collect() }),
                 scope_logs: vec![ScopeLogs { scope: Some(scope), log_records }],
             }],
         };
-        let body = match encoding {
-            OtlpEncoding::Protobuf => request.encode_to_vec(),
-            OtlpEncoding::Json => serde_json::to_vec(&request).map_err(std::io::Error::from)?,
+        Ok(match self {
+            Self::Protobuf => request.encode_to_vec(),
+            Self::Json => serde_json::to_vec(&request)?,
+        })
+    }
+
+    /// How many records a collector says that it dropped of a request that it accepted, and its explanation.
+    /// An explanation with a count of zero is a warning.
+    pub fn partial_success(self, reply: &[u8]) -> Option<(i64, String)> {
+        let (count, message) = match self {
+            Self::Protobuf => {
+                let partial = Response::decode(reply).ok()?.partial_success?;
+                (partial.rejected_log_records, partial.error_message)
+            }
+            Self::Json => {
+                let reply: Value = serde_json::from_slice(reply).ok()?;
+                let partial = reply.get("partialSuccess")?;
+                let count = partial.get("rejectedLogRecords");
+                let count = count.and_then(|count| count.as_i64().or_else(|| count.as_str()?.parse().ok()));
+                let message = partial.get("errorMessage").and_then(Value::as_str);
+                (count.unwrap_or_default(), message.unwrap_or_default().to_owned())
+            }
         };
-        Ok(Some(Self { body, seqs: (first, last), end }))
+        (count > 0 || !message.is_empty()).then_some((count, message))
     }
 }
 

@@ -6,7 +6,7 @@ use url::{Host, Url};
 
 use super::{AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, SecretKind};
 use crate::diagnostic::Mistake;
-use crate::secret::source;
+use crate::secret::{literal, source};
 use crate::syntax::document::{Table, Value};
 
 type Reader = fn(&mut Table<'_>) -> Option<SecretKind>;
@@ -56,7 +56,15 @@ fn oauth2(table: &mut Table<'_>) -> Option<SecretKind> {
         _ => source::read(value),
     });
     let methods = [("basic", ClientAuth::Basic), ("body", ClientAuth::Body)];
-    let client_auth = table.take("client_auth").and_then(|value| value.choice(&methods));
+    let is_public =
+        grant == Some(OAuth2Grant::RefreshToken) && !table.keys().any(|key| key == "client_secret");
+    let client_auth = table.take("client_auth").and_then(|value| match value.choice(&methods)? {
+        ClientAuth::Basic if is_public => value.reject(Mistake::new(
+            "a client with no secret cannot log in with Basic",
+            "add `client_secret`, or remove `client_auth`",
+        )),
+        method => Some(method),
+    });
     let scopes = list(table.take("scopes"));
     let parameters = map(table.take("parameters"), &RESERVED_PARAMETERS);
     Some(SecretKind::OAuth2(Box::new(OAuth2 {
@@ -74,7 +82,8 @@ fn github_app(table: &mut Table<'_>) -> Option<SecretKind> {
     let [app_id, installation_id] = ["app_id", "installation_id"]
         .map(|key| table.require(key, "copy it from the app's settings on GitHub")?.parse_number(identifier));
     let api_url = table.take("api_url").map_or(Some("https://api.github.com".into()), endpoint);
-    let repositories = list(table.take("repositories"));
+    let named = table.take("repositories").map(|value| non_empty(value, value.items()));
+    let repositories = named.into_iter().flatten().filter_map(|value| value.parse(repository)).collect();
     let permissions = map(table.take("permissions"), &[]);
     Some(SecretKind::GitHubApp(Box::new(GitHubApp {
         app_id: app_id?,
@@ -101,7 +110,11 @@ fn endpoint(value: Value<'_>) -> Option<String> {
         };
         !url.authority().contains('@') && (url.scheme() == "https" || (url.scheme() == "http" && is_local))
     };
-    let url = Url::parse(value.text()?).ok().filter(is_safe);
+    let written = value.text()?;
+    if !written.contains('@') {
+        value.check(literal::check(written, "spell the whole URL out"))?;
+    }
+    let url = Url::parse(written).ok().filter(is_safe);
     url.map(String::from).or_else(|| {
         let fix = "write an https URL with no user or password; http is accepted only for localhost";
         value.reject_unquoted(Mistake::new("a credential cannot be sent to this URL", fix))
@@ -118,8 +131,19 @@ fn identifier(text: &str) -> Result<String, Mistake> {
     Ok(text.to_owned())
 }
 
+fn repository(text: &str) -> Result<String, Mistake> {
+    match text.rsplit_once('/') {
+        Some((_, name)) => Err(Mistake::new(
+            "GitHub takes a repository's name without its owner, which the installation gives",
+            format!(r#"write "{name}""#),
+        )),
+        None => identifier(text),
+    }
+}
+
 fn text(value: Value<'_>) -> Option<String> {
-    value.text().map(str::to_owned)
+    let fix = "spell the value out; only a credential is read from a source";
+    value.parse(|text| literal::check(text, fix).map(|()| text.to_owned()))
 }
 
 fn list(value: Option<Value<'_>>) -> Vec<String> {

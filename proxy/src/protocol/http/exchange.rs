@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use cellgate_policy_lang::{Reason, Terms};
-use cellgate_vault_adapter::{Outgoing, Scrubber, Vault};
+use cellgate_vault_adapter::{KeyIssue, Outgoing, Scrubber, Vault};
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 use http_body::Body;
@@ -22,7 +22,7 @@ use super::paced::Paced;
 use super::refusal::{discard_body, paced_response};
 use super::scrub::{self, Offered, Scrubbed};
 use super::upload::Upload;
-use super::{Channel, Session, not_http, websocket};
+use super::{Channel, Session, issued_keys, not_http, overrides, websocket};
 use crate::checkpoint::{
     Action, Bound, Clearance, Demand, Direction, Fault, HostHeader, Kind, Refusal, RequestLine,
 };
@@ -114,11 +114,16 @@ impl Session {
             Some(bound) => bound.inject(&self.http.checkpoint, request).await.map_err(fail)?,
             None => request.map(Outgoing::unchanged),
         };
+        let issue = request.extensions().get::<KeyIssue>().cloned().map(Box::new);
         let sent = self.http.origins.send(&self.http.checkpoint, &clearance, transport, lease, request).await;
         let (response, lease) = sent.map_err(fail)?;
-        self.reply(&clearance, scrubber(&clearance, transport), offered, websocket, lease, response)
+        let reply = self
+            .reply(&clearance, scrubber(&clearance, transport), offered, websocket, lease, response)
             .await
-            .map_err(fail)
+            .map_err(fail)?;
+        let Some(issue) = issue else { return Ok(reply) };
+        let withheld = Box::pin(issued_keys::withhold(&issue, clearance.origin(), reply)).await;
+        Ok(withheld.map_err(fail)?.map(Either::Right))
     }
 
     async fn connect(
@@ -221,7 +226,7 @@ impl Action for Asked {
     }
 
     fn other_methods(&self) -> Result<Vec<String>, Fault> {
-        head::method_overrides(&self.head.headers).collect()
+        overrides::other_methods(&self.head)
     }
 
     fn screen(&self, vault: &Vault, terms: &Terms) -> Result<(), Fault> {

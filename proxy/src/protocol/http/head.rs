@@ -20,8 +20,6 @@ const HOP_BY_HOP: [HeaderName; 8] = [
     UPGRADE,
 ];
 
-const METHOD_OVERRIDES: [&str; 3] = ["x-http-method", "x-http-method-override", "x-method-override"];
-
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Upgrade {
     None,
@@ -64,23 +62,6 @@ pub(super) fn prepare_response(head: &mut response::Parts) {
     remove_hop_by_hop(&mut head.headers);
     // It would only invite the client to try HTTP/3, which cannot leave a cell.
     head.headers.remove(ALT_SVC);
-}
-
-/// The methods that frameworks would take a request for, in place of its own.
-pub(super) fn method_overrides(headers: &HeaderMap) -> impl Iterator<Item = Result<String, Fault>> {
-    let overrides =
-        headers.iter().filter(|(name, _)| METHOD_OVERRIDES.iter().any(|known| reads_as(name, known)));
-    overrides.map(|(name, value)| match Method::from_bytes(&value.as_bytes().to_ascii_uppercase()) {
-        Ok(method) => Ok(method.to_string()),
-        Err(_) => Err(ambiguous(&format!("Its {name} header is not one method"))),
-    })
-}
-
-/// CGI and its heirs turn a header into a variable, where no punctuation can be told from another.
-fn reads_as(name: &HeaderName, known: &str) -> bool {
-    let is_alike =
-        |(sent, known): (u8, u8)| sent == known || (known == b'-' && !sent.is_ascii_alphanumeric());
-    name.as_str().len() == known.len() && name.as_str().bytes().zip(known.bytes()).all(is_alike)
 }
 
 fn sole_host(head: &request::Parts, origin: &Origin) -> Result<(HostHeader, HeaderValue), Fault> {

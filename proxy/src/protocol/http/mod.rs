@@ -3,7 +3,9 @@
 mod download;
 mod exchange;
 mod head;
+mod issued_keys;
 mod origin;
+mod overrides;
 mod paced;
 mod refusal;
 mod scrub;

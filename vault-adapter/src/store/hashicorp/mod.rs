@@ -1,64 +1,53 @@
-//! `vault:MOUNT/PATH#FIELD`: the key/value engines of HashiCorp Vault and OpenBao.
+//! `vault:MOUNT/PATH#FIELD`: the secrets engines of HashiCorp Vault and OpenBao.
 
 mod api;
+mod leases;
+mod login;
+mod read;
 mod session;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use http::StatusCode;
-use percent_encoding::utf8_percent_encode;
-use secrecy::SecretString;
-use serde::Deserialize;
-use serde_json::{Map, Value};
 use tokio::sync::Mutex;
 
 use self::session::Session;
-use super::Store;
+use super::{Store, Stored};
 use crate::BoxFuture;
 use crate::client::Client;
 use crate::error::Problem;
-use crate::slot::RESERVED;
 
 /// One login serves all of a cell's secrets.
 pub(super) type SharedSession = Mutex<Option<Arc<Session>>>;
 
-pub(super) struct KeyValue<'a> {
+pub(super) struct Field<'a> {
     pub(super) client: &'a Client,
     pub(super) session: &'a SharedSession,
     pub(super) path: &'a str,
     pub(super) field: &'a str,
 }
 
-#[derive(Deserialize)]
-struct Data<T> {
-    data: T,
-}
-
-#[derive(Deserialize)]
-struct Mount {
-    /// With a trailing slash.
-    path: String,
-    #[serde(default)]
-    options: Value,
-}
-
-impl Store for KeyValue<'_> {
-    fn read(&self) -> BoxFuture<'_, Result<SecretString, Problem>> {
+impl Store for Field<'_> {
+    fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>> {
         Box::pin(async {
             let session = self.session(None).await?;
-            match self.read_with(&session).await {
+            let (fields, lease) = match session.read(self.path).await {
                 // Vault answers alike for a token that has run out and one that lacks the right.
-                Err(Problem::Refused { status: StatusCode::FORBIDDEN, .. }) if !session.is_valid().await => {
-                    self.read_with(&*self.session(Some(&session)).await?).await
+                Err(Problem::Refused { status: StatusCode::FORBIDDEN, .. }) if session.has_ended().await => {
+                    self.session(Some(&session)).await?.read(self.path).await?
                 }
-                other => other,
-            }
+                Err(Problem::LeaseOver) if session.is_ending().await => {
+                    self.session(Some(&session)).await?.read(self.path).await?
+                }
+                other => other?,
+            };
+            Ok(Stored { value: super::field(&fields, self.field)?, lease })
         })
     }
 
     fn private_paths(&self) -> Vec<PathBuf> {
-        session::token_files()
+        login::token_files()
     }
 
     fn private_variables(&self) -> Vec<String> {
@@ -67,42 +56,24 @@ impl Store for KeyValue<'_> {
     }
 }
 
-impl KeyValue<'_> {
-    /// Logs in if there is no session yet, or only the `expired` one.
-    async fn session(&self, expired: Option<&Arc<Session>>) -> Result<Arc<Session>, Problem> {
+impl Field<'_> {
+    /// Logs in if there is no session yet, or only the `ended` one.
+    async fn session(&self, ended: Option<&Arc<Session>>) -> Result<Arc<Session>, Problem> {
         let mut shared = self.session.lock().await;
-        match &*shared {
-            Some(session) if !expired.is_some_and(|expired| Arc::ptr_eq(expired, session)) => {
-                Ok(session.clone())
-            }
-            _ => Ok(shared.insert(Arc::new(Session::log_in(self.client).await?)).clone()),
-        }
-    }
-
-    async fn read_with(&self, session: &Session) -> Result<SecretString, Problem> {
-        // Open to any token with some right in the mount; `vault kv get` asks the same.
-        let mount: Mount = get(session, &format!("sys/internal/ui/mounts/{}", self.path)).await?;
-        let fields: Map<String, Value> = if mount.options.get("version").is_some_and(|version| version == "2")
+        if let Some(ended) = shared.take_if(|session| ended.is_some_and(|ended| Arc::ptr_eq(ended, session)))
         {
-            let within = self.path.strip_prefix(&mount.path).ok_or(Problem::NoSuchSecret)?;
-            get::<Data<_>>(session, &format!("{}data/{within}", mount.path)).await?.data
-        } else {
-            get(session, self.path).await?
-        };
-        super::field(&fields, self.field)
+            ended.close().await;
+        }
+        match &*shared {
+            Some(session) => Ok(Arc::clone(session)),
+            None => Ok(Arc::clone(shared.insert(Arc::new(Session::open(self.client).await?)))),
+        }
     }
 }
 
-async fn get<T: serde::de::DeserializeOwned>(session: &Session, path: &str) -> Result<T, Problem> {
-    let segments: Vec<_> =
-        path.split('/').map(|part| utf8_percent_encode(part, RESERVED).to_string()).collect();
-    let reply = session.get(&segments.join("/")).await?;
-    match reply.status {
-        StatusCode::OK => Ok(reply.json::<Data<T>>()?.data),
-        StatusCode::NOT_FOUND => Err(Problem::NoSuchSecret),
-        _ => {
-            Err(reply
-                .refusal("check that the mount exists, and that the token is valid and may read the path"))
-        }
+/// A login that is under way is left to close itself when it is dropped.
+pub(super) async fn close(shared: &SharedSession) {
+    if let Some(session) = shared.try_lock().ok().and_then(|mut shared| shared.take()) {
+        session.close().await;
     }
 }

@@ -1,117 +1,104 @@
-//! Logs in to Vault, and renews the token for as long as the session lives.
+//! A cell's dealings with Vault, from the login until all that was taken out is given back.
 
-use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use secrecy::{ExposeSecret, SecretString};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use http::StatusCode;
+use serde_json::json;
+use tokio::runtime::{Builder, Handle, RuntimeFlavor};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Data;
-use super::api::{Api, setting};
-use crate::client::{Client, Reply};
+use super::api::Api;
+use super::leases::{self, Leases};
+use super::login::{self, Login};
+use super::read::Fields;
+use crate::client::Client;
 use crate::error::Problem;
-use crate::store::file;
 
-const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+/// How long the end of a cell waits for Vault. What is not given back by then runs out by itself.
+const CLOSING_TIME: Duration = Duration::from_secs(3);
 
 pub(in crate::store) struct Session {
     api: Api,
-    _renewal: AbortOnDropHandle<()>,
-}
-
-#[derive(Deserialize)]
-struct Authenticated {
-    auth: Lease,
-}
-
-#[derive(Deserialize)]
-struct Lease {
-    client_token: Option<SecretString>,
-    #[serde(alias = "ttl")]
-    lease_duration: u64,
-    #[serde(default)]
-    renewable: bool,
+    owns_token: bool,
+    leases: Leases,
+    is_closed: AtomicBool,
+    _renewal: Option<AbortOnDropHandle<()>>,
 }
 
 impl Session {
-    pub(super) async fn log_in(client: &Client) -> Result<Self, Problem> {
+    pub(super) async fn open(client: &Client) -> Result<Self, Problem> {
         let mut api = Api::from_environment(client)?;
-        api.token = Some(token(&api).await?);
-        let renewal = tokio::spawn(keep_alive(api.clone()));
-        Ok(Self { api, _renewal: AbortOnDropHandle::new(renewal) })
+        let login = login::log_in(&api).await?;
+        let owns_token = matches!(login, Login::Own(_));
+        if let Login::Own(token) | Login::Borrowed(token) = login {
+            api.token = Some(token);
+        }
+        let renewal = api.token.is_some().then(|| tokio::spawn(login::keep_alive(api.clone())));
+        let (leases, is_closed) = Default::default();
+        Ok(Self { api, owns_token, leases, is_closed, _renewal: renewal.map(AbortOnDropHandle::new) })
     }
 
-    pub(super) async fn get(&self, path: &str) -> Result<Reply, Problem> {
-        self.api.call(path, None).await
+    /// The fields at `path`, and how much longer they are good.
+    pub(super) async fn read(&self, path: &str) -> Result<(Fields, Option<Duration>), Problem> {
+        match self.leases.read(&self.api, path).await {
+            Err(Problem::Refused { status: StatusCode::FORBIDDEN | StatusCode::BAD_REQUEST, .. })
+                if self.api.token.is_none() && self.has_ended().await =>
+            {
+                Err(Problem::NoVaultLogin)
+            }
+            other => other,
+        }
     }
 
-    pub(super) async fn is_valid(&self) -> bool {
-        look_up(&self.api).await.is_some()
+    /// Whether Vault does not know its token.
+    pub(super) async fn has_ended(&self) -> bool {
+        let reply = self.api.call("auth/token/lookup-self", None).await;
+        reply.is_ok_and(|reply| matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::BAD_REQUEST))
     }
-}
 
-/// The files that a login may read, of those that exist.
-pub(super) fn token_files() -> Vec<PathBuf> {
-    let service_account = setting("KUBERNETES_ROLE").map(|_| service_account_file());
-    [saved_token_file(), service_account].into_iter().flatten().filter(|path| path.exists()).collect()
-}
-
-async fn token(api: &Api) -> Result<SecretString, Problem> {
-    if let Some(token) = setting("TOKEN") {
-        return Ok(token.into());
+    /// Whether its token is in its last moments, and would take a new lease with it.
+    pub(super) async fn is_ending(&self) -> bool {
+        login::time_left(&self.api).await.is_some_and(|left| left <= Duration::from_secs(1))
     }
-    if let Some(role_id) = setting("ROLE_ID") {
-        return exchange(api, "approle", json!({ "role_id": role_id, "secret_id": setting("SECRET_ID") }))
-            .await;
-    }
-    if let Some(role) = setting("KUBERNETES_ROLE") {
-        let jwt = read_login(&service_account_file()).await?;
-        #[expect(clippy::disallowed_methods, reason = "Vault takes it in exchange for a token")]
-        let body = json!({ "role": role, "jwt": jwt.expose_secret() });
-        return exchange(api, "kubernetes", body).await;
-    }
-    read_login(&saved_token_file().filter(|path| path.exists()).ok_or(Problem::NoVaultLogin)?).await
-}
 
-async fn read_login(path: &Path) -> Result<SecretString, Problem> {
-    let blame =
-        |problem| Problem::Companion { origin: path.display().to_string(), problem: Box::new(problem) };
-    file::read(path).await.map_err(blame)
-}
-
-async fn exchange(api: &Api, method: &str, credentials: Value) -> Result<SecretString, Problem> {
-    let mount = setting("AUTH_MOUNT").unwrap_or_else(|| method.into());
-    let reply = api.call(&format!("auth/{mount}/login"), Some(credentials)).await?;
-    let token = reply.json().ok().and_then(|Authenticated { auth }| auth.client_token);
-    token.ok_or_else(|| {
-        reply.refusal("the login failed; check the role, its credentials and VAULT_AUTH_MOUNT")
-    })
-}
-
-/// Renews at half of the time left, so a failure is retried ever sooner until the token runs out.
-async fn keep_alive(api: Api) {
-    let Some(lease) = look_up(&api).await.filter(|lease| lease.renewable) else { return };
-    let mut left = Duration::from_secs(lease.lease_duration);
-    while left >= Duration::from_secs(1) {
-        tokio::time::sleep(left / 2).await;
-        let reply = api.call("auth/token/renew-self", Some(json!({}))).await;
-        let renewed = reply.and_then(|reply| reply.json::<Authenticated>());
-        left = renewed.map_or(left / 2, |renewed| Duration::from_secs(renewed.auth.lease_duration));
+    pub(super) async fn close(&self) {
+        let giving_back = async {
+            // Vault revokes a token's leases with it.
+            if self.owns_token {
+                let revoked = self.api.call("auth/token/revoke-self", Some(json!({}))).await;
+                if revoked.is_ok_and(|reply| reply.status.is_success()) {
+                    return;
+                }
+            }
+            for id in self.leases.outstanding() {
+                leases::give_back(&self.api, &id).await;
+            }
+        };
+        drop(tokio::time::timeout(CLOSING_TIME, giving_back).await);
+        self.is_closed.store(true, Relaxed);
     }
 }
 
-async fn look_up(api: &Api) -> Option<Lease> {
-    let reply = api.call("auth/token/lookup-self", None).await.ok()?;
-    reply.json::<Data<Lease>>().ok().map(|lookup| lookup.data)
-}
-
-/// Where `vault login` leaves its token.
-fn saved_token_file() -> Option<PathBuf> {
-    Some(std::env::home_dir()?.join(".vault-token"))
-}
-
-fn service_account_file() -> PathBuf {
-    setting("KUBERNETES_TOKEN_FILE").unwrap_or_else(|| SERVICE_ACCOUNT_TOKEN.into()).into()
+/// For a cell that failed to start, and a policy that was replaced. The runtime may be on its way out,
+/// so this has one of its own.
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.is_closed.load(Relaxed) || (!self.owns_token && self.leases.outstanding().is_empty()) {
+            return;
+        }
+        let close = || {
+            let runtime = Builder::new_current_thread().enable_all().build().ok()?;
+            runtime.block_on(self.close());
+            runtime.shutdown_background();
+            Some(())
+        };
+        let wait =
+            || std::thread::scope(|scope| drop(std::thread::Builder::new().spawn_scoped(scope, close)));
+        match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
+            Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(wait),
+            _ => wait(),
+        }
+    }
 }
