@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use cellgate_cell::OciConfig;
 use serde_json::Value;
 
+use crate::content_store::ContentStore;
 use crate::error::Problem;
 use crate::names::{ANNOTATION, VARIABLE, is_plain_name};
 
@@ -80,9 +81,13 @@ fn in_podman(id: &str, bundle: &Path) -> Option<Vec<String>> {
 /// `folder` is `STORE/containers/ID`.
 fn in_docker(folder: &Path) -> Option<Vec<String>> {
     let container = read_json(&folder.join("config.v2.json"))?;
-    let images = folder.parent()?.with_file_name("image").join(text(&container, "Driver")?);
-    let digest = text(&container, "Image")?.replace(':', "/");
-    Some(vec![read_text(&images.join("imagedb/content").join(digest))?])
+    let (root, image) = (folder.parent()?.parent()?, text(&container, "Image")?);
+    // Only a container of containerd's image store has this.
+    if let Some(manifest) = container.get("ImageManifest").and_then(|manifest| text(manifest, "digest")) {
+        return ContentStore::around(root).configurations(image, manifest);
+    }
+    let images = root.join("image").join(text(&container, "Driver")?).join("imagedb/content");
+    Some(vec![read_text(&images.join(image.replace(':', "/")))?])
 }
 
 /// The text is searched rather than parsed, since parsers differ over repeated and miscased keys.

@@ -7,6 +7,7 @@
 mod choice;
 mod cni;
 mod container_dir;
+mod content_store;
 mod engine_socket;
 mod error;
 mod guest;

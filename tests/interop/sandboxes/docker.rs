@@ -3,7 +3,7 @@
 use cellgate_lab::Lab;
 
 use super::{
-    Host, SCENE, assert_nothing_is_left, assert_refused, assert_scene, policy_for_curl, prepare,
+    Host, SCENE, assert_nothing_is_left, assert_refused, assert_scene, policy_for_curl, prepare, unpacked,
     write_runc_for_one_id,
 };
 
@@ -48,4 +48,46 @@ async fn a_variable_is_all_it_takes_and_the_image_cannot_set_it(lab: Lab) {
     assert_nothing_is_left(&lab);
 }
 
-cellgate_lab::tests![a_variable_is_all_it_takes_and_the_image_cannot_set_it];
+async fn the_same_with_images_in_containerd_wherever_it_keeps_them(lab: Lab) {
+    prepare(&lab);
+    write_runc_for_one_id(&lab);
+    let (api, policy, host) = (lab.https(443).await, policy_for_curl(&lab), Host::new(&lab));
+    let _gateway = host.gateway(&lab);
+    let path = format!("PATH={0:?}/bin:{0:?}/sbin:$PATH:/run/bin", unpacked("newer-docker").join("usr"));
+    let sh = |script: &str| host.sh(&lab, &format!("{path}; {script}"));
+    sh("mkdir /run/bin; ln -s $(command -v docker-proxy) /run/bin/rootlesskit-docker-proxy; tar -C rootfs -cf rootfs.tar .").ok();
+    lab.write("work/daemon.json", r#"{"features": {"containerd-snapshotter": true}}"#);
+    lab.write("work/containerd.toml", "version = 2\ndisabled_plugins = ['io.containerd.grpc.v1.cri']\n");
+    let containerd =
+        format!("env {path} containerd -c containerd.toml --root /var/lib/elsewhere --address /run/own.sock");
+    let _containerd = host.start(&lab, &containerd, "test -S /run/own.sock");
+
+    for (times, flags) in [(1, "--containerd /run/own.sock"), (2, "")] {
+        let socket = format!("-H unix:///run/docker{times}.sock");
+        let daemon = format!(
+            "env {path} XDG_RUNTIME_DIR=/run ROOTLESSKIT_STATE_DIR=/run dockerd --rootless {socket} {flags} \
+             --config-file daemon.json --data-root /var/lib/docker{times} --exec-root /run/docker{times} \
+             --pidfile /run/docker{times}.pid --group root --iptables=false --add-runtime cellgate={}",
+            lab.path("bin/cellgate-runtime").display()
+        );
+        let _docker = host.start(&lab, &daemon, &format!("{path}; docker {socket} ps"));
+        let docker = |line: &str| sh(&format!("docker {socket} {line}"));
+        assert!(docker("info").ok().contains("io.containerd.snapshotter.v1"));
+        docker("import rootfs.tar plain").ok();
+        docker(&format!("import --change 'ENV CELLGATE_POLICY={policy}' rootfs.tar choosing")).ok();
+
+        let scene =
+            docker(&format!("run --rm --runtime cellgate -e CELLGATE_POLICY={policy} plain sh -c '{SCENE}'"));
+
+        assert_scene(&lab, &api, &scene.ok(), times);
+        assert_refused(
+            &docker("run --rm --runtime cellgate choosing echo started"),
+            "an image cannot choose",
+        );
+    }
+}
+
+cellgate_lab::tests![
+    a_variable_is_all_it_takes_and_the_image_cannot_set_it,
+    the_same_with_images_in_containerd_wherever_it_keeps_them,
+];
