@@ -17,6 +17,7 @@ mod checkpoint;
 mod credentials;
 mod doctor;
 mod faults;
+mod full_disk;
 mod gateway;
 mod inspection;
 mod live;
@@ -60,6 +61,7 @@ fn main() -> std::process::ExitCode {
         credentials::tests(),
         doctor::tests(),
         faults::tests(),
+        full_disk::tests(),
         inspection::tests(),
         live::tests(),
         main_job::tests(),

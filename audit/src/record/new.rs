@@ -174,6 +174,10 @@ impl<'a> NewRecord<'a> {
         Self(Record { cell: self.0.cell, ..Self::missed(self.0.event, detail.into()).0 })
     }
 
+    pub(crate) fn missed_traffic(detail: String) -> Self {
+        Self::missed(Event::Connection, detail.into())
+    }
+
     fn missed(event: Event, detail: Cow<'a, str>) -> Self {
         Self(Record { change: Some(MISSED.into()), detail: Some(detail), ..Record::new(event) })
     }

@@ -26,7 +26,9 @@ pub(super) enum Problem {
     TooNew(u32),
     #[error("cannot be rotated into {}, which holds something else. Move that away", .0.display())]
     StrayParts(PathBuf),
-    #[error("cannot be written: {0}. No traffic passes without its record: make room, and start again")]
+    #[error("cannot be written: {0}. No traffic passes without its record: make room, and the cell goes on")]
+    NoRoom(Arc<io::Error>),
+    #[error("cannot be written: {0}. No traffic passes without its record: mend that, and start again")]
     Unwritable(Arc<io::Error>),
     #[error(
         "has reached [log] max_size, {}. No traffic passes without its record: raise max_size, or move the log \
@@ -39,8 +41,17 @@ pub(super) enum Problem {
 }
 
 impl Problem {
+    /// For good: something may have been lost.
     pub(super) fn unwritable(cause: io::Error) -> Self {
         Self::Unwritable(Arc::new(cause))
+    }
+
+    /// For a write that can be taken up where it stopped.
+    pub(super) fn unwritten(cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::NoRoom(Arc::new(cause)),
+            _ => Self::unwritable(cause),
+        }
     }
 }
 

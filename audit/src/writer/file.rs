@@ -22,6 +22,10 @@ pub(super) struct LiveFile {
     pub(super) file: Arc<File>,
     pub(super) parts: Parts,
     pub(super) end: Position,
+    /// How much of the text that is being appended is in the file, past `end`.
+    begun: usize,
+    /// The file has become a part, and there was no room for the next.
+    is_renamed: bool,
     rotation: Option<Rotation>,
     unsynced: Unsynced,
 }
@@ -60,13 +64,28 @@ impl LiveFile {
         let end = Position { part: newest.unwrap_or(0) + 1, offset: live.length()? };
         let folders = parts.live.parent().filter(|_| is_empty).map(Path::to_owned).into_iter().collect();
         let unsynced = Unsynced { files: Vec::new(), folders };
-        Ok((Self { file: Arc::new(file), parts, end, rotation, unsynced }, last))
+        Ok((Self { file: Arc::new(file), parts, end, begun: 0, is_renamed: false, rotation, unsynced }, last))
     }
 
+    /// After a failure, the next call must give the same text, or more: it goes on where this one stopped.
     pub(super) fn append(&mut self, text: &[u8]) -> io::Result<()> {
-        self.file.write_all(text)?;
-        self.end.offset += text.len() as u64;
+        while let Some(rest @ [_, ..]) = text.get(self.begun..) {
+            match self.file.write(rest) {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Ok(count) => self.begun += count,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        self.end.offset += std::mem::take(&mut self.begun) as u64;
         Ok(())
+    }
+
+    /// Takes back the half line that a failure to append `text` left, if it is never to be finished.
+    pub(super) fn abandon(&mut self, text: &[u8]) -> io::Result<()> {
+        let whole = text.iter().take(self.begun).rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+        self.begun = whole;
+        self.file.set_len(self.end.offset + whole as u64)
     }
 
     pub(super) fn take_unsynced(&mut self) -> Unsynced {
@@ -81,9 +100,16 @@ impl LiveFile {
 
     /// Makes the file itself the next part.
     pub(super) fn rotate_by_rename(&mut self) -> io::Result<()> {
-        self.parts.create_folder()?;
-        fs::rename(&self.parts.live, self.parts.plain_path(self.end.part))?;
-        let next = Arc::new(locked(&self.parts.live).map_err(io::Error::other)?);
+        if !self.is_renamed {
+            self.parts.create_folder()?;
+            fs::rename(&self.parts.live, self.parts.plain_path(self.end.part))?;
+            self.is_renamed = true;
+        }
+        let next = Arc::new(locked(&self.parts.live).map_err(|problem| match problem {
+            Problem::Unopenable(cause) => io::Error::new(cause.kind(), cause),
+            problem => io::Error::other(problem),
+        })?);
+        self.is_renamed = false;
         self.unsynced.files.push(std::mem::replace(&mut self.file, next));
         self.begin_next_part();
         Ok(())

@@ -6,6 +6,7 @@ mod resume;
 mod retention;
 mod room;
 mod shared;
+mod stall;
 mod sync;
 mod tail;
 mod tidy;
@@ -123,7 +124,7 @@ impl Log {
     pub fn write<'a>(&self, record: impl Into<NewRecord<'a>>) -> Result<Written, LogError> {
         let seq = self.with_tail(|tail| {
             let seq = tail.append(record.into())?;
-            tail.flush().map_err(Problem::unwritable)?;
+            tail.flush()?;
             Ok(seq.unwrap_or(tail.seq))
         })?;
         self.written(seq)
@@ -141,7 +142,7 @@ impl Log {
                 {
                     tail.append(record)?;
                 }
-                tail.flush().map_err(Problem::unwritable)
+                tail.flush()
             })?;
         }
         Ok(())
@@ -151,8 +152,8 @@ impl Log {
     pub fn defer<'a>(&self, record: impl Into<NewRecord<'a>>) -> Result<Deferred, LogError> {
         self.with_tail(|tail| {
             let seq = tail.append(record.into())?;
-            if tail.backlog.len() >= MAX_BACKLOG {
-                tail.flush().map_err(Problem::unwritable)?;
+            if tail.backlog.len() >= MAX_BACKLOG && tail.stall.is_none() {
+                tail.flush()?;
             }
             Ok(Deferred(seq.unwrap_or(tail.seq)))
         })
@@ -160,15 +161,13 @@ impl Log {
 
     /// Writes the deferred records, unless this one is in the file already.
     pub fn commit(&self, record: &Deferred) -> Result<Written, LogError> {
-        self.with_tail(|tail| {
-            if tail.written < record.0 { tail.flush().map_err(Problem::unwritable) } else { Ok(()) }
-        })?;
+        self.with_tail(|tail| if tail.written < record.0 { tail.flush() } else { Ok(()) })?;
         self.written(record.0)
     }
 
-    /// Writes the deferred records. Fails if any earlier write did.
+    /// Writes the deferred records. Fails while the disk has no room, and for good after any other failure.
     pub fn flush(&self) -> Result<(), LogError> {
-        let seq = self.with_tail(|tail| tail.flush().map(|()| tail.written).map_err(Problem::unwritable))?;
+        let seq = self.with_tail(|tail| tail.flush().map(|()| tail.written))?;
         self.written(seq).map(drop)
     }
 
@@ -181,19 +180,22 @@ impl Log {
 
     /// Writes `stop`, and settles. It blocks, since the process may end as soon as it returns.
     pub fn close(&self, exit: Option<u8>) -> Result<(), LogError> {
-        if self.parts_folder().is_some() {
-            // So that `stop` can state what is to be removed.
-            self.settle()?;
-        }
-        self.write(NewRecord::stop(exit))?;
-        self.settle()
+        // So that `stop` can state what is to be removed.
+        let settled = if self.parts_folder().is_some() { self.settle() } else { Ok(()) };
+        let closed = settled.and_then(|()| self.write(NewRecord::stop(exit))).and_then(|_| self.settle());
+        closed.map_err(|error| {
+            let mut tail = self.0.tail.lock();
+            tail.give_up();
+            tail.failure.clone().map_or(error, |problem| self.0.error(problem))
+        })
     }
 
     /// Why no decision can be recorded at present.
     pub fn obstacle(&self) -> Option<LogError> {
         let tail = self.0.tail.lock();
         let full = (!tail.room.admits(Share::Decisions)).then_some(Problem::Full(tail.room.max_decisions));
-        tail.failure.clone().or(full).map(|problem| self.0.error(problem))
+        let stalled = tail.stall.as_ref().map(|stall| stall.problem.clone());
+        tail.failure.clone().or(stalled).or(full).map(|problem| self.0.error(problem))
     }
 
     /// The end of what has been written.
@@ -219,22 +221,29 @@ impl Log {
         if let Some(problem) = &tail.failure {
             return Err(log.error(problem.clone()));
         }
-        let before = tail.file.end;
+        let (before, was_stalled) = (tail.file.end, tail.stall.is_some());
         let result = match action(&mut tail) {
             Err(problem @ Problem::Unwritable(_)) => return Err(log.fail(tail, problem)),
             result => result.map_err(|problem| log.error(problem)),
         };
         let (has_grown, is_untidy) = (tail.file.end != before, std::mem::take(&mut tail.is_untidy));
+        let stall =
+            tail.stall.as_ref().filter(|_| !was_stalled).map(|stall| log.error(stall.problem.clone()));
         drop(tail);
         let unserved = |cause| log.fail(log.tail.lock(), Problem::unwritable(cause));
         if is_untidy {
             tidy::soon(log).map_err(unserved)?;
         }
+        if let Some(stall) = stall {
+            sync::soon(log).map_err(unserved)?;
+            log.tell(Err(&stall));
+        }
         if has_grown {
             sync::soon(log).map_err(unserved)?;
             log.tell(Ok(()));
             // Only the first decision that finds the log full writes anything.
-            result.as_ref().err().inspect(|&full| log.tell(Err(full)));
+            let full = result.as_ref().err().filter(|error| matches!(error.problem, Problem::Full(_)));
+            full.inspect(|&full| log.tell(Err(full)));
         }
         result
     }
@@ -245,6 +254,8 @@ impl Drop for Log {
     fn drop(&mut self) {
         self.0.is_dropped.store(true, SeqCst);
         let _interrupted = self.0.tidying.lock();
-        self.0.tail.lock().file.file.unlock().ok();
+        let mut tail = self.0.tail.lock();
+        tail.give_up();
+        tail.file.file.unlock().ok();
     }
 }

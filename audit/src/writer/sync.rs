@@ -60,6 +60,21 @@ fn now(log: &Shared, synced: &mut u64) -> Result<(), LogError> {
 
 fn sync_all(logs: Vec<Arc<Shared>>) {
     logs.iter().for_each(|log| log.awaits_sync.store(false, SeqCst));
+    // A cell may be quiet when the room comes back, and what waits should not depend on its next request.
+    for log in &logs {
+        let mut tail = log.tail.lock();
+        if tail.stall.is_none() || tail.failure.is_some() {
+            continue;
+        }
+        match tail.flush() {
+            Ok(()) => {
+                drop(tail);
+                log.tell(Ok(()));
+            }
+            Err(Problem::NoRoom(_)) => _ = soon(log),
+            Err(problem) => _ = log.fail(tail, problem),
+        }
+    }
     let mut devices = HashMap::new();
     for log in &logs {
         let (file, written) = {

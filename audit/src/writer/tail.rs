@@ -11,6 +11,7 @@ use super::file::LiveFile;
 use super::resume::LastLine;
 use super::retention::{self, Beginning};
 use super::room::{Room, Share, Usage};
+use super::stall::Stall;
 use crate::archive::Archive;
 use crate::chain::Link;
 use crate::key::SigningKey;
@@ -32,8 +33,9 @@ pub(super) struct Tail {
     /// The last `seq` that is in the file.
     pub(super) written: u64,
     pub(super) backlog: Vec<u8>,
-    /// A failed write may have left half a line, so nothing may follow it.
+    /// Something may have been lost, so nothing may follow.
     pub(super) failure: Option<Problem>,
+    pub(super) stall: Option<Stall>,
     pub(super) room: Room,
     /// The shares that are spent, and whose `missed` record is written.
     pub(super) spent: Vec<Share>,
@@ -45,6 +47,7 @@ pub(super) struct Tail {
     /// There may be a part to make, compress or remove.
     pub(super) is_untidy: bool,
     pub(super) is_stopped: bool,
+    has_written: bool,
     trajectory_bytes: u64,
     link: Link,
     clock: Clock,
@@ -90,6 +93,7 @@ impl Tail {
             written: last.seq,
             backlog: if last.lacks_newline { vec![b'\n'] } else { Vec::new() },
             failure: None,
+            stall: None,
             room,
             spent: Vec::new(),
             room_sought: None,
@@ -98,6 +102,7 @@ impl Tail {
             removable: None,
             is_untidy: !numbers.is_empty(),
             is_stopped: false,
+            has_written: false,
             trajectory_bytes: last.trajectory_bytes,
             link: last.link,
             clock: Clock::default(),
@@ -108,7 +113,19 @@ impl Tail {
 
     /// Gives the record's `seq`, or `None` if it was left out because the trajectory's share is spent.
     pub(super) fn append(&mut self, record: NewRecord<'_>) -> Result<Option<u64>, Problem> {
-        let Some(share) = Share::of(&record).filter(|&share| !self.room.admits(share)) else {
+        let share = Share::of(&record);
+        match self.resume().and_then(|()| self.rotate_if_due().map_err(|cause| self.stall_on(cause))) {
+            // The end of traffic under way is kept, and there is only so much of that.
+            Err(Problem::NoRoom(_)) if record.answers.is_some() => {}
+            Err(problem) => {
+                self.stall
+                    .iter_mut()
+                    .for_each(|stall| stall.refused += u64::from(share == Some(Share::Decisions)));
+                return Err(problem);
+            }
+            Ok(()) => {}
+        }
+        let Some(share) = share.filter(|&share| !self.room.admits(share)) else {
             self.add(record).map_err(Problem::unwritable)?;
             return Ok(Some(self.seq));
         };
@@ -119,12 +136,47 @@ impl Tail {
         if !self.spent.contains(&share) {
             self.spent.push(share);
             let missed = record.into_missed(self.room.explain(share));
-            self.add(missed).and_then(|()| self.flush()).map_err(Problem::unwritable)?;
+            self.add(missed).map_err(Problem::unwritable)?;
+            self.flush()?;
         }
         if share == Share::Decisions { Err(Problem::Full(self.room.max_decisions)) } else { Ok(None) }
     }
 
-    pub(super) fn flush(&mut self) -> io::Result<()> {
+    pub(super) fn flush(&mut self) -> Result<(), Problem> {
+        self.resume()?;
+        self.write_backlog().map_err(|cause| self.stall_on(cause))
+    }
+
+    /// Ends a stall, if there is room by now for all that waited and for the record of the gap.
+    fn resume(&mut self) -> Result<(), Problem> {
+        if self.stall.is_none() {
+            return Ok(());
+        }
+        self.write_backlog().and_then(|()| self.rotate_if_due()).map_err(Problem::unwritten)?;
+        if let Some(stall) = self.stall.take() {
+            self.add(stall.account(self.seq)).map_err(Problem::unwritable)?;
+        }
+        self.flush()
+    }
+
+    fn stall_on(&mut self, cause: io::Error) -> Problem {
+        let problem = Problem::unwritten(cause);
+        if matches!(problem, Problem::NoRoom(_)) {
+            self.stall = Some(Stall::new(problem.clone(), self.written + 1));
+        }
+        problem
+    }
+
+    /// Makes a stall last, and leaves the file ending in a whole line.
+    pub(super) fn give_up(&mut self) {
+        if let Some(Stall { problem: Problem::NoRoom(cause), .. }) = self.stall.take() {
+            self.failure.get_or_insert(Problem::Unwritable(cause));
+            // If this fails, readers take the line for one that a crash tore.
+            self.file.abandon(&self.backlog).ok();
+        }
+    }
+
+    fn write_backlog(&mut self) -> io::Result<()> {
         if !self.backlog.is_empty() {
             self.file.append(&self.backlog)?;
             self.is_untidy |=
@@ -132,10 +184,12 @@ impl Tail {
             self.written = self.seq;
             self.backlog.clear();
             self.backlog.shrink_to(IDLE_BACKLOG);
-            // Not at opening: a cell that then fails to start has continued nothing.
-            if let Some((archive, link)) = self.terms.continued.take() {
-                archive.note_continued(&link)?;
-            }
+            self.has_written = true;
+        }
+        // Not at opening: a cell that then fails to start has continued nothing.
+        if let Some((archive, link)) = self.terms.continued.as_ref().filter(|_| self.has_written) {
+            archive.note_continued(link)?;
+            self.terms.continued = None;
         }
         Ok(())
     }
@@ -152,17 +206,21 @@ impl Tail {
         (self.checkpoint, self.is_untidy) = (None, true);
     }
 
-    fn add(&mut self, NewRecord(record): NewRecord<'_>) -> io::Result<()> {
+    fn rotate_if_due(&mut self) -> io::Result<()> {
         match self.file.due_rotation(self.backlog.len()) {
             None => {}
             // Copying is too slow to be done here.
             Some(rotation) if rotation.keeps_inode => self.is_untidy = true,
             Some(_) => {
-                self.flush()?;
+                self.write_backlog()?;
                 self.file.rotate_by_rename()?;
                 self.note_rotation();
             }
         }
+        Ok(())
+    }
+
+    fn add(&mut self, NewRecord(record): NewRecord<'_>) -> io::Result<()> {
         let event = record.event;
         let length = self.chain(record)?;
         self.is_stopped = event == Event::Stop;

@@ -77,16 +77,26 @@ fn rotate(log: &Shared, parts: &Parts) -> io::Result<()> {
     let (mut part, draft) = parts.draft()?;
     // The second round takes what was written during the first.
     for _ in 0..2 {
-        io::copy(&mut live, &mut part)?;
-        part.sync_data()?;
+        // Half a copy would keep the room that the writer needs.
+        io::copy(&mut live, &mut part)
+            .and_then(|_| part.sync_data())
+            .inspect_err(|_| _ = fs::remove_file(&draft))?;
     }
     let mut tail = log.tail.lock();
-    if tail.failure.is_some() {
+    if tail.failure.is_some() || tail.stall.is_some() {
         return fs::remove_file(draft);
     }
     // Deferred records end this part, so that the next begins with a checkpoint.
-    if let Err(cause) = tail.flush() {
-        return Err(io::Error::other(log.fail(tail, Problem::unwritable(cause))));
+    match tail.flush() {
+        Ok(()) => {}
+        Err(problem @ Problem::NoRoom(_)) => {
+            // The draft may be all that fills the disk.
+            let removed = fs::remove_file(draft);
+            drop(tail);
+            log.tell(Err(&log.error(problem)));
+            return removed;
+        }
+        Err(problem) => return Err(io::Error::other(log.fail(tail, problem))),
     }
     io::copy(&mut live, &mut part)?;
     if part.stream_position()? != tail.file.end.offset {

@@ -75,7 +75,7 @@ impl Refusal {
             };
         }
         let explanation = "The log cannot be written, and nothing passes without its record. \
-                           The owner could make room for it and start the cell again.";
+                           The owner has been told why. If the disk is full, a retry passes once it has room.";
         Explained { recorded: None, explanation: explanation.into(), delay: Duration::ZERO }
     }
 }

@@ -167,8 +167,9 @@ async fn drain(log: Arc<Log>, mut queue: mpsc::UnboundedReceiver<Job>, length: w
 }
 
 async fn flush_soon(log: Arc<Log>, unflushed: Arc<Notify>) {
-    // The log remembers a failure, and refuses every later decision with it.
-    while log.flush().is_ok() {
+    loop {
+        // The log reports its own failures, and recovers from those that pass.
+        log.flush().ok();
         unflushed.notified().await;
         tokio::time::sleep(FLUSH_DELAY).await;
     }
