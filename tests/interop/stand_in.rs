@@ -26,7 +26,9 @@ pub(crate) async fn answer(request: Request<Incoming>) -> Response<Body> {
     let has_run = text.contains(COMMAND_OUTPUT);
     let reply = if has_run { format!("{ANSWER} {COMMAND_OUTPUT}") } else { ANSWER.to_owned() };
     let wants_tool = |name: &str| {
+        // A command that fails is not asked for again.
         !has_run
+            && !text.contains("function_call_output")
             && text.contains("Use your shell")
             && asked["tools"].to_string().contains(&format!("\"{name}\""))
     };

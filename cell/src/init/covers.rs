@@ -16,7 +16,7 @@ use crate::channel::Channel;
 use crate::error::At;
 use crate::sys::confine::restrict_tree;
 use crate::tree;
-use crate::view::{Cover, CoverState, Guard, Guards, Layout, READ_ONLY, Substitute, copy_tree};
+use crate::view::{Cover, CoverState, Guard, Guards, Layout, Mount, READ_ONLY, Substitute, copy_tree};
 
 pub(super) const STAGING: &str = "/run/cellgate/.mounts";
 const UNREADABLE_FILE: &str = "/run/cellgate/.mounts/file";
@@ -98,7 +98,11 @@ impl Mounter {
 fn anchor(layout: &Layout, guards: &Guards) -> io::Result<()> {
     let mut views: Vec<(&Path, PathBuf)> = Vec::new();
     for name in guards.anchors.iter().rev() {
-        let top = layout.covering(name).0;
+        let (top, mount) = layout.covering(name);
+        // Codex covers every view of its folder in /tmp that the mount table lists, and fails on one that is hidden.
+        let branch = name.ancestors().find(|above| above.parent() == Some(top));
+        let is_folder = |path: &&Path| path.symlink_metadata().is_ok_and(|file| file.is_dir());
+        let top = branch.filter(|_| *mount == Mount::Scratch).filter(is_folder).unwrap_or(top);
         if !views.iter().any(|(known, _)| *known == top) {
             views.push((top, attach_backstage(&copy_tree(top)?, &views.len().to_string()).at(top)?));
         }
