@@ -1,12 +1,13 @@
 //! The distinct attempts that a log records, each with what was decided and how often.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_policy_lang::{Attempt, Caller, Origin, Program, Reason, Request, Selector, Target};
+use cellgate_policy_lang::{Attempt, Caller, Origin, Policy, Program, Reason, Request, Selector, Target};
 
+use crate::chain::Link;
 use crate::{Decision, Event, Record};
 
 /// Gathers a log's decisions, for [`crate::Replay`] and [`crate::Suggestion`].
@@ -16,6 +17,9 @@ pub struct Attempts {
     /// Allowed attempts by `seq`, until a later record gives the address that they went to.
     open: HashMap<u64, Logged>,
     identifies_programs: bool,
+    /// The name and hash of each source of the last policy.
+    sources: Vec<(String, String)>,
+    is_amid_sources: bool,
 }
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -29,6 +33,8 @@ pub(crate) struct Logged {
     pub(crate) secrets: Vec<String>,
     /// It was a connection, relayed without reading the requests in it.
     pub(crate) is_unread: bool,
+    /// The owner was asked about it.
+    pub(crate) was_asked: bool,
 }
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -44,6 +50,12 @@ pub(crate) struct LoggedProgram {
 impl Attempts {
     /// Takes the next record of a log.
     pub fn add(&mut self, record: &Record<'_>) {
+        let is_source = record.event == Event::Policy;
+        if !std::mem::replace(&mut self.is_amid_sources, is_source) && is_source {
+            self.sources.clear();
+        }
+        let source = record.file.as_deref().zip(record.sha256.as_deref()).filter(|_| is_source);
+        self.sources.extend(source.map(|(name, hash)| (name.to_owned(), hash.to_owned())));
         if let Some(seq) = record.answers {
             if let Some(allowed) = self.open.remove(&seq) {
                 // The address is checked after the record that allows a request, and may yet deny it.
@@ -59,6 +71,22 @@ impl Attempts {
         let settled =
             if logged.denied.is_some() { Some(logged) } else { self.open.insert(record.seq, logged) };
         settled.into_iter().for_each(|logged| self.count(logged));
+    }
+
+    /// The log's last policy, if its files are still as they were then.
+    pub(crate) fn policy(&self) -> Option<Policy> {
+        let names = self.sources.iter().map(|(name, _)| name);
+        let (presets, files): (Vec<_>, Vec<_>) = names.cloned().partition(|name| name.starts_with("preset:"));
+        if !files.iter().all(|file| Path::new(file).is_file()) {
+            return None;
+        }
+        let policy = Policy::from_sources(files.first().map(Path::new), &presets).ok()?;
+        let now: BTreeSet<_> = policy
+            .sources()
+            .map(|source| Link::after(source.text().as_bytes()).as_str().to_owned())
+            .collect();
+        (!now.is_empty() && now == self.sources.iter().map(|(_, hash)| hash.clone()).collect())
+            .then_some(policy)
     }
 
     fn count(&mut self, logged: Logged) {
@@ -103,6 +131,7 @@ impl Logged {
         secrets.sort();
         Some(Self {
             is_unread: request.is_none() && record.rule.is_some(),
+            was_asked: record.question.is_some(),
             target: Target::new(origin, request),
             program: LoggedProgram::of(record),
             address: record.address,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use cellgate_policy_lang::{Caller, Proposal, Reason, printable};
+use cellgate_policy_lang::{Attempt, Caller, Policy, Proposal, Reason, printable};
 
 use crate::attempts::Attempts;
 
@@ -12,23 +12,53 @@ use crate::attempts::Attempts;
 pub struct Suggestion {
     proposal: Proposal,
     left_out: BTreeMap<String, u64>,
+    has_untried_question: bool,
 }
 
 impl Suggestion {
     /// The narrowest rules for the denials among `attempts`. None has a secret or a private address.
     pub fn new(attempts: &Attempts) -> Self {
-        let mut suggestion = Self::default();
+        let (mut suggestion, policy) = (Self::default(), attempts.policy());
         for (logged, count) in attempts.iter() {
             let Some(reason) = logged.denied else { continue };
             let attempt = attempts.as_made(logged);
-            let obstacle =
-                obstacle(reason, &attempt.caller).or_else(|| suggestion.proposal.add(&attempt, count).err());
-            if let Some(why) = obstacle {
+            let added = match reason {
+                Reason::DeniedByRule if logged.was_asked => Err("the owner rejected it".to_owned()),
+                _ => suggestion.add(&attempt, reason, count, policy.as_ref()),
+            };
+            if let Err(why) = added {
                 let line = format!("{} {}: {reason}; {why}", attempt.caller, attempt.target);
                 *suggestion.left_out.entry(line).or_default() += count;
             }
         }
         suggestion
+    }
+
+    /// With the `policy` that denied it, the rule is tried before it is suggested.
+    fn add(
+        &mut self,
+        attempt: &Attempt,
+        reason: Reason,
+        count: u64,
+        policy: Option<&Policy>,
+    ) -> Result<(), String> {
+        // Such a request may also have been refused for its headers, which no rule lifts.
+        let is_ambiguous_path =
+            |policy: &Policy| policy.judge(attempt).reason() == Some(Reason::AmbiguousRequest);
+        let may_help = match reason {
+            Reason::AwaitingApproval => true,
+            Reason::AmbiguousRequest => policy.is_some_and(is_ambiguous_path),
+            _ => false,
+        };
+        if let Some(why) = obstacle(reason, &attempt.caller).filter(|_| !may_help) {
+            return Err(why.to_owned());
+        }
+        Proposal::default().add(attempt, count)?;
+        if let Some(why) = policy.and_then(|policy| policy.obstacle_beyond_a_rule(attempt)) {
+            return Err(why);
+        }
+        self.has_untried_question |= reason == Reason::AwaitingApproval && policy.is_none();
+        Ok(self.proposal.add(attempt, count)?)
     }
 }
 
@@ -44,6 +74,14 @@ pub(crate) fn obstacle(reason: Reason, caller: &Caller) -> Option<&'static str> 
         }
         _ if is_for_want_of_a_rule(reason) => None,
         (Reason::PrivateAddress, _) => Some("a private address is for the owner to open"),
+        (Reason::AwaitingApproval, _) => {
+            Some("approve it, or get a rule for it from `cellgate policy suggest`")
+        }
+        (Reason::LimitExceeded, _) => {
+            Some("its record names the limit, which a rule can raise if it is an `upload_limit`")
+        }
+        (Reason::ProtocolNotAllowed, _) => Some("its record says what its rule would need"),
+        (Reason::AmbiguousRequest, _) => Some("`cellgate policy explain` says whether a rule would help"),
         _ => Some("another [[allow]] would not change that"),
     }
 }
@@ -67,6 +105,12 @@ impl fmt::Display for Suggestion {
         }
         if !rules.is_empty() {
             writeln!(f, "# The cell chose these hosts and paths. Keep only the rules that you recognise.")?;
+        }
+        if self.has_untried_question {
+            writeln!(
+                f,
+                "# Where an [[ask]] put the question, narrow that rule too: it beats any [[allow]]."
+            )?;
         }
         for (count, rule) in rules {
             write!(f, "\n# denied {count} {}\n{rule}", if count == 1 { "time" } else { "times" })?;

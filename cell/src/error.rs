@@ -26,6 +26,16 @@ pub enum CellError {
         /// What the kernel said.
         cause: io::Error,
     },
+    /// An entry of `[cell]` would not do what it says.
+    #[error("`[cell] {key}` names {path:?}, but {why}")]
+    Ineffective {
+        /// The setting.
+        key: &'static str,
+        /// The entry.
+        path: PathBuf,
+        /// What stands in the way, and what to do.
+        why: String,
+    },
     /// A path cannot be given to a cell.
     #[error("{path} cannot be shared with the cell, because {why}; name another directory")]
     Unshareable {
@@ -56,7 +66,7 @@ pub enum CellError {
     #[error(
         "`[cell] nested_sandbox` would let this cell change the host's kernel settings, because it has \
          to share root's user id; run cellgate as another user, or as the host's root in a directory \
-         on ext4, xfs, btrfs or tmpfs"
+         on ext4 or xfs"
     )]
     NestedSandboxAsRoot,
     /// A setting of `[cell]` would not hold on this host.

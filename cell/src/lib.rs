@@ -63,7 +63,7 @@ pub use session::Exit;
 pub use step::Step;
 pub use sys::process::release_free_memory;
 pub use trajectory::{Activity, ActivityKind};
-pub use view::writable_directories;
+pub use view::{check_entries, writable_directories};
 
 /// If this process was started as a cell's pid 1, to sweep after a cell, to wire a [`Namespace`], or as [`examine_host`]'s probe, does that job
 /// and never returns.

@@ -67,7 +67,7 @@ fn archive() -> Result<Archive, String> {
 }
 
 /// The files that the arguments stand for: themselves, the logs in a folder, or a cell's log in the archive.
-fn located(arguments: &[PathBuf]) -> Result<Vec<PathBuf>, String> {
+pub(crate) fn located(arguments: &[PathBuf]) -> Result<Vec<PathBuf>, String> {
     let mut logs = Vec::new();
     for path in arguments {
         if path.is_dir() {

@@ -19,6 +19,7 @@ pub(super) fn check(args: &Args) -> Verdict {
     let name = args.file.display();
     let policy = read(&args.file)
         .map_err(|found| format!("{}\n\n{name}: {}", shown(&found), counted(found.errors(), "error")))?;
+    cellgate_cell::check_entries(&policy).map_err(|error| format!("error: {error}\n\n{name}: 1 error"))?;
     let warnings = policy.warnings(Programs::resolve(&policy).missing());
     if warnings.warnings() == 0 {
         return print(format_args!("{name}: ok\n")).map(|()| true);

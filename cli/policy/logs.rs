@@ -23,7 +23,17 @@ pub(super) fn suggest(log: &Path) -> Verdict {
 }
 
 /// A crash can leave a damaged line in a log, so those are passed over with a warning.
-fn attempts(log: &Path) -> Result<Attempts, String> {
+fn attempts(argument: &Path) -> Result<Attempts, String> {
+    let logs = crate::log::located(&[argument.to_owned()])?;
+    let [log] = logs.as_slice() else {
+        return Err(format!("error: {} holds {} logs; name one of them", argument.display(), logs.len()));
+    };
+    if !log.exists() && log.components().count() == 1 {
+        let name = log.display();
+        return Err(format!(
+            "error: {name} is neither a file nor a cell with a log; `cellgate log summary` lists the cells"
+        ));
+    }
     let about = |cause: &dyn Display| format!("{}: {}", log.display(), printable(&cause.to_string()));
     let unusable = |cause: &dyn Display| format!("error: {}", about(cause));
     let (mut attempts, mut gaps) = (Attempts::default(), Gaps::default());

@@ -39,12 +39,12 @@ enum Command {
     Replay {
         /// A policy file, or preset:NAME
         file: PathBuf,
-        /// A cell's log
+        /// A cell's log, or its name
         log: PathBuf,
     },
     /// Print the narrowest rules that would allow what a log shows as denied
     Suggest {
-        /// A cell's log
+        /// A cell's log, or its name
         log: PathBuf,
     },
     /// List the built-in presets, or print one

@@ -10,7 +10,7 @@ use crate::pattern::{HostPattern, PathPattern, PortRange};
 use crate::source::Location;
 use crate::{Caller, Grant, Host, Program, Selector, special_addresses};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Rule {
     /// Unique in its policy.
     pub(crate) name: Arc<str>,

@@ -103,6 +103,11 @@ impl CellSettings {
         !self.hide.is_empty()
     }
 
+    /// For each entry of `hide`, the path before its first wildcard. It is empty for a name at any depth.
+    pub fn hidden_bases(&self) -> impl Iterator<Item = PathBuf> {
+        self.hide.iter().map(FilePattern::base)
+    }
+
     /// Whether `hide` matches this file or folder itself, so that the cell cannot read it.
     pub fn hides(&self, path: &Path) -> bool {
         self.hide.iter().any(|pattern| pattern.matches(path))

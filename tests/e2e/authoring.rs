@@ -43,4 +43,62 @@ async fn presets_need_no_policy_file(lab: Lab) {
     assert!(!cell.finish().stderr.contains("warning"));
 }
 
-cellgate_lab::tests![a_real_log_gives_rules_that_allow_what_it_denied, presets_need_no_policy_file];
+async fn suggest_takes_a_cells_name_and_gives_a_rule_for_a_question_that_went_unanswered(lab: Lab) {
+    let policy = format!(
+        "unmatched = 'ask'\n{}\n[[ask]]\nname = 'careful'\nprograms = '*'\nhosts = 'api.test'\nmethods = 'DELETE'",
+        allow("hosts = ['api.test']\npaths = ['/known']")
+    );
+    lab.policy(&policy);
+    let run = ["run", "--policy", "policy.toml", "--name", "builder", "--ask-timeout", "1s", "--"];
+    let cell = Cell::start(lab.cellgate(&run));
+    let answers =
+        tokio::join!(cell.fetch("GET https://api.test/new"), cell.fetch("DELETE https://api.test/old"));
+    assert_eq!([answers.0.verdict(), answers.1.verdict()], ["403 awaiting_approval"; 2]);
+    cell.finish();
+    let command = |line: &str| Finished::of(&mut lab.cellgate(&line.split(' ').collect::<Vec<_>>()));
+
+    let suggested = command("policy suggest builder").ok();
+
+    let (rules, left_out) = suggested.split_once("No rule is suggested").unwrap();
+    assert!(!rules.contains("/old") && left_out.contains("Rule `careful` holds this"), "{suggested}");
+    lab.policy(&format!("{policy}\n{suggested}"));
+    command("policy explain policy.toml --program client https://api.test/new").ok();
+    // The policy is no longer the one that asked, so nothing can be tried.
+    assert!(command("policy suggest builder").ok().contains("narrow that rule too"));
+    assert!(command("policy suggest bilder").stderr.contains("neither a file nor a cell"));
+}
+
+async fn an_entry_that_cannot_have_its_effect_stops_check_and_run(lab: Lab) {
+    let _socket = std::os::unix::net::UnixListener::bind(lab.path("home/agent.sock")).unwrap();
+    lab.write("home/file", "");
+    let frozen = lab.path("etc/frozen");
+    std::fs::create_dir(&frozen).unwrap();
+    rustix::mount::mount("tmpfs", &frozen, "tmpfs", rustix::mount::MountFlags::RDONLY, None).unwrap();
+    for (keys, cause) in [
+        ("write = ['.', '/dev/zero']", "can open no device"),
+        ("read = ['/dev/null']", "can open no device"),
+        ("write = ['.', '~/agent.sock']", "host.cellgate.internal"),
+        ("write = ['.', '../etc/frozen']", "mounted read-only"),
+        ("read = ['.']", "can write there all the same"),
+        ("home = '~/file'", "not a folder"),
+        ("hide = ['/etc/passwd']", "which `hide` does not reach"),
+    ] {
+        let run = lab.run(&format!("[cell]\n{keys}"), &["echo", "started"]);
+        let check = Finished::of(&mut lab.cellgate(&["policy", "check", "policy.toml"]));
+        assert_eq!((run.code, check.code), (Some(125), Some(2)), "{keys}: {run:?}");
+        assert!(run.stderr.contains(cause) && check.stderr.contains(cause), "{keys}: {run:?}");
+    }
+    // The fix that the last one names.
+    let hidden = lab.run(
+        "[cell]\nread = ['/usr/share']\nhide = ['/usr/share/common-licenses']",
+        &["ls", "/usr/share/common-licenses"],
+    );
+    assert!(hidden.stderr.contains("Permission denied"), "{hidden:?}");
+}
+
+cellgate_lab::tests![
+    a_real_log_gives_rules_that_allow_what_it_denied,
+    presets_need_no_policy_file,
+    suggest_takes_a_cells_name_and_gives_a_rule_for_a_question_that_went_unanswered,
+    an_entry_that_cannot_have_its_effect_stops_check_and_run,
+];

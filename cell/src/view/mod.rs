@@ -1,6 +1,7 @@
 //! Plans which files a cell sees. Nothing here mounts anything: pid 1 carries the plan out.
 
 mod aliases;
+mod entries;
 mod files;
 mod guards;
 mod layout;
@@ -18,6 +19,7 @@ use std::{fs, io};
 use cellgate_policy_lang::Policy;
 use rustix::mount::{MountAttrFlags, OpenTreeFlags};
 
+pub use self::entries::check_entries;
 pub(crate) use self::files::{OwnFile, Placement, own_files};
 pub(crate) use self::guards::{Cover, CoverState, Guard, Guards, Protected, Substitute, guards};
 pub(crate) use self::layout::{Layout, Mount};

@@ -1,14 +1,17 @@
 //! A verdict in words and, for a denial, the nearest rule and the smallest change that would allow it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use bytesize::ByteSize;
 
 use super::proposal::{exact_program, exact_request};
 use crate::pattern::readings::readings;
-use crate::rule::{Effect, Rule};
+use crate::pattern::{HostPattern, PathPattern, PortRange};
+use crate::rule::{Effect, Programs, Rule};
+use crate::syntax::words;
 use crate::text::{listed, toml_string};
-use crate::{Attempt, Decision, Inspection, Policy, Proposal, Reason, Terms, Verdict};
+use crate::{Attempt, Caller, Decision, Inspection, Policy, Proposal, Reason, Selector, Terms, Verdict};
 
 /// Displays a [`Verdict`] for a person.
 #[derive(Debug)]
@@ -41,21 +44,62 @@ impl Explanation<'_> {
 
     /// For a denial, what the owner could change. It may run over several lines.
     pub fn change(&self) -> Option<String> {
-        match &self.verdict.outcome {
+        let new_rule = self.new_rule();
+        Some(match &self.verdict.outcome {
             Decision::Allow(_) | Decision::NeedsRequests => return None,
             Decision::Ask(_) => {
-                return Some("answer it with `cellgate pending` and `cellgate approve`".into());
+                let answer = "answer it with `cellgate pending` and `cellgate approve`";
+                match new_rule {
+                    Ok((rule, None)) => format!("{answer}\nor, not to be asked again, {rule}"),
+                    _ => answer.to_owned(),
+                }
             }
-            Decision::Deny(denial) if !wants_a_rule(denial.reason()) => return Some(denial.remedy()),
-            Decision::Deny(_) => {}
-        }
-        let mut proposal = Proposal::default();
-        let new_rule = proposal.add(self.attempt, 1).map(|()| format!("add this rule:\n{proposal}"));
-        Some(match (self.nearest().and_then(|(rule, gaps)| edit(rule, &gaps)), new_rule) {
-            (Some(edit), Ok(new_rule)) => format!("{edit}\nor, to allow nothing else, {new_rule}"),
-            (Some(change), Err(_)) | (None, Ok(change)) => change,
-            (None, Err(why)) => format!("write a rule by hand: {why}"),
+            Decision::Deny(denial) if !wants_a_rule(denial.reason()) => match new_rule {
+                Ok((rule, None)) if denial.reason() == Reason::AmbiguousRequest => rule,
+                _ => denial.remedy(),
+            },
+            Decision::Deny(_) => match (self.edit_that_works(), new_rule) {
+                (Some(edit), Ok((rule, None))) => format!("{edit}\nor, to allow nothing else, {rule}"),
+                (Some(change), _) | (None, Ok((change, None))) => change,
+                (None, Ok((rule, Some(obstacle)))) => format!("a rule is not enough. {obstacle}; and {rule}"),
+                (None, Err(why)) => format!("write a rule by hand: {why}"),
+            },
         })
+    }
+
+    /// The instruction to add a rule for just this attempt, and what would stop the attempt even then.
+    fn new_rule(&self) -> Result<(String, Option<String>), &'static str> {
+        let mut proposal = Proposal::default();
+        proposal.add(self.attempt, 1)?;
+        Ok((format!("add this rule:\n{proposal}"), self.policy.obstacle_beyond_a_rule(self.attempt)))
+    }
+
+    fn edit_that_works(&self) -> Option<String> {
+        let (rule, gaps) = self.nearest()?;
+        let (text, Attempt { caller, target, .. }) = (edit(rule, &gaps)?, self.attempt);
+        let (mut edited, mut attempt, origin) = (rule.clone(), self.attempt.clone(), target.origin());
+        let covers = &mut edited.covers;
+        for (key, _) in &gaps {
+            match (*key, &mut covers.programs) {
+                ("programs", Programs::Named { selectors, .. }) => {
+                    if let Caller::Known(program) = &mut attempt.caller {
+                        let selector = Selector::parse(&exact_program(caller).ok()?).ok()?;
+                        Arc::make_mut(program).matched.push(selector.clone());
+                        selectors.push(selector);
+                        selectors.sort();
+                    } else {
+                        covers.programs = Programs::Any;
+                    }
+                }
+                ("hosts", _) => covers.hosts.push(HostPattern::parse(&origin.host.to_string()).ok()?),
+                ("ports", _) => covers.ports.push(PortRange { first: origin.port, last: origin.port }),
+                // As it would be loaded, in upper case.
+                ("methods", _) => covers.methods.push(words::method(target.request()?.method).ok()?),
+                ("paths", _) => covers.paths.push(PathPattern::parse(target.request()?.path).ok()?),
+                _ => return None,
+            }
+        }
+        self.policy.allows_with(edited, &attempt).then_some(text)
     }
 
     fn nearest(&self) -> Option<(&Rule, Vec<Gap>)> {
@@ -163,6 +207,7 @@ fn wants_a_rule(reason: Reason) -> bool {
         Reason::HostNotAllowed
             | Reason::PortNotAllowed
             | Reason::ProgramNotAllowed
+            | Reason::ProgramUnknown
             | Reason::RequestNotAllowed
     )
 }
@@ -174,7 +219,7 @@ fn edit(rule: &Rule, gaps: &[Gap]) -> Option<String> {
         return None;
     }
     let addition = |(key, value): &Gap| {
-        let keeps_default = *key == "ports" && rule.covers.ports == [crate::pattern::PortRange::HTTPS];
+        let keeps_default = *key == "ports" && rule.covers.ports == [PortRange::HTTPS];
         let value = value.as_ref()?;
         Some(if keeps_default {
             format!("set ports = [443, {value}]")

@@ -4,6 +4,7 @@ mod attempt;
 mod explanation;
 mod proposal;
 mod test_case;
+mod trial;
 
 pub use attempt::{Attempt, Identify, Verdict};
 pub use explanation::Explanation;

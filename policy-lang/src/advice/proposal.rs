@@ -80,7 +80,14 @@ impl Proposal {
 
 /// The entry of `programs` that picks this caller and no other.
 pub(super) fn exact_program(caller: &Caller) -> Result<String, &'static str> {
-    let Caller::Known(program) = caller else { return Ok("*".to_owned()) };
+    let program = match caller {
+        Caller::Unknown => return Ok("*".to_owned()),
+        Caller::Unmarked => return Err("no rule applies to an unmarked connection"),
+        Caller::Known(program) if program.tainted.is_some() => {
+            return Err("no rule can name a tainted program");
+        }
+        Caller::Known(program) => program,
+    };
     let path = program.script.as_ref().unwrap_or(&program.path).to_string_lossy();
     match Selector::parse(&path) {
         Ok(selector) if selector.kind() != SelectorKind::Glob && selector.as_str() == path => {

@@ -16,14 +16,7 @@ const INTERPRETERS: [&str; 16] = [
 const METHODS: [&str; 9] = ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"];
 
 pub(super) fn check(rule: &Rule) -> impl Iterator<Item = Mistake> {
-    let checks = [
-        secret_for_any_code,
-        secret_on_port_80,
-        opened_anyway,
-        own_loopback,
-        misspelt_method,
-        open_hosts::check,
-    ];
+    let checks = [secret_for_any_code, secret_on_port_80, own_loopback, misspelt_method, open_hosts::check];
     checks.into_iter().filter_map(|check| check(rule))
 }
 
@@ -56,15 +49,6 @@ fn secret_on_port_80(rule: &Rule) -> Option<Mistake> {
         Mistake::new(
             format!("this rule allows no plain HTTP on port 80, because it adds secret `{secret}`"),
             "use https, or add plaintext = true to send the secret unencrypted",
-        )
-    })
-}
-
-fn opened_anyway(rule: &Rule) -> Option<Mistake> {
-    (rule.treatment.inspect == Some(false) && rule.needs_inspection()).then(|| {
-        Mistake::new(
-            "`inspect = false` has no effect here: this rule can be enforced only by opening TLS",
-            "remove it, or remove the rule's `secret`, `methods`, `paths` and `upload_limit`",
         )
     })
 }

@@ -33,7 +33,7 @@ fn denied_entirely<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Loc
 }
 
 fn opened_by<'a>(rule: &'a Rule, other: &Rule) -> Option<(Mistake, &'a Location)> {
-    let passes_https = rule.treatment.inspect == Some(false) && !rule.needs_inspection();
+    let passes_https = rule.treatment.inspect == Some(false);
     (passes_https && other.needs_inspection() && other.covers.overlaps(&rule.covers)).then(|| {
         let cause =
             format!("TLS is opened despite `inspect = false`, where the rule at {} applies", other.place);
@@ -58,6 +58,10 @@ fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Location
         return None;
     }
     let limit = |rule: &Rule| rule.treatment.upload_limit.unwrap_or(u64::MAX);
+    // A rule with methods or paths and a limit of its own is how a preset is widened on purpose.
+    if narrow.place.is_in_preset() && wide.treatment.upload_limit.is_some() && theirs.filters_requests() {
+        return None;
+    }
     let lifted = if limit(wide) > limit(narrow) {
         "`upload_limit`"
     } else if !ours.contains_requests(theirs)

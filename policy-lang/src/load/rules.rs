@@ -12,6 +12,7 @@ use crate::syntax::words;
 use crate::{Inject, Selector, secret};
 
 const ALLOW_ONLY: [&str; 6] = ["secret", "inject", "plaintext", "addresses", "inspect", "upload_limit"];
+const NEED_INSPECTION: [&str; 4] = ["secret", "methods", "paths", "upload_limit"];
 
 /// A rule whose secret is still only a name.
 pub(super) struct RuleDraft {
@@ -103,11 +104,19 @@ fn host(item: Value<'_>, secret: Option<&SecretUse>) -> Option<HostPattern> {
 }
 
 fn treatment(table: &mut Table<'_>) -> (Treatment, Option<SecretUse>) {
+    let opened_for = table.keys().find(|key| NEED_INSPECTION.contains(key));
     let (secret, inject, plaintext) = (table.take("secret"), table.take("inject"), table.take("plaintext"));
     if let (None, Some(inject)) = (secret, inject) {
         inject.reject::<()>(Mistake::new(
             "this rule has no secret to inject",
             "add secret = \"NAME\", or remove `inject`",
+        ));
+    }
+    let allows_plaintext = plaintext.and_then(Value::flag).unwrap_or(false);
+    if let Some(plaintext) = plaintext.filter(|_| allows_plaintext && secret.is_none()) {
+        plaintext.reject::<()>(Mistake::new(
+            "`plaintext` lets a secret go over plain HTTP, and this rule has no secret",
+            "remove it; to allow plain HTTP, write ports = [80]",
         ));
     }
     let secret = secret.and_then(|value| {
@@ -124,11 +133,21 @@ fn treatment(table: &mut Table<'_>) -> (Treatment, Option<SecretUse>) {
     let treatment = Treatment {
         grant: None,
         addresses,
-        inspect: table.take("inspect").and_then(Value::flag),
-        plaintext: plaintext.and_then(Value::flag).unwrap_or(false),
+        inspect: table.take("inspect").and_then(|value| inspect(value, opened_for)),
+        plaintext: allows_plaintext,
         upload_limit: table.take("upload_limit").and_then(|value| value.parse_number(byte_count)),
     };
     (treatment, secret)
+}
+
+fn inspect(value: Value<'_>, opened_for: Option<&str>) -> Option<bool> {
+    match (value.flag()?, opened_for) {
+        (false, Some(key)) => value.reject(Mistake::new(
+            format!("`inspect = false` cannot hold beside `{key}`, which takes opening TLS"),
+            "remove it, or remove the rule's `secret`, `methods`, `paths` and `upload_limit`",
+        )),
+        (inspects, _) => Some(inspects),
+    }
 }
 
 pub(super) fn byte_count(text: &str) -> Result<u64, Mistake> {

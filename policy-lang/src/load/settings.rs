@@ -33,7 +33,7 @@ pub(super) struct CellDraft {
     write: Option<Vec<PathBuf>>,
     writes_to_dot: bool,
     hide: Vec<FilePattern>,
-    show: Vec<FilePattern>,
+    show: Vec<(FilePattern, Location)>,
     env: Vec<String>,
     home: Single<PathBuf>,
     nested_sandbox: Single<bool>,
@@ -83,8 +83,11 @@ impl CellDraft {
             }
         }
         self.hide.extend(items(&mut table, "hide").filter_map(|item| item.parse(FilePattern::parse)));
-        self.show.extend(items(&mut table, "show").filter_map(|item| item.parse(FilePattern::parse)));
-        self.env.extend(items(&mut table, "env").filter_map(|item| item.parse(words::variable_name)));
+        self.show.extend(
+            items(&mut table, "show")
+                .filter_map(|item| Some((item.parse(FilePattern::parse)?, item.place()))),
+        );
+        self.env.extend(items(&mut table, "env").filter_map(|item| item.parse(passed_variable)));
         self.publish
             .extend(items(&mut table, "publish").filter_map(|item| item.parse_number(published)).flatten());
         set_once(&mut self.publish_to_all_users, table.take("publish_to_all_users"), Value::flag);
@@ -93,6 +96,12 @@ impl CellDraft {
         set_once(&mut self.address_pool, table.take("address_pool"), |value| value.parse(address_pool));
         if let Some(list) = table.take("exec") {
             let (programs, _) = self.exec.get_or_insert((Vec::new(), list.place()));
+            if list.items().is_empty() {
+                list.reject::<()>(Mistake::new(
+                    "this list is empty, so not even the command could start",
+                    "list the programs, or leave `exec` out",
+                ));
+            }
             programs.extend(list.items().into_iter().filter_map(|item| item.parse(startable)));
         }
         set_once(&mut self.write_git_settings, table.take("write_git_settings"), Value::flag);
@@ -114,7 +123,36 @@ impl CellDraft {
         set_once(&mut self.lifetime, table.take("lifetime"), |value| value.parse(lifetime));
     }
 
+    /// Keys that the rest of the table leaves nothing to do.
+    fn report_idle_keys(&self, report: &Report) {
+        let writes_nothing = self.write.as_ref().is_some_and(Vec::is_empty) && self.home.is_none();
+        let skips_changes = matches!(self.record_changes, Some((false, _)));
+        for (setting, is_idle, cause, fix) in [
+            (
+                &self.publish_to_all_users,
+                self.publish.is_empty(),
+                "no port is published",
+                "add publish = [PORT]",
+            ),
+            (&self.write_git_settings, writes_nothing, "`write` is empty", "list the repository in `write`"),
+            (&self.record_writers, skips_changes, "`record_changes` is false", "remove `record_changes`"),
+        ] {
+            if let Some((true, place)) = setting.as_ref().filter(|_| is_idle) {
+                let mistake = Mistake::new(
+                    format!("this has no effect, since {cause}"),
+                    format!("{fix}, or remove this key"),
+                );
+                report.push(mistake.error_at(place));
+            }
+        }
+        for (pattern, place) in self.show.iter().filter(|(pattern, _)| self.hide.contains(pattern)) {
+            let cause = format!("`{pattern}` is in `hide` too, so it is never shown");
+            report.push(Mistake::new(cause, "remove one of the two").error_at(place));
+        }
+    }
+
     pub(super) fn finish(self, report: &Report) -> CellSettings {
+        self.report_idle_keys(report);
         let write_is_default = self.write.is_none() || self.writes_to_dot;
         let write = self.write.unwrap_or_else(|| match paths::absolute(".", Path::new(".")) {
             Ok(working_directory) => vec![working_directory],
@@ -134,7 +172,7 @@ impl CellDraft {
             write: distinct(write),
             write_is_default,
             hide: self.hide,
-            show: self.show,
+            show: self.show.into_iter().map(|(pattern, _)| pattern).collect(),
             env: distinct(self.env),
             home: value_of(self.home),
             nested_sandbox,
@@ -213,6 +251,16 @@ pub(super) fn set_once<'a, T: PartialEq>(
 
 fn value_of<T>(setting: Single<T>) -> Option<T> {
     setting.map(|(value, _)| value)
+}
+
+fn passed_variable(text: &str) -> Result<String, Mistake> {
+    if matches!(text, "HOME" | "LOGNAME" | "PWD" | "USER") {
+        return Err(Mistake::new(
+            format!("{text} cannot be passed in, since the cell has its own"),
+            "remove it",
+        ));
+    }
+    words::variable_name(text)
 }
 
 fn startable(text: &str) -> Result<Selector, Mistake> {

@@ -1,7 +1,8 @@
 //! Patterns of shared files: the entries of `hide` and `show`.
 
+use std::ffi::OsStr;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobMatcher};
 
@@ -37,6 +38,12 @@ impl FilePattern {
     /// Whether it matches this absolute path itself.
     pub(crate) fn matches(&self, path: &Path) -> bool {
         self.0.is_match(path)
+    }
+
+    /// The folder or file that holds all that it matches, up to its first wildcard.
+    pub(crate) fn base(&self) -> PathBuf {
+        let is_literal = |name: &&OsStr| !name.to_string_lossy().contains(['*', '?', '[', '{', '\\']);
+        Path::new(self.as_str()).iter().take_while(is_literal).collect()
     }
 
     /// The pattern, made absolute.

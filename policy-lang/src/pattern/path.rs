@@ -12,6 +12,8 @@ use crate::pattern::readings::{Reading, spell_canonically};
 pub(crate) struct PathPattern {
     text: String,
     written: Wildcard,
+    /// The same, with a package's scope spelled as npm's clients send it.
+    scoped: Vec<Wildcard>,
     /// With its own escapes decoded, to compare with a path whose escapes the origin decoded.
     decoded: Wildcard,
     /// Both of those, ignoring letter case.
@@ -32,12 +34,26 @@ impl PathPattern {
         let decode = |literal: &str| percent_decode_str(literal).collect::<Vec<u8>>();
         let written = Wildcard::new(&text, b'/', |literal| literal.into())?;
         let decoded = Wildcard::new(&text, b'/', decode)?;
-        Some(Self { folded: [written.ignoring_case(), decoded.ignoring_case()], written, decoded, text })
+        let scoped = scoped_spellings(&text)
+            .filter_map(|text| Wildcard::new(&text, b'/', |literal| literal.into()))
+            .collect();
+        Some(Self {
+            folded: [written.ignoring_case(), decoded.ignoring_case()],
+            written,
+            scoped,
+            decoded,
+            text,
+        })
+    }
+
+    fn spellings(&self) -> impl Iterator<Item = &Wildcard> {
+        [&self.written].into_iter().chain(&self.scoped)
     }
 
     pub(crate) fn matches(&self, reading: &Reading<'_>) -> bool {
         let bytes = || reading.bytes.iter().copied();
-        self.written.matches(bytes()) || (reading.is_rewritten && self.decoded.matches(bytes()))
+        self.spellings().any(|one| one.matches(bytes()))
+            || (reading.is_rewritten && self.decoded.matches(bytes()))
     }
 
     /// Whether an origin that ignores letter case and a trailing slash would see a match.
@@ -48,11 +64,11 @@ impl PathPattern {
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        self.written.overlaps(&other.written)
+        self.spellings().any(|ours| other.spellings().any(|theirs| ours.overlaps(theirs)))
     }
 
     pub(crate) fn contains(&self, other: &Self) -> bool {
-        self.written.contains(&other.written)
+        other.spellings().all(|theirs| self.spellings().any(|ours| ours.contains(theirs)))
     }
 
     pub(crate) fn as_str(&self) -> &str {
@@ -64,8 +80,17 @@ impl PathPattern {
     pub(crate) fn automata(&self, loosely: bool) -> Vec<Wildcard> {
         let folded = self.folded.iter().filter(|_| loosely);
         let folded = folded.flat_map(|one| [one.clone(), one.with_trailing_separator()]);
-        [self.written.clone(), self.decoded.clone()].into_iter().chain(folded).collect()
+        self.spellings().chain([&self.decoded]).cloned().chain(folded).collect()
     }
+}
+
+/// A registry takes `@scope%2Fname` for `@scope/name`. No other encoded slash stands for a plain one: a server
+/// that does not decode it would find a neighbour of the tree, such as the project `group%2Fother`.
+fn scoped_spellings(text: &str) -> impl Iterator<Item = String> {
+    let parts = text.split_once("/@").and_then(|(before, rest)| Some((before, rest.split_once('/')?)));
+    parts
+        .into_iter()
+        .flat_map(|(before, (scope, name))| ["@", "%40"].map(|at| format!("{before}/{at}{scope}%2F{name}")))
 }
 
 /// Why the pattern would not match what its author meant, and the fix.

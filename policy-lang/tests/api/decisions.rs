@@ -184,7 +184,7 @@ fn https_is_opened_unless_a_rule_says_otherwise_and_none_needs_it() {
         ("allow programs = 'wget', hosts = 'a.test', inspect = false".into(), Https, Off),
         (format!("{off}, ports = 8443"), Https, Off),
         (format!("{plain}, inspect = true"), Required, Required),
-        (format!("{off}, secret = 'key'"), Required, Required),
+        (format!("{plain}, secret = 'key'"), Required, Required),
         (format!("{plain}, methods = 'GET'"), Required, Required),
         (format!("{plain}, upload_limit = 10"), Required, Required),
         ("deny programs = '*', hosts = '**', paths = '/admin'".into(), Required, Required),

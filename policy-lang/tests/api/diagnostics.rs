@@ -184,3 +184,30 @@ fn a_syntax_error_has_its_line_and_nothing_acts_on_the_terminal() {
     assert!(errors("version =\u{a0}1").contains("non-breaking") && errors("include = “a”").contains("curly"));
     assert!(!errors("\"\\u001b[2J\" = 1").contains('\u{1b}'));
 }
+
+#[test]
+fn a_key_that_cannot_have_its_effect_is_an_error() {
+    let rule = "[[allow]]\nprograms = 'curl'\nhosts = 'a.test'";
+    for (text, cause, fix) in [
+        (format!("{rule}\nplaintext = true"), "this rule has no secret", "ports = [80]"),
+        (format!("{rule}\ninspect = false\npaths = '/a'"), "cannot hold beside `paths`", "remove it"),
+        (format!("{rule}\ninspect = false\nupload_limit = 9"), "beside `upload_limit`", "remove it"),
+        ("cell.publish_to_all_users = true".into(), "no port is published", "publish = [PORT]"),
+        (
+            "cell = { write = [], write_git_settings = true }".into(),
+            "`write` is empty",
+            "list the repository",
+        ),
+        (
+            "cell = { record_changes = false, record_writers = true }".into(),
+            "is false",
+            "remove `record_changes`",
+        ),
+        ("cell = { hide = '*.pem', show = '*.pem' }".into(), "never shown", "remove one"),
+        ("cell.env = 'HOME'".into(), "the cell has its own", "remove it"),
+        ("cell.exec = []".into(), "not even the command", "list the programs"),
+    ] {
+        let said = errors(&text);
+        assert!(said.contains(cause) && said.contains(fix), "{said}");
+    }
+}

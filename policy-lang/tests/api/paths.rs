@@ -119,3 +119,29 @@ fn a_path_with_too_many_readings_is_refused() {
     let long = format!("/v1/{}", "a%2f;b//".repeat(5000));
     assert_paths(&["allow paths = '/v1/**'"], "ambiguous_request", &[&nested, &long]);
 }
+
+#[test]
+fn a_scope_covers_its_packages_as_npm_spells_them_and_nothing_beside_them() {
+    let written = ["allow paths = ['/@scope/**', '/v1/**']", "deny paths = '/@scope/private'"];
+    assert_paths(
+        &written,
+        "allow",
+        &["/@scope%2fpkg", "/@scope%2Fpkg/1.0.0", "/%40scope%2Fpkg", "/@scope/pkg/-/a.tgz"],
+    );
+    assert_paths(&written, "denied_by_rule", &["/@scope%2fprivate", "/%40scope%2Fprivate"]);
+    assert_paths(&written, "request_not_allowed", &["/@other%2fpkg", "/@scope2%2fpkg", "/@scope"]);
+    assert_paths(
+        &written,
+        "ambiguous_request",
+        &[
+            "/@scope%2f..%2f@other%2fpkg",
+            "/@scope%2f%2e%2e",
+            "/@scope%2fpkg/../other",
+            "/@scope%2fpkg/../@scope%2fprivate",
+            "/@scope%2fPRIVATE",
+            "/@scope%2f%2fprivate",
+            "/@scope%252fpkg",
+            "/v1%2fx",
+        ],
+    );
+}

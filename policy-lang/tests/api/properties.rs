@@ -1,15 +1,16 @@
 //! Laws that hold for every policy, tried on seeded random ones drawn from a small, crowded world.
 
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use cellgate_policy_lang::{Attempt, Caller, Diff, Origin, Policy, Program, Request, Target};
+use cellgate_policy_lang::{Attempt, Caller, Diff, Origin, Policy, Program, Proposal, Request, Target};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
-use proptest::test_runner::{Config, RngSeed};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::support::{attempt, summary, text_of};
+use crate::support::{attempt, parse, summary, text_of};
 
 /// For each key of a rule, what it can be. The first four apply to `deny` too.
 const CHOICES: [&[&str]; 7] = [
@@ -36,6 +37,7 @@ const CHOICES: [&[&str]; 7] = [
         "paths = '/*/x'",
         "paths = '/V*'",
         "paths = '/v%2fx'",
+        "paths = '/@s/**'",
         "methods = 'PUT', paths = ['/v/x', '/w']",
     ],
     &["", "", "", "secret = 'key'", "secret = 'key', plaintext = true", "secret = 'extra'"],
@@ -52,7 +54,10 @@ struct Rule {
 impl Rule {
     fn text(&self, name: usize) -> String {
         let (effect, count) = (self.effect, if self.effect == "deny" { 4 } else { CHOICES.len() });
-        let keys = self.keys[..count].iter().filter(|key| !key.is_empty());
+        let can_pass_tls = self.keys[3].is_empty() && self.keys[4].is_empty();
+        let keys = self.keys[..count]
+            .iter()
+            .filter(|key| !key.is_empty() && (can_pass_tls || **key != "inspect = false"));
         keys.fold(format!("{effect} name = 'r{name}'"), |text, key| format!("{text}, {key}"))
     }
 }
@@ -71,7 +76,7 @@ fn texts(rules: &[Rule]) -> Vec<String> {
 }
 
 fn load(texts: &[String]) -> Policy {
-    crate::support::parse(&text_of(texts))
+    parse(&text_of(texts))
 }
 
 fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
@@ -97,6 +102,8 @@ fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
         "/v",
         "/V/x",
         "/v%2fx",
+        "/@s%2fx",
+        "/@s/x",
         "/v/../w",
         "/w/../v/x",
         "*",
@@ -117,6 +124,79 @@ fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
         },
     );
     vec(attempt, 150)
+}
+
+/// `attempt`, by the program `/bin/c`, which a policy may come to name.
+fn by_c(policy: &Policy, attempt: &Attempt) -> Attempt {
+    let Caller::Known(program) = &attempt.caller else { return attempt.clone() };
+    let mut program = Program { path: "/bin/c".into(), ..Program::clone(program) };
+    program.matched.extend(policy.selector("/bin/c").cloned());
+    Attempt { caller: Caller::Known(Arc::new(program)), ..attempt.clone() }
+}
+
+/// The policies that come of doing as `change` says, one for each alternative that it offers.
+fn changed_as_told(text: &str, change: &str) -> Vec<String> {
+    let mut policies = Vec::new();
+    let mut edit = |edit: &dyn Fn(&mut Vec<toml::Value>)| {
+        let mut policy: toml::Table = text.parse().unwrap();
+        edit(policy["allow"].as_array_mut().unwrap());
+        policies.push(policy.to_string());
+    };
+    if let Some((_, rule)) =
+        change.split_once("add this rule:\n[[allow]]").filter(|_| !change.contains("not enough"))
+    {
+        edit(&|rules| rules.push(rule.parse::<toml::Table>().unwrap().into()));
+    }
+    if let Some(told) = change.lines().next().unwrap_or_default().strip_prefix("in the rule at p.toml:") {
+        let (line, steps) = told.split(", which also").next().unwrap().split_once(", ").unwrap();
+        // `text_of` puts the allow rules first, one on each line.
+        edit(&|rules| {
+            let rule = rules[line.parse::<usize>().unwrap() - 1].as_table_mut().unwrap();
+            for step in steps.split(" and ") {
+                let Some((value, key)) = step.strip_prefix("add ").and_then(|rest| rest.split_once(" to "))
+                else {
+                    rule.extend(step.strip_prefix("set ").unwrap().parse::<toml::Table>().unwrap());
+                    continue;
+                };
+                let list = &mut rule[key.trim_matches('`')];
+                let entries = list.as_array().cloned().unwrap_or_else(|| vec![list.clone()]);
+                *list = [entries, vec![value.parse().unwrap()]].concat().into();
+            }
+        });
+    }
+    policies
+}
+
+#[test]
+fn every_rule_and_edit_that_is_advised_admits_the_request() {
+    let (advised, obstructed) = (Cell::new(0), Cell::new(0));
+    let cases = (vec(rule(0.25), 1..5), any::<bool>(), attempts());
+    let check = |(rules, asks, attempts): (Vec<Rule>, bool, Vec<Attempt>)| {
+        let text = text_of(&texts(&rules)) + if asks { "unmatched = 'ask'" } else { "" };
+        let policy = parse(&text);
+        for attempt in attempts.iter().take(20).map(|attempt| by_c(&policy, attempt)) {
+            let admits = |text: &String| {
+                let changed = parse(text);
+                changed.judge(&by_c(&changed, &attempt)).is_allowed()
+            };
+            let Some(change) = policy.explain(&attempt).change() else { continue };
+            for changed in changed_as_told(&text, &change) {
+                advised.set(advised.get() + 1);
+                prop_assert!(admits(&changed), "{attempt:?}\n{change}");
+            }
+            // What `suggest` goes by, both ways: no rule that would work is held back either.
+            let mut proposal = Proposal::default();
+            if proposal.add(&attempt, 1).is_ok() {
+                let is_enough = policy.obstacle_beyond_a_rule(&attempt).is_none();
+                obstructed.set(obstructed.get() + u32::from(!is_enough));
+                let changed = changed_as_told(&text, &format!("add this rule:\n{proposal}"));
+                prop_assert_eq!(admits(&changed[0]), is_enough, "{:?}\n{}", attempt, proposal);
+            }
+        }
+        Ok(())
+    };
+    TestRunner::new(Config { cases: 80, ..seeded() }).run(&cases, check).unwrap();
+    assert!(advised.get() > 300 && obstructed.get() > 30, "{advised:?} {obstructed:?}");
 }
 
 pub(crate) fn seeded() -> Config {

@@ -128,12 +128,6 @@ fn hosts_where_anyone_can_store_data() {
 fn an_inspect_false_that_is_overridden() {
     let off = "allow programs = 'curl', hosts = 'b.a.test', inspect = false";
     assert_warns(
-        "`inspect = false` has no effect here: this rule can be enforced only by opening TLS",
-        &[],
-        &format!("{off}, methods = 'GET'"),
-        off,
-    );
-    assert_warns(
         "TLS is opened despite `inspect = false`, where the rule at p.toml:2 applies",
         &[off],
         "allow programs = '*', hosts = '*.a.test', methods = 'GET'",
