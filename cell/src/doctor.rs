@@ -8,9 +8,12 @@ use std::time::Duration;
 use std::{env, io};
 
 use cellgate_policy_lang::{Caller, Policy};
+use rustix::process::PidfdFlags;
 
 use crate::error::During;
 use crate::limits::{Cgroup, Controller, DELEGATE};
+use crate::sys::confine;
+use crate::sys::process::{ExitStatus, exit_status};
 use crate::{Cell, CellError, Declaration, Network, OWN_ADDRESS, Step, init, remedy};
 
 /// The argument that makes the binary send the trial traffic.
@@ -93,7 +96,8 @@ pub fn examine_host() -> Vec<Check> {
     checks.push(Check::new("run a command", failure.clone().map_or(Finding::Works, Finding::Broken)));
     if failure.is_none() {
         checks.extend(traffic(&cell, network));
-        checks.extend(limits(&cell));
+        checks.extend(losses());
+        checks.push(user(&cell));
         checks.extend(rations(&cell));
     }
     checks
@@ -156,19 +160,34 @@ fn traffic(cell: &Cell, mut network: Network) -> [Check; 5] {
     ]
 }
 
-fn limits(cell: &Cell) -> [Check; 2] {
-    let sockets =
-        "without Landlock 9 (Linux 7.1) cellgate checks socket calls itself, which makes `sendmsg` slower";
-    let root = "the cell has root's user id, without its capabilities; start cellgate as an ordinary user, \
-        or as the host's root in a directory on ext4, xfs, btrfs or tmpfs";
+/// What an older kernel lacks.
+fn losses() -> [Check; 3] {
+    let holds_calls = confine::holds_through_signals();
+    let sockets = if holds_calls {
+        "without Landlock 9 (Linux 7.1) cellgate checks socket calls itself, which makes `sendmsg` slower"
+    } else {
+        "before Linux 5.19 that takes refusing the cell's own Unix datagram sockets too; stream sockets work"
+    };
+    let signals = "before Linux 5.19 a signal can end the wait at any time, so `connect` and `execve` fail with \
+        EINTR more often in a program whose handlers lack SA_RESTART";
+    let tells_status = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty())
+        .is_ok_and(|own| !matches!(exit_status(&own), ExitStatus::Untold));
+    let status = "before Linux 6.15 the log says that a program ended, but not with which status";
     [
         Check::that(
             "refuse the host's Unix sockets",
             init::can_refuse_host_sockets(),
             Finding::Limited(sockets.into()),
         ),
-        Check::that("leave root's user id behind", !cell.shares_root_id, Finding::Limited(root.into())),
+        Check::that("hold a call through a signal", holds_calls, Finding::Limited(signals.into())),
+        Check::that("record how programs end", tells_status, Finding::Limited(status.into())),
     ]
+}
+
+fn user(cell: &Cell) -> Check {
+    let root = "the cell has root's user id, without its capabilities; start cellgate as an ordinary user, \
+        or as the host's root in a directory on ext4 or xfs";
+    Check::that("leave root's user id behind", !cell.shares_root_id, Finding::Limited(root.into()))
 }
 
 /// Which of the optional settings of `[cell]` would hold, and by what means.
@@ -190,8 +209,10 @@ fn rations(cell: &Cell) -> [Check; 5] {
     } else {
         Check::new("limit processes", Finding::Works)
     };
-    let no_landlock =
-        "without Landlock, `[cell] exec` is refused; add `landlock` to the kernel's `lsm=` parameter";
+    let programs = match init::cost_of_limiting_programs() {
+        Ok(cost) => cost.map_or(Finding::Works, |cost| Finding::Limited(cost.into())),
+        Err(why) => Finding::Limited(format!("`[cell] exec` is refused, because {why}")),
+    };
     [
         by_cgroup(
             "limit memory",
@@ -201,11 +222,7 @@ fn rations(cell: &Cell) -> [Check; 5] {
         processes,
         Check::new("limit processors", Finding::Works),
         Check::new("limit scratch space and lifetime", Finding::Works),
-        Check::that(
-            "limit which programs start",
-            init::can_limit_programs(),
-            Finding::Limited(no_landlock.into()),
-        ),
+        Check::new("limit which programs start", programs),
     ]
 }
 

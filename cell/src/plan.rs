@@ -32,6 +32,7 @@ impl Plan {
     /// `limits` are the ones that pid 1 must enforce itself, for want of a cgroup.
     pub(crate) fn draw(mut declaration: Declaration, limits: CellLimits) -> Result<Self, CellError> {
         let policy = Arc::clone(&declaration.policy);
+        view::check_entries(&policy)?;
         view::create_kept_home(&policy)?;
         let mut layout = Layout::declared(&policy)?;
         let shared = project::shared_folders(&layout);
@@ -44,10 +45,10 @@ impl Plan {
         declaration.frozen.extend(declared.filter(|path| layout.fix_in_place(path)).map(Path::to_owned));
 
         let mut account = Account::choose(&layout).during(Step::MapIds)?;
-        refuse_unenforceable(&policy, &account)?;
+        let cost = refuse_unenforceable(&policy, &account)?;
         let (hidden, frozen) = (take(&mut declaration.hidden), take(&mut declaration.frozen));
         let mut warnings = view::warnings(&policy, &layout, &[&*hidden, &frozen].concat(), &account.user());
-        warnings.extend(programs.warnings(&policy));
+        warnings.extend(cost.into_iter().chain(programs.warnings(&policy)));
         warnings.extend(startable.iter().flat_map(Startable::warnings));
         warnings.extend(limits::review(limits, &account)?);
 
@@ -111,15 +112,13 @@ impl Plan {
     }
 }
 
-fn refuse_unenforceable(policy: &Policy, account: &Account) -> Result<(), CellError> {
+/// Gives a warning, if a setting holds only at a cost.
+fn refuse_unenforceable(policy: &Policy, account: &Account) -> Result<Option<String>, CellError> {
     if policy.cell().nested_sandbox() && account.shares_root_id() {
         return Err(CellError::NestedSandboxAsRoot);
     }
-    if policy.cell().exec().is_some() && !init::can_limit_programs() {
-        let why = "the kernel has Landlock turned off; add `landlock` to its `lsm=` parameter";
-        return Err(CellError::Unenforceable { key: "exec", why });
-    }
-    Ok(())
+    let cost = policy.cell().exec().map_or(Ok(None), |_| init::cost_of_limiting_programs());
+    cost.map(|cost| cost.map(str::to_owned)).map_err(|why| CellError::Unenforceable { key: "exec", why })
 }
 
 /// The first on `PATH` that the cell can neither change nor replace, since it is run outside.

@@ -30,6 +30,8 @@ struct Host {
     apparmor_restricts: bool,
     unprivileged_namespaces_off: bool,
     in_container: bool,
+    kernel_is_too_old: bool,
+    lacks_seccomp_filters: bool,
     binary: String,
 }
 
@@ -44,6 +46,8 @@ impl Host {
             apparmor_restricts: unprivileged && setting_is("apparmor_restrict_unprivileged_userns", "1"),
             unprivileged_namespaces_off: unprivileged && setting_is("unprivileged_userns_clone", "0"),
             in_container: ["/.dockerenv", "/run/.containerenv"].iter().any(|file| Path::new(file).exists()),
+            kernel_is_too_old: is_too_old(&rustix::system::uname().release().to_string_lossy()),
+            lacks_seccomp_filters: !Path::new("/proc/sys/kernel/seccomp").exists(),
             binary: env::current_exe().map_or(PACKAGED_BINARY.into(), |path| path.display().to_string()),
         }
     }
@@ -56,6 +60,7 @@ impl Host {
             return Some(self.apparmor_remedy());
         }
         let remedy = match step {
+            _ if self.kernel_is_too_old => "Use Linux 5.14 or later.",
             Step::Namespaces if cause == io::ErrorKind::StorageFull => {
                 "The limit on namespaces is reached, or is zero. Raise it:\n  \
                  sudo sysctl -w user.max_user_namespaces=16384 user.max_net_namespaces=16384"
@@ -80,8 +85,14 @@ impl Host {
             }
             Step::Addresses if cause == io::ErrorKind::ReadOnlyFilesystem && self.in_container => CONTAINER,
             Step::Identity if denied => CANNOT_INSPECT,
-            Step::Filter => "Use a kernel built with CONFIG_SECCOMP_FILTER.",
-            _ if cause == io::ErrorKind::Unsupported => "Use Linux 5.19 or later.",
+            Step::Filter if denied => {
+                "A sandbox around cellgate forbids seccomp filters. Start cellgate outside it."
+            }
+            Step::Filter if self.lacks_seccomp_filters => "Use a kernel built with CONFIG_SECCOMP_FILTER.",
+            _ if cause == io::ErrorKind::Unsupported && self.in_container => CONTAINER,
+            _ if cause == io::ErrorKind::Unsupported => {
+                "This kernel was built without that call, or a seccomp filter around cellgate hides it."
+            }
             _ => return None,
         };
         Some(remedy.to_owned())
@@ -97,6 +108,11 @@ impl Host {
     }
 }
 
+fn is_too_old(release: &str) -> bool {
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().ok());
+    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|version| version < (5, 14))
+}
+
 #[cfg(test)]
 mod tests {
     use std::io::ErrorKind::{NotFound, PermissionDenied};
@@ -109,6 +125,13 @@ mod tests {
         let remedy = host.remedy(Step::Addresses, PermissionDenied).unwrap();
         assert!(remedy.contains("profile cellgate \"/srv/bin/cellgate\" flags=(unconfined)"), "{remedy}");
         assert!(remedy.contains("  userns,\n") && remedy.ends_with("}\nEND"), "{remedy}");
+    }
+
+    #[test]
+    fn a_kernel_is_blamed_only_for_what_it_lacks() {
+        let releases = ["5.10.0-33-amd64", "4.18.0-553.el8", "5.14.0-427.el9", "5.15.0-91-generic", "6.1.0"];
+        assert_eq!(releases.map(is_too_old), [true, true, false, false, false]);
+        assert_eq!(Host::default().remedy(Step::Filter, io::ErrorKind::InvalidInput), None);
     }
 
     #[test]

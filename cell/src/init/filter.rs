@@ -34,7 +34,8 @@ fn install_here(config: &InitConfig, guards_sockets: bool) -> io::Result<Option<
         Trigger::Always => Rule::notify(call),
         Trigger::WithFlags { argument, any_of } => Rule::notify(call).when(argument, HasAny(any_of)),
     });
-    let socket_calls = SocketCall::rules().into_iter().filter(|_| guards_sockets);
+    let socket_calls =
+        SocketCall::rules(confine::holds_through_signals()).into_iter().filter(|_| guards_sockets);
     let watched = Watched::rules().into_iter().chain(socket_calls).chain(file_calls);
     // A call that is watched goes ahead, so the refusals come first.
     let rules: Vec<Rule> = refusals.iter().cloned().chain(watched).collect();

@@ -18,7 +18,7 @@ use rustix::process::Signal;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::privileges::{can_limit_programs, can_refuse_host_sockets};
+pub(crate) use self::privileges::{can_refuse_host_sockets, cost_of_limiting_programs};
 use crate::account::Ids;
 use crate::channel::{Channel, Report};
 use crate::error::During;

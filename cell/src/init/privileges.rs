@@ -38,7 +38,7 @@ pub(super) fn drop_all() -> io::Result<()> {
 }
 
 pub(crate) fn can_refuse_host_sockets() -> bool {
-    confine::landlock_version() >= 9
+    confine::landlock_version().is_ok_and(|version| version >= 9)
 }
 
 /// Refuses every Unix socket file whose server is outside the cell. It also forbids mounting, so
@@ -48,8 +48,22 @@ pub(super) fn refuse_host_sockets() -> io::Result<()> {
     give_up(REACH_OUTSIDE_SOCKETS, [])
 }
 
-pub(crate) fn can_limit_programs() -> bool {
-    confine::landlock_version() >= 2
+/// What `[cell] exec` costs on this kernel, if anything, or else why it cannot be enforced.
+pub(crate) fn cost_of_limiting_programs() -> Result<Option<&'static str>, &'static str> {
+    match confine::landlock_version() {
+        Ok(2..) => Ok(None),
+        Ok(_) => Ok(Some(
+            "before Linux 5.19, a cell with `exec` cannot rename or link a file into another folder: that fails as \
+             it does between file systems, and `mv` copies instead",
+        )),
+        Err(cause) if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+            Err("the kernel has Landlock turned off; add `landlock` to its `lsm=` parameter")
+        }
+        Err(_) => {
+            Err("this kernel, or a sandbox around cellgate, offers no Landlock; use a kernel built with \
+            CONFIG_SECURITY_LANDLOCK")
+        }
+    }
 }
 
 /// Lets only these files, and those beneath these directories, be executed.
@@ -61,9 +75,12 @@ pub(super) fn limit_programs(places: &[PathBuf]) -> io::Result<()> {
 }
 
 fn give_up(right: u64, except_on: impl IntoIterator<Item = OwnedFd>) -> io::Result<()> {
-    // Every Landlock domain forbids moves between directories unless it grants them.
+    // Every Landlock domain forbids moves between directories unless it grants them, which version 1 cannot.
     const MOVE_BETWEEN_DIRECTORIES: u64 = 1 << 13;
-    let moves = (MOVE_BETWEEN_DIRECTORIES, File::open("/")?.into());
-    let kept = except_on.into_iter().map(|place| (right, place)).chain([moves]);
+    let kept = except_on.into_iter().map(|place| (right, place));
+    if confine::landlock_version()? < 2 {
+        return confine::landlock(right, kept);
+    }
+    let kept = kept.chain([(MOVE_BETWEEN_DIRECTORIES, File::open("/")?.into())]);
     confine::landlock(MOVE_BETWEEN_DIRECTORIES | right, kept)
 }

@@ -76,7 +76,9 @@ impl Table {
         const OWNED_BUT_LASTING: u32 = 0x2 | 0x4;
         let owned = change(NEW_TABLE, &self.identity().number(2, OWNED_BUT_LASTING));
         match commit(socket, &[&self.removal(), &[owned], &self.contents]) {
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => self.replace(socket),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)) => {
+                self.replace(socket)
+            }
             outcome => outcome,
         }
     }

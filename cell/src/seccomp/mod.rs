@@ -8,6 +8,7 @@ mod refusals;
 use libc::{c_int, c_long};
 
 pub(crate) use self::bpf::compile;
+use self::refusals::unix_datagram_sockets;
 pub(crate) use self::refusals::{Settings, refusals, unix_sockets};
 
 /// A system call. A filter needs its number, and a profile its name.
@@ -109,12 +110,17 @@ impl SocketCall {
         (libc::SYS_sendmmsg, Self::SendMmsg),
     ];
 
-    pub(crate) fn rules() -> [Rule; 5] {
-        Self::ALL.map(|(number, call)| match call {
+    /// Where a signal can end the wait, a send that was made for its caller could be made again by the caller's
+    /// retry. There no send is held, and the sockets on which one could name a file are refused instead.
+    pub(crate) fn rules(holds_through_signals: bool) -> Vec<Rule> {
+        let held = Self::ALL.into_iter().filter_map(|(number, call)| match call {
+            Self::Bind | Self::Connect => Some(Rule::notify(number)),
+            _ if !holds_through_signals => None,
             // A plain `send` is this call with an address of no length.
-            Self::SendTo => Rule::notify(number).when(5, Test::IsNoneOf(&[0])),
-            _ => Rule::notify(number),
-        })
+            Self::SendTo => Some(Rule::notify(number).when(5, Test::IsNoneOf(&[0]))),
+            Self::SendMsg | Self::SendMmsg => Some(Rule::notify(number)),
+        });
+        held.chain(unix_datagram_sockets().into_iter().filter(|_| !holds_through_signals)).collect()
     }
 
     pub(crate) fn from_number(number: c_int) -> Option<Self> {

@@ -153,12 +153,16 @@ fn shared_descriptors() -> Vec<Rule> {
 
 /// For a cell that has neither Landlock nor a listener to keep it from the host's. Connected pairs remain.
 pub(crate) fn unix_sockets() -> Vec<Rule> {
+    [vec![Rule::refuse(call!(SYS_socket), EACCES).when(0, Is(libc::AF_UNIX))], unix_datagram_sockets()]
+        .concat()
+}
+
+/// Without these, no send can name a socket file.
+pub(crate) fn unix_datagram_sockets() -> Vec<Rule> {
     // `SOCK_DGRAM` and `SOCK_RAW` have this bit, and `SOCK_STREAM` and `SOCK_SEQPACKET` do not.
-    let datagrams = HasAny(libc::SOCK_DGRAM);
-    vec![
-        Rule::refuse(call!(SYS_socket), EACCES).when(0, Is(libc::AF_UNIX)),
-        Rule::refuse(call!(SYS_socketpair), EACCES).when(1, datagrams),
-    ]
+    let refuse =
+        |call| Rule::refuse(call, EACCES).when(0, Is(libc::AF_UNIX)).when(1, HasAny(libc::SOCK_DGRAM));
+    vec![refuse(call!(SYS_socket)), refuse(call!(SYS_socketpair))]
 }
 
 /// What the cell writes belongs to root on the host, so such a file would be a way to root.

@@ -1,6 +1,7 @@
 //! Mount attributes, Landlock and seccomp.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
 use std::{io, mem, ptr};
 
 use rustix::mount::MountAttrFlags;
@@ -11,6 +12,9 @@ use super::{checked, new_descriptor};
 pub(crate) fn restrict_mount(mount: impl AsFd, attributes: MountAttrFlags) -> io::Result<()> {
     mount_setattr(mount.as_fd(), attributes, None, 0)
 }
+
+const LISTEN: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+const HOLD_THROUGH_SIGNALS: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
 
 /// Sets attributes on a mount and all beneath it, with the owners that `id_map` gives them.
 pub(crate) fn restrict_tree(
@@ -41,12 +45,24 @@ fn mount_setattr(
         .map(drop)
 }
 
-/// The kernel's Landlock version, or 0 if it has none.
-pub(crate) fn landlock_version() -> libc::c_long {
+/// The kernel's Landlock version.
+pub(crate) fn landlock_version() -> io::Result<libc::c_long> {
     const ASK_VERSION: u32 = 1;
     // SAFETY: with this flag the kernel reads no memory and makes no descriptor.
-    unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0_usize, ASK_VERSION) }
-        .max(0)
+    checked(unsafe {
+        libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0_usize, ASK_VERSION)
+    })
+}
+
+/// Whether a held call stays held through a signal, once it has been received. It does from Linux 5.19.
+pub(crate) fn holds_through_signals() -> bool {
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        let (mode, flags) = (libc::SECCOMP_SET_MODE_FILTER, LISTEN | HOLD_THROUGH_SIGNALS);
+        // SAFETY: the kernel checks the flags, and then fails to read a filter from the null pointer.
+        let asked = checked(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, ptr::null::<u8>()) });
+        asked.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+    });
+    *ANSWER
 }
 
 /// Gives up the `handled` file rights for good, except for those `kept` on a file or beneath a directory.
@@ -77,7 +93,7 @@ pub(crate) fn install_filter(program: &[libc::sock_filter]) -> io::Result<()> {
 
 /// Installs a seccomp filter and returns the descriptor that its notifications arrive on.
 pub(crate) fn install_filter_with_listener(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    let flags = if holds_through_signals() { LISTEN | HOLD_THROUGH_SIGNALS } else { LISTEN };
     // SAFETY: with NEW_LISTENER the call returns a new descriptor.
     unsafe { new_descriptor(seccomp(program, flags)?) }
 }

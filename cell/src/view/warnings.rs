@@ -30,7 +30,7 @@ fn roots_id(user: &User<'_>) -> Option<String> {
     Some(format!(
         "{directory} cannot be mounted under another user id, so the cell has root's id, without its \
          capabilities, and can read root's files in /usr and /opt; to avoid that, start cellgate \
-         as an ordinary user, or in a directory on ext4, xfs, btrfs or tmpfs"
+         as an ordinary user, or in a directory on ext4 or xfs"
     ))
 }
 

@@ -139,6 +139,13 @@ impl Proxied {
 
     /// What was sent before an error is the result, as in the kernel.
     pub(super) fn answer(&self, result: io::Result<()>) {
+        // A caller that a signal took away never heard of its first `connect`, and this may be its retry.
+        let may_be_retry = self.call == SocketCall::Connect && !sys::confine::holds_through_signals();
+        let result = match errno(&result) {
+            Some(Errno::ISCONN) if may_be_retry => Ok(()),
+            Some(Errno::ALREADY) if may_be_retry => Err(Errno::INPROGRESS.into()),
+            _ => result,
+        };
         let is_batch = self.call == SocketCall::SendMmsg;
         let has_partial_message = is_batch && self.sent_bytes > 0 && self.report_length().is_ok();
         let count =
