@@ -5,19 +5,26 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cellgate_lab::{Finished, KEY, Lab};
+use cellgate_lab::{Finished, KEY, Lab, Origin};
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 
+use crate::presets;
 use crate::stand_in::{self, ANSWER, COMMAND_OUTPUT};
 
-/// The preset as shipped, but for letting its hosts resolve to the lab's loopback.
+const CLAUDES_TURN: &[&str] =
+    &["/", "/api/hello", "/api/claude_code/policy_limits", "/api/claude_code/settings", "/v1/messages"];
+
 fn under_preset(lab: &Lab, preset: &str, key_variable: &str) -> Command {
-    let text = Finished::of(&mut lab.cellgate(&["policy", "presets", preset])).ok();
-    let mut run = lab.run_command(
-        &text.replace("version = 1\n", "").replace("[[allow]]\n", "[[allow]]\naddresses = ['127.0.0.0/8']\n"),
-    );
+    let mut run = presets::under(lab, preset);
     run.env(key_variable, KEY);
     run
+}
+
+/// Nothing but these paths reached any host.
+#[track_caller]
+fn assert_only(api: &Origin, paths: &[&str]) {
+    let is_listed = |line: &String| paths.contains(&line.split([' ', '?']).nth(1).unwrap());
+    assert!(api.lines().iter().all(is_listed), "{:?}", api.lines());
 }
 
 fn installed(lab: &Lab, program: &str) -> PathBuf {
@@ -41,6 +48,7 @@ async fn claude_code_from_npm_with_an_api_key_runs_a_command(lab: Lab) {
     let printed = Finished::of(run.args(["claude", "-p", "Use your shell", "--allowedTools", "Bash"])).ok();
 
     assert_eq!(printed.trim(), format!("{ANSWER} {COMMAND_OUTPUT}"));
+    assert_only(&api, CLAUDES_TURN);
     assert!(
         api.seen()
             .iter()
@@ -63,6 +71,7 @@ async fn claude_code_in_local_bin_with_a_subscription_token(lab: Lab) {
     let printed = Finished::of(run.args(["claude", "-p", "Say something"])).ok();
 
     assert_eq!(printed.trim(), ANSWER);
+    assert_only(&api, CLAUDES_TURN);
     let turn = api.seen().into_iter().find(|seen| seen.line.starts_with("POST /v1/messages")).unwrap();
     assert_eq!(
         [turn.header("authorization"), turn.header("x-api-key")],
@@ -76,7 +85,7 @@ async fn claude_code_in_local_bin_with_a_subscription_token(lab: Lab) {
 }
 
 async fn codex_under_nvm_runs_a_command_in_its_own_sandbox(lab: Lab) {
-    stand_in::start(&lab).await;
+    let api = stand_in::start(&lab).await;
     let (prefix, version) =
         (installed(&lab, "codex").ancestors().nth(2).unwrap().to_owned(), ".nvm/versions/node/v22.0.0");
     show_in_home(&lab, &prefix.join("lib"), &format!("{version}/lib"));
@@ -99,6 +108,7 @@ async fn codex_under_nvm_runs_a_command_in_its_own_sandbox(lab: Lab) {
     ];
     let finished = Finished::of(run.args(arguments));
 
+    assert_only(&api, &["/v1/models", "/v1/responses"]);
     assert!(finished.stderr.contains("sandbox: workspace-write"), "{finished:?}");
     assert_eq!(finished.stdout.trim(), format!("{ANSWER} {COMMAND_OUTPUT}"), "{finished:?}");
     assert!(
@@ -124,6 +134,15 @@ async fn the_python_sdks(lab: Lab) {
         let printed = Finished::of(under_preset(&lab, preset, variable).args(["python3", "-c", &code])).ok();
 
         assert!(printed.starts_with(&format!("{ANSWER}\nsk-")) && !printed.contains(KEY), "{printed}");
+    }
+    for (preset, variable, call) in [
+        ("openai", "OPENAI_API_KEY", "OpenAI().files.list()"),
+        ("openai", "OPENAI_API_KEY", "OpenAI().chat.completions.list()"),
+        ("anthropic", "ANTHROPIC_API_KEY", "Anthropic().beta.files.list()"),
+    ] {
+        let code = format!("import {preset}; {preset}.{call}");
+        let closed = Finished::of(under_preset(&lab, preset, variable).args(["python3", "-c", &code]));
+        assert!(closed.stderr.contains("request_not_allowed"), "{closed:?}");
     }
 }
 

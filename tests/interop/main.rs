@@ -11,9 +11,12 @@ mod containment;
 mod credentials;
 mod curl;
 mod git;
+#[cfg(target_arch = "x86_64")]
+mod linux_5;
 mod log;
 mod packages;
 mod parent_proxy;
+mod presets;
 mod protocols;
 mod sandboxes;
 mod site;
@@ -30,9 +33,12 @@ fn main() -> std::process::ExitCode {
         agents::tests(),
         curl::tests(),
         git::tests(),
+        #[cfg(target_arch = "x86_64")]
+        linux_5::tests(),
         log::tests(),
         packages::tests(),
         parent_proxy::tests(),
+        presets::tests(),
         protocols::tests(),
         sandboxes::tests(),
         trust::tests(),

@@ -2,7 +2,7 @@
 
 use cellgate_policy_lang::{Policy, Preset, SecretSource};
 
-use crate::support::{assert_decides, parse};
+use crate::support::{assert_decides, attempt, parse};
 
 fn names() -> Vec<String> {
     Preset::all().iter().map(|preset| preset.name().replace("OWNER/REPO", "acme/widgets")).collect()
@@ -48,4 +48,28 @@ fn the_owners_file_overrides_a_presets_secret_and_settings() {
     assert!(!policy.cell().nested_sandbox());
     assert_decides(&policy, &[("codex POST https://api.openai.com/v1/responses", "allow+openai")]);
     assert!(policy.run_tests(&|_| None).is_empty());
+}
+
+#[test]
+fn every_rule_of_a_download_preset_bounds_what_goes_out() {
+    for name in ["pypi", "npm", "crates-io", "go", "debian", "huggingface", "github-read"] {
+        let policy = Policy::from_sources(None, &[name.to_owned()]).unwrap();
+        let rules = policy.sources().next().unwrap().text().matches("[[allow]]").count();
+        assert_eq!(
+            policy.upload_limits().filter(|(limit, _)| limit.bytes <= 16 << 20).count(),
+            rules,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_rule_of_the_owners_raises_a_presets_limit_without_a_warning() {
+    let policy = parse(
+        "version = 1\ninclude = 'preset:pypi'\n[[allow]]\nprograms = '*'\nhosts = ['pypi.org', 'files.pythonhosted.org']\n\
+         methods = ['GET', 'HEAD']\nupload_limit = '1 GB'",
+    );
+    let explained = policy.explain(&attempt(&policy, "pip https://pypi.org/simple/a/")).to_string();
+    assert!(explained.contains("at most 953.7 MiB"), "{explained}");
+    assert_eq!(policy.warnings(&[]).to_string(), "");
 }
