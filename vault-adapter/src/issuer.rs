@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use crate::Flaw;
 use crate::error::Problem;
+use crate::expiry::time_until;
 use crate::mint::refresh::RefreshTokens;
 use crate::mint::{self, Minted};
 use crate::scrub::KnownValues;
@@ -112,7 +113,7 @@ impl Issuer {
             secret_access_key: self.admit(given.secret_access_key)?,
             session_token: session_token.map(|token| (TokenHeader::Security, token)),
         };
-        let valid_for = given.expiration.as_deref().and_then(mint::time_until);
+        let valid_for = given.expiration.as_deref().and_then(time_until);
         Ok((Credential::Aws(keys), self.lifetime(valid_for, lease, asked)))
     }
 

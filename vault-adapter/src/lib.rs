@@ -22,6 +22,7 @@
 mod client;
 mod embedded;
 mod error;
+mod expiry;
 mod issuer;
 mod lease;
 mod mint;

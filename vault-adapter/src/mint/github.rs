@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use super::{Minted, jwt};
 use crate::client::{self, Client, RETRIES, Reply};
 use crate::error::Problem;
+use crate::expiry::time_until;
 use crate::slot::header;
 
 #[derive(Deserialize)]
@@ -41,7 +42,7 @@ pub(crate) async fn mint(client: &Client, app: &GitHubApp, key: &SecretString) -
         }));
     }
     let Answer { token, expires_at } = reply.json()?;
-    Ok(Minted { token, valid_for: super::time_until(&expires_at) })
+    Ok(Minted { token, valid_for: time_until(&expires_at) })
 }
 
 fn narrowing(app: &GitHubApp) -> Value {

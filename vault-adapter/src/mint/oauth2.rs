@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::{Minted, jwt};
 use crate::client::{self, Client, RETRIES, Reply};
 use crate::error::Problem;
+use crate::expiry::time_until;
 use crate::slot::header;
 
 /// The types whose tokens need a proof with each request, or are not for access at all. Any other word, such
@@ -100,7 +101,7 @@ impl Answer {
         let token = self.access_token.ok_or(Problem::NoAccessToken)?;
         let until = |time: &Value| match seconds(time) {
             Some(time) => Some(span(time - jiff::Timestamp::now().as_duration().as_secs_f64())),
-            None => super::time_until(time.as_str()?),
+            None => time_until(time.as_str()?),
         };
         let valid_for = seconds(&self.expires_in)
             .map(span)

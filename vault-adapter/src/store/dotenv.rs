@@ -35,7 +35,8 @@ impl Store for Dotenv<'_> {
 
 /// The last assignment counts, as in a shell. No other line is parsed, so none can spoil this one.
 fn variable(text: &str, name: &str) -> Result<SecretString, Problem> {
-    let text = text.trim_start_matches('\u{feff}');
+    let text = Zeroizing::new(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
+    let text = Zeroizing::new(text.replace('\r', "\n"));
     let starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));
     let mut assignments = starts.filter_map(|start| {
         let line = text.get(start..)?.trim_start_matches([' ', '\t']);
@@ -68,6 +69,7 @@ mod tests {
             "TITLE=it's my app\n  export KEY = \"s3cret\" # costs $5\n",
             "KEY=old\nKEY_ID=1\n#KEY=older\nKEY='s3cret'\n\n",
             "KEY=s3cret   \n",
+            "# keys\rKEY=s3cret\rPORT=1\r",
         ] {
             assert_eq!(variable(text, "KEY").unwrap().expose_secret(), "s3cret", "{text:?}");
         }

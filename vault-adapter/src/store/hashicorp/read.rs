@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::api::Api;
 use crate::error::Problem;
-use crate::mint::time_until;
+use crate::expiry::time_until;
 use crate::slot::RESERVED;
 
 pub(super) type Fields = Map<String, Value>;
