@@ -9,6 +9,7 @@ mod peer;
 mod roots;
 mod trust;
 mod verified;
+mod verifier;
 
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
@@ -22,6 +23,7 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 pub use trust::Trust;
 pub use verified::Verified;
+pub use verifier::Flaw;
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));

@@ -10,6 +10,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
 
+use crate::verifier::Verifier;
 use crate::{CertError, PROVIDER, Problem};
 
 /// Where distributions keep their bundle of roots. The first that exists is the system's.
@@ -71,7 +72,8 @@ impl Roots {
     }
 
     fn verifier(&self) -> ConfigBuilder<ClientConfig, WantsClientCert> {
-        self.builder.clone().with_root_certificates(self.store())
+        let verifier = Verifier { roots: self.store(), listed: self.private.clone() };
+        self.builder.clone().dangerous().with_custom_certificate_verifier(Arc::new(verifier))
     }
 
     /// Cells that trust exactly the same roots share them. Their TLS sessions stay apart.
@@ -114,11 +116,12 @@ fn shared(bundle: Vec<u8>) -> Arc<[u8]> {
 fn certificates_in(path: &Path) -> Result<Vec<CertificateDer<'static>>, CertError> {
     let text = read(path)?;
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+    let not_pem = || Problem::NotPem { path: path.to_owned() };
     let certificates: Vec<_> =
-        CertificateDer::pem_slice_iter(text).collect::<Result<_, _>>().unwrap_or_default();
+        CertificateDer::pem_slice_iter(text).collect::<Result<_, _>>().map_err(|_| not_pem())?;
     let (usable, _) = RootCertStore::empty().add_parsable_certificates(certificates.iter().cloned());
     if usable == 0 {
-        return Err(Problem::NotPem { path: path.to_owned() }.into());
+        return Err(not_pem().into());
     }
     Ok(certificates)
 }

@@ -26,7 +26,7 @@ pub struct Attachment {
     /// What the cell's resolver appends to names.
     pub search_domains: Vec<String>,
     /// By default, a share of the gateway's descriptors.
-    #[serde(rename = "most_connections")]
+    #[serde(rename = "max_connections")]
     pub max_connections: Option<u32>,
     /// The fingerprint that an earlier refusal of the policy gave.
     #[serde(default, skip_serializing_if = "Option::is_none")]

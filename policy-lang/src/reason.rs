@@ -49,6 +49,8 @@ pub enum Reason {
     UpstreamUntrusted,
     /// The client did not trust the cell's certificate.
     CertificateRejected,
+    /// The client hung up during the TLS handshake, and did not say why.
+    HandshakeAbandoned,
 }
 
 impl Reason {
@@ -75,6 +77,7 @@ impl Reason {
             Self::UpstreamUnreachable => "upstream_unreachable",
             Self::UpstreamUntrusted => "upstream_untrusted",
             Self::CertificateRejected => "certificate_rejected",
+            Self::HandshakeAbandoned => "handshake_abandoned",
         }
     }
 
@@ -86,6 +89,7 @@ impl Reason {
                 | Self::UpstreamUnreachable
                 | Self::UpstreamUntrusted
                 | Self::CertificateRejected
+                | Self::HandshakeAbandoned
         )
     }
 }

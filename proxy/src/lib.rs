@@ -35,7 +35,7 @@ pub use self::checkpoint::{
 use self::checkpoint::{Checkpoint, Fault};
 pub use self::dns::Dns;
 use self::dns::{OnFull, Search};
-pub use self::net::{Flow, Tunnel};
+pub use self::net::{Flow, Tunnel, delivered};
 use self::pipeline::Pipeline;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -51,7 +51,7 @@ pub struct Settings {
     /// The cell may still hold addresses that an earlier proxy gave to names.
     pub is_resumed: bool,
     /// How many connections it may have open.
-    pub most_connections: u32,
+    pub max_connections: u32,
     /// How long a connection or request is held for the owner's answer.
     pub patience: Duration,
     /// Is sent each new question.
@@ -71,7 +71,7 @@ impl Settings {
             own_address,
             search_domains: Vec::new(),
             is_resumed: false,
-            most_connections: 16_384,
+            max_connections: 16_384,
             patience: Duration::from_secs(30),
             on_question: None,
             ledger: Arc::default(),
@@ -162,7 +162,11 @@ impl Proxy {
         let proxy = Arc::clone(self);
         self.checkpoint.tasks.spawn(async move {
             let _slot = slot;
-            if let Err(error) = proxy.dns.serve(stream).await {
+            let served = async {
+                net::keep_alive(&stream)?;
+                proxy.dns.serve(stream).await
+            };
+            if let Err(error) = served.await {
                 tracing::debug!(%error, "a DNS connection ended");
             }
         });

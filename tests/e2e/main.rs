@@ -25,6 +25,7 @@ mod log;
 mod log_shipping;
 mod main_job;
 mod masking;
+mod networks;
 mod obeyed_files;
 mod one_reading;
 #[expect(clippy::disallowed_methods, reason = "the tests are the visitors")]
@@ -66,6 +67,7 @@ fn main() -> std::process::ExitCode {
         live::tests(),
         main_job::tests(),
         masking::tests(),
+        networks::tests(),
         obeyed_files::tests(),
         one_reading::tests(),
         owner_only::tests(),

@@ -60,17 +60,14 @@ async fn a_stale_connection_costs_no_request_and_none_is_sent_twice(lab: Lab) {
 
     let (_, mut idle) = tokio::join!(connection.send(charge()), answer_one());
     idle.shutdown().await.unwrap();
-    read_rest(&mut idle).await.1.unwrap_or_default();
+    assert_eq!(read_rest(&mut idle).await.0, "");
     let (after_close, mut reused) = tokio::join!(connection.send(charge()), answer_one());
     assert_eq!(after_close.verdict(), "200");
 
     let dies_having_read = async move { read_until(&mut reused, "charge").await };
-    assert_eq!(
-        tokio::join!(connection.send(charge()), dies_having_read).0.verdict(),
-        "502 upstream_unreachable"
-    );
+    assert!(tokio::join!(connection.begin(charge()), dies_having_read).0.is_err());
     let next = async { read_head(&mut accept_tls(&listener, &tls).await).await };
-    assert!(tokio::join!(connection.fetch("GET https://api.test/next"), next).1.starts_with("GET /next"));
+    assert!(tokio::join!(cell.fetch("GET https://api.test/next"), next).1.starts_with("GET /next"));
 }
 
 async fn a_stream_that_the_origin_declines_is_sent_again_whole(lab: Lab) {
@@ -95,6 +92,43 @@ async fn a_stream_that_the_origin_declines_is_sent_again_whole(lab: Lab) {
     assert_eq!(cell.send(request("POST https://api.test/", &[], "the prompt")).await.text(), "the prompt");
     let may_have_been_acted_on = cell.send(request("POST https://api.test/", &[], "again")).await;
     assert!(may_have_been_acted_on.text().contains("internal error"), "{may_have_been_acted_on:?}");
+}
+
+async fn a_server_that_takes_one_connection_at_a_time_is_not_blocked_by_the_pool(lab: Lab) {
+    let (listener, tls) = (lab.listen(443).await, lab.tls(&[]));
+    let cell = lab.start(&allow(RULE));
+    tokio::spawn(async move {
+        for _ in 0..3 {
+            let mut origin = accept_tls(&listener, &tls).await;
+            read_head(&mut origin).await;
+            origin.write_all(b"HTTP/1.1 204 No Content\r\nKeep-Alive: timeout=1\r\n\r\n").await.unwrap();
+            assert_eq!(read_rest(&mut origin).await.0, "", "it was used past the origin's limit");
+        }
+    });
+
+    for method in ["POST", "POST", "GET"] {
+        assert_eq!(cell.fetch(&format!("{method} https://api.test/")).await.verdict(), "204");
+    }
+}
+
+async fn cancelling_many_requests_at_once_spares_the_stream_beside_them(lab: Lab) {
+    let _api = lab.https(443).await;
+    let cell = lab.start(&allow(RULE));
+    let mut client = cell.tls("api.test:443", "api.test", &["h2"]).await.unwrap();
+    let frame = |kind: u8, flags: u8, stream: u32, payload: &[u8]| {
+        [&[0, 0, u8::try_from(payload.len()).unwrap(), kind, flags][..], &stream.to_be_bytes(), payload]
+            .concat()
+    };
+    // POST https://api.test/, in HPACK.
+    let post = |stream| frame(1, 4, stream, b"\x83\x87\x84\x01\x08api.test");
+
+    let mut burst = [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(), frame(4, 0, 0, b""), post(1)].concat();
+    for stream in (3..).step_by(2).take(200) {
+        burst.extend([post(stream), frame(3, 0, stream, &8_u32.to_be_bytes())].concat());
+    }
+    client.write_all(&[burst, frame(0, 1, 1, b"still here")].concat()).await.unwrap();
+
+    read_until(&mut client, "still here").await;
 }
 
 async fn a_burst_shares_a_connection_until_the_origin_allows_no_more_streams(lab: Lab) {
@@ -125,5 +159,7 @@ cellgate_lab::tests![
     a_secret_does_not_follow_a_redirect,
     a_stale_connection_costs_no_request_and_none_is_sent_twice,
     a_stream_that_the_origin_declines_is_sent_again_whole,
+    a_server_that_takes_one_connection_at_a_time_is_not_blocked_by_the_pool,
+    cancelling_many_requests_at_once_spares_the_stream_beside_them,
     a_burst_shares_a_connection_until_the_origin_allows_no_more_streams,
 ];

@@ -214,6 +214,25 @@ async fn limit_exceeded(lab: Lab) {
     assert_eq!(cell.send(unsized_upload).await.verdict(), "403 limit_exceeded");
 }
 
+async fn handshake_abandoned(lab: Lab) {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let cell = lab.start(&allow("hosts = ['api.test']"));
+    let hello = crate::wire::client_hello(&cell, "api.test");
+
+    for has_read_the_certificate in [false, true] {
+        let mut client = cell.tcp("api.test:443").unwrap();
+        client.write_all(&hello).await.unwrap();
+        client.readable().await.unwrap();
+        if has_read_the_certificate {
+            client.shutdown().await.unwrap();
+            assert!(client.read_to_end(&mut Vec::new()).await.is_err());
+        }
+    }
+    cell.finish();
+
+    assert_eq!(lab.decisions(), ["error api.test:443 handshake_abandoned"]);
+}
+
 async fn certificate_rejected(lab: Lab) {
     let api = lab.https(443).await;
     let cell = lab.start(&allow("hosts = ['api.test']\nsecret = 'key'"));
@@ -329,6 +348,7 @@ cellgate_lab::tests![
     upstream_unreachable,
     upstream_untrusted,
     certificate_rejected,
+    handshake_abandoned,
     a_request_has_one_reading,
     a_refused_upload_still_hears_why,
 ];

@@ -64,11 +64,10 @@ fn encoder(coding: &str) -> (Box<dyn AsyncWrite + Unpin>, DuplexStream) {
     (encoder, encoded)
 }
 
-async fn encode(coding: &str, content: &str) -> Vec<u8> {
+async fn encode(coding: &str, content: impl AsRef<[u8]>) -> Vec<u8> {
     let ((mut encoder, mut encoded), mut all) = (encoder(coding), Vec::new());
-    encoder.write_all(content.as_bytes()).await.unwrap();
-    encoder.shutdown().await.unwrap();
-    encoded.read_to_end(&mut all).await.unwrap();
+    let writing = async { encoder.write_all(content.as_ref()).await.and(encoder.shutdown().await) };
+    tokio::try_join!(writing, encoded.read_to_end(&mut all)).unwrap();
     all
 }
 
@@ -82,7 +81,7 @@ async fn an_echo_is_masked_under_any_coding_and_chunking(lab: Lab) {
 
     for (coding, chunk_size) in CODINGS.into_iter().flat_map(|coding| [1, 7, 4096].map(|size| (coding, size)))
     {
-        let encoded = encode(coding, &content(KEY)).await;
+        let encoded = encode(coding, content(KEY)).await;
         let head =
             [("content-encoding", coding), ("content-length", &encoded.len().to_string()), ("x-echo", KEY)];
         let (mut feed, response) =
@@ -129,7 +128,7 @@ async fn a_compressed_body_that_is_damaged_is_an_error_and_an_empty_one_is_not(l
     let stage = Stage::new(&lab).await;
 
     for coding in &CODINGS[1..] {
-        let whole = encode(coding, &format!("the key is {KEY}")).await;
+        let whole = encode(coding, format!("the key is {KEY}")).await;
         for (damaged, is_fine) in [
             (whole[..whole.len() - 3].to_vec(), false),
             ([&whole, KEY.as_bytes()].concat(), false),
@@ -152,8 +151,8 @@ async fn what_cannot_be_scanned_is_not_asked_for_and_is_withheld(lab: Lab) {
 
     for head in [
         [("content-encoding", "compress")].as_slice(),
-        &[("content-encoding", "gzip, br")],
-        &[("content-encoding", "gzip"), ("content-range", "bytes 10-19/50")],
+        &[("content-encoding", "gzip, X-Snappy-Framed")],
+        &[("content-encoding", "gzip, br, gzip")],
         &[("grpc-encoding", "gzip")],
     ] {
         let (_feed, response) = stage.get("https://api.test/", &offers, head).await;
@@ -196,6 +195,100 @@ async fn a_file_stored_compressed_arrives_as_stored_unless_it_holds_the_secret(l
     }
 }
 
+/// Bytes that do not compress.
+fn noise(length: usize) -> Vec<u8> {
+    let next = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
+    std::iter::successors(Some(1), next).map(|state| state.to_be_bytes()[0]).take(length).collect()
+}
+
+async fn checksums_and_validators_are_true_of_what_arrives(lab: Lab) {
+    let stage = Stage::new(&lab).await;
+    let twice = async |content| encode("br", encode("gzip", content).await).await;
+
+    for content in ["a clean file", KEY] {
+        for (coding, stored) in [
+            ("utf-8", content.into()),
+            ("gzip", encode("gzip", content).await),
+            ("gzip", content.into()),
+            ("gzip, br", twice(content).await),
+        ] {
+            let head = [("content-encoding", coding), ("etag", "\"1\""), ("x-amz-checksum-crc32", "AAAA")];
+            let head =
+                head.iter().fold(Response::builder(), |head, (name, value)| head.header(*name, *value));
+            stage.responses.send(head.body(cellgate_lab::full(stored.clone())).unwrap()).unwrap();
+
+            let answer =
+                stage.cell.send(request("GET https://api.test/", &[("accept-encoding", "gzip")], "")).await;
+
+            let said = (
+                answer.headers["etag"].to_str().unwrap(),
+                answer.headers.contains_key("x-amz-checksum-crc32"),
+            );
+            let expected =
+                if content == KEY { (mask().into(), ("W/\"1\"", false)) } else { (stored, ("\"1\"", true)) };
+            assert_eq!((answer.body.to_vec(), said), expected, "{coding}");
+        }
+    }
+}
+
+async fn a_large_stored_file_breaks_off_ahead_of_a_secret(lab: Lab) {
+    let stage = Stage::new(&lab).await;
+    // The filler makes the secret part of a compressed block, where the raw bytes do not show it.
+    let (clean, filler) = (noise(3 << 20), "filler ".repeat(40_000));
+    let echo = [&clean, filler.as_bytes(), KEY.as_bytes(), filler.as_bytes(), &clean].concat();
+
+    for (coding, content) in
+        ["gzip", "zstd"].into_iter().flat_map(|coding| [(coding, &clean), (coding, &echo)])
+    {
+        let stored = encode(coding, content).await;
+        let (mut feed, body) = streamed();
+        let head = Response::builder().header("content-encoding", coding).header("etag", "\"1\"");
+        stage.responses.send(head.body(body).unwrap()).unwrap();
+        let chunks: Vec<Bytes> = stored.chunks(10_000).map(Bytes::copy_from_slice).collect();
+        tokio::spawn(async move {
+            for chunk in chunks {
+                feed.send_data(chunk).await.ok()?;
+            }
+            Some(())
+        });
+
+        let mut connection = stage.cell.connect("https://api.test/", Http::V1).await;
+        let mut response = connection.begin(request("GET https://api.test/", &[], "")).await.unwrap();
+        let (mut received, mut is_whole) = (Vec::new(), true);
+        while let Some(frame) = response.frame().await {
+            match frame {
+                Ok(frame) => received.extend(frame.into_data().unwrap()),
+                Err(_) => is_whole = false,
+            }
+        }
+
+        assert!(stored.starts_with(&received) && received.len() > 1 << 20, "{coding}");
+        assert_eq!((is_whole, received == stored), (content == &clean, content == &clean), "{coding}");
+        assert!(is_whole || received.len() < clean.len(), "{coding}");
+    }
+}
+
+async fn a_range_of_a_stored_file_is_scanned_where_it_can_be_decoded(lab: Lab) {
+    let stage = Stage::new(&lab).await;
+    let clean = encode("gzip", noise(4000)).await;
+    let echo = encode("gzip", format!("{0}{KEY}{0}", "filler ".repeat(99))).await;
+
+    for (range, part, verdict) in [
+        ("bytes 0-999/5000", &clean[..1000], "206"),
+        ("bytes 1000-1999/5000", &clean[1000..2000], "206"),
+        ("bytes 0-99/5000", &echo[..echo.len() - 8], "502 upstream_unreachable"),
+        ("bytes 9-99/5000", &echo[..], "502 upstream_unreachable"),
+    ] {
+        let head =
+            Response::builder().status(206).header("content-encoding", "gzip").header("content-range", range);
+        stage.responses.send(head.body(cellgate_lab::full(part.to_vec())).unwrap()).unwrap();
+
+        let answer = stage.cell.fetch("GET https://api.test/").await;
+
+        assert_eq!((answer.verdict().as_str(), answer.body == part), (verdict, verdict == "206"), "{range}");
+    }
+}
+
 async fn a_message_that_ends_as_a_secret_begins_is_not_held_back(lab: Lab) {
     let stage = Stage::new(&lab).await;
 
@@ -224,6 +317,9 @@ async fn a_message_that_ends_as_a_secret_begins_is_not_held_back(lab: Lab) {
 }
 
 cellgate_lab::tests![
+    checksums_and_validators_are_true_of_what_arrives,
+    a_large_stored_file_breaks_off_ahead_of_a_secret,
+    a_range_of_a_stored_file_is_scanned_where_it_can_be_decoded,
     a_message_that_ends_as_a_secret_begins_is_not_held_back,
     an_echo_is_masked_under_any_coding_and_chunking,
     compressed_events_are_not_delayed,

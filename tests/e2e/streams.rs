@@ -146,6 +146,8 @@ async fn a_body_cut_short_is_an_error_however_it_was_framed(lab: Lab) {
             let client = async {
                 Answer::read(connection.begin(request("GET https://api.test/", &[], "")).await?).await
             };
+            // HTTP/2 has no close to pass on, and its clients all take a bare one for the end.
+            let is_whole = is_whole || (http == Http::V2 && response.starts_with("HTTP/1.0"));
             assert_eq!(tokio::join!(client, origin()).0.is_ok(), is_whole, "{response} to {http:?}");
         }
         let mut oldest = cell.tls("api.test:443", "api.test", &[]).await.unwrap();

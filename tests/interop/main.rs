@@ -10,6 +10,7 @@ mod cell;
 mod containment;
 mod credentials;
 mod curl;
+mod differential;
 mod git;
 #[cfg(target_arch = "x86_64")]
 mod linux_5;
@@ -32,6 +33,8 @@ fn main() -> std::process::ExitCode {
         containment::tests(),
         agents::tests(),
         curl::tests(),
+        differential::tests(),
+        differential::tls::tests(),
         git::tests(),
         #[cfg(target_arch = "x86_64")]
         linux_5::tests(),

@@ -340,7 +340,7 @@ fn specify(
     };
     let mut settings = service.approvals.proxy_settings();
     settings.search_domains = attachment.search_domains()?;
-    settings.most_connections = attachment.max_connections.unwrap_or_else(fair_share);
+    settings.max_connections = attachment.max_connections.unwrap_or_else(fair_share);
     settings.is_resumed = authority.is_some();
     settings.log_may_stall = log.is_some();
     settings.ledger = Arc::new(service.store.with(|store| store.ledger(&name, authority.is_some()))?);

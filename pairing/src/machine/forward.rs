@@ -139,7 +139,10 @@ async fn relay(cell: &mut TcpStream, tunnel: Stream) -> io::Result<()> {
         }
     };
     let inbound = async {
-        tokio::io::copy(&mut from_gateway, &mut to_cell).await?;
+        if let Err(error) = tokio::io::copy(&mut from_gateway, &mut to_cell).await {
+            cellgate_proxy::delivered(to_cell.as_ref()).await;
+            return Err(error);
+        }
         set_socket_linger(to_cell.as_ref(), None)?;
         to_cell.shutdown().await
     };

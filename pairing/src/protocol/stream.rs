@@ -2,10 +2,14 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use cellgate_proxy::Tunnel;
+use futures_util::task::AtomicWaker;
 use h2::{RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
@@ -14,15 +18,43 @@ pub(crate) struct Stream {
     send: SendStream<Bytes>,
     receive: RecvStream,
     unread: Bytes,
+    unsent: Arc<Unsent>,
+}
+
+/// The chunks that are still queued, which a reset would discard.
+#[derive(Default)]
+struct Unsent {
+    chunks: AtomicUsize,
+    waiter: AtomicWaker,
+}
+
+struct Queued(Vec<u8>, Arc<Unsent>);
+
+impl AsRef<[u8]> for Queued {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        self.1.chunks.fetch_sub(1, SeqCst);
+        self.1.waiter.wake();
+    }
 }
 
 impl Stream {
     pub(crate) fn new(send: SendStream<Bytes>, receive: RecvStream) -> Self {
-        Self { send, receive, unread: Bytes::new() }
+        Self { send, receive, unread: Bytes::new(), unsent: Arc::default() }
     }
 }
 
-impl Tunnel for Stream {}
+impl Tunnel for Stream {
+    fn poll_sent(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.unsent.waiter.register(cx.waker());
+        if self.unsent.chunks.load(SeqCst) == 0 { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
 
 fn broken(error: h2::Error) -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionReset, error)
@@ -51,9 +83,9 @@ impl AsyncWrite for Stream {
             ready!(self.send.poll_capacity(cx)).ok_or(io::ErrorKind::BrokenPipe)?.map_err(broken)?;
         }
         let part = buf.get(..self.send.capacity()).unwrap_or(buf);
-        Poll::Ready(
-            self.send.send_data(Bytes::copy_from_slice(part), false).map(|()| part.len()).map_err(broken),
-        )
+        self.unsent.chunks.fetch_add(1, SeqCst);
+        let chunk = Bytes::from_owner(Queued(part.to_vec(), Arc::clone(&self.unsent)));
+        Poll::Ready(self.send.send_data(chunk, false).map(|()| part.len()).map_err(broken))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

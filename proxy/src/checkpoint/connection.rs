@@ -40,7 +40,7 @@ impl Connection {
     }
 
     /// The relay or the requests that have not yet ended.
-    pub(super) fn under_way(&self) -> Vec<Arc<Transfer>> {
+    pub(crate) fn under_way(&self) -> Vec<Arc<Transfer>> {
         self.transfers.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }

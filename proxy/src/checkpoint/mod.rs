@@ -83,7 +83,7 @@ impl Checkpoint {
         let journal = Journal::new(log, may_stall, Arc::clone(&in_force), &tasks);
         Arc::new(Self {
             approvals: Approvals::new(Arc::clone(&journal), settings.on_question.clone()),
-            connections: Connections::new(settings.most_connections),
+            connections: Connections::new(settings.max_connections),
             memory: Memory::new(policy.cell().buffer_memory(), settings.release_free_memory),
             patience: settings.patience,
             visits: tasks.child(),

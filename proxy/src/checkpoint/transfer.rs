@@ -189,6 +189,11 @@ impl Transfer {
             .map_or(Poll::Ready(()), |backlog| backlog.poll_below(self.width().backlog(), cx))
     }
 
+    /// Ready when nothing is waiting to be written.
+    pub(crate) fn poll_written(&self, direction: Direction, cx: &mut Context<'_>) -> Poll<()> {
+        self.backlog(direction).map_or(Poll::Ready(()), |backlog| backlog.poll_below(1, cx))
+    }
+
     /// Counts `bytes` as waiting to be written, until they are dropped.
     pub(crate) fn queue(self: &Arc<Self>, direction: Direction, bytes: Bytes) -> Bytes {
         self.backlog(direction).into_iter().for_each(|backlog| backlog.add(bytes.len()));

@@ -7,18 +7,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use cellgate_policy_lang::{Destination, Host, Origin, ParentProxy};
-use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
-use super::Dialled;
+use super::{Dialled, keep_alive};
 use crate::checkpoint::{Clearance, Fault, admitted};
 
 /// How long one address may stay silent before the next is tried beside it (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
-/// Keeps a silent stream alive in address translators, and finds an origin that has vanished.
-const KEEPALIVE: Duration = Duration::from_secs(60);
 /// Each lookup holds a thread that other cells share, and one that hangs cannot be cancelled.
 const MAX_LOOKUPS: usize = 64;
 
@@ -117,7 +114,6 @@ async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     #[expect(clippy::disallowed_methods, reason = "this is the cell's dialler")]
     let stream = TcpStream::connect(address).await?;
     stream.set_nodelay(true)?;
-    sockopt::set_socket_keepalive(&stream, true)?;
-    sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?;
+    keep_alive(&stream)?;
     Ok(stream)
 }

@@ -1,5 +1,6 @@
 //! A connection from a cell, as it is handed to the proxy.
 
+use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::opening::{self, MAX_OPENING, Opening};
+use super::{Watched, delivered, keep_alive};
 use crate::checkpoint::Slot;
 
 /// One TCP connection from a cell, wherever it was captured.
@@ -24,11 +26,21 @@ pub struct Flow {
 
 /// A connection that another machine captured. It must keep the two ends of a stream apart: a shutdown is
 /// read as the end, and a drop without one as an error.
-pub trait Tunnel: AsyncRead + AsyncWrite + Send + Sync + Unpin + 'static {}
+pub trait Tunnel: AsyncRead + AsyncWrite + Send + Sync + Unpin + 'static {
+    /// Ready once a drop would discard nothing that has been written.
+    fn poll_sent(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+}
 
 impl Flow {
     /// `origin` is what the caller dialled.
     pub fn new(caller: Caller, origin: Origin, stream: TcpStream) -> Self {
+        // A program that is known by name runs on this machine.
+        let is_local = matches!(caller, Caller::Known(_));
+        let prepared = stream.set_nodelay(true).and_then(|()| stream.set_zero_linger());
+        if let Err(error) = prepared.and_then(|()| if is_local { Ok(()) } else { keep_alive(&stream) }) {
+            tracing::debug!(%error, "the client has already gone");
+        }
+        let stream = if is_local { Watched::local(stream) } else { Watched::new(stream) };
         Self { caller, origin, cell: None, client: Client::new(Stream::Socket(stream)) }
     }
 
@@ -64,22 +76,30 @@ pub(crate) struct Client {
 }
 
 pub(crate) enum Stream {
-    Socket(TcpStream),
+    Socket(Watched),
     Tunnel(Box<dyn Tunnel>),
 }
 
 impl Client {
     fn new(stream: Stream) -> Self {
-        if let Stream::Socket(socket) = &stream
-            && let Err(error) = socket.set_nodelay(true).and_then(|()| socket.set_zero_linger())
-        {
-            tracing::debug!(%error, "the client has already gone");
-        }
         Self { stream, held: BytesMut::new(), is_for_one_request: false, slot: None }
     }
 
     pub(crate) async fn opening(&mut self) -> Opening {
         opening::read(self.stream.either(), &mut self.held).await
+    }
+
+    /// Await this before a reset, which discards what the client has not yet received.
+    pub(crate) async fn delivered(&mut self) {
+        match &mut self.stream {
+            Stream::Socket(Watched { socket, .. }) => delivered(socket).await,
+            Stream::Tunnel(tunnel) => poll_fn(|cx| tunnel.poll_sent(cx)).await,
+        }
+    }
+
+    /// Whether it closed with bytes unread, or before they came.
+    pub(crate) fn has_reset(&self) -> bool {
+        matches!(&self.stream, Stream::Socket(stream) if matches!(stream.socket.take_error(), Ok(Some(_))))
     }
 
     /// Returns when the client hangs up. What it sends meanwhile is held.
@@ -151,7 +171,7 @@ impl AsyncWrite for Client {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Stream::Socket(socket) = &self.stream {
+        if let Stream::Socket(Watched { socket, .. }) = &self.stream {
             close_in_order(socket)?;
         }
         Pin::new(self.stream.either()).poll_shutdown(cx)

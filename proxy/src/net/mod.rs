@@ -2,29 +2,30 @@
 
 mod dial;
 mod flow;
+mod liveness;
 mod opening;
 mod parent;
 mod throttle;
+mod tls;
 
-use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cellgate_certs::Verified;
-use cellgate_policy_lang::{Host, Origin, ParentProxy, Reason, Scope};
-use rustls::pki_types::ServerName;
+use cellgate_policy_lang::{Origin, ParentProxy, Scope};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::client::TlsStream;
 
 use self::dial::Resolver;
 pub(crate) use self::flow::{Client, Duplex, Stream, close_in_order};
 pub use self::flow::{Flow, Tunnel};
+pub use self::liveness::delivered;
+pub(crate) use self::liveness::{Watch, Watched, keep_alive};
 pub(crate) use self::opening::{Opening, read as read_opening, wait_for_first_bytes};
 pub(crate) use self::parent::refused as refused_by_parent;
 pub(crate) use self::throttle::Throttled;
-use crate::checkpoint::{Clearance, Fault, Transfer, causes, root_cause};
+pub(crate) use self::tls::{tls_fault, verify};
+use crate::checkpoint::{Clearance, Fault, Transfer};
 
 /// For the lookup, the connection and the TLS handshake together. Nothing after them has a time limit.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -87,21 +88,6 @@ impl Spare {
     }
 }
 
-/// Starts TLS, and fails unless the origin's certificate names the cleared host.
-pub(crate) async fn verify(
-    clearance: &Clearance,
-    stream: TcpStream,
-    alpn: &[&str],
-) -> Result<(TlsStream<TcpStream>, Verified), Fault> {
-    let origin = clearance.origin();
-    let name = match &origin.host {
-        Host::Address(address) => ServerName::from(address.ip()),
-        Host::Name(name) => ServerName::try_from(name.as_str().to_owned())
-            .map_err(|cause| Fault::unreachable(origin, cause))?,
-    };
-    clearance.snapshot().roots.connect(stream, name, alpn).await.map_err(|error| failed_tls(origin, &error))
-}
-
 /// Gives up on `connecting` if it takes too long.
 pub(crate) async fn in_time<T>(
     origin: &Origin,
@@ -110,16 +96,4 @@ pub(crate) async fn in_time<T>(
     timeout(CONNECT_TIMEOUT, connecting).await.unwrap_or_else(|_| {
         Err(Fault::unreachable(origin, format_args!("no connection in {CONNECT_TIMEOUT:?}")))
     })
-}
-
-fn failed_tls(origin: &Origin, error: &io::Error) -> Fault {
-    let Some(rustls::Error::InvalidCertificate(why)) = causes(error).find_map(|cause| cause.downcast_ref())
-    else {
-        return Fault::unreachable(origin, format_args!("TLS failed: {}", root_cause(error)));
-    };
-    let why = format!(
-        "The certificate of {origin} could not be verified, so nothing was sent: {why}. If a private CA signs it, \
-         the owner could add that under `[upstream] ca_files`, or leave the check to the program with `inspect = false`."
-    );
-    Fault::new(Reason::UpstreamUntrusted, why)
 }

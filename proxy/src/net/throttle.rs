@@ -19,6 +19,10 @@ impl<S, F: Fn() -> bool> Throttled<S, F> {
     pub(crate) fn new(stream: S, is_narrow: F) -> Self {
         Self { stream, is_narrow }
     }
+
+    pub(crate) fn into_inner(self) -> S {
+        self.stream
+    }
 }
 
 impl<S: AsyncRead + Unpin, F: Fn() -> bool + Unpin> AsyncRead for Throttled<S, F> {

@@ -29,6 +29,7 @@ mod harness;
 mod lab;
 mod memory;
 mod origin;
+mod outage;
 mod pki;
 mod seal;
 
@@ -39,3 +40,4 @@ pub use harness::{Test, main, main_needing};
 pub use lab::{Finished, KEY, Lab, Owner, Server, allow};
 pub use memory::{descendants, writable_memory};
 pub use origin::{Body, Origin, Seen, full, streamed};
+pub use outage::deafen;

@@ -11,6 +11,8 @@ use syn::{Item, ItemMod, ItemUse, UseTree};
 
 /// The root file of each crate that is held to it.
 const CRATES: &[&str] = &[
+    "cell/src/lib.rs",
+    "audit/src/lib.rs",
     "certs/src/lib.rs",
     "cli/main.rs",
     "engines/src/lib.rs",

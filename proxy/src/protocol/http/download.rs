@@ -4,34 +4,70 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body, Frame};
 use http_body_util::Either;
 use hyper::body::Incoming;
+use tokio::time::{Sleep, sleep};
 
-use super::origin::Lease;
+use super::ending::Ending;
+use super::origin::{Lease, Uploading};
 use super::scrub::Scrubbed;
 use crate::BoxError;
-use crate::checkpoint::Transfer;
+use crate::checkpoint::{Direction, Transfer};
+
+/// The head is not counted as the body is, so it gets a moment to be written.
+const FLUSH: Duration = Duration::from_millis(10);
 
 pub(super) struct Download {
     body: Either<Incoming, Scrubbed>,
     transfer: Arc<Transfer>,
     lease: Option<Lease>,
+    framing: Framing,
+    /// The request's body, if this response refuses it.
+    pub(super) refused: Option<Uploading>,
     state: State,
+    flushed: Option<Pin<Box<Sleep>>>,
+}
+
+/// How the client knows where the body ends.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Framing {
+    Marked,
+    /// By the close, since it speaks HTTP/1.0.
+    Close,
+    /// By the close, since that is all that the origin gives.
+    AsTheOrigin,
 }
 
 enum State {
     Streaming,
     Ended,
-    /// The error waits one turn, since hyper discards what it has not yet flushed when it sees one.
-    Failing(Option<BoxError>),
+    /// hyper discards what it has not yet written when it sees an error, so that waits.
+    Closing {
+        ending: Ending,
+        is_whole: bool,
+    },
 }
 
 impl Download {
-    pub(super) fn new(body: Either<Incoming, Scrubbed>, transfer: Arc<Transfer>, lease: Lease) -> Self {
-        Self { body, transfer, lease: Some(lease), state: State::Streaming }
+    pub(super) fn new(
+        body: Either<Incoming, Scrubbed>,
+        transfer: Arc<Transfer>,
+        lease: Lease,
+        framing: Framing,
+    ) -> Self {
+        Self {
+            body,
+            transfer,
+            lease: Some(lease),
+            framing,
+            refused: None,
+            state: State::Streaming,
+            flushed: None,
+        }
     }
 }
 
@@ -43,40 +79,46 @@ impl Body for Download {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        match &mut self.state {
+        match self.state {
             State::Streaming => {}
             State::Ended => return Poll::Ready(None),
-            State::Failing(error) => {
-                return Poll::Ready(Some(Err(error.take().unwrap_or("the body failed".into()))));
+            State::Closing { ending, .. } => {
+                ready!(self.transfer.poll_written(Direction::ToCell, cx));
+                ready!(Pin::new(self.flushed.get_or_insert_with(|| Box::pin(sleep(FLUSH)))).poll(cx));
+                return Poll::Ready(Some(Err(ending.into())));
             }
         }
-        match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+        self.state = match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
             Some(Ok(frame)) => {
                 match frame.data_ref() {
                     Some(data) => drop(self.transfer.progress.bytes_in.fetch_add(data.len() as u64, Relaxed)),
                     None => self.state = State::Ended,
                 }
-                Poll::Ready(Some(Ok(frame)))
+                return Poll::Ready(Some(Ok(frame)));
             }
             Some(Err(error)) => {
                 tracing::debug!(%error, "a response broke off");
-                // As text only: hyper would pass an HTTP/2 reset on with its code, and NO_ERROR reads as success.
-                self.state = State::Failing(Some(error.to_string().into()));
-                cx.waker().wake_by_ref();
-                Poll::Pending
+                let ending = if self.framing == Framing::Marked { Ending::Close } else { Ending::Reset };
+                State::Closing { ending, is_whole: false }
+            }
+            None if self.framing == Framing::AsTheOrigin
+                && self.lease.as_ref().is_some_and(Lease::ended_bare) =>
+            {
+                State::Closing { ending: Ending::Close, is_whole: true }
             }
             None => {
                 self.state = State::Ended;
-                Poll::Ready(None)
+                return Poll::Ready(None);
             }
-        }
+        };
+        self.poll_frame(cx)
     }
 
     fn is_end_stream(&self) -> bool {
         match self.state {
             State::Streaming => self.body.is_end_stream(),
             State::Ended => true,
-            State::Failing(_) => false,
+            State::Closing { .. } => false,
         }
     }
 }
@@ -84,14 +126,18 @@ impl Body for Download {
 impl Drop for Download {
     fn drop(&mut self) {
         let progress = &self.transfer.progress;
+        let mut is_whole =
+            self.is_end_stream() || matches!(self.state, State::Closing { is_whole: true, .. });
         if let Either::Right(scrubbed) = &self.body {
             progress.scrubbed.fetch_add(scrubbed.masked(), Relaxed);
+            is_whole |= scrubbed.is_all_given();
         }
-        if self.is_end_stream() {
+        if is_whole {
             progress.complete.store(true, Relaxed);
             if let Some(lease) = self.lease.take() {
                 lease.give_back();
             }
         }
+        self.refused.iter().for_each(Uploading::abandon);
     }
 }

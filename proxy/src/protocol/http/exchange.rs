@@ -1,6 +1,5 @@
 //! One request: clear, connect and verify, inject, send, scrub.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,21 +7,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use cellgate_policy_lang::{Reason, Terms};
 use cellgate_vault_adapter::{KeyIssue, Outgoing, Scrubber, Vault};
+use http::header::CONTENT_LENGTH;
 use http::request::Parts;
-use http::{Request, Response, StatusCode};
+use http::{Request, Response, StatusCode, Version};
 use http_body::Body;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 
-use super::download::Download;
+use super::download::{Download, Framing};
+use super::ending::Ending;
 use super::head::{self, Upgrade, size_of_fields};
-use super::origin::{Lease, Transport};
+use super::origin::{Failed, Lease, Sent, Transport};
 use super::paced::Paced;
-use super::refusal::{discard_body, paced_response};
+use super::refusal::paced_response;
 use super::scrub::{self, Offered, Scrubbed};
+use super::unread::Unread;
 use super::upload::Upload;
 use super::{Channel, Session, issued_keys, not_http, overrides, websocket};
+use crate::BoxError;
 use crate::checkpoint::{
     Action, Bound, Clearance, Demand, Direction, Fault, HostHeader, Kind, Refusal, RequestLine,
 };
@@ -32,11 +35,33 @@ const BOOKKEEPING: usize = 2048;
 
 type Reply = Response<Either<Paced<Download>, Full<Bytes>>>;
 
+/// Why a request has no response from its origin.
+enum Unanswered {
+    Refused(Refusal),
+    /// The client gets what it would have got from the origin, so that it retries as it would have.
+    BrokenOff(BoxError),
+    /// The same, for a whole HTTP/2 connection.
+    Cut,
+}
+
+impl From<Refusal> for Unanswered {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+/// What a response must suit.
+struct Asker {
+    version: Version,
+    offered: Offered,
+    websocket: Option<OnUpgrade>,
+}
+
 /// A request with one reading, as the checkpoint sees it.
 struct Asked {
     line: RequestLine,
     head: Parts,
-    body: Incoming,
+    body: Unread,
     host: HostHeader,
     upgrade: Upgrade,
     lacks_sni: bool,
@@ -48,8 +73,9 @@ impl Session {
     pub(super) fn exchange(
         self: Arc<Self>,
         request: Request<Incoming>,
-    ) -> Pin<Box<impl Future<Output = Result<Reply, Infallible>>>> {
+    ) -> Pin<Box<impl Future<Output = Result<Reply, BoxError>>>> {
         let (mut head, body) = request.into_parts();
+        let body = Unread::new(&head, body, &self.connection);
         let line = RequestLine {
             method: head.method.clone(),
             target: head.uri.clone(),
@@ -62,17 +88,16 @@ impl Session {
                 let asked = Asked { line, head, body, host, upgrade, lacks_sni, window: self.window };
                 Ok(Arc::clone(checkpoint).clear(&self.connection, asked))
             }
-            Err(fault) => {
-                discard_body(&self.connection.tasks, &head.headers, body);
-                Err(checkpoint.refuse(&self.connection, Kind::Request(line), fault))
-            }
+            Err(fault) => Err(checkpoint.refuse(&self.connection, Kind::Request(line), fault)),
         };
         Box::pin(async move {
             let refusal = match clearing {
                 Err(refusal) => refusal,
                 Ok(clearing) => match self.forward(clearing.await).await {
                     Ok(reply) => return Ok(reply),
-                    Err(refusal) => refusal,
+                    Err(Unanswered::BrokenOff(error)) => return Err(error),
+                    Err(Unanswered::Cut) => return std::future::pending().await,
+                    Err(Unanswered::Refused(refusal)) => refusal,
                 },
             };
             Ok(Box::pin(paced_response(&self.connection, refusal)).await.map(Either::Right))
@@ -80,25 +105,20 @@ impl Session {
     }
 
     async fn forward(
-        &self,
+        self: &Arc<Self>,
         (cleared, asked): (Result<Option<Clearance>, Refusal>, Asked),
-    ) -> Result<Reply, Refusal> {
+    ) -> Result<Reply, Unanswered> {
         let Asked { line, mut head, body, host, upgrade, .. } = asked;
         let websocket = head.extensions.remove::<OnUpgrade>().filter(|_| upgrade == Upgrade::WebSocket);
         let transport = match (self.is_encrypted(), self.window.is_some(), &websocket) {
+            (true, true, None) if head::is_grpc(&head.headers) => Transport::TlsGrpc,
             (true, _, None) => Transport::Tls,
             (true, _, Some(_)) => Transport::TlsHttp1,
             (false, true, _) => Transport::PlainHttp2,
             (false, false, _) => Transport::PlainHttp1,
         };
         // Connect first, so that no secret is fetched for a server that fails verification.
-        let (clearance, lease) = match self.connect(cleared, line, transport).await {
-            Ok(connected) => connected,
-            Err(refusal) => {
-                discard_body(&self.connection.tasks, &head.headers, body);
-                return Err(refusal);
-            }
-        };
+        let (clearance, lease) = self.connect(cleared, line, transport).await?;
         let fail = |fault| clearance.fail(fault);
 
         let mut offered = Offered::default();
@@ -106,6 +126,7 @@ impl Session {
             let is_quiet = self.http.checkpoint.is_quiet();
             offered = scrub::ask_for_what_can_be_scanned(&mut head.headers, clearance.width(), is_quiet);
         }
+        let asker = Asker { version: head.version, offered, websocket };
         let mut request = Request::from_parts(head, Upload::new(body, &clearance));
         if lease.is_http1() {
             Upload::await_continue(&mut request);
@@ -116,14 +137,30 @@ impl Session {
         };
         let issue = request.extensions().get::<KeyIssue>().cloned().map(Box::new);
         let sent = self.http.origins.send(&self.http.checkpoint, &clearance, transport, lease, request).await;
-        let (response, lease) = sent.map_err(fail)?;
-        let reply = self
-            .reply(&clearance, scrubber(&clearance, transport), offered, websocket, lease, response)
-            .await
-            .map_err(fail)?;
+        let sent = sent.map_err(|failed| self.unanswered(&clearance, failed))?;
+        let reply = self.reply(&clearance, scrubber(&clearance, transport), asker, sent).await.map_err(fail)?;
         let Some(issue) = issue else { return Ok(reply) };
         let withheld = Box::pin(issued_keys::withhold(&issue, clearance.origin(), reply)).await;
         Ok(withheld.map_err(fail)?.map(Either::Right))
+    }
+
+    fn unanswered(self: &Arc<Self>, clearance: &Clearance, failed: Failed) -> Unanswered {
+        let (fault, error): (_, Option<BoxError>) = match failed {
+            Failed::Otherwise(fault) => (fault, None),
+            Failed::Declined(fault) if self.window.is_some() => {
+                (fault, Some(h2::Error::from(h2::Reason::REFUSED_STREAM).into()))
+            }
+            Failed::Declined(fault) | Failed::Lost(fault) => (fault, Some(Ending::Close.into())),
+        };
+        let refusal = clearance.fail(fault);
+        let Some(error) = error else { return refusal.into() };
+        // Clients retry on a lost connection, but not on a reset stream. Each request holds the session.
+        let is_alone = Arc::strong_count(self) == 2 && self.connection.under_way().len() == 1;
+        if self.window.is_some() && is_alone && error.is::<Ending>() {
+            self.connection.tasks.cut();
+            return Unanswered::Cut;
+        }
+        Unanswered::BrokenOff(error)
     }
 
     async fn connect(
@@ -133,12 +170,14 @@ impl Session {
         transport: Transport,
     ) -> Result<(Clearance, Lease), Refusal> {
         let Self { http, connection, .. } = self;
+        // A request that cannot be repeated takes no connection more stale than the client's own would be.
+        let heard_since = (!line.method.is_safe()).then_some(self.opened);
         let undecided =
             || http.checkpoint.refuse(connection, Kind::Request(line), not_http(&connection.origin));
         let clearance = cleared?.ok_or_else(undecided)?;
         let spare = self.spare.lock().take();
-        let lease =
-            http.origins.lease(&clearance, transport, spare).await.map_err(|fault| clearance.fail(fault))?;
+        let lease = http.origins.lease(&clearance, transport, spare, heard_since).await;
+        let lease = lease.map_err(|fault| clearance.fail(fault))?;
         Ok((clearance, lease))
     }
 
@@ -164,10 +203,8 @@ impl Session {
         &self,
         clearance: &Clearance,
         scrubber: Option<Arc<Scrubber>>,
-        offered: Offered,
-        websocket: Option<OnUpgrade>,
-        lease: Lease,
-        mut response: Response<Incoming>,
+        Asker { version, offered, websocket }: Asker,
+        Sent { mut response, lease, upload }: Sent,
     ) -> Result<Reply, Fault> {
         clearance.progress.status.store(response.status().as_u16(), Relaxed);
         if response.status() == StatusCode::UNAUTHORIZED {
@@ -187,19 +224,26 @@ impl Session {
             return Ok(response.map(|_| Either::Right(Full::default())));
         }
         let (mut head, body) = response.into_parts();
+        let is_unframed = lease.is_http1()
+            && !body.is_end_stream()
+            && head::is_unframed(&head.headers, clearance.origin())?;
         let body = match scrubber.filter(|_| !body.is_end_stream()) {
             Some(scrubber) => {
                 let checkpoint = &self.http.checkpoint;
-                Either::Right(
-                    Scrubbed::new(&mut head.headers, body, offered, scrubber, clearance, checkpoint).await?,
-                )
+                Either::Right(Scrubbed::new(&mut head, body, offered, scrubber, clearance, checkpoint).await?)
             }
             None => Either::Left(body),
         };
-        head::prepare_response(&mut head);
-        let body =
-            Paced::new(Download::new(body, Arc::clone(clearance), lease), clearance, Direction::ToCell);
-        Ok(Response::from_parts(head, Either::Left(body)))
+        let framing = match version {
+            Version::HTTP_2 => Framing::Marked,
+            _ if is_unframed => Framing::AsTheOrigin,
+            Version::HTTP_10 if !head.headers.contains_key(CONTENT_LENGTH) => Framing::Close,
+            _ => Framing::Marked,
+        };
+        head::prepare_response(&mut head, framing == Framing::AsTheOrigin);
+        let mut body = Download::new(body, Arc::clone(clearance), lease, framing);
+        body.refused = upload.filter(|_| !head.status.is_success());
+        Ok(Response::from_parts(head, Either::Left(Paced::new(body, clearance, Direction::ToCell))))
     }
 }
 

@@ -2,10 +2,11 @@
 
 use cellgate_policy_lang::{Origin, Reason};
 use http::header::{
-    ALT_SVC, CONNECTION, CONTENT_LENGTH, COOKIE, HOST, PROXY_AUTHORIZATION, TE, TRANSFER_ENCODING, UPGRADE,
+    ALT_SVC, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HOST, PROXY_AUTHORIZATION, TE,
+    TRANSFER_ENCODING, UPGRADE,
 };
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version, request, response};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version, request, response};
 
 use crate::checkpoint::{Fault, HostHeader, PASS_THROUGH};
 
@@ -56,12 +57,50 @@ pub(super) fn normalize(head: &mut request::Parts, origin: &Origin) -> Result<(H
     Ok((named, upgrade))
 }
 
-pub(super) fn prepare_response(head: &mut response::Parts) {
-    // HTTP/1.1 frames every body, so one that is cut short cannot look whole.
-    head.version = Version::HTTP_11;
+/// Whether only the close ends an HTTP/1 origin's body.
+pub(super) fn is_unframed(headers: &HeaderMap, origin: &Origin) -> Result<bool, Fault> {
+    let is_all =
+        |name: &[u8]| tokens(headers, &TRANSFER_ENCODING).all(|coding| coding.eq_ignore_ascii_case(name));
+    if is_all(b"identity") {
+        Ok(!headers.contains_key(CONTENT_LENGTH))
+    } else if is_all(b"chunked") {
+        Ok(false)
+    } else {
+        Err(Fault::unreachable(
+            origin,
+            "its Transfer-Encoding is not `chunked`, and clients differ on how to read that",
+        ))
+    }
+}
+
+pub(super) fn prepare_response(head: &mut response::Parts, ends_by_close: bool) {
     remove_hop_by_hop(&mut head.headers);
     // It would only invite the client to try HTTP/3, which cannot leave a cell.
     head.headers.remove(ALT_SVC);
+    one_length(head);
+    // hyper frames every body of HTTP/1.1, and none of HTTP/1.0.
+    head.version = if ends_by_close { Version::HTTP_10 } else { Version::HTTP_11 };
+    if ends_by_close {
+        head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+}
+
+/// HTTP/2 clients refuse a length that is repeated, or that a 204 has. Lengths that differ never frame a body.
+fn one_length(head: &mut response::Parts) {
+    let mut lengths = tokens(&head.headers, &CONTENT_LENGTH);
+    let Some(first) = lengths.next() else { return };
+    let mut others = lengths.peekable();
+    if head.status == StatusCode::NO_CONTENT || others.peek().is_some() {
+        let is_sound = head.status != StatusCode::NO_CONTENT && others.all(|other| other == first);
+        let length = HeaderValue::from_bytes(first).ok().filter(|_| is_sound);
+        drop(others);
+        head.headers.remove(CONTENT_LENGTH);
+        head.headers.extend(length.map(|length| (CONTENT_LENGTH, length)));
+    }
+}
+
+pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
 fn sole_host(head: &request::Parts, origin: &Origin) -> Result<(HostHeader, HeaderValue), Fault> {
@@ -131,7 +170,7 @@ fn join_cookies(headers: &mut HeaderMap) {
     }
 }
 
-pub(super) fn is_only_chunked(headers: &HeaderMap) -> bool {
+fn is_only_chunked(headers: &HeaderMap) -> bool {
     let mut codings = tokens(headers, &TRANSFER_ENCODING);
     codings.next().is_some_and(|coding| coding.eq_ignore_ascii_case(b"chunked")) && codings.next().is_none()
 }

@@ -1,6 +1,7 @@
 //! Serves HTTP to a cell, ending its TLS if it has any, and puts each request to the checkpoint.
 
 mod download;
+mod ending;
 mod exchange;
 mod head;
 mod issued_keys;
@@ -10,12 +11,13 @@ mod paced;
 mod refusal;
 mod scrub;
 mod tls;
+mod unread;
 mod upload;
 mod websocket;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cellgate_certs::Authority;
 use cellgate_policy_lang::{Origin, Reason};
@@ -27,15 +29,20 @@ use tokio::io::AsyncBufReadExt;
 use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
 
+use self::ending::{Ending, FromCell};
 use self::origin::Origins;
-use crate::checkpoint::{Checkpoint, Connection, Fault, Kind, PASS_THROUGH, Sni};
-use crate::net::{Client, Dialler, Duplex, Opening, Spare, Stream, Throttled};
+use crate::checkpoint::{Checkpoint, Connection, Fault, Kind, PASS_THROUGH, Sni, causes};
+use crate::net::{Client, Dialler, Opening, Spare, Stream, Throttled};
 
 /// Nothing has been dialled, so a client that waits for the server to speak first would wait for ever.
 const FIRST_BYTES: Duration = Duration::from_secs(60);
 /// The limit on a request's headers, and on an HTTP/2 response's.
 const MAX_HEAD: u32 = 256 * 1024;
+/// For each HTTP/1 request.
+const MAX_HEADERS: usize = 128;
 const MAX_STREAMS: u32 = 256;
+/// Requests that a client may open and cancel in one burst, before its connection is taken for a flood.
+const MAX_CANCELLED: usize = 1024;
 /// What an HTTP/2 client may send ahead on one stream: on this machine, and from a paired one.
 const NEAR_WINDOW: u32 = 256 << 10;
 const FAR_WINDOW: u32 = 1 << 20;
@@ -55,6 +62,7 @@ struct Session {
     /// `None` for HTTP/1.
     window: Option<u32>,
     spare: Mutex<Option<Spare>>,
+    opened: Instant,
 }
 
 enum Channel {
@@ -81,12 +89,14 @@ impl Http {
     ) {
         let (origin, keeps_alive) = (&connection.origin, !client.is_for_one_request);
         let window = if matches!(client.stream, Stream::Socket(_)) { NEAR_WINDOW } else { FAR_WINDOW };
+        let opened = Instant::now();
         let session = |channel, is_http2: bool| Session {
             http: Arc::clone(&self),
             connection: Arc::clone(&connection),
             channel,
             window: is_http2.then_some(window),
             spare: Mutex::new(spare),
+            opened,
         };
         let fault = match Box::pin(timeout(FIRST_BYTES, client.opening())).await.unwrap_or(Opening::Other) {
             Opening::Nothing | Opening::Reset => return,
@@ -105,8 +115,10 @@ impl Http {
                                 Box::pin(Arc::new(session(Channel::Tls(sni), is_http2)).serve_tls(stream))
                                     .await;
                             }
-                            Err(error) => {
-                                drop(self.checkpoint.refuse(&connection, Kind::Connect, tls::failure(&error)))
+                            Err(failure) => {
+                                if let Some(fault) = failure.fault(&connection.caller) {
+                                    self.checkpoint.refuse(&connection, Kind::Connect, fault);
+                                }
                             }
                         };
                     }
@@ -130,7 +142,7 @@ impl Session {
         self.serve(stream, true).await;
     }
 
-    async fn serve(self: Arc<Self>, stream: impl Duplex + 'static, keeps_alive: bool) {
+    async fn serve(self: Arc<Self>, stream: impl FromCell, keeps_alive: bool) {
         let connection = Arc::clone(&self.connection);
         let stream = TokioIo::new(Throttled::new(stream, move || connection.is_narrow.load(Relaxed)));
         let service = service_fn(|request| Arc::clone(&self).exchange(request));
@@ -139,6 +151,7 @@ impl Session {
             server
                 .auto_date_header(false)
                 .max_concurrent_streams(MAX_STREAMS)
+                .max_pending_accept_reset_streams(MAX_CANCELLED)
                 .max_header_list_size(MAX_HEAD)
                 .initial_stream_window_size(window)
                 // Each stream's window is reserved, so one that is stalled need not stall the others.
@@ -152,11 +165,24 @@ impl Session {
                 .auto_date_header(false)
                 .preserve_header_case(true)
                 .max_header_size(MAX_HEAD as usize)
+                .max_headers(MAX_HEADERS)
                 .keep_alive(keeps_alive)
                 // Under TLS a close means that the client has gone, and its request is cancelled at the origin.
                 // Nor may a request whose client has gone use up the owner's approval.
                 .half_close(!self.is_encrypted() && !may_be_held());
-            Box::pin(server.serve_connection(stream, service).with_upgrades()).await
+            let mut served = Box::new(server.serve_connection(stream, service).with_upgrades());
+            let ended = (&mut *served).await;
+            let ending = ended
+                .as_ref()
+                .err()
+                .and_then(|error| causes(error).find_map(|it| it.downcast_ref::<Ending>()));
+            if let Some(&ending) = ending
+                && let Some(stream) = served.into_parts().map(|parts| parts.io.into_inner().into_inner())
+                && let Err(error) = Box::pin(ending.apply(stream)).await
+            {
+                tracing::debug!(%error, "a client did not stay for the end of a response");
+            }
+            ended
         };
         match ended {
             Err(error) if error.is_parse() => self.record_unparsed(&error),
@@ -173,7 +199,7 @@ impl Session {
     fn record_unparsed(&self, error: &hyper::Error) {
         let fault = if error.is_parse_too_large() {
             let limit = format!(
-                "The request has more than 100 headers, {MAX_HEAD} bytes of them, or a 64 KiB target."
+                "The request has more than {MAX_HEADERS} headers, {MAX_HEAD} bytes of them, or a 64 KiB target."
             );
             Fault::new(Reason::LimitExceeded, limit)
         } else {

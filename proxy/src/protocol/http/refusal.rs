@@ -1,15 +1,15 @@
 //! What a refused agent sees, if it speaks HTTP.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
 use cellgate_policy_lang::{Caller, Reason};
-use http::header::{CONNECTION, CONTENT_TYPE, EXPECT};
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Version};
-use http_body::Body;
-use http_body_util::{BodyExt, Full};
+use http::header::{CONNECTION, CONTENT_TYPE};
+use http::{HeaderValue, Request, Response, StatusCode, Version};
+use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
@@ -18,8 +18,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::unread::Unread;
 use super::{Http, tls};
-use crate::checkpoint::{Connection, Explained, Refusal, Tasks};
+use crate::checkpoint::{Connection, Explained, Refusal};
 use crate::net::{Client, Opening, wait_for_first_bytes};
 
 /// How long a refused client may take to hear why.
@@ -27,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Http {
     /// Tells a refused connection why, if it turns out to speak HTTP. Any other gets a reset.
-    pub(crate) async fn explain(&self, connection: &Connection, mut client: Client, refusal: Refusal) {
+    pub(crate) async fn explain(&self, connection: &Arc<Connection>, mut client: Client, refusal: Refusal) {
         let origin = &connection.origin;
         connection.is_refused.store(true, Relaxed);
         let refusal = refusal.explained().await;
@@ -102,7 +103,7 @@ fn status(reason: Option<Reason>) -> (StatusCode, &'static str) {
 /// Answers what has been asked so far and closes, so that each retry is a new flow with its own record.
 async fn answer_with(
     refusal: &Explained,
-    connection: &Connection,
+    connection: &Arc<Connection>,
     stream: impl AsyncRead + AsyncWrite + Unpin,
     is_http2: bool,
 ) {
@@ -113,7 +114,7 @@ async fn answer_with(
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         let (head, body) = request.into_parts();
-        discard_body(tasks, &head.headers, body);
+        drop(Unread::new(&head, body, connection));
         answered.notify_one();
         std::future::ready(Ok::<_, Infallible>(response))
     });
@@ -133,12 +134,4 @@ async fn answer_with(
     if let Err(error) = ended {
         tracing::debug!(%error, "a refused client did not stay to hear why");
     }
-}
-
-/// Reads a refused request's body away. Most clients look at the response only once they have sent it all.
-pub(super) fn discard_body(tasks: &Tasks, headers: &HeaderMap, mut body: Incoming) {
-    if body.is_end_stream() || headers.contains_key(EXPECT) {
-        return;
-    }
-    tasks.spawn(timeout(PATIENCE, async move { while let Some(Ok(_)) = body.frame().await {} }));
 }

@@ -3,12 +3,23 @@
 use std::io;
 
 use cellgate_certs::Authority;
-use cellgate_policy_lang::Reason;
+use cellgate_policy_lang::{Caller, Reason};
+use rustls::{AlertDescription as Alert, Error};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use crate::checkpoint::{Fault, PASS_THROUGH, causes};
 use crate::net::Client;
+
+/// These check a certificate only after the handshake, and hang up with no alert if they distrust it.
+const SILENT_DOUBTERS: [&str; 3] = ["bun", "node", "nodejs"];
+
+/// A handshake that failed.
+pub(super) struct Failure {
+    error: io::Error,
+    /// The client had gone before it could read the certificate.
+    left_first: bool,
+}
 
 /// Completes the handshake as `name`, and says whether HTTP/2 was agreed. The stream is boxed, since each future
 /// that it passes through would keep room for it.
@@ -16,24 +27,51 @@ pub(super) async fn accept(
     authority: &Authority,
     name: String,
     client: Client,
-) -> io::Result<(Box<TlsStream<Client>>, bool)> {
-    let config = authority.server_for(&name).map_err(io::Error::other)?;
-    let stream = TlsAcceptor::from(config).accept(client).await?;
+) -> Result<(Box<TlsStream<Client>>, bool), Failure> {
+    let config = authority.server_for(&name);
+    let config = config.map_err(|error| Failure { error: io::Error::other(error), left_first: false })?;
+    let stream =
+        TlsAcceptor::from(config).accept(client).into_fallible().await.map_err(|(error, client)| {
+            let left_first = error.kind() != io::ErrorKind::UnexpectedEof || client.has_reset();
+            Failure { error, left_first }
+        })?;
     let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     Ok((Box::new(stream), is_http2))
 }
 
-/// Clients show distrust in many ways: an alert, an alert under the wrong keys, or just hanging up.
-pub(super) fn failure(error: &io::Error) -> Fault {
-    if let Some(rustls::Error::PeerIncompatible(why)) = causes(error).find_map(|cause| cause.downcast_ref()) {
-        let why = format!(
-            "The program offers no TLS 1.2 or 1.3 with ECDSA that cellgate can agree on ({why:?}). {PASS_THROUGH}"
+impl Failure {
+    /// `None` for a client that only went away. OpenSSL sends its alert under the wrong keys.
+    pub(super) fn fault(&self, caller: &Caller) -> Option<Fault> {
+        let remedy = format!(
+            "it likely has its own list of roots or pins a key. Point it at the bundle in $SSL_CERT_FILE. {PASS_THROUGH}"
         );
-        return Fault::new(Reason::ProtocolNotAllowed, why);
+        let rejected = || {
+            let why = format!("The program broke off TLS on seeing the cell's certificate, so {remedy}");
+            Fault::new(Reason::CertificateRejected, why)
+        };
+        let doubts_silently = matches!(caller, Caller::Known(program)
+            if SILENT_DOUBTERS.iter().any(|name| program.path.ends_with(name)));
+        Some(match causes(&self.error).find_map(|cause| cause.downcast_ref()) {
+            Some(Error::PeerIncompatible(why)) => {
+                let why = format!(
+                    "The program offers no TLS 1.2 or 1.3 with ECDSA that cellgate can agree on ({why:?}). {PASS_THROUGH}"
+                );
+                Fault::new(Reason::ProtocolNotAllowed, why)
+            }
+            Some(Error::AlertReceived(Alert::CloseNotify | Alert::UserCanceled)) => return None,
+            Some(Error::AlertReceived(_) | Error::DecryptError) => rejected(),
+            Some(error) => {
+                let why = format!("The program's TLS handshake is not valid: {error}. {PASS_THROUGH}");
+                Fault::new(Reason::ProtocolNotAllowed, why)
+            }
+            None if self.left_first => return None,
+            None if doubts_silently => rejected(),
+            None => {
+                let why = format!(
+                    "The program gave up its TLS handshake without saying why. If it reported a certificate error, {remedy}"
+                );
+                Fault::new(Reason::HandshakeAbandoned, why)
+            }
+        })
     }
-    let why = format!(
-        "The program broke off TLS on seeing the cell's certificate, so it likely has its own list of roots or pins \
-         a key. Point it at the bundle in $SSL_CERT_FILE. {PASS_THROUGH}"
-    );
-    Fault::new(Reason::CertificateRejected, why)
 }

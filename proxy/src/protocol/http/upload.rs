@@ -12,10 +12,10 @@ use futures_util::future::BoxFuture;
 use http::header::EXPECT;
 use http::{Request, StatusCode};
 use http_body::{Body, Frame, SizeHint};
-use hyper::body::Incoming;
 use tokio::sync::Notify;
 
 use super::head::size_of_fields;
+use super::unread::Unread;
 use crate::BoxError;
 use crate::checkpoint::{Fault, Refusal, Transfer, root_cause};
 
@@ -23,7 +23,7 @@ use crate::checkpoint::{Fault, Refusal, Transfer, root_cause};
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Upload {
-    body: Incoming,
+    body: Unread,
     transfer: Arc<Transfer>,
     /// What must happen before anything more is sent.
     go_ahead: Option<BoxFuture<'static, Result<(), Refusal>>>,
@@ -32,7 +32,7 @@ pub(super) struct Upload {
 }
 
 impl Upload {
-    pub(super) fn new(body: Incoming, transfer: &Arc<Transfer>) -> Self {
+    pub(super) fn new(body: Unread, transfer: &Arc<Transfer>) -> Self {
         Self { body, transfer: Arc::clone(transfer), go_ahead: None, charged: None }
     }
 

@@ -48,7 +48,11 @@ pub(crate) async fn serve(
         Err(Stop::Http) => {
             Relayed::NeedsRequests(close_in_order(&origin.stream).ok().map(|()| origin.spare(&transfer)))
         }
-        Err(Stop::Broken) => return Ok(Relayed::Ended),
+        Err(Stop::Broken) => {
+            drop(origin);
+            Box::pin(client.delivered()).await;
+            return Ok(Relayed::Ended);
+        }
         Err(Stop::Refused(fault)) => return Err(transfer.fail(fault)),
     };
     transfer.progress.complete.store(true, Relaxed);

@@ -1,17 +1,19 @@
 //! Carries a passed-through flow in both directions, so that a reset on one side is a reset on the other.
 
+use std::future::poll_fn;
 use std::io;
-use std::sync::atomic::AtomicBool;
+use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::{Context, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
 
 use super::splice::{self, Broken, Pump};
 use crate::checkpoint::{Checkpoint, Fault, Sni, Transfer};
-use crate::net::{Client, Dialled, Opening, Stream, close_in_order, read_opening};
+use crate::net::{Client, Dialled, Opening, Stream, Watch, Watched, close_in_order, read_opening};
 
 const TUNNEL_CHUNK: usize = 64 * 1024;
 
@@ -37,9 +39,13 @@ pub(super) async fn relay(
 ) -> Result<(), Stop> {
     origin.stream.set_zero_linger()?;
     match &mut client.stream {
-        Stream::Socket(socket) => {
-            let (from_cell, to_cell) = socket.split();
-            both_ways(from_cell, to_cell, &mut client.held, origin, transfer, checkpoint).await?;
+        Stream::Socket(Watched { socket, .. }) => {
+            let near = Near(socket);
+            tokio::select! {
+                biased;
+                ended = both_ways(near, near, &mut client.held, origin, transfer, checkpoint) => ended?,
+                _ = lost(socket, &transfer.progress.bytes_in) => return Err(Stop::Broken),
+            }
             close_in_order(socket)?;
         }
         Stream::Tunnel(tunnel) => {
@@ -81,10 +87,26 @@ async fn both_ways(
         if ended.is_err() || origin_has_reset.load(Relaxed) {
             return Err(Stop::Broken);
         }
-        Ok(to_cell.shutdown().await?)
+        Ok(to_cell.finish().await?)
     };
-    tokio::try_join!(outbound, inbound)?;
+    tokio::select! {
+        biased;
+        ended = async { tokio::try_join!(outbound, inbound) } => ended?,
+        _ = lost(&origin.stream, &progress.bytes_out) => return Err(Stop::Broken),
+    };
     if origin_has_reset.into_inner() { Err(Stop::Broken) } else { Ok(()) }
+}
+
+/// Returns when the peer has stopped acknowledging. Poll it after whatever adds to `written`.
+async fn lost(socket: &TcpStream, written: &AtomicU64) -> io::Error {
+    let (mut watch, mut seen) = (Watch::default(), 0);
+    poll_fn(|cx| {
+        if std::mem::replace(&mut seen, written.load(Relaxed)) != seen {
+            watch.wrote();
+        }
+        watch.poll_lost(socket, cx)
+    })
+    .await
 }
 
 fn admit(opening: Opening, transfer: &Transfer) -> Result<(), Stop> {
@@ -109,19 +131,40 @@ trait FromCell: AsyncRead + Unpin {
 }
 
 /// The same for what the origin sends.
-trait ToCell: AsyncWrite + Unpin {
+trait ToCell {
     async fn pump(&mut self, first: Bytes, origin: &TcpStream, pump: Pump<'_>) -> Result<(), Broken>;
+    async fn finish(&mut self) -> io::Result<()>;
 }
 
-impl FromCell for ReadHalf<'_> {
-    async fn pump(&mut self, first: Bytes, origin: &TcpStream, pump: Pump<'_>) -> Result<(), Broken> {
-        pump.run(first, self.as_ref(), origin).await
+/// The cell's socket, which both directions and its watch share.
+#[derive(Clone, Copy)]
+struct Near<'a>(&'a TcpStream);
+
+impl AsyncRead for Near<'_> {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.0.poll_read_ready(cx))?;
+            match self.0.try_read_buf(buf) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                read => return Poll::Ready(read.map(drop)),
+            }
+        }
     }
 }
 
-impl ToCell for WriteHalf<'_> {
+impl FromCell for Near<'_> {
     async fn pump(&mut self, first: Bytes, origin: &TcpStream, pump: Pump<'_>) -> Result<(), Broken> {
-        pump.run(first, origin, self.as_ref()).await
+        pump.run(first, self.0, origin).await
+    }
+}
+
+impl ToCell for Near<'_> {
+    async fn pump(&mut self, first: Bytes, origin: &TcpStream, pump: Pump<'_>) -> Result<(), Broken> {
+        pump.run(first, origin, self.0).await
+    }
+
+    async fn finish(&mut self) -> io::Result<()> {
+        splice::finish(self.0)
     }
 }
 
@@ -150,5 +193,9 @@ impl<T: AsyncWrite> ToCell for tokio::io::WriteHalf<T> {
                 return Ok(());
             }
         }
+    }
+
+    async fn finish(&mut self) -> io::Result<()> {
+        self.shutdown().await
     }
 }

@@ -7,18 +7,22 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::TokioIo;
 
 use super::pool::{Link, Sender};
+use super::pulse::{NEVER, Observed, PingTimer, Pulse};
 use super::{Origins, Transport};
 use crate::checkpoint::{Clearance, Fault, Width, root_cause};
-use crate::net::{self, Dialled, Duplex, Throttled};
+use crate::net::{self, Dialled, Duplex, Throttled, Watched};
 use crate::protocol::http::MAX_HEAD;
 
 /// Each stream's window is reserved, so responses that their clients are not reading need not stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
+/// For each HTTP/1 response.
+const MAX_HEADERS: usize = 1024;
 
 impl Origins {
     pub(super) async fn handshake(
@@ -31,26 +35,29 @@ impl Origins {
         if !dialled.early.is_empty() {
             return Err(Fault::unreachable(origin, "it spoke first, which no HTTP server does"));
         }
+        let (socket, pulse) = (Watched::new(dialled.stream), Pulse::new());
         let (stream, is_http2, verified): (Box<dyn Duplex>, _, _) = if transport.is_encrypted() {
-            let alpn: &[_] = if transport == Transport::Tls { &["h2", "http/1.1"] } else { &["http/1.1"] };
-            let (stream, verified) = net::verify(clearance, dialled.stream, alpn).await?;
+            let alpn: &[_] =
+                if transport == Transport::TlsHttp1 { &["http/1.1"] } else { &["h2", "http/1.1"] };
+            let (stream, verified) = net::verify(clearance, socket, alpn).await?;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            (Box::new(stream), is_http2, Some(verified))
+            (Box::new(Observed::new(stream, &pulse)), is_http2, Some(verified))
         } else {
-            (Box::new(dialled.stream), transport == Transport::PlainHttp2, None)
+            (Box::new(Observed::new(socket, &pulse)), transport == Transport::PlainHttp2, None)
         };
         let sender = if is_http2 {
-            self.start_http2(stream, width).await
+            self.start_http2(stream, width, &pulse).await
         } else {
             self.start_http1(stream, width).await
         };
         let sender = sender.map_err(|error| Fault::unreachable(origin, root_cause(&error)))?;
-        Ok(Link { sender, address: dialled.address, verified })
+        Ok(Link { sender, pulse, address: dialled.address, verified })
     }
 
     async fn start_http1(&self, stream: Box<dyn Duplex>, width: Width) -> hyper::Result<Sender> {
         let (sender, connection) = http1::Builder::new()
             .preserve_header_case(true)
+            .max_headers(MAX_HEADERS)
             .allow_obsolete_multiline_headers_in_responses(true)
             .allow_spaces_after_header_name_in_responses(true)
             .handshake(TokioIo::new(Throttled::new(stream, move || width == Width::Narrow)))
@@ -59,8 +66,17 @@ impl Origins {
         Ok(Sender::Http1(sender))
     }
 
-    async fn start_http2(&self, stream: Box<dyn Duplex>, width: Width) -> hyper::Result<Sender> {
+    async fn start_http2(
+        &self,
+        stream: Box<dyn Duplex>,
+        width: Width,
+        pulse: &Arc<Pulse>,
+    ) -> hyper::Result<Sender> {
         let (sender, mut connection) = http2::Builder::new(self.tasks.clone())
+            .timer(PingTimer(Arc::clone(pulse)))
+            .keep_alive_interval(Duration::ZERO)
+            .keep_alive_timeout(NEVER)
+            .keep_alive_while_idle(true)
             .initial_stream_window_size(width.window())
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_header_list_size(MAX_HEAD)

@@ -2,15 +2,19 @@
 
 mod handshake;
 mod pool;
+mod pulse;
 mod rewind;
 mod send;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use cellgate_policy_lang::ParentProxy;
 
 pub(super) use self::pool::Lease;
 use self::pool::{Pool, PoolKey};
+pub(super) use self::rewind::Uploading;
+pub(super) use self::send::{Failed, Sent};
 use crate::checkpoint::{Clearance, Fault, Tasks};
 use crate::net::{Dialler, Spare, in_time};
 
@@ -19,6 +23,8 @@ use crate::net::{Dialler, Spare, in_time};
 pub(super) enum Transport {
     /// The origin picks HTTP/2 or HTTP/1.1.
     Tls,
+    /// The same, but apart from the requests for which an origin has demanded HTTP/1.1.
+    TlsGrpc,
     /// For an upgrade, which HTTP/2 lacks.
     TlsHttp1,
     PlainHttp1,
@@ -27,7 +33,7 @@ pub(super) enum Transport {
 
 impl Transport {
     fn is_encrypted(self) -> bool {
-        matches!(self, Self::Tls | Self::TlsHttp1)
+        matches!(self, Self::Tls | Self::TlsGrpc | Self::TlsHttp1)
     }
 
     /// The parent that is to read the request, as opposed to tunnelling it.
@@ -51,12 +57,14 @@ impl Origins {
         self.pool.clear();
     }
 
-    /// An HTTP connection to the cleared origin, verified if it is under TLS.
+    /// An HTTP connection to the cleared origin, verified if it is under TLS. A kept one will do if the origin has
+    /// spoken on it since `heard_since`.
     pub(super) async fn lease(
         &self,
         clearance: &Clearance,
         transport: Transport,
         spare: Option<Spare>,
+        heard_since: Option<Instant>,
     ) -> Result<Lease, Fault> {
         let origin = clearance.origin();
         let key = PoolKey {
@@ -72,26 +80,32 @@ impl Origins {
             Some(dialled) => self
                 .pool
                 .admit(key, Box::pin(in_time(origin, self.handshake(dialled, clearance, transport))).await?),
-            None => match self.pool.take(&key) {
+            None => match self.pool.take(&key, heard_since) {
                 Some(lease) => lease,
-                None => Box::pin(in_time(origin, self.connect(clearance, key))).await?,
+                None => Box::pin(in_time(origin, self.connect(clearance, key, heard_since))).await?,
             },
         };
         clearance.reaches(lease.link.address)?;
         Ok(lease)
     }
 
-    async fn connect(&self, clearance: &Clearance, key: PoolKey) -> Result<Lease, Fault> {
+    async fn connect(
+        &self,
+        clearance: &Clearance,
+        key: PoolKey,
+        heard_since: Option<Instant>,
+    ) -> Result<Lease, Fault> {
         // A burst of first requests should share one HTTP/2 connection, not open one each.
         let _turn = self.pool.turn_to_dial(&key).await;
-        if let Some(lease) = self.pool.take(&key) {
+        if let Some(lease) = self.pool.take(&key, heard_since) {
             return Ok(lease);
         }
-        let dialled = match key.transport.forwarder(clearance) {
+        let transport = self.pool.make_way(&key);
+        let dialled = match transport.forwarder(clearance) {
             Some(parent) => self.dialler.dial_parent(clearance, parent).await?,
             None => self.dialler.dial(clearance).await?,
         };
-        let link = self.handshake(dialled, clearance, key.transport).await?;
+        let link = self.handshake(dialled, clearance, transport).await?;
         Ok(self.pool.admit(key, link))
     }
 }

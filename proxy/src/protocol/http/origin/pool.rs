@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cellgate_certs::Verified;
 use cellgate_policy_lang::{Origin, Scope};
@@ -14,12 +14,15 @@ use parking_lot::Mutex;
 use tokio::sync::{Mutex as Turnstile, OwnedMutexGuard};
 
 use super::Transport;
+use super::pulse::Pulse;
 use super::rewind::Rewindable;
 use crate::checkpoint::{Tasks, Width};
 use crate::protocol::http::paced::Paced;
 
 /// A connection that goes unused for one whole period is closed at the next.
 const SWEEP_PERIOD: Duration = Duration::from_secs(30);
+/// A request sent this close to the origin's own limit could cross its close on the way.
+const IDLE_MARGIN: Duration = Duration::from_secs(1);
 const MAX_IDLE_PER_KEY: usize = 1024;
 
 /// Requests share connections only under one key. Its scope keeps one rule's secrets and addresses from
@@ -35,6 +38,7 @@ pub(super) struct PoolKey {
 /// An HTTP connection to an origin.
 pub(super) struct Link {
     pub(super) sender: Sender,
+    pub(super) pulse: Arc<Pulse>,
     pub(super) address: Option<IpAddr>,
     /// `None` without TLS.
     pub(super) verified: Option<Verified>,
@@ -56,6 +60,7 @@ impl Link {
         let (sender, max_streams, streams) = (sender.clone(), Arc::clone(max_streams), Arc::clone(streams));
         Some(Self {
             sender: Sender::Http2 { sender, max_streams, streams },
+            pulse: Arc::clone(&self.pulse),
             address: self.address,
             verified: self.verified.clone(),
         })
@@ -79,9 +84,8 @@ impl Sender {
         }
     }
 
-    fn streams(&self) -> Option<&Arc<()>> {
-        let Self::Http2 { streams, .. } = self else { return None };
-        Some(streams)
+    fn is_busy(&self) -> bool {
+        matches!(self, Self::Http2 { streams, .. } if Arc::strong_count(streams) > 1)
     }
 }
 
@@ -93,17 +97,24 @@ struct Stock {
     /// The most recently used comes last.
     kept: Vec<Kept>,
     speaks_http1: bool,
+    demands_http1: bool,
     dialling: Arc<Turnstile<()>>,
 }
 
 struct Kept {
     link: Link,
     used_since_sweep: bool,
+    /// When the origin is about to close it, if it has said.
+    expires: Option<Instant>,
 }
 
 /// The right to send one request on a connection.
 pub(crate) struct Lease {
     pub(super) link: Link,
+    /// It came from the pool, so the origin may have closed it or lost it meanwhile.
+    pub(super) is_reused: bool,
+    /// How long the origin keeps an idle connection, if it has said.
+    pub(super) idle_limit: Option<Duration>,
     stock: Arc<Mutex<Stock>>,
 }
 
@@ -114,15 +125,27 @@ impl Pool {
         pool
     }
 
-    pub(super) fn take(&self, key: &PoolKey) -> Option<Lease> {
+    pub(super) fn take(&self, key: &PoolKey, heard_since: Option<Instant>) -> Option<Lease> {
         let stock = Arc::clone(self.0.lock().get(key)?);
         let mut locked = stock.lock();
-        let place = locked.kept.iter().rposition(|kept| kept.link.sender.has_room())?;
+        let place = locked.kept.iter().rposition(|kept| kept.will_do(heard_since))?;
         let kept = locked.kept.get_mut(place)?;
         kept.used_since_sweep = true;
         let link = kept.link.share().unwrap_or_else(|| locked.kept.remove(place).link);
         drop(locked);
-        Some(Lease { link, stock })
+        Some(Lease { link, is_reused: true, idle_limit: None, stock })
+    }
+
+    /// Closes an idle connection that is being passed over, since some servers take only one at a time.
+    /// Gives what the new one must be.
+    pub(super) fn make_way(&self, key: &PoolKey) -> Transport {
+        let stock = self.stock(key.clone());
+        let mut stock = stock.lock();
+        let is_idle = |Kept { link, .. }: &Kept| link.sender.has_room() && !link.sender.is_busy();
+        if let Some(place) = stock.kept.iter().position(is_idle) {
+            stock.kept.remove(place);
+        }
+        if stock.demands_http1 { Transport::TlsHttp1 } else { key.transport }
     }
 
     /// One dial at a time, until the origin is known to need a connection for each request.
@@ -139,10 +162,10 @@ impl Pool {
     pub(super) fn admit(&self, key: PoolKey, link: Link) -> Lease {
         let stock = self.stock(key);
         match link.share() {
-            Some(shared) => stock.lock().keep(shared),
+            Some(shared) => stock.lock().keep(shared, None),
             None => stock.lock().speaks_http1 = true,
         }
-        Lease { link, stock }
+        Lease { link, is_reused: false, idle_limit: None, stock }
     }
 
     pub(super) fn clear(&self) {
@@ -159,9 +182,8 @@ impl Pool {
             let Some(pool) = pool.upgrade() else { return };
             pool.0.lock().retain(|_, stock| {
                 let mut locked = stock.lock();
-                locked.kept.retain_mut(|Kept { link, used_since_sweep }| {
-                    let is_busy = link.sender.streams().is_some_and(|streams| Arc::strong_count(streams) > 1);
-                    (std::mem::take(used_since_sweep) || is_busy) && !link.sender.is_closed()
+                locked.kept.retain_mut(|Kept { link, used_since_sweep, .. }| {
+                    (std::mem::take(used_since_sweep) || link.sender.is_busy()) && !link.sender.is_closed()
                 });
                 !locked.kept.is_empty() || Arc::strong_count(stock) > 1
             });
@@ -169,13 +191,23 @@ impl Pool {
     }
 }
 
+impl Kept {
+    fn will_do(&self, heard_since: Option<Instant>) -> bool {
+        let Link { sender, pulse, .. } = &self.link;
+        sender.has_room()
+            && !pulse.is_doubted()
+            && heard_since.is_none_or(|since| pulse.heard() >= since)
+            && self.expires.is_none_or(|expires| Instant::now() < expires)
+    }
+}
+
 impl Stock {
-    fn keep(&mut self, link: Link) {
+    fn keep(&mut self, link: Link, expires: Option<Instant>) {
         if self.kept.len() >= MAX_IDLE_PER_KEY {
             self.kept.retain(|kept| !kept.link.sender.is_closed());
         }
         if self.kept.len() < MAX_IDLE_PER_KEY && !link.sender.is_closed() {
-            self.kept.push(Kept { link, used_since_sweep: true });
+            self.kept.push(Kept { link, used_since_sweep: true, expires });
         }
     }
 }
@@ -189,18 +221,31 @@ impl Lease {
         self.link.verified.as_ref()
     }
 
+    /// Whether the origin has closed without TLS's goodbye.
+    pub(crate) fn ended_bare(&self) -> bool {
+        self.link.pulse.ended_bare.load(SeqCst)
+    }
+
     /// Call once the response has been read to its end. Dropping an HTTP/1 lease closes its connection.
     pub(crate) fn give_back(self) {
         if self.is_http1() {
-            self.stock.lock().keep(self.link);
+            let usable = self.idle_limit.map(|limit| limit.saturating_sub(IDLE_MARGIN).min(SWEEP_PERIOD * 2));
+            let expires = usable.map(|usable| self.link.pulse.heard() + usable);
+            self.stock.lock().keep(self.link, expires);
         }
     }
 
-    /// Takes a shared connection that is winding down out of the pool. Its open streams carry on.
-    pub(super) fn retire(self) {
-        let Some(retired) = self.link.sender.streams() else { return };
-        let is_retired =
-            |kept: &Kept| kept.link.sender.streams().is_some_and(|own| Arc::ptr_eq(own, retired));
-        self.stock.lock().kept.retain(|kept| !is_retired(kept));
+    /// Takes the connection out of the pool, with those that have been as silent since `asked`: whatever ended it
+    /// may have ended them. Open streams carry on.
+    pub(super) fn retire(self, asked: Instant) {
+        let is_sound = |pulse: &Arc<Pulse>| !Arc::ptr_eq(pulse, &self.link.pulse) && pulse.heard() >= asked;
+        self.stock.lock().kept.retain(|kept| is_sound(&kept.link.pulse));
+    }
+
+    /// The origin has answered `HTTP_1_1_REQUIRED`.
+    pub(super) fn fall_back_to_http1(&self) {
+        let mut stock = self.stock.lock();
+        stock.demands_http1 = true;
+        stock.kept.retain(|kept| matches!(kept.link.sender, Sender::Http1(_)));
     }
 }

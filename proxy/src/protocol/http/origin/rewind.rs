@@ -1,7 +1,7 @@
-//! A request body that can start again, for when an HTTP/2 origin declines a stream unread.
+//! A request body that can start again, for when the origin cannot have acted on it.
 
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -25,7 +25,8 @@ pub(crate) struct Rewindable {
 }
 
 struct Tape {
-    source: Outgoing<Upload>,
+    /// `None` once the origin has no more use for it.
+    source: Option<Outgoing<Upload>>,
     /// Every chunk read so far, or `None` once they are no longer all kept.
     kept: Option<Vec<Bytes>>,
     room: usize,
@@ -37,13 +38,36 @@ struct Tape {
 /// Makes the body again from its start, if it still can.
 pub(super) struct Bookmark(Rewindable);
 
+/// A body that may still be on its way when the response has ended.
+pub(crate) struct Uploading(Weak<Mutex<Tape>>);
+
+impl Uploading {
+    /// An origin that has refused a request may stop reading it and yet stay open, which would leave a client that
+    /// reads only after it has written waiting for ever.
+    pub(crate) fn abandon(&self) {
+        if let Some(tape) = self.0.upgrade() {
+            tape.lock().source.take_if(|source| !source.is_end_stream());
+        }
+    }
+}
+
 impl Rewindable {
     pub(super) fn new(source: Outgoing<Upload>) -> Self {
         let size = source.size_hint();
         let tape = (!source.is_end_stream()).then(|| {
-            Arc::new(Mutex::new(Tape { source, kept: Some(Vec::new()), room: 0, reserved: None, attempt: 0 }))
+            Arc::new(Mutex::new(Tape {
+                source: Some(source),
+                kept: Some(Vec::new()),
+                room: 0,
+                reserved: None,
+                attempt: 0,
+            }))
         });
         Self { tape, attempt: 0, position: 0, size }
+    }
+
+    pub(super) fn uploading(&self) -> Option<Uploading> {
+        self.tape.as_ref().map(Arc::downgrade).map(Uploading)
     }
 
     /// Nothing is kept until this is called, nor if the cell has no memory to spare.
@@ -92,10 +116,13 @@ impl Body for Rewindable {
             *position += 1;
             return Poll::Ready(Some(Ok(Frame::data(chunk.clone()))));
         }
-        if tape.source.is_end_stream() {
+        let Some(source) = &mut tape.source else {
+            return Poll::Ready(Some(Err("the origin has refused the request".into())));
+        };
+        if source.is_end_stream() {
             return Poll::Ready(None);
         }
-        let Some(frame) = ready!(Pin::new(&mut tape.source).poll_frame(cx)) else { return Poll::Ready(None) };
+        let Some(frame) = ready!(Pin::new(source).poll_frame(cx)) else { return Poll::Ready(None) };
         match (frame.as_ref().ok().and_then(Frame::data_ref), &mut tape.kept) {
             (Some(chunk), Some(kept)) if !chunk.is_empty() && chunk.len() <= tape.room => {
                 tape.room -= chunk.len();
@@ -111,7 +138,7 @@ impl Body for Rewindable {
     fn is_end_stream(&self) -> bool {
         let Some(tape) = self.tape.as_ref().map(|tape| tape.lock()) else { return true };
         let has_caught_up = tape.kept.as_ref().is_none_or(|kept| self.position == kept.len());
-        tape.attempt == self.attempt && has_caught_up && tape.source.is_end_stream()
+        tape.attempt == self.attempt && has_caught_up && tape.source.as_ref().is_some_and(Body::is_end_stream)
     }
 
     /// The whole body's size, which is all that hyper asks for, once, before the first frame.

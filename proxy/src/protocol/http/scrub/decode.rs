@@ -14,7 +14,8 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt, future};
 use http::HeaderMap;
 use http_body::{Body, Frame};
-use http_body_util::BodyStream;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, BodyStream};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
 use crate::BoxError;
@@ -61,19 +62,23 @@ impl Coding {
     }
 }
 
-pub(super) struct Decoded {
+pub(super) type Source = UnsyncBoxBody<Bytes, BoxError>;
+
+/// `codings` are in the order that they were applied.
+pub(super) fn decode(codings: &[Coding], source: Source) -> Source {
+    codings.iter().rfold(source, |source, &coding| Decoded::new(coding, source).boxed_unsync())
+}
+
+struct Decoded {
     pieces: stream::Fuse<BoxStream<'static, io::Result<Bytes>>>,
     trailers: Option<Arc<OnceLock<HeaderMap>>>,
 }
 
 impl Decoded {
-    pub(super) fn new(
-        coding: Coding,
-        body: impl Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static,
-    ) -> Self {
+    fn new(coding: Coding, body: Source) -> Self {
         let trailers = Arc::new(OnceLock::new());
         let slot = Arc::clone(&trailers);
-        let chunks = BodyStream::new(body).map_err(io::Error::other).try_filter_map(move |frame| {
+        let chunks = BodyStream::new(body.map_err(io::Error::other)).try_filter_map(move |frame| {
             if let Some(trailers) = frame.trailers_ref() {
                 slot.get_or_init(|| trailers.clone());
             }

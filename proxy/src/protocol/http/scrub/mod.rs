@@ -5,6 +5,8 @@ mod body;
 mod decode;
 mod envelopes;
 mod frames;
+mod labels;
+mod stored;
 
 pub(super) use body::Scrubbed;
 use cellgate_policy_lang::{Origin, Reason};

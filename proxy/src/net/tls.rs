@@ -1,0 +1,72 @@
+//! TLS to an origin, and the true cause when it fails.
+
+use std::io;
+
+use cellgate_certs::{Flaw, Verified};
+use cellgate_policy_lang::{Host, Origin, Reason};
+use rustls::pki_types::ServerName;
+use rustls::{AlertDescription as Alert, Error, InvalidMessage};
+use tokio_rustls::client::TlsStream;
+
+use super::Watched;
+use crate::checkpoint::{Clearance, Fault, PASS_THROUGH, causes, root_cause};
+
+const OLD_CIPHERS: &str = "it offers only old ciphers or TLS before 1.2. cellgate needs TLS 1.3, or TLS 1.2 with \
+    ECDHE and AES-GCM or ChaCha20";
+
+/// Starts TLS, and fails unless the origin's certificate names the cleared host.
+pub(crate) async fn verify(
+    clearance: &Clearance,
+    stream: Watched,
+    alpn: &[&str],
+) -> Result<(TlsStream<Watched>, Verified), Fault> {
+    let origin = clearance.origin();
+    let name = match &origin.host {
+        Host::Address(address) => ServerName::from(address.ip()),
+        Host::Name(name) => ServerName::try_from(name.as_str().to_owned())
+            .map_err(|cause| Fault::unreachable(origin, cause))?,
+    };
+    clearance.snapshot().roots.connect(stream, name, alpn).await.map_err(|error| {
+        tls_fault(origin, &error).unwrap_or_else(|| match error.kind() {
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                no_agreement(origin, &format!("it hung up during the handshake. Perhaps {OLD_CIPHERS}"))
+            }
+            _ => Fault::unreachable(origin, format_args!("TLS failed: {}", root_cause(&error))),
+        })
+    })
+}
+
+/// `None` unless `error` is a failure of TLS that has a remedy.
+pub(crate) fn tls_fault(origin: &Origin, error: &(dyn std::error::Error + 'static)) -> Option<Fault> {
+    Some(match causes(error).find_map(|cause| cause.downcast_ref())? {
+        Error::InvalidCertificate(error) => {
+            let flaw = Flaw::from(error);
+            let why = format!(
+                "The certificate of {origin} could not be verified, so nothing was sent: {flaw}. \
+                 Or the owner could leave the check to the program with `inspect = false`."
+            );
+            Fault::new(Reason::UpstreamUntrusted, why)
+        }
+        Error::PeerIncompatible(_)
+        | Error::AlertReceived(Alert::ProtocolVersion | Alert::InsufficientSecurity) => {
+            no_agreement(origin, OLD_CIPHERS)
+        }
+        Error::AlertReceived(Alert::HandshakeFailure) => {
+            no_agreement(origin, &format!("either it wants a client certificate, or {OLD_CIPHERS}"))
+        }
+        Error::AlertReceived(Alert::CertificateRequired) => {
+            no_agreement(origin, "it wants a client certificate")
+        }
+        Error::InvalidMessage(InvalidMessage::InvalidContentType) => {
+            Fault::unreachable(origin, "it does not speak TLS on that port. Try `http://`")
+        }
+        _ => return None,
+    })
+}
+
+fn no_agreement(origin: &Origin, cause: &str) -> Fault {
+    Fault::new(
+        Reason::UpstreamUnreachable,
+        format!("{origin} is allowed, but TLS failed: {cause}. {PASS_THROUGH}"),
+    )
+}
