@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use cellgate_cell::{Check, Finding};
 
-use crate::policy::{exit_code, print};
+use crate::verdict::{exit_code, print};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {}

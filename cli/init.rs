@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use cellgate_policy_lang::Preset;
 
-use crate::policy::{Verdict, exit_code, print};
+use crate::verdict::{Verdict, exit_code, print};
 
 const TEMPLATE: &str = include_str!("starter.toml");
 

@@ -19,6 +19,7 @@ mod run;
 mod runtime;
 mod secret;
 mod serve;
+mod verdict;
 
 use std::process::ExitCode;
 

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::Command;
 use clap_complete::Shell;
 
-use crate::policy::{exit_code, print};
+use crate::verdict::{exit_code, print};
 
 #[derive(clap::Args)]
 pub(crate) struct CompletionsArgs {

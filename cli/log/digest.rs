@@ -10,7 +10,7 @@ use cellgate_audit::{Report, Summary, write_csv, write_ocsf};
 use super::selection::{Baseline, Selection};
 use super::verify::TrustArgs;
 use super::{about, failure, stream, warn};
-use crate::policy::Verdict;
+use crate::verdict::Verdict;
 
 #[derive(clap::Args)]
 pub(super) struct SummaryArgs {

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use cellgate_audit::{Archive, Records, ReviewError};
 use cellgate_policy_lang::{Policy, printable};
 
-use crate::policy::{Verdict, exit_code, print};
+use crate::verdict::{Verdict, exit_code, print};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

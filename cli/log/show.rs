@@ -8,7 +8,7 @@ use cellgate_audit::Listing;
 
 use super::selection::Selection;
 use super::{stream, warn};
-use crate::policy::Verdict;
+use crate::verdict::Verdict;
 
 const POLL: Duration = Duration::from_millis(200);
 

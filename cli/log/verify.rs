@@ -7,7 +7,7 @@ use cellgate_audit::{PublicKey, Trust, Verification};
 use cellgate_policy_lang::printable;
 
 use super::{about, archive, located};
-use crate::policy::{Verdict, print};
+use crate::verdict::{Verdict, print};
 
 #[derive(clap::Args)]
 pub(super) struct Args {

@@ -11,6 +11,8 @@ use std::process::ExitCode;
 
 use cellgate_policy_lang::{Diagnostics, Diff, JSON_SCHEMA, Policy, Preset};
 
+use crate::verdict::{Verdict, exit_code, print};
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(subcommand)]
@@ -56,9 +58,6 @@ enum Command {
     Schema,
 }
 
-/// Yes or no, or the message for input that cannot be used.
-pub(crate) type Verdict = Result<bool, String>;
-
 pub(crate) fn run(args: Args) -> ExitCode {
     exit_code(match args.command {
         Command::Check(args) => check::check(&args),
@@ -71,21 +70,6 @@ pub(crate) fn run(args: Args) -> ExitCode {
         Command::Presets { name: None } => list_presets(),
         Command::Schema => print(JSON_SCHEMA).map(|()| true),
     })
-}
-
-pub(crate) fn exit_code(answer: Verdict) -> ExitCode {
-    match answer {
-        Ok(true) => ExitCode::SUCCESS,
-        Ok(false) => ExitCode::FAILURE,
-        Err(message) => {
-            eprintln!("{message}");
-            ExitCode::from(2)
-        }
-    }
-}
-
-pub(crate) fn print(text: impl Display) -> Result<(), String> {
-    crate::output::print(text).map_err(|error| error.to_string())
 }
 
 fn diff(old: &Path, new: &Path) -> Verdict {

@@ -30,9 +30,7 @@ const DIFFERENCES: &[(&str, &str, &str)] = &[
     ("repeated-length", "200", TIDIED),
     ("listed-length", "200", TIDIED),
     ("length-and-chunks", "200", TIDIED),
-    ("folded-header", "200", TIDIED),
     ("bare-line-feeds", "200", TIDIED),
-    ("no-content-with-length", "204", TIDIED),
     ("unasked-continue", "200", INTERIM),
     ("early-hints", "200", INTERIM),
 ];
@@ -92,7 +90,6 @@ async fn compare(lab: Lab, client: &str) {
             let is_listed = |&(listed, status, _): &(&str, &str, &str)| {
                 listed == name && got.split(" | ").all(|one| one.starts_with(&format!("{status} whole")))
             };
-            if got != expected { println!("{}DIFF {client} {port} {name} `{expected}` `{got}`", "left out, since it needs the machine's root: "); }
             if got != expected && !DIFFERENCES.iter().any(is_listed) {
                 wrong.insert(format!("{port} {name} {secret}: `{expected}` directly, `{got}` in a cell"));
             }

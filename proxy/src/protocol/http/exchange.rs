@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bytes::Bytes;
 use cellgate_policy_lang::{Reason, Terms};
@@ -32,16 +33,16 @@ use crate::checkpoint::{
 
 /// What hyper keeps for a request besides the bytes of its head.
 const BOOKKEEPING: usize = 2048;
+const BEFORE_CUT: Duration = Duration::from_millis(100);
 
 type Reply = Response<Either<Paced<Download>, Full<Bytes>>>;
 
 /// Why a request has no response from its origin.
 enum Unanswered {
     Refused(Refusal),
-    /// The client gets what it would have got from the origin, so that it retries as it would have.
-    BrokenOff(BoxError),
-    /// The same, for a whole HTTP/2 connection.
-    Cut,
+    /// In these two the client gets what it would have got from the origin, so that it retries as it would have.
+    Declined,
+    Lost,
 }
 
 impl From<Refusal> for Unanswered {
@@ -95,8 +96,10 @@ impl Session {
                 Err(refusal) => refusal,
                 Ok(clearing) => match self.forward(clearing.await).await {
                     Ok(reply) => return Ok(reply),
-                    Err(Unanswered::BrokenOff(error)) => return Err(error),
-                    Err(Unanswered::Cut) => return std::future::pending().await,
+                    Err(Unanswered::Declined) => {
+                        return Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into());
+                    }
+                    Err(Unanswered::Lost) => return Err(Box::pin(self.lose()).await),
                     Err(Unanswered::Refused(refusal)) => refusal,
                 },
             };
@@ -105,7 +108,7 @@ impl Session {
     }
 
     async fn forward(
-        self: &Arc<Self>,
+        &self,
         (cleared, asked): (Result<Option<Clearance>, Refusal>, Asked),
     ) -> Result<Reply, Unanswered> {
         let Asked { line, mut head, body, host, upgrade, .. } = asked;
@@ -137,30 +140,34 @@ impl Session {
         };
         let issue = request.extensions().get::<KeyIssue>().cloned().map(Box::new);
         let sent = self.http.origins.send(&self.http.checkpoint, &clearance, transport, lease, request).await;
-        let sent = sent.map_err(|failed| self.unanswered(&clearance, failed))?;
-        let reply = self.reply(&clearance, scrubber(&clearance, transport), asker, sent).await.map_err(fail)?;
+        let sent = sent.map_err(|failed| {
+            let (fault, unanswered) = match failed {
+                Failed::Otherwise(fault) => return fail(fault).into(),
+                Failed::Declined(fault) if self.window.is_some() => (fault, Unanswered::Declined),
+                Failed::Declined(fault) | Failed::Lost(fault) => (fault, Unanswered::Lost),
+            };
+            fail(fault);
+            unanswered
+        })?;
+        let reply =
+            self.reply(&clearance, scrubber(&clearance, transport), asker, sent).await.map_err(fail)?;
         let Some(issue) = issue else { return Ok(reply) };
         let withheld = Box::pin(issued_keys::withhold(&issue, clearance.origin(), reply)).await;
         Ok(withheld.map_err(fail)?.map(Either::Right))
     }
 
-    fn unanswered(self: &Arc<Self>, clearance: &Clearance, failed: Failed) -> Unanswered {
-        let (fault, error): (_, Option<BoxError>) = match failed {
-            Failed::Otherwise(fault) => (fault, None),
-            Failed::Declined(fault) if self.window.is_some() => {
-                (fault, Some(h2::Error::from(h2::Reason::REFUSED_STREAM).into()))
+    /// Clients retry on a lost connection, but not on a reset stream. So if this request is the only one on its
+    /// HTTP/2 connection, that is cut, once the client has had a moment to finish sending.
+    async fn lose(self: &Arc<Self>) -> BoxError {
+        if self.window.is_some() {
+            tokio::time::sleep(BEFORE_CUT).await;
+            // The connection's own task holds the session, and so does each request until it has a transfer.
+            if Arc::strong_count(self) == 2 && self.connection.under_way().is_empty() {
+                self.connection.tasks.cut();
+                std::future::pending::<()>().await;
             }
-            Failed::Declined(fault) | Failed::Lost(fault) => (fault, Some(Ending::Close.into())),
-        };
-        let refusal = clearance.fail(fault);
-        let Some(error) = error else { return refusal.into() };
-        // Clients retry on a lost connection, but not on a reset stream. Each request holds the session.
-        let is_alone = Arc::strong_count(self) == 2 && self.connection.under_way().len() == 1;
-        if self.window.is_some() && is_alone && error.is::<Ending>() {
-            self.connection.tasks.cut();
-            return Unanswered::Cut;
         }
-        Unanswered::BrokenOff(error)
+        Ending::Close.into()
     }
 
     async fn connect(
