@@ -4,7 +4,6 @@ mod check;
 mod explain;
 mod logs;
 
-use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
