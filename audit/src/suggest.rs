@@ -1,6 +1,6 @@
 //! Rules that would allow what a log shows to have been denied.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use cellgate_policy_lang::{Attempt, Caller, Policy, Proposal, Reason, printable};
@@ -13,6 +13,8 @@ pub struct Suggestion {
     proposal: Proposal,
     left_out: BTreeMap<String, u64>,
     has_untried_question: bool,
+    /// Each host of a suggested rule with each secret that other rules send there.
+    secrets: BTreeSet<(String, String)>,
 }
 
 impl Suggestion {
@@ -57,6 +59,9 @@ impl Suggestion {
         if let Some(why) = policy.and_then(|policy| policy.obstacle_beyond_a_rule(attempt)) {
             return Err(why);
         }
+        let host = &attempt.target.origin().host;
+        let secrets = policy.into_iter().flat_map(|policy| policy.secrets_bound_to(host));
+        self.secrets.extend(secrets.map(|secret| (host.to_string(), secret.name().to_owned())));
         self.has_untried_question |= reason == Reason::AwaitingApproval && policy.is_none();
         Ok(self.proposal.add(attempt, count)?)
     }
@@ -111,6 +116,9 @@ impl fmt::Display for Suggestion {
                 f,
                 "# Where an [[ask]] put the question, narrow that rule too: it beats any [[allow]]."
             )?;
+        }
+        for (host, secret) in &self.secrets {
+            writeln!(f, "# These send no key to {host}. Where one is needed, add: secret = {secret:?}")?;
         }
         for (count, rule) in rules {
             write!(f, "\n# denied {count} {}\n{rule}", if count == 1 { "time" } else { "times" })?;

@@ -46,7 +46,7 @@ async fn presets_need_no_policy_file(lab: Lab) {
 async fn suggest_takes_a_cells_name_and_gives_a_rule_for_a_question_that_went_unanswered(lab: Lab) {
     let policy = format!(
         "unmatched = 'ask'\n{}\n[[ask]]\nname = 'careful'\nprograms = '*'\nhosts = 'api.test'\nmethods = 'DELETE'",
-        allow("hosts = ['api.test']\npaths = ['/known']")
+        allow("hosts = ['api.test']\npaths = ['/known']\nsecret = 'key'")
     );
     lab.policy(&policy);
     let run = ["run", "--policy", "policy.toml", "--name", "builder", "--ask-timeout", "1s", "--"];
@@ -61,6 +61,7 @@ async fn suggest_takes_a_cells_name_and_gives_a_rule_for_a_question_that_went_un
 
     let (rules, left_out) = suggested.split_once("No rule is suggested").unwrap();
     assert!(!rules.contains("/old") && left_out.contains("Rule `careful` holds this"), "{suggested}");
+    assert!(rules.contains("add: secret = \"key\""), "{suggested}");
     lab.policy(&format!("{policy}\n{suggested}"));
     command("policy explain policy.toml --program client https://api.test/new").ok();
     // The policy is no longer the one that asked, so nothing can be tried.

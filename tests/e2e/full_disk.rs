@@ -8,6 +8,8 @@ use std::time::Duration;
 use cellgate_lab::{Cell, Finished, Http, Lab, allow};
 use rustix::mount::{MountFlags, mount};
 
+use crate::gateway::order;
+
 const GET: &str = "GET https://api.test/";
 
 fn small_disk(lab: &Lab) -> PathBuf {
@@ -89,7 +91,38 @@ async fn a_quiet_cell_catches_up_and_one_that_ends_meanwhile_leaves_whole_lines(
     assert!(text().ends_with("}\n"));
 }
 
+async fn a_reload_that_cannot_be_recorded_changes_nothing_and_closes_nothing(lab: Lab) {
+    let (_api, disk) = (lab.https(443).await, small_disk(&lab));
+    lab.policy(&allow("hosts = ['api.test']"));
+    let cell = Cell::start(lab.cellgate(&[
+        "run",
+        "--policy",
+        "policy.toml",
+        "--name",
+        "lab",
+        "--log",
+        "../home/small/log",
+        "--",
+    ]));
+    fill(&disk);
+    for _ in 0..30 {
+        cell.fetch(GET).await;
+    }
+    lab.policy("");
+
+    let (reload, status) = (order(&lab, "reload lab").await, order(&lab, "status").await);
+
+    assert!(reload.code != Some(0) && reload.stderr.contains("make room"), "{reload:?}");
+    assert!(status.stdout.contains("make room"), "{status:?}");
+    fs::remove_dir_all(disk.join("filler")).unwrap();
+    assert_eq!(cell.fetch(GET).await.verdict(), "200");
+    assert!(!order(&lab, "status").await.ok().contains("make room"));
+    order(&lab, "reload lab").await.ok();
+    assert_eq!(cell.fetch(GET).await.verdict(), "403 host_not_allowed");
+}
+
 cellgate_lab::tests![
+    a_reload_that_cannot_be_recorded_changes_nothing_and_closes_nothing,
     the_cell_goes_on_once_there_is_room_and_its_log_states_the_gap,
     a_quiet_cell_catches_up_and_one_that_ends_meanwhile_leaves_whole_lines,
 ];

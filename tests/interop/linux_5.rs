@@ -37,6 +37,20 @@ async fn a_signal_repeats_no_send_and_fails_no_connect_and_the_hosts_sockets_sta
     assert_eq!(run(&lab, "absent", "", "python3 scene.py").ok(), "no datagrams\n".repeat(2));
 }
 
+async fn programs_that_talk_among_themselves_work_in_a_nested_sandbox_too(lab: Lab) {
+    build_wrapper(&lab);
+    lab.write("work/sockets.py", include_str!("fixtures/unix_sockets.py"));
+
+    run(&lab, "absent", "", "python3 sockets.py programs with-a-thread").ok();
+    run(
+        &lab,
+        "absent",
+        "[cell]\nnested_sandbox = true",
+        "bwrap --unshare-all --dev-bind / / python3 sockets.py programs",
+    )
+    .ok();
+}
+
 async fn doctor_states_each_loss_and_exec_holds_wherever_there_is_landlock(lab: Lab) {
     build_wrapper(&lab);
     for (landlock, about_exec, exit) in [
@@ -58,5 +72,6 @@ async fn doctor_states_each_loss_and_exec_holds_wherever_there_is_landlock(lab: 
 cellgate_lab::tests![
     a_cell_runs_and_tells_its_programs_apart,
     a_signal_repeats_no_send_and_fails_no_connect_and_the_hosts_sockets_stay_closed,
+    programs_that_talk_among_themselves_work_in_a_nested_sandbox_too,
     doctor_states_each_loss_and_exec_holds_wherever_there_is_landlock,
 ];

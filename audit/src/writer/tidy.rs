@@ -27,7 +27,7 @@ pub(super) fn soon(log: &Arc<Shared>) -> io::Result<()> {
 }
 
 /// A failure loses nothing and closes nothing: the owner is told, and the work is left for later.
-pub(super) fn now(log: &Shared) {
+pub(super) fn now(log: &Arc<Shared>) {
     let mut failed = log.tidying.lock();
     let is_wanted = || !log.is_dropped.load(SeqCst);
     if !is_wanted() || failed.is_some_and(|when| when.elapsed() < PAUSE_AFTER_FAILURE) {
@@ -64,7 +64,7 @@ pub(super) fn plan_removal(log: &Shared, parts: &Parts) -> io::Result<()> {
 }
 
 /// Makes a part of a full file that has to stay the same file. The writer waits only for the last lines.
-fn rotate(log: &Shared, parts: &Parts) -> io::Result<()> {
+fn rotate(log: &Arc<Shared>, parts: &Parts) -> io::Result<()> {
     let is_due = {
         let tail = log.tail.lock();
         !tail.is_stopped
@@ -94,7 +94,7 @@ fn rotate(log: &Shared, parts: &Parts) -> io::Result<()> {
             let removed = fs::remove_file(draft);
             drop(tail);
             log.tell(Err(&log.error(problem)));
-            return removed;
+            return sync::soon(log).and(removed);
         }
         Err(problem) => return Err(io::Error::other(log.fail(tail, problem))),
     }

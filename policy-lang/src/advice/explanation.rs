@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 
-use super::proposal::{exact_program, exact_request};
+use super::proposal::{exact_paths, exact_program};
 use crate::pattern::readings::readings;
-use crate::pattern::{HostPattern, PathPattern, PortRange};
+use crate::pattern::{HostPattern, PortRange};
 use crate::rule::{Effect, Programs, Rule};
 use crate::syntax::words;
 use crate::text::{listed, toml_string};
@@ -95,7 +95,7 @@ impl Explanation<'_> {
                 ("ports", _) => covers.ports.push(PortRange { first: origin.port, last: origin.port }),
                 // As it would be loaded, in upper case.
                 ("methods", _) => covers.methods.push(words::method(target.request()?.method).ok()?),
-                ("paths", _) => covers.paths.push(PathPattern::parse(target.request()?.path).ok()?),
+                ("paths", _) => covers.paths.extend(exact_paths(target.request()?.path)?),
                 _ => return None,
             }
         }
@@ -135,7 +135,9 @@ impl Explanation<'_> {
         let is_covered =
             readings(request.path).is_some_and(|all| all.iter().all(|one| rule.covers.path(one)));
         if !rule.covers.paths.is_empty() && !is_covered {
-            gaps.push(("paths", quoted(exact_request(request).ok().map(|(_, path)| path))));
+            let paths =
+                exact_paths(request.path).map(|all| listed(all.iter().map(|one| toml_string(one.as_str()))));
+            gaps.push(("paths", paths));
         }
         if !request.encrypted && rule.treatment.grant.is_some() && !rule.treatment.plaintext {
             gaps.push(("plaintext", None));

@@ -2,7 +2,7 @@
 //! may become a wildcard, a private address or TOML syntax.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
+use std::{fmt, iter};
 
 use crate::grouping::{Row, merged};
 use crate::pattern::PathPattern;
@@ -42,13 +42,22 @@ impl Proposal {
             return Err("no rule can name port 0");
         }
         let request = attempt.target.request().map(exact_request).transpose()?;
-        let (method, path) = request.map(|(method, path)| (toml_string(&method), toml_string(&path))).unzip();
+        let (method, paths) = request.unzip();
+        let paths: Vec<_> =
+            paths.map_or(vec![None], |paths| paths.iter().map(|path| Some(toml_string(path))).collect());
         let program = toml_string(&exact_program(&attempt.caller)?);
-        let host = toml_string(&origin.host.to_string());
-        *self
-            .counts
-            .entry([Some(program), Some(host), Some(origin.port.to_string()), method, path])
-            .or_default() += count;
+        let (host, method) = (toml_string(&origin.host.to_string()), method.as_deref().map(toml_string));
+        // The attempt counts once, for the path as it was sent.
+        for (path, count) in paths.into_iter().zip([count].into_iter().chain(iter::repeat(0))) {
+            let values = [
+                Some(program.clone()),
+                Some(host.clone()),
+                Some(origin.port.to_string()),
+                method.clone(),
+                path,
+            ];
+            *self.counts.entry(values).or_default() += count;
+        }
         Ok(())
     }
 
@@ -97,17 +106,26 @@ pub(super) fn exact_program(caller: &Caller) -> Result<String, &'static str> {
     }
 }
 
-/// The entries of `methods` and `paths` that cover this request and no other.
-pub(super) fn exact_request(request: Request<'_>) -> Result<(String, String), &'static str> {
+/// The entries of `methods` and `paths` that cover this request, however it is read, and no other.
+fn exact_request(request: Request<'_>) -> Result<(String, Vec<String>), &'static str> {
     let method = words::method(request.method).ok().filter(|method| method == request.method);
-    let pattern = PathPattern::parse(request.path).ok().filter(|pattern| {
-        let covers_all = readings(request.path).is_some_and(|all| all.iter().all(|one| pattern.matches(one)));
-        covers_all && !request.path.contains('*')
-    });
-    Ok((
-        method.ok_or("no rule can name this method")?,
-        pattern.ok_or("no pattern covers just this path")?.to_string(),
-    ))
+    let patterns = exact_paths(request.path).ok_or("no pattern covers just this path");
+    Ok((method.ok_or("no rule can name this method")?, patterns?.iter().map(ToString::to_string).collect()))
+}
+
+/// The path as sent comes first. One that climbs gets none: it leads somewhere that it does not seem to.
+pub(super) fn exact_paths(path: &str) -> Option<Vec<PathPattern>> {
+    let mut patterns: Vec<PathPattern> = Vec::new();
+    for reading in readings(path)? {
+        if reading.bytes.split(|byte| *byte == b'/').any(|segment| segment == b"..") {
+            return None;
+        }
+        if !patterns.iter().any(|pattern| pattern.matches(&reading)) {
+            let text = str::from_utf8(&reading.bytes).ok().filter(|text| !text.contains('*'))?;
+            patterns.push(PathPattern::parse(text).ok().filter(|pattern| pattern.matches(&reading))?);
+        }
+    }
+    Some(patterns)
 }
 
 fn rule_text(row: &Row<5>) -> String {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::pattern::{HostPattern, PathPattern, PortRange};
+use super::proposal::exact_paths;
+use crate::pattern::{HostPattern, PortRange};
 use crate::rule::{Coverage, Effect, Programs, Rule, Treatment};
 use crate::rule_set::RuleSet;
 use crate::source::Location;
@@ -68,7 +69,7 @@ fn exact_rule(attempt: &Attempt) -> Option<Rule> {
         hosts: vec![HostPattern::parse(&origin.host.to_string()).ok()?],
         ports: vec![PortRange { first: origin.port, last: origin.port }],
         methods: request.iter().map(|request| request.method.to_owned()).collect(),
-        paths: request.iter().map(|request| PathPattern::parse(request.path).ok()).collect::<Option<_>>()?,
+        paths: request.map_or(Some(Vec::new()), |request| exact_paths(request.path))?,
     };
     Some(Rule {
         name: "the new rule".into(),

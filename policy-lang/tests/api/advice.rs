@@ -139,6 +139,29 @@ fn proposed_rules_are_grouped_without_allowing_more() {
 }
 
 #[test]
+fn a_path_that_servers_read_in_several_ways_gets_an_entry_for_each() {
+    let (mut proposal, question) = (Proposal::default(), "curl https://a.test/wiki/C%23;v=1");
+    proposal.add(&attempt(&parse(""), question), 1).unwrap();
+
+    assert_eq!(proposal.rules()[0].0, 1);
+    let policy = parse(&proposal.to_string());
+    assert_decides(&policy, &[(question, "allow"), ("curl https://a.test/wiki/D", "request_not_allowed")]);
+}
+
+#[test]
+fn a_rule_that_would_not_be_enough_comes_with_what_else_is_in_the_way() {
+    let policy =
+        parse(&format!("{POLICY}[[deny]]\nname = 'closed'\nprograms = '*'\nhosts = '**'\npaths = '/admin'"));
+    for (question, expected) in [
+        ("curl https://new.test/admin", "Rule `closed` denies this, so narrow or remove that rule"),
+        ("curl https://new.test/ @10.0.0.1", "add addresses = [\"10.0.0.1\"]"),
+    ] {
+        let change = policy.explain(&attempt(&policy, question)).change().unwrap();
+        assert!(change.starts_with("a rule is not enough") && change.contains(expected), "{change}");
+    }
+}
+
+#[test]
 fn a_cell_cannot_steer_a_proposal() {
     let proposed = |program: &str, host: &str, path: &str| {
         let caller = Caller::Known(Arc::new(Program { path: program.into(), ..Program::default() }));

@@ -104,6 +104,8 @@ fn attempts() -> impl Strategy<Value = Vec<Attempt>> {
         "/v%2fx",
         "/@s%2fx",
         "/@s/x",
+        "/w;x",
+        "/v/c%23",
         "/v/../w",
         "/w/../v/x",
         "*",
@@ -160,7 +162,12 @@ fn changed_as_told(text: &str, change: &str) -> Vec<String> {
                 };
                 let list = &mut rule[key.trim_matches('`')];
                 let entries = list.as_array().cloned().unwrap_or_else(|| vec![list.clone()]);
-                *list = [entries, vec![value.parse().unwrap()]].concat().into();
+                *list = [
+                    entries,
+                    format!("[{value}]").parse::<toml::Value>().unwrap().as_array().unwrap().clone(),
+                ]
+                .concat()
+                .into();
             }
         });
     }
