@@ -14,7 +14,7 @@ use rustix::process::{Pid, Signal, WaitOptions};
 use super::{InitConfig, borrowed};
 use crate::channel::{Channel, Report, SignalRequest};
 use crate::error::During;
-use crate::{CellError, Step, limits, network, programs, sys};
+use crate::{CellError, Step, limits, network, sys};
 
 pub(super) fn run(config: &InitConfig, channel: &Channel, inbound: &Channel) -> Result<Report, CellError> {
     let (inside, outside) = config.streams.open_in_cell().during(Step::Streams)?;
@@ -26,11 +26,6 @@ pub(super) fn run(config: &InitConfig, channel: &Channel, inbound: &Channel) -> 
     signal_hook::low_level::pipe::register(libc::SIGCHLD, notifier).during(Step::Supervise)?;
 
     config.limits.lifetime.map(limits::end_after).transpose().during(Step::Limits)?;
-
-    for folder in programs::HOME_FOLDERS {
-        // A home that will not take one must not stop the cell. Named scripts are watched either way.
-        std::fs::create_dir_all(config.layout.home().join(folder)).ok();
-    }
 
     let mut words = config.command.iter();
     let program = words.next().map_or(OsStr::new(""), |program| program);

@@ -91,6 +91,11 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     mounter.serve(orders).during(Step::Mounts)?;
 
     privileges::drop_all().during(Step::DropPrivileges)?;
+    // Before anything is recorded, since these are not the cell's doing.
+    for folder in crate::programs::HOME_FOLDERS {
+        // A home that will not take one must not stop the cell. Named scripts are watched either way.
+        std::fs::create_dir_all(config.layout.home().join(folder)).ok();
+    }
     // Landlock does it at no cost, where it can. Elsewhere the supervisor does.
     let guards_sockets = config.nested_sandbox || !can_refuse_host_sockets();
     if !guards_sockets {
