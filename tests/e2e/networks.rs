@@ -65,6 +65,7 @@ async fn a_pooled_connection_dies(lab: &Lab, cell: &Cell, port: u16, http: Http,
 
     assert_eq!(client.fetch(&format!("GET {url}/first")).await.verdict(), "200");
     kill().await;
+    sleep(Duration::from_secs(2)).await;
     assert_eq!(cell.fetch(&format!("POST {url}/from-a-new-client")).await.verdict(), "200");
     kill().await;
     assert_eq!(client.fetch(&format!("GET {url}/resent")).await.verdict(), "200");

@@ -264,7 +264,7 @@ mod tests {
         let mut ready: Vec<_> =
             ready.into_iter().map(|one| one.buffers().now_or_never().unwrap().unwrap()).collect();
         let wide = ready.iter().take_while(|buffers| buffers.width == Width::Wide).count();
-        assert_eq!((wide, ready.len(), waiting.len()), (41, 989, 4096));
+        assert_eq!((wide, ready.len(), waiting.len()), (41, 991, 4096));
 
         assert_eq!(waiting.pop().unwrap().buffers().await.err().unwrap().reason, Reason::LimitExceeded);
         let next = tokio::spawn(waiting.pop().unwrap().buffers());

@@ -6,6 +6,7 @@ use cellgate_certs::{Flaw, Verified};
 use cellgate_policy_lang::{Host, Origin, Reason};
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription as Alert, Error, InvalidMessage};
+use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 
 use super::Watched;
@@ -17,7 +18,7 @@ const OLD_CIPHERS: &str = "it offers only old ciphers or TLS before 1.2. cellgat
 /// Starts TLS, and fails unless the origin's certificate names the cleared host.
 pub(crate) async fn verify(
     clearance: &Clearance,
-    stream: Watched,
+    stream: TcpStream,
     alpn: &[&str],
 ) -> Result<(TlsStream<Watched>, Verified), Fault> {
     let origin = clearance.origin();
@@ -26,7 +27,7 @@ pub(crate) async fn verify(
         Host::Name(name) => ServerName::try_from(name.as_str().to_owned())
             .map_err(|cause| Fault::unreachable(origin, cause))?,
     };
-    clearance.snapshot().roots.connect(stream, name, alpn).await.map_err(|error| {
+    clearance.snapshot().roots.connect(Watched::new(stream), name, alpn).await.map_err(|error| {
         tls_fault(origin, &error).unwrap_or_else(|| match error.kind() {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
                 no_agreement(origin, &format!("it hung up during the handshake. Perhaps {OLD_CIPHERS}"))

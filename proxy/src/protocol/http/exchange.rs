@@ -33,6 +33,8 @@ use crate::checkpoint::{
 
 /// What hyper keeps for a request besides the bytes of its head.
 const BOOKKEEPING: usize = 2048;
+/// No server closes a connection that has been idle only this long.
+const STILL_FRESH: Duration = Duration::from_secs(1);
 const BEFORE_CUT: Duration = Duration::from_millis(100);
 
 type Reply = Response<Either<Paced<Download>, Full<Bytes>>>;
@@ -177,8 +179,8 @@ impl Session {
         transport: Transport,
     ) -> Result<(Clearance, Lease), Refusal> {
         let Self { http, connection, .. } = self;
-        // A request that cannot be repeated takes no connection more stale than the client's own would be.
-        let heard_since = (!line.method.is_safe()).then_some(self.opened);
+        // A request that cannot be repeated takes no connection much more stale than the client's own would be.
+        let heard_since = self.opened.checked_sub(STILL_FRESH).filter(|_| !line.method.is_safe());
         let undecided =
             || http.checkpoint.refuse(connection, Kind::Request(line), not_http(&connection.origin));
         let clearance = cleared?.ok_or_else(undecided)?;

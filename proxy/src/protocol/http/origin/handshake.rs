@@ -35,7 +35,7 @@ impl Origins {
         if !dialled.early.is_empty() {
             return Err(Fault::unreachable(origin, "it spoke first, which no HTTP server does"));
         }
-        let (socket, pulse) = (Watched::new(dialled.stream), Pulse::new());
+        let (socket, pulse) = (dialled.stream, Pulse::new());
         let (stream, is_http2, verified): (Box<dyn Duplex>, _, _) = if transport.is_encrypted() {
             let alpn: &[_] =
                 if transport == Transport::TlsHttp1 { &["http/1.1"] } else { &["h2", "http/1.1"] };
@@ -43,7 +43,7 @@ impl Origins {
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
             (Box::new(Observed::new(stream, &pulse)), is_http2, Some(verified))
         } else {
-            (Box::new(Observed::new(socket, &pulse)), transport == Transport::PlainHttp2, None)
+            (Box::new(Observed::new(Watched::new(socket), &pulse)), transport == Transport::PlainHttp2, None)
         };
         let sender = if is_http2 {
             self.start_http2(stream, width, &pulse).await
