@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use cellgate_gateway::{Control, PolicySource, Question};
+use cellgate_gateway::{Allow, Control, PolicySource, Question};
 
+use crate::allow::with_consent;
 use crate::output::{Outcome, print, print_json, print_table, say};
 
 #[derive(clap::Args)]
@@ -30,6 +31,9 @@ pub(crate) struct AnswerArgs {
 pub(crate) struct ApproveArgs {
     #[command(flatten)]
     answer: AnswerArgs,
+    /// The host may lead to the private addresses that it has now
+    #[arg(long)]
+    private: bool,
     /// For a machine that asks to join: the policy of every cell on it
     #[arg(long, value_name = "FILE", group = "terms")]
     policy: Option<PathBuf>,
@@ -66,6 +70,7 @@ pub(crate) fn pending(args: &PendingArgs) -> Outcome {
 
 pub(crate) fn approve(args: ApproveArgs) -> Outcome {
     if args.policy.is_none() && args.preset.is_empty() {
+        open_private_address(&args.answer.id, args.private)?;
         return answer(&args.answer, true);
     }
     let policy = PolicySource::new(args.policy, args.preset);
@@ -73,6 +78,18 @@ pub(crate) fn approve(args: ApproveArgs) -> Outcome {
         Control::new()?.approve_machine(&args.answer.id, &policy, args.log.as_deref(), args.accept)?;
     admitted.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     print(format_args!("{} is approved; its log is {}\n", admitted.name, admitted.log.display()))
+}
+
+/// Without this, an approval of a private host would only lead to the next denial.
+fn open_private_address(id: &str, is_private: bool) -> Outcome {
+    let control = Control::new()?;
+    let question = control.pending()?.0.into_iter().find(|question| question.id() == id);
+    if let Some(Question::Traffic { cell, about }) = question
+        && let Some(allow) = Allow::before_approving(&about)
+    {
+        with_consent(&mut Allow { is_private, ..allow }, |allow| Ok(control.allow(&cell, allow)?))?;
+    }
+    Ok(())
 }
 
 pub(crate) fn answer(args: &AnswerArgs, approves: bool) -> Outcome {

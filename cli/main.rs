@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod accept;
+mod allow;
 mod approvals;
 mod attach;
 mod cni;
@@ -45,6 +46,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Run a command in a cell
     Run(run::Args),
+    /// Let this project's cells reach a host, now and from now on
+    Allow(allow::Args),
     /// Write a starter policy for the project in this directory
     Init(init::Args),
     /// Check, explain, test and compare policies, and derive them from logs
@@ -96,6 +99,7 @@ fn main() -> ExitCode {
             Command::Demo(args) => demo::run(args),
             Command::Doctor(args) => doctor::run(args),
             Command::Run(args) => run::run(args),
+            Command::Allow(args) => conclude(allow::run(args)),
             Command::Init(args) => init::run(args),
             Command::Policy(args) => policy::run(args),
             Command::Log(args) => log::run(args),

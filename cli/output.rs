@@ -76,6 +76,6 @@ pub(crate) fn print_table<const N: usize>(rows: &[[String; N]]) -> Outcome {
     print(rows.iter().map(line).collect::<String>())
 }
 
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+pub(crate) fn counted<N: Display + From<u8> + PartialEq>(count: N, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1.into() { "" } else { "s" })
 }

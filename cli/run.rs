@@ -9,7 +9,7 @@ use cellgate_gateway::{CellName, PolicySource, Run, RunOptions, RunReport};
 use cellgate_pairing::PairingUrl;
 use cellgate_policy_lang::printable;
 
-use crate::output::{self, say};
+use crate::output::{self, counted, say};
 use crate::serve::ApprovalArgs;
 
 pub(crate) const EXIT_FAILED: u8 = 125;
@@ -26,6 +26,9 @@ pub(crate) struct Args {
     /// Take a wider policy from a file that a cell could have written. The refusal gives this value
     #[arg(long, value_name = "FINGERPRINT", conflicts_with = "gateway")]
     accept: Option<String>,
+    /// Let through what no rule covers and mark it, for `policy suggest`. It adds no secret and lifts no [[deny]]
+    #[arg(long, conflicts_with = "gateway")]
+    observe: bool,
     /// The cell's name, for the log [default: the command, the time and the process id]
     #[arg(long, value_name = "CELL")]
     name: Option<CellName>,
@@ -43,9 +46,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
-    if args.policy.is_none() && args.preset.is_empty() && args.gateway.is_none() {
-        say("no --policy or --preset was given, so the cell can reach nothing");
-    }
+    let has_policy =
+        args.policy.is_some() || !args.preset.is_empty() || args.gateway.is_some() || args.observe;
     let run = match prepare(args) {
         Ok(run) => run,
         Err(error) => {
@@ -53,6 +55,11 @@ pub(crate) fn run(args: Args) -> ExitCode {
             return ExitCode::from(EXIT_FAILED);
         }
     };
+    match run.saved_rules() {
+        Some(file) => say(format_args!("with the rules that `cellgate allow` saved in {}", printable(&file))),
+        None if has_policy => {}
+        None => say("no --policy or --preset was given, so the cell can reach nothing"),
+    }
     for warning in run.warnings() {
         say(format_args!("warning: {warning}"));
     }
@@ -71,6 +78,7 @@ fn prepare(args: Args) -> Result<Run, Box<dyn Error>> {
     options.name = args.name;
     options.log = args.log;
     options.accepted = args.accept;
+    options.observes = args.observe;
     Ok(Run::prepare(options)?)
 }
 
@@ -89,6 +97,18 @@ fn summarize(report: &RunReport) {
     }
     if total > shown {
         say(format_args!("and {} more", total - shown));
+    }
+    if let Some(kind) = kinds.iter().find(|kind| kind.reason.is_for_want_of_a_rule() && !kind.is_datagram) {
+        let host = if kind.host.contains(':') { format!("[{}]", kind.host) } else { kind.host.clone() };
+        let port = if kind.port == 443 { String::new() } else { format!(":{}", kind.port) };
+        say(format_args!("to lift a denial: cellgate allow {}{port}", printable(&host)));
+    }
+    if let Some(log) = report.log.as_ref().filter(|_| report.refused.observed > 0) {
+        let (count, log) = (counted(report.refused.observed, "attempt"), log.to_string_lossy());
+        say(format_args!(
+            "no rule covered {count}. For the rules: cellgate policy suggest {}",
+            printable(&log)
+        ));
     }
     if let Some(log) = report.log.as_ref().filter(|_| total > 0) {
         say(format_args!("the log is {}", printable(&log.to_string_lossy())));

@@ -10,6 +10,9 @@ use cellgate_policy_lang::{Attempt, Caller, Origin, Policy, Program, Reason, Req
 use crate::chain::Link;
 use crate::{Decision, Event, Record};
 
+/// Begins the `file` of rules that `cellgate allow` added to a policy.
+pub const ADDED: &str = "added:";
+
 /// Gathers a log's decisions, for [`crate::Replay`] and [`crate::Suggestion`].
 #[derive(Debug, Default)]
 pub struct Attempts {
@@ -35,6 +38,8 @@ pub(crate) struct Logged {
     pub(crate) is_unread: bool,
     /// The owner was asked about it.
     pub(crate) was_asked: bool,
+    /// No rule covered it, and it was let through.
+    pub(crate) was_observed: bool,
 }
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -54,7 +59,8 @@ impl Attempts {
         if !std::mem::replace(&mut self.is_amid_sources, is_source) && is_source {
             self.sources.clear();
         }
-        let source = record.file.as_deref().zip(record.sha256.as_deref()).filter(|_| is_source);
+        let source = record.file.as_deref().zip(record.sha256.as_deref());
+        let source = source.filter(|(name, _)| is_source && !name.starts_with(ADDED));
         self.sources.extend(source.map(|(name, hash)| (name.to_owned(), hash.to_owned())));
         if let Some(seq) = record.answers {
             if let Some(allowed) = self.open.remove(&seq) {
@@ -132,6 +138,7 @@ impl Logged {
         Some(Self {
             is_unread: request.is_none() && record.rule.is_some(),
             was_asked: record.question.is_some(),
+            was_observed: record.observed,
             target: Target::new(origin, request),
             program: LoggedProgram::of(record),
             address: record.address,

@@ -35,7 +35,7 @@ mod verify;
 mod writer;
 
 pub use archive::{Archive, logs_in};
-pub use attempts::Attempts;
+pub use attempts::{ADDED, Attempts};
 pub use export::{OtlpEncoding, OtlpRecord, write_csv, write_ocsf};
 pub use gaps::Gaps;
 pub use key::{InvalidKey, PublicKey, SigningKey};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use cellgate_policy_lang::{Attempt, Caller, Policy, Proposal, Reason, printable};
+use cellgate_policy_lang::{Attempt, Caller, Policy, Proposal, Reason, Target, printable};
 
 use crate::attempts::Attempts;
 
@@ -20,10 +20,14 @@ pub struct Suggestion {
 impl Suggestion {
     /// The narrowest rules for the denials among `attempts`. None has a secret or a private address.
     pub fn new(attempts: &Attempts) -> Self {
-        let (mut suggestion, policy) = (Self::default(), attempts.policy());
+        let (mut suggestion, policy) = (Self::default(), attempts.policy().map(|policy| policy.enforcing()));
         for (logged, count) in attempts.iter() {
-            let Some(reason) = logged.denied else { continue };
-            let attempt = attempts.as_made(logged);
+            let mut attempt = attempts.as_made(logged);
+            let reason = match logged.denied {
+                Some(reason) => reason,
+                None if logged.was_observed => as_if_denied(&mut attempt, policy.as_ref()),
+                None => continue,
+            };
             let added = match reason {
                 Reason::DeniedByRule if logged.was_asked => Err("the owner rejected it".to_owned()),
                 _ => suggestion.add(&attempt, reason, count, policy.as_ref()),
@@ -67,6 +71,15 @@ impl Suggestion {
     }
 }
 
+/// An observed request would have been refused with its whole connection, unless a rule allows that.
+fn as_if_denied(attempt: &mut Attempt, policy: Option<&Policy>) -> Reason {
+    let reason = policy.and_then(|policy| policy.judge(attempt).reason()).unwrap_or(Reason::HostNotAllowed);
+    if reason != Reason::RequestNotAllowed {
+        attempt.target = Target::new(attempt.target.origin().clone(), None);
+    }
+    reason
+}
+
 /// Why a further allow rule is not the answer.
 pub(crate) fn obstacle(reason: Reason, caller: &Caller) -> Option<&'static str> {
     match (reason, caller) {
@@ -77,7 +90,7 @@ pub(crate) fn obstacle(reason: Reason, caller: &Caller) -> Option<&'static str> 
         (_, Caller::Known(program)) if program.tainted.is_some() => {
             Some("no rule can name a tainted program")
         }
-        _ if is_for_want_of_a_rule(reason) => None,
+        _ if reason.is_for_want_of_a_rule() => None,
         (Reason::PrivateAddress, _) => Some("a private address is for the owner to open"),
         (Reason::AwaitingApproval, _) => {
             Some("approve it, or get a rule for it from `cellgate policy suggest`")
@@ -89,17 +102,6 @@ pub(crate) fn obstacle(reason: Reason, caller: &Caller) -> Option<&'static str> 
         (Reason::AmbiguousRequest, _) => Some("`cellgate policy explain` says whether a rule would help"),
         _ => Some("another [[allow]] would not change that"),
     }
-}
-
-pub(crate) fn is_for_want_of_a_rule(reason: Reason) -> bool {
-    matches!(
-        reason,
-        Reason::HostNotAllowed
-            | Reason::PortNotAllowed
-            | Reason::ProgramNotAllowed
-            | Reason::ProgramUnknown
-            | Reason::RequestNotAllowed
-    )
 }
 
 impl fmt::Display for Suggestion {

@@ -20,7 +20,7 @@ use crate::limits::Cgroup;
 use crate::neighbours::View;
 use crate::plan::Plan;
 use crate::project::{Project, Ties};
-use crate::session::{self, Streams};
+use crate::session::{self, Dialog, Streams};
 use crate::trajectory::{Changes, Recorder, Sink};
 use crate::{Activity, ActivityKind, CellError, Declaration, Exit, Identity, Network, Step, remedy, sys};
 
@@ -168,10 +168,11 @@ impl Cell {
 
     /// Starts the command, and blocks until it and all else in the cell are gone.
     ///
-    /// Meanwhile this process's signals, standard streams and terminal belong to the command.
-    pub fn run(&self) -> Ending {
+    /// Meanwhile this process's signals, standard streams and terminal belong to the command. On that terminal, one key
+    /// opens `dialog`.
+    pub fn run(&self, dialog: Option<Box<dyn Dialog>>) -> Ending {
         let started = Instant::now();
-        let exit = session::run(&self.init.channel, self.streams, || self.init.end());
+        let exit = session::run(&self.init.channel, self.streams, dialog, || self.init.end());
         self.recorder.iter().for_each(|recorder| recorder.lock().finish());
         let swept = self.project.lock().finish();
         self.sink.connect(None);

@@ -88,7 +88,7 @@ pub fn examine_host() -> Vec<Check> {
         }
     };
     let mut checks: Vec<Check> = STAGES.map(|(subject, _)| Check::new(subject, Finding::Works)).into();
-    let failure = match cell.run().exit {
+    let failure = match cell.run(None).exit {
         Ok(exit) if exit.code() == 0 => None,
         Ok(exit) => Some(exit.failure().map_or(format!("it exited with {}", exit.code()), str::to_owned)),
         Err(error) => Some(error.to_string()),

@@ -9,13 +9,16 @@
 //! | `store` | Cells, machines and keys that outlast the process |
 //! | `source`, `intake`, `publish` | Where a cell's traffic comes from. All of it goes to an [`Outlet`]. |
 //! | `live` | One cell's proxy and log: start, reload, revoke |
+//! | `allow`, `desk` | Rules that the owner adds as they work, and the screen on which they do |
 //! | `history`, `exposure` | Keep a cell from widening a policy |
 //! | `record` | A cell's log, and shipping it |
 
 #![forbid(unsafe_code)]
 
+mod allow;
 mod attachment;
 mod control;
+mod desk;
 mod error;
 mod events;
 mod exposure;
@@ -41,6 +44,7 @@ mod trajectory;
 mod unaccepted;
 mod visitors;
 
+pub use allow::{Allow, Allowed, Consent, SavedRules, project_of};
 pub use attachment::{Attached, Attachment};
 pub use control::Control;
 pub use error::{ErrorKind, GatewayError};

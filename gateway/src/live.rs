@@ -10,7 +10,7 @@ use cellgate_cell::Activity;
 use cellgate_certs::{Authority, Roots, Trust};
 use cellgate_policy_lang::{Diff, Policy, Selector};
 use cellgate_proxy::{Answer, Pending, Proxy, Settings, Snapshot};
-use cellgate_vault_adapter::{Surroundings, Vault};
+use cellgate_vault_adapter::{Surroundings, Vault, is_within_reach};
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use tokio::runtime::Handle;
@@ -18,6 +18,7 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
+use crate::allow::{Additions, Allow, Allowed, what_stays};
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::events::{EventKind, Events};
 use crate::exposure::Exposure;
@@ -48,6 +49,7 @@ pub(crate) struct CellSpec {
     pub(crate) exposure: Exposure,
     /// The fingerprint that an earlier refusal of the policy gave.
     pub(crate) accepted: Option<String>,
+    pub(crate) additions: Additions,
 }
 
 /// A cell whose secrets are fetched and whose log is open, and which has recorded nothing yet.
@@ -81,8 +83,9 @@ pub struct LiveCell {
     state: PathBuf,
     exposure: Exposure,
     adopt: Option<Adopt>,
-    /// Held for all of a reload.
-    reloading: Mutex<()>,
+    project: Option<PathBuf>,
+    /// The policy as its files have it, and what is added to that. Held for all of a change.
+    reloading: Mutex<(Arc<Policy>, Additions)>,
     /// Held for writing while the snapshot is replaced.
     swapping: RwLock<()>,
     /// Held by the thread that flushes the log for `status`, so that a stalled disk ties up only one.
@@ -98,7 +101,8 @@ impl PreparedCell {
             // Before any secret is fetched, since a policy can name commands to run.
             block_in_place(|| history.admit(&spec.source, &spec.policy, &roots, spec.accepted.as_deref()))?;
         }
-        let snapshot = open_snapshot(Arc::clone(&spec.policy), roots, &spec.state, &spec.exposure).await?;
+        let policy = block_in_place(|| spec.additions.applied_to(&spec.policy))?;
+        let snapshot = open_snapshot(policy, roots, &spec.state, &spec.exposure).await?;
         let log = block_in_place(|| CellLog::open(&spec.state, spec.log.take(), &spec.name, &spec.policy))?;
         Ok(Self { spec, snapshot, log, history })
     }
@@ -112,12 +116,16 @@ impl PreparedCell {
 
     /// Records the start. Call it inside the runtime that is to serve the cell. It blocks.
     pub(crate) fn start(self, wiring: Wiring<'_>, events: &Events) -> Result<Arc<LiveCell>, GatewayError> {
-        let Self { spec: CellSpec { name, source, state, authority, exposure, .. }, snapshot, log, .. } =
-            self;
+        let Self {
+            spec: CellSpec { name, source, policy, state, authority, exposure, additions, .. },
+            snapshot,
+            log,
+            ..
+        } = self;
         let Wiring { kind, mut settings, adopt, program, machine } = wiring;
         log.start(program, machine, &snapshot, &Handle::current())?;
         settings.on_question = Some(publish_questions(name.clone(), events.clone()));
-        let (reloading, swapping, flushing) = Default::default();
+        let (swapping, flushing) = Default::default();
         Ok(Arc::new(LiveCell {
             proxy: Proxy::new(snapshot, Arc::clone(log.log()), authority, settings),
             events: events.clone(),
@@ -129,7 +137,8 @@ impl PreparedCell {
             state,
             exposure,
             adopt,
-            reloading,
+            project: additions.project.clone(),
+            reloading: Mutex::new((policy, additions)),
             swapping,
             flushing,
         }))
@@ -185,16 +194,58 @@ impl LiveCell {
 
     /// Reads the policy again. Nothing changes unless all of it, and every secret, can be read.
     pub(crate) async fn reload(&self, accepted: Option<&str>) -> Result<Reloaded, GatewayError> {
-        let _one_at_a_time = self.reloading.lock().await;
+        let (base, additions) = &mut *self.reloading.lock().await;
         let earlier = self.proxy.snapshot();
         // Before any secret is fetched, since a policy can name commands to run.
-        let (policy, roots, changes) = block_in_place(|| self.read_policy(&earlier, accepted))?;
+        let (files, roots) = block_in_place(|| self.read_policy(base, &earlier.roots, accepted))?;
+        let policy = block_in_place(|| additions.applied_to(&files))?;
+        let changes =
+            block_in_place(|| changes_between((&earlier.policy, &earlier.roots), (&policy, &roots))).0;
         let snapshot = open_snapshot(policy, roots, &self.state, &self.exposure).await?;
         block_in_place(|| self.exposure.refuse_if_cell_sees(&snapshot.vault))?;
         snapshot.vault.succeed(&earlier.vault);
 
         let mut warnings = snapshot.vault.warnings();
         warnings.extend(unapplied(&earlier, &snapshot));
+        let cut = self.put_in_force(snapshot, &mut warnings)?;
+        *base = files;
+        earlier.vault.settle().await;
+        Ok(Reloaded { changes, cut, warnings })
+    }
+
+    /// Adds a rule. No file of the policy is read again, and no secret is fetched.
+    pub(crate) async fn allow(&self, allow: &Allow) -> Result<Allowed, GatewayError> {
+        let refused = self.proxy.refused();
+        let rule = match block_in_place(|| allow.complete(&refused)) {
+            Ok(rule) => rule,
+            Err(consent) => return Ok(Allowed::Needs(consent)),
+        };
+        let (base, additions) = &mut *self.reloading.lock().await;
+        let (saved, more) = match (allow.is_saved, additions.saved.clone()) {
+            (true, None) => return Err(Problem::NoStateDirectory.into()),
+            (true, Some(saved)) => {
+                (Some(block_in_place(|| saved.add(&rule)).map(|()| saved)?), additions.clone())
+            }
+            (false, _) => (None, additions.with(&rule)),
+        };
+        let policy = block_in_place(|| more.applied_to(base))?;
+        let mut warnings = what_stays(&policy, &rule, &refused);
+        if rule.program.is_some() && !self.knows_programs() {
+            warnings
+                .push("This cell's programs cannot be known, so a rule that names one never matches.".into());
+        }
+        self.put_in_force(self.proxy.snapshot().with_rules_of(policy), &mut warnings)?;
+        *additions = more;
+        Ok(Allowed::Added { rule, saved: saved.map(|saved| saved.path().to_owned()), warnings })
+    }
+
+    /// Whether the cell could have written this program, so that a rule which names it would not apply.
+    pub(crate) fn could_have_written(&self, program: &Path) -> bool {
+        !program.exists() || is_within_reach(self.exposure.writable(), program)
+    }
+
+    /// Returns how many connections that cut.
+    fn put_in_force(&self, snapshot: Snapshot, warnings: &mut Vec<String>) -> Result<usize, GatewayError> {
         let cut = block_in_place(|| {
             self.log.record_policy(&snapshot.policy)?;
             warnings.extend(self.adopt.iter().flat_map(|adopt| adopt(&snapshot.policy)));
@@ -202,26 +253,24 @@ impl LiveCell {
             Ok::<_, GatewayError>(self.proxy.reload(snapshot))
         })?;
         self.events.publish(&self.name, EventKind::Reloaded);
-        earlier.vault.settle().await;
-        Ok(Reloaded { changes, cut, warnings })
+        Ok(cut)
     }
 
-    /// Also gives the changes. It refuses a policy that a cell may have widened.
+    /// It refuses a policy that a cell may have widened.
     fn read_policy(
         &self,
-        earlier: &Snapshot,
+        earlier: &Policy,
+        earlier_roots: &Roots,
         accepted: Option<&str>,
-    ) -> Result<(Arc<Policy>, Arc<Roots>, String), GatewayError> {
+    ) -> Result<(Arc<Policy>, Arc<Roots>), GatewayError> {
         let policy = Arc::new(self.source.load()?);
         let roots = Arc::new(Roots::load(policy.upstream().ca_files())?);
-        let diff = Diff::between(&earlier.policy, &policy);
-        let adds_roots = roots.private().any(|root| !earlier.roots.private().any(|known| known == root));
-        let changes = format!("{diff}{}", if adds_roots { NEW_ROOTS } else { "" });
-        if (diff.may_widen() || adds_roots) && accepted != Some(&acceptance(&policy, &roots)) {
-            self.exposure.refuse_if_cell_wrote(&policy, &roots, changes.clone())?;
+        let (changes, may_widen) = changes_between((earlier, earlier_roots), (&policy, &roots));
+        if may_widen && accepted != Some(&acceptance(&policy, &roots)) {
+            self.exposure.refuse_if_cell_wrote(&policy, &roots, changes)?;
         }
         History::of(&self.state).admit(&self.source, &policy, &roots, accepted)?;
-        Ok((policy, roots, changes))
+        Ok((policy, roots))
     }
 
     /// Returns how many connections were cut. They are cut even if the log has failed or stalled.
@@ -264,6 +313,7 @@ impl LiveCell {
             connections: self.proxy.connections(),
             pending: self.proxy.pending().len(),
             counts: self.proxy.counts(),
+            project: self.project.clone(),
             ..CellStatus::closed(&self.name, self.kind.clone(), &self.source, String::new())
         }
     }
@@ -287,6 +337,13 @@ impl LiveCell {
             home_files: vault.placeholder_files(),
         }
     }
+}
+
+/// Also says whether they may give a cell more.
+fn changes_between(earlier: (&Policy, &Roots), now: (&Policy, &Roots)) -> (String, bool) {
+    let diff = Diff::between(earlier.0, now.0);
+    let adds_roots = now.1.private().any(|root| !earlier.1.private().any(|known| known == root));
+    (format!("{diff}{}", if adds_roots { NEW_ROOTS } else { "" }), diff.may_widen() || adds_roots)
 }
 
 async fn open_snapshot(

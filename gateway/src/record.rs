@@ -114,7 +114,7 @@ impl CellLog {
 
     /// Writes a `policy` record for each source. Call it before a reloaded policy takes effect.
     pub(crate) fn record_policy(&self, policy: &Policy) -> Result<(), GatewayError> {
-        for source in policy.sources() {
+        for source in policy.sources().chain(policy.additions()) {
             let file = source.path().map_or(source.name().into(), Path::to_string_lossy);
             self.log.defer(NewRecord::policy(&file, source.text()))?;
         }

@@ -6,12 +6,15 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cellgate_audit::ADDED;
 use cellgate_cell::{Cell, Declaration, Ending, WithPlaceholders};
 use cellgate_certs::{Authority, Trust};
 use cellgate_proxy::RefusedSummary;
 use tokio::runtime::Runtime;
 
+use crate::allow::{Additions, SavedRules, project_of};
 use crate::control::{ControlSocket, Serving};
+use crate::desk::Desk;
 use crate::error::{GatewayError, failed_to};
 use crate::events::Events;
 use crate::exposure::Exposure;
@@ -46,12 +49,22 @@ pub struct RunOptions {
     pub approvals: ApprovalOptions,
     /// The fingerprint that an earlier refusal of the policy gave.
     pub accepted: Option<String>,
+    /// Let through what no rule covers, and mark it.
+    pub observes: bool,
 }
 
 impl RunOptions {
     /// With the default name and log.
     pub fn new(policy: PolicySource, command: Vec<OsString>) -> Self {
-        Self { policy, command, name: None, log: None, approvals: ApprovalOptions::default(), accepted: None }
+        Self {
+            policy,
+            command,
+            name: None,
+            log: None,
+            approvals: ApprovalOptions::default(),
+            accepted: None,
+            observes: false,
+        }
     }
 }
 
@@ -97,6 +110,7 @@ enum Backend {
     Local {
         live: Arc<LiveCell>,
         control: Option<Serving>,
+        desk: Option<Box<Desk>>,
     },
     /// Its [`RemoteGateway::close`], not yet polled.
     Remote(Pin<Box<dyn Future<Output = Result<Option<String>, GatewayError>>>>),
@@ -105,7 +119,7 @@ enum Backend {
 impl Run {
     /// Call on the main thread: the cell dies with the thread that made it.
     pub fn prepare(options: RunOptions) -> Result<Self, GatewayError> {
-        let RunOptions { policy: source, command, name, log, approvals, accepted } = options;
+        let RunOptions { policy: source, command, name, log, approvals, accepted, observes } = options;
         let name = name.unwrap_or_else(|| CellName::for_command(&command));
         let program = command.first().map(|program| program.to_string_lossy().into_owned());
         let runtime = Runtime::new().map_err(failed_to("start the proxy's threads"))?;
@@ -114,8 +128,21 @@ impl Run {
         let (state, exposure) = (state_dir()?, Exposure::of_view(&policy)?);
         let approvals = approvals.resolved(exposure.writable())?;
         let authority = Authority::new(name.as_str())?;
-        let spec =
-            CellSpec { name, source, policy, log, state: state.clone(), authority, exposure, accepted };
+        let here = std::env::current_dir().map_err(failed_to("find the working directory"))?;
+        let project = project_of(&here).unwrap_or(here);
+        let additions =
+            Additions::new(Some(SavedRules::of_project(&state, &project)), Some(project), observes);
+        let spec = CellSpec {
+            name,
+            source,
+            policy,
+            log,
+            state: state.clone(),
+            authority,
+            exposure,
+            accepted,
+            additions,
+        };
         let mut prepared = runtime.block_on(PreparedCell::new(spec))?;
 
         let declaration = declare(command, &mut prepared)?;
@@ -139,6 +166,9 @@ impl Run {
         let published = ports.serve(&cell.inbound(), &live.proxy);
         live.trajectory().follow(&cell);
 
+        let desk = cell.has_terminal().then(|| Desk::open(&live, events.subscribe()));
+        let desk = desk.transpose().map_err(failed_to("watch for denials"))?;
+
         let socket = format!("run-{}-{:08x}.sock", std::process::id(), fastrand::u32(..));
         let control = ControlSocket::bind(&state, socket)
             .map(|socket| socket.serve(Service::new(state, approvals, events, Some(Arc::clone(&live)))))
@@ -147,7 +177,7 @@ impl Run {
             });
         writing.iter_mut().try_for_each(Writing::wait_until_durable)?;
         drop(inside);
-        let backend = Backend::Local { live, control: control.ok() };
+        let backend = Backend::Local { live, control: control.ok(), desk };
         Ok(Self { cell, writing, backend, intake, published, warnings, runtime })
     }
 
@@ -177,6 +207,13 @@ impl Run {
         self.cell.masked()
     }
 
+    /// The file of rules that `cellgate allow` has saved for this project, if there is one.
+    pub fn saved_rules(&self) -> Option<String> {
+        let Backend::Local { live, .. } = &self.backend else { return None };
+        let policy = &live.proxy.snapshot().policy;
+        policy.additions().find_map(|source| source.name().strip_prefix(ADDED)).map(str::to_owned)
+    }
+
     /// What the owner should know before the command starts.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
@@ -184,8 +221,9 @@ impl Run {
 
     /// Runs the command, settles every connection that it made, and closes the log.
     pub fn finish(self) -> RunReport {
-        let Self { cell, writing, backend, intake, published, runtime, .. } = self;
-        let Ending { exit, notes } = cell.run();
+        let Self { cell, writing, mut backend, intake, published, runtime, .. } = self;
+        let desk = if let Backend::Local { desk, .. } = &mut backend { desk.take() } else { None };
+        let Ending { exit, notes } = cell.run(desk.map(|desk| desk as _));
         let (exit, failure) = match exit {
             Ok(exit) => (exit.code(), exit.failure().map(str::to_owned)),
             Err(error) => (EXIT_FAILED, Some(error.to_string())),
@@ -210,7 +248,7 @@ impl Run {
 impl Backend {
     async fn close(self, report: &mut RunReport) -> Result<(), GatewayError> {
         match self {
-            Self::Local { live, control } => {
+            Self::Local { live, control, .. } => {
                 // Commands are taken to the end, so that `revoke` can cut what is still flowing.
                 report.refused = live.proxy.settle(GRACE).await;
                 if let Some(control) = control {

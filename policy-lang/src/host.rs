@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::printable;
 
 const OWNER_LOOPBACK: &str = "host.cellgate.internal";
+const ITSELF: &str = "cellgate.internal";
 const MAX_NAME_BYTES: usize = 253;
 const MAX_LABEL_BYTES: usize = 63;
 
@@ -43,6 +44,11 @@ pub struct Address(IpAddr);
 pub struct InvalidHost(String);
 
 impl Host {
+    /// Whether this is `cellgate.internal`, where cellgate itself answers.
+    pub fn is_cellgate(&self) -> bool {
+        matches!(self, Self::Name(name) if name.as_str() == ITSELF)
+    }
+
     /// Whether this is `host.cellgate.internal`, the owner's loopback. No wildcard allows it.
     pub fn is_owner_loopback(&self) -> bool {
         matches!(self, Self::Name(name) if name.as_str() == OWNER_LOOPBACK)

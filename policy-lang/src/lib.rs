@@ -34,7 +34,7 @@ mod syntax;
 mod target;
 mod text;
 
-pub use advice::{Attempt, Explanation, Identify, Proposal, TestOutcome, Verdict};
+pub use advice::{Addition, Attempt, Explanation, Identify, Proposal, TestOutcome, Verdict};
 pub use binding::Binding;
 pub use cell_part::CellPart;
 pub use decide::{Action, Decision, Denial, Destination, Inspection, Permit, Question, Scope, Terms};

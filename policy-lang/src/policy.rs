@@ -12,9 +12,11 @@ use crate::{
 };
 
 /// A checked policy. It never changes, and holds no secret's value.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Policy {
     pub(crate) sources: Vec<Arc<Source>>,
+    /// Rules that the owner added outside those.
+    pub(crate) additions: Vec<Arc<Source>>,
     /// Includes that led to a file which had been read already.
     pub(crate) repeats: Vec<PathBuf>,
     pub(crate) rules: Arc<RuleSet>,
@@ -53,8 +55,13 @@ impl Policy {
             }
             Programs::Any => true,
         };
-        self.rules.asks_about_unmatched()
+        self.rules.for_unmatched().is_some()
             || self.rules.iter().filter(|rule| !rule.is_deny()).any(allows_unnamed)
+    }
+
+    /// Whether this name stands for `unmatched`, and not for a rule.
+    pub fn is_for_unmatched(&self, rule: &str) -> bool {
+        self.rules.for_unmatched().is_some_and(|unmatched| *unmatched.name == *rule)
     }
 
     /// The rules that apply only where a cell can tell its programs apart.

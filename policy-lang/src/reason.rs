@@ -81,6 +81,18 @@ impl Reason {
         }
     }
 
+    /// Whether a further `[[allow]]` would lift it.
+    pub fn is_for_want_of_a_rule(self) -> bool {
+        matches!(
+            self,
+            Self::HostNotAllowed
+                | Self::PortNotAllowed
+                | Self::ProgramNotAllowed
+                | Self::ProgramUnknown
+                | Self::RequestNotAllowed
+        )
+    }
+
     /// Whether the traffic was allowed and then failed, as opposed to being denied.
     pub fn is_error(self) -> bool {
         matches!(

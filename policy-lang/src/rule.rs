@@ -81,8 +81,8 @@ impl Rule {
         self.effect == Effect::Ask
     }
 
-    /// What `unmatched = "ask"` stands for: any traffic, with no secret and no private address.
-    pub(crate) fn for_unmatched(place: Location) -> Option<Self> {
+    /// What `unmatched` stands for: any traffic, with no secret and no private address.
+    pub(crate) fn for_unmatched(name: String, place: Location, effect: Effect) -> Option<Self> {
         let covers = Coverage {
             programs: Programs::Any,
             hosts: vec![HostPattern::parse("**").ok()?],
@@ -91,10 +91,10 @@ impl Rule {
             paths: Vec::new(),
         };
         Some(Self {
-            name: place.to_string().into(),
+            name: name.into(),
             is_named: false,
             place,
-            effect: Effect::Ask,
+            effect,
             covers,
             treatment: Treatment::default(),
         })

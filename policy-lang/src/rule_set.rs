@@ -16,7 +16,7 @@ static NEXT_SCOPE: AtomicU64 = AtomicU64::new(0);
 #[derive(Debug, Default)]
 pub(crate) struct RuleSet {
     rules: Vec<Rule>,
-    /// Present for `unmatched = "ask"`. It ranks after all the others, and no lookup by host finds it.
+    /// Present unless `unmatched` is "deny". It ranks after all the others, and no lookup by host finds it.
     unmatched: Option<Rule>,
     /// For each rule, a number shared only by those with the same grant and the same private addresses.
     scopes: Vec<u64>,
@@ -77,8 +77,8 @@ impl RuleSet {
         self.rules.get(rank).or(self.unmatched.as_ref().filter(|_| rank == self.rules.len()))
     }
 
-    pub(crate) fn asks_about_unmatched(&self) -> bool {
-        self.unmatched.is_some()
+    pub(crate) fn for_unmatched(&self) -> Option<&Rule> {
+        self.unmatched.as_ref()
     }
 
     /// The rule for traffic to `host` that no other covers. Only a rule that names it opens the owner's loopback.

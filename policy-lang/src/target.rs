@@ -34,7 +34,7 @@ struct Http {
 }
 
 /// One `[[test]]`: a target, and what its author expects.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct TestCase {
     pub(crate) name: Option<String>,
     pub(crate) place: Location,

@@ -209,6 +209,16 @@ impl Proxy {
         self.snapshot().vault.loggable_path(text).into_owned()
     }
 
+    /// Each kind of refusal so far. A kind keeps its place in the list.
+    pub fn refused(&self) -> Vec<Refused> {
+        self.checkpoint.refused()
+    }
+
+    /// Returns if there has been a refusal since it last did. It is for one caller.
+    pub async fn next_refusal(&self) {
+        self.checkpoint.next_refusal().await;
+    }
+
     /// Totals so far.
     pub fn counts(&self) -> Counts {
         self.checkpoint.counts()

@@ -1,6 +1,7 @@
 //! Classifies each flow once, and dispatches it once. A new protocol is a folder in `protocol/`, and an arm here.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cellgate_certs::Authority;
@@ -9,6 +10,7 @@ use tokio::time::timeout;
 
 use crate::checkpoint::{Checkpoint, Connection, Refusal};
 use crate::net::{Client, Dialler, Flow, Opening, wait_for_first_bytes};
+use crate::protocol::about;
 use crate::protocol::http::Http;
 use crate::protocol::tcp::{self, Relayed};
 
@@ -38,7 +40,17 @@ impl Pipeline {
     pub(crate) fn accept(self: &Arc<Self>, Flow { caller, origin, cell, mut client }: Flow) {
         let connection = Connection::new(caller, origin, cell, &self.checkpoint.tasks);
         client.slot = self.checkpoint.enter(&connection);
-        if client.slot.is_some() {
+        if client.slot.is_none() {
+            return;
+        }
+        if connection.origin.host.is_cellgate() && connection.origin.port == about::PORT {
+            // No policy bears on it, so a reload has nothing to cut.
+            connection.is_refused.store(true, Relaxed);
+            let pipeline = Arc::clone(self);
+            let about =
+                async move { about::serve(&pipeline.checkpoint, &pipeline.http.authority, client).await };
+            connection.tasks.spawn(about);
+        } else {
             let inspection = self.checkpoint.inspection(&connection);
             connection.tasks.spawn(Arc::clone(self).dispatch(Arc::clone(&connection), client, inspection));
         }

@@ -8,16 +8,16 @@ use cellgate_lab::{Lab, Owner};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
-const RUN: &str = "cellgate run --policy policy.toml --";
-const PROMPT: &str = "owner> ";
+pub(crate) const RUN: &str = "cellgate run --policy policy.toml --";
+pub(crate) const PROMPT: &str = "owner> ";
 
-struct Person {
+pub(crate) struct Person {
     terminal: File,
     shell: Child,
 }
 
 impl Person {
-    fn at_shell(lab: &Lab) -> Self {
+    pub(crate) fn at_shell(lab: &Lab) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let terminal = openpt(flags).unwrap();
         unlockpt(&terminal).unwrap();
@@ -35,13 +35,13 @@ impl Person {
         person
     }
 
-    fn types(&mut self, keys: &str) -> &mut Self {
+    pub(crate) fn types(&mut self, keys: &str) -> &mut Self {
         self.terminal.write_all(keys.as_bytes()).unwrap();
         self
     }
 
     /// Waits for `text`, and returns all that was drawn up to its end.
-    fn sees(&mut self, text: &str) -> String {
+    pub(crate) fn sees(&mut self, text: &str) -> String {
         let mut drawn = String::new();
         while !drawn.ends_with(text) {
             let mut byte = [0];
@@ -53,7 +53,7 @@ impl Person {
     }
 
     /// What a command prints, without the echo of the command.
-    fn asks(&mut self, command: &str) -> String {
+    pub(crate) fn asks(&mut self, command: &str) -> String {
         self.types(&format!("{command}\n")).sees("\r\n");
         self.sees(PROMPT).replace(PROMPT, "").trim().to_owned()
     }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod allowing;
 mod asking;
 mod attach;
 mod attach_identity;
@@ -48,6 +49,7 @@ mod wire;
 
 fn main() -> std::process::ExitCode {
     let modules = [
+        allowing::tests(),
         asking::tests(),
         attach::tests(),
         attach_identity::tests(),

@@ -14,7 +14,7 @@ use tokio::task::AbortHandle;
 use tokio::time::sleep;
 
 use crate::gateway::{Gateway, order, until};
-use crate::wire::{accept_tls, read_head, read_rest};
+use crate::wire::{accept_tls, dial_loopback, read_head, read_rest};
 
 /// Longer than any silence that cellgate takes for death.
 const QUIET: Duration = Duration::from_secs(24);
@@ -38,7 +38,7 @@ async fn relay(lab: &Lab, port: u16, origin: u16) -> UnboundedReceiver<Wire> {
         while let Ok((near, _)) = listener.accept().await {
             let socket = near.into_std().unwrap();
             let mut near = TcpStream::from_std(socket.try_clone().unwrap()).unwrap();
-            let mut far = TcpStream::connect(("127.0.0.1", origin)).await.unwrap();
+            let mut far = dial_loopback(origin).await;
             let relaying =
                 tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
             wires.send(Wire { socket, relaying: relaying.abort_handle() }).unwrap();
@@ -164,7 +164,7 @@ async fn a_guest_that_vanishes_is_forgotten_and_one_that_pauses_is_kept(lab: Lab
     let _gateway = Gateway::start(&lab, &[]);
     order(&lab, "attach vm --policy policy.toml --listen 127.0.0.1:3128").await.ok();
     let tunnel = async |port: u16| {
-        let mut stream = TcpStream::connect("127.0.0.1:3128").await.unwrap();
+        let mut stream = dial_loopback(3128).await;
         let connect = format!("CONNECT api.test:{port} HTTP/1.1\r\nHost: api.test:{port}\r\n\r\n");
         stream.write_all(connect.as_bytes()).await.unwrap();
         read_head(&mut stream).await;

@@ -96,8 +96,11 @@ async fn what_became_of_each_file_is_recorded_and_what_failed_is_not(mut lab: La
         let story = |it: &Value| {
             format!("{} {}", name(&it["change"]), it["file"].as_str().unwrap().replace(&work, ""))
         };
+        let mut stories: Vec<_> = records_of(&lab, "file", "", script).iter().map(story).collect();
+        // A file that is filled a while after it was made has a record of each.
+        stories.retain(|story| story != "changed new");
         assert_eq!(
-            records_of(&lab, "file", "", script).iter().map(story).collect::<Vec<_>>(),
+            stories,
             [
                 "created new",
                 "changed old",

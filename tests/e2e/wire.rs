@@ -41,3 +41,8 @@ pub(crate) fn client_hello(cell: &cellgate_lab::Cell, name: &'static str) -> Vec
     client.write_tls(&mut hello).unwrap();
     hello
 }
+
+pub(crate) async fn dial_loopback(port: u16) -> TcpStream {
+    #[expect(clippy::disallowed_methods, reason = "the test is the client")]
+    TcpStream::connect(("127.0.0.1", port)).await.unwrap()
+}

@@ -76,6 +76,11 @@ impl<'a> Traffic<'a> {
         NewRecord(Record { decision, rule, secret: secrets, question, ..self.0 })
     }
 
+    /// Marks it if no rule covers it.
+    pub fn observed_if(self, observed: bool) -> Self {
+        Self(Record { observed, ..self.0 })
+    }
+
     /// It was denied, or it failed.
     pub fn refused(self, refused: Refused<'a>) -> NewRecord<'a> {
         let Refused { reason, detail, rule, address, question, answers } = refused;

@@ -180,9 +180,7 @@ impl Class {
             (Some(Decision::Allow), _) => Self::Allowed,
             (Some(Decision::Error), _) => Self::Failed,
             _ if Sign::of(entry).is_some() => Self::Attack,
-            (_, Some(reason)) if entry.is_traffic() && crate::suggest::is_for_want_of_a_rule(reason) => {
-                Self::MissingRule
-            }
+            (_, Some(reason)) if entry.is_traffic() && reason.is_for_want_of_a_rule() => Self::MissingRule,
             _ => Self::ByDesign,
         }
     }

@@ -1,6 +1,8 @@
 //! Follows the running command from outside: its streams, its terminal and the owner's signals.
 
 mod clipboard;
+mod display;
+mod prompt;
 mod relay;
 mod streams;
 mod terminal;
@@ -15,6 +17,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
+pub use self::prompt::{Dialog, Notice};
 use self::relay::Relays;
 pub(crate) use self::streams::Streams;
 use self::terminal::Terminal;
@@ -73,8 +76,13 @@ impl Exit {
 }
 
 /// Starts the command and follows it. `end_cell` returns once the cell is empty.
-pub(crate) fn run(channel: &Channel, streams: Streams, end_cell: impl FnOnce()) -> Result<Exit, CellError> {
-    let mut session = match Session::start(channel, streams) {
+pub(crate) fn run(
+    channel: &Channel,
+    streams: Streams,
+    dialog: Option<Box<dyn Dialog>>,
+    end_cell: impl FnOnce(),
+) -> Result<Exit, CellError> {
+    let mut session = match Session::start(channel, streams, dialog) {
         Ok(session) => session,
         Err(error) => {
             end_cell();
@@ -111,13 +119,17 @@ struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    fn start(channel: &'a Channel, streams: Streams) -> Result<Self, CellError> {
+    fn start(
+        channel: &'a Channel,
+        streams: Streams,
+        dialog: Option<Box<dyn Dialog>>,
+    ) -> Result<Self, CellError> {
         let (receiver, sender) = UnixStream::pair().during(Step::Streams)?;
         let signals =
             SignalDelivery::with_pipe(receiver, sender, SignalOnly, HANDLED).during(Step::Streams)?;
         channel.send(&(), &[]).during(Step::Supervise)?;
         let (_, mut ends) = channel.report(Step::Supervise)?;
-        let terminal = streams.has_terminal().then(|| Terminal::attach(ends.required()?, streams));
+        let terminal = streams.has_terminal().then(|| Terminal::attach(ends.required()?, streams, dialog));
         let terminal = terminal.transpose().during(Step::Streams)?;
         let relays = Relays::start(streams, ends).during(Step::Streams)?;
         // The command starts only now, so that it finds its terminal's size and modes in place.
@@ -132,7 +144,7 @@ impl<'a> Session<'a> {
                 self.on_signal(signal);
             }
             if let Some(terminal) = &mut self.terminal {
-                terminal.exchange(ready.keys);
+                terminal.exchange(ready.keys, ready.bell);
             }
             if !ready.report {
                 continue;
@@ -148,12 +160,15 @@ impl<'a> Session<'a> {
         let own = [self.channel.as_fd(), self.signals.get_read().as_fd()];
         let mut sources: Vec<_> = own.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).into();
         sources.extend(self.terminal.as_ref().map(Terminal::screen));
-        sources.extend(self.terminal.as_ref().and_then(Terminal::keys));
+        let [keys, bell] = [Terminal::keys, Terminal::bell].map(|source| {
+            sources.push(source(self.terminal.as_ref()?)?);
+            Some(sources.len() - 1)
+        });
         let timeout = self.terminal.as_ref().and_then(Terminal::next_look);
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut sources, timeout.as_ref()))?;
         let is_ready =
             |index| sources.get(index).is_some_and(|source: &PollFd<'_>| !source.revents().is_empty());
-        Ok(Ready { report: is_ready(0), keys: is_ready(3) })
+        Ok(Ready { report: is_ready(0), keys: keys.is_some_and(is_ready), bell: bell.is_some_and(is_ready) })
     }
 
     fn on_signal(&mut self, signal: i32) {
@@ -176,7 +191,7 @@ impl<'a> Session<'a> {
         }
         sys::process::suspend_job()?;
         if let Some(terminal) = &mut self.terminal {
-            terminal.exchange(false);
+            terminal.exchange(false, false);
         }
         self.request(&SignalRequest::Job(SIGCONT));
         Ok(())
@@ -209,4 +224,5 @@ impl<'a> Session<'a> {
 struct Ready {
     report: bool,
     keys: bool,
+    bell: bool,
 }

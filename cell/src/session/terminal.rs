@@ -6,18 +6,23 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, LocalModes, OptionalActions::Now, QueueSelector, SpecialCodeIndex, Termios};
+use rustix::termios::{
+    self, LocalModes, OptionalActions::Now, QueueSelector, SpecialCodeIndex, Termios, Winsize,
+};
 
 use super::Streams;
 use super::clipboard::{Queries, Replies};
+use super::prompt::{Dialog, Keys, Prompt};
 use super::relay::write_all;
 
 const LINE_MODES: LocalModes = LocalModes::ECHO.union(LocalModes::ICANON);
 /// No signal tells a running job that it has been brought to the foreground.
 const LOOK_AGAIN: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+const TO_NOTICE_A_SIZE: Duration = Duration::from_millis(150);
 
 pub(super) struct Terminal {
     cells: OwnedFd,
@@ -32,10 +37,15 @@ pub(super) struct Terminal {
     interactive: bool,
     /// The owner's settings, while their terminal is raw.
     saved: Option<Termios>,
+    prompt: Option<Prompt>,
 }
 
 impl Terminal {
-    pub(super) fn attach(cells: OwnedFd, streams: Streams) -> io::Result<Self> {
+    pub(super) fn attach(
+        cells: OwnedFd,
+        streams: Streams,
+        dialog: Option<Box<dyn Dialog>>,
+    ) -> io::Result<Self> {
         let screen = match streams {
             Streams { output_is_terminal: true, .. } => stdout(),
             Streams { errors_is_terminal: true, .. } => stderr(),
@@ -64,6 +74,8 @@ impl Terminal {
             initial_modes,
             interactive,
             saved: None,
+            // In a pipeline the terminal is not cellgate's to draw on.
+            prompt: dialog.filter(|_| interactive).map(|dialog| Prompt::new(dialog, screen)),
         };
         terminal.resize();
         terminal.take_over();
@@ -72,10 +84,19 @@ impl Terminal {
 
     /// Ready when the cell has drawn something, or has room for waiting keys.
     pub(super) fn screen(&self) -> PollFd<'_> {
-        PollFd::new(
-            &self.cells,
-            if self.typed.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT },
-        )
+        let mut awaited = PollFlags::empty();
+        awaited.set(PollFlags::IN, !self.is_covered());
+        awaited.set(PollFlags::OUT, !self.typed.is_empty());
+        PollFd::new(&self.cells, awaited)
+    }
+
+    /// Ready when the owner may have something new to answer.
+    pub(super) fn bell(&self) -> Option<PollFd<'_>> {
+        Some(PollFd::from_borrowed_fd(self.prompt.as_ref()?.bell(), PollFlags::IN))
+    }
+
+    fn is_covered(&self) -> bool {
+        self.prompt.as_ref().is_some_and(Prompt::is_open)
     }
 
     /// Ready when the owner has typed something that is the command's to read.
@@ -85,13 +106,24 @@ impl Terminal {
     }
 
     pub(super) fn next_look(&self) -> Option<Timespec> {
-        self.saved.is_none().then_some(LOOK_AGAIN)
+        (self.saved.is_none() || self.prompt.as_ref().is_some_and(Prompt::has_title)).then_some(LOOK_AGAIN)
     }
 
     /// Moves what is waiting, in both directions.
-    pub(super) fn exchange(&mut self, keys_ready: bool) {
+    pub(super) fn exchange(&mut self, keys_ready: bool, has_rung: bool) {
         self.take_over();
-        self.draw();
+        if !self.is_covered() {
+            self.draw();
+        }
+        if let Some(prompt) = &mut self.prompt {
+            if has_rung {
+                prompt.take_notice();
+            }
+            if self.saved.is_some() {
+                let in_line_mode = |modes: Termios| modes.local_modes.contains(LocalModes::ICANON);
+                prompt.announce(|| termios::tcgetattr(&self.cells).is_ok_and(in_line_mode));
+            }
+        }
         if keys_ready && self.may_read_keys() {
             self.read_keys();
         }
@@ -108,6 +140,7 @@ impl Terminal {
 
     /// Gives the owner's terminal back as it was.
     pub(super) fn release(&mut self) {
+        self.prompt.iter_mut().for_each(Prompt::close);
         // Bounded, because a stopped command's other processes may go on drawing.
         let _ = (0..64).all(|_| self.draw());
         let _ = write_all(self.screen, &self.queries.finish());
@@ -168,7 +201,14 @@ impl Terminal {
                 self.typed.push(modes.special_codes[SpecialCodeIndex::VEOF]);
             }
             (Ok(length), Ok(_)) => {
-                self.typed.extend(keys.iter().take(length).filter(|&&key| self.replies.admits(key)))
+                let keys = keys.get(..length).unwrap_or_default();
+                let fate = self.prompt.as_mut().map_or(Keys::ForTheCell, |prompt| prompt.read(keys));
+                let is_passed = matches!(fate, Keys::ForTheCell | Keys::Closed { and_for_the_cell: true });
+                // Every byte is followed, so that a reply which began behind the screen is still known for one.
+                self.typed.extend(keys.iter().filter(|&&key| self.replies.admits(key) && is_passed));
+                if matches!(fate, Keys::Closed { .. }) {
+                    self.have_redrawn();
+                }
             }
             (Err(rustix::io::Errno::INTR | rustix::io::Errno::AGAIN), _) => {}
             // The terminal has hung up.
@@ -176,11 +216,25 @@ impl Terminal {
         }
     }
 
+    /// A terminal has no third screen, so a program on the second has lost its own. A change of size makes it draw.
+    fn have_redrawn(&self) {
+        if self.prompt.as_ref().is_some_and(|prompt| prompt.display.is_alternate())
+            && let Ok(size) = termios::tcgetwinsize(self.screen)
+        {
+            let _ =
+                termios::tcsetwinsize(&self.cells, Winsize { ws_col: size.ws_col.saturating_sub(1), ..size });
+            std::thread::sleep(TO_NOTICE_A_SIZE);
+            self.resize();
+        }
+    }
+
     /// Whether there was anything to draw. A screen that has gone away loses it.
     fn draw(&mut self) -> bool {
         let mut drawn = [0; 16384];
         let length = rustix::io::read(&self.cells, &mut drawn).unwrap_or(0);
-        let _ = write_all(self.screen, &self.queries.filter(drawn.get(..length).unwrap_or_default()));
+        let drawn = self.queries.filter(drawn.get(..length).unwrap_or_default());
+        self.prompt.iter_mut().for_each(|prompt| prompt.display.follow(&drawn));
+        let _ = write_all(self.screen, &drawn);
         length > 0
     }
 }

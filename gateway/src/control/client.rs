@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::command::Command;
 use super::{GATEWAY_SOCKET, SocketDir};
+use crate::allow::{Allow, Allowed};
 use crate::attachment::{Attached, Attachment};
 use crate::error::{self, GatewayError, Problem, Relayed, failed_to};
 use crate::files::{self, state_dir};
@@ -95,6 +96,14 @@ impl Control {
     /// Has a cell's policy read again. `accepted` is the fingerprint that an earlier refusal gave.
     pub fn reload(&self, cell: &str, accepted: Option<String>) -> Result<Reloaded, GatewayError> {
         self.ask_holder(&Command::Reload { cell: cell.into(), accepted }, Problem::NoSuchCell(cell.into()))
+    }
+
+    /// Adds a rule to a cell's policy.
+    pub fn allow(&self, cell: &str, allow: &Allow) -> Result<Allowed, GatewayError> {
+        self.ask_holder(
+            &Command::Allow { cell: cell.into(), allow: allow.clone() },
+            Problem::NoSuchCell(cell.into()),
+        )
     }
 
     /// Cuts a cell off, and says how many connections were open.

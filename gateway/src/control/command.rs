@@ -7,6 +7,7 @@ use cellgate_proxy::Answer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
+use crate::allow::Allow;
 use crate::attachment::Attachment;
 use crate::error::{GatewayError, failed_to};
 use crate::policy_source::PolicySource;
@@ -33,6 +34,10 @@ pub(super) enum Command {
         cell: String,
         accepted: Option<String>,
     },
+    Allow {
+        cell: String,
+        allow: Allow,
+    },
     Revoke {
         cell: String,
     },
@@ -58,6 +63,7 @@ impl Command {
                 to_value(service.approve_machine(&id, policy, log, accepted).await?)
             }
             Self::Reload { cell, accepted } => to_value(service.reload(&cell, accepted.as_deref()).await?),
+            Self::Allow { cell, allow } => to_value(service.allow(&cell, &allow).await?),
             Self::Revoke { cell } => to_value(service.revoke(&cell).await?),
             Self::GuestConfig { cell } => to_value(service.guest_config(&cell)?),
             Self::Attach(attachment) => to_value(service.attach(*attachment).await?),

@@ -12,6 +12,7 @@ use tokio::task::block_in_place;
 
 use super::claims::Claims;
 use super::{Service, fair_share};
+use crate::allow::Additions;
 use crate::attachment::{Attached, Attachment};
 use crate::error::{GatewayError, Problem};
 use crate::events::EndCause;
@@ -164,7 +165,7 @@ impl AttachedCell {
         service.claims.take(self.name.as_str(), source, stored.source_id.as_ref())?;
         let (spec, settings) = block_in_place(|| specify(service, &stored, cause))?;
         let prepared = PreparedCell::new(spec).await?;
-        let CellSpec { policy, exposure, authority, .. } = &prepared.spec;
+        let (CellSpec { exposure, authority, .. }, policy) = (&prepared.spec, &prepared.snapshot.policy);
         block_in_place(|| exposure.refuse_if_cell_sees(&prepared.snapshot.vault))?;
 
         let StoredCell { mut attachment, mut source_id, .. } = stored;
@@ -344,6 +345,8 @@ fn specify(
     settings.is_resumed = authority.is_some();
     settings.log_may_stall = log.is_some();
     settings.ledger = Arc::new(service.store.with(|store| store.ledger(&name, authority.is_some()))?);
+    let saved = service.store.with(|store| store.saved_rules(&name, authority.is_some()))?;
+    let additions = Additions::new(Some(saved), None, false);
     let exposure = Exposure::of_mounts(attachment.source.mounts(), &policy)?;
     // The notifier runs as the owner, so a container must not be able to replace it.
     service.approvals.clone().resolved(exposure.writable())?;
@@ -352,7 +355,7 @@ fn specify(
         None => Authority::new(name.as_str())?,
     };
     let state = service.state.clone();
-    Ok((CellSpec { name, source, policy, log, state, authority, exposure, accepted }, settings))
+    Ok((CellSpec { name, source, policy, log, state, authority, exposure, accepted, additions }, settings))
 }
 
 /// A warning for each part of `policy` that cannot apply to an attached cell.

@@ -23,6 +23,7 @@ use self::attached::{AttachedCell, OpenCause};
 use self::claims::Claims;
 use self::machines::Machines;
 pub use self::machines::{Greeting, MachineConnection, Membership};
+use crate::allow::{Allow, Allowed};
 use crate::attachment::{Attached, Attachment};
 use crate::error::{GatewayError, Problem};
 use crate::events::{EndCause, EventKind, Events, Subscription};
@@ -181,6 +182,16 @@ impl Service {
             }
             Found::Ended(..) => Err(Problem::Ended(name.to_owned()).into()),
         }
+    }
+
+    /// Adds a rule to a cell's policy.
+    pub async fn allow(&self, name: &str, allow: &Allow) -> Result<Allowed, GatewayError> {
+        let live = match self.find(name)? {
+            Found::Run(cell) => Some(cell),
+            Found::Attached(cell) => cell.live(),
+            Found::Ended(..) => return Err(Problem::Ended(name.to_owned()).into()),
+        };
+        live.ok_or_else(|| Problem::Closed("`cellgate status` says why".to_owned()))?.allow(allow).await
     }
 
     /// Cuts a cell off for good, and says how many connections were open.

@@ -43,6 +43,9 @@ pub struct CellStatus {
     pub message: Option<String>,
     /// Its policy file and presets.
     pub policy: String,
+    /// The project that a `run` works in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<PathBuf>,
     /// Its log.
     pub log: Option<PathBuf>,
     /// When this process began to serve it.
@@ -88,6 +91,7 @@ impl CellStatus {
             state: CellState::Closed,
             message: Some(why),
             policy: policy.absolute().to_string(),
+            project: None,
             log: None,
             started: None,
             connections: 0,

@@ -7,6 +7,7 @@ use cellgate_proxy::Ledger;
 use serde::{Deserialize, Serialize};
 
 use super::{EndedCell, MachineKey, Result, Storage, StoredCell};
+use crate::allow::SavedRules;
 use crate::error::Problem;
 use crate::files;
 use crate::name::CellName;
@@ -49,7 +50,17 @@ impl Storage for Directory {
     }
 
     fn remove_cell(&self, name: &CellName) -> Result<()> {
-        ["json", "spent"].iter().try_for_each(|extension| files::remove(&self.file(CELLS, name, extension)))
+        ["json", "spent", "toml"]
+            .iter()
+            .try_for_each(|extension| files::remove(&self.file(CELLS, name, extension)))
+    }
+
+    fn saved_rules(&self, name: &CellName, is_resumed: bool) -> Result<SavedRules> {
+        let path = self.file(CELLS, name, "toml");
+        if !is_resumed {
+            files::remove(&path)?;
+        }
+        Ok(SavedRules::of_cell(path, name.as_str()))
     }
 
     fn ledger(&self, name: &CellName, is_resumed: bool) -> Result<Ledger> {

@@ -12,6 +12,7 @@ use cellgate_proxy::Ledger;
 use serde::{Deserialize, Serialize};
 
 use self::directory::Directory;
+use crate::allow::SavedRules;
 use crate::attachment::Attachment;
 use crate::error::GatewayError;
 use crate::name::CellName;
@@ -24,10 +25,12 @@ pub(crate) trait Storage: Send + Sync {
     /// One that cannot be read does not hide the others.
     fn cells(&self) -> Result<Vec<Result<StoredCell>>>;
     fn save_cell(&self, cell: &StoredCell) -> Result<()>;
-    /// Removes its ledger too.
+    /// Removes its ledger and its saved rules too.
     fn remove_cell(&self, name: &CellName) -> Result<()>;
     /// What the cell has spent of its upload limits. It starts empty unless the cell `is_resumed`.
     fn ledger(&self, name: &CellName, is_resumed: bool) -> Result<Ledger>;
+    /// What `cellgate allow` has added to its policy. There is nothing unless the cell `is_resumed`.
+    fn saved_rules(&self, name: &CellName, is_resumed: bool) -> Result<SavedRules>;
 
     fn ended(&self, name: &CellName) -> Result<Option<EndedCell>>;
     /// It may forget the oldest to make room.

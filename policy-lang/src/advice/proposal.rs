@@ -107,7 +107,7 @@ pub(super) fn exact_program(caller: &Caller) -> Result<String, &'static str> {
 }
 
 /// The entries of `methods` and `paths` that cover this request, however it is read, and no other.
-fn exact_request(request: Request<'_>) -> Result<(String, Vec<String>), &'static str> {
+pub(super) fn exact_request(request: Request<'_>) -> Result<(String, Vec<String>), &'static str> {
     let method = words::method(request.method).ok().filter(|method| method == request.method);
     let patterns = exact_paths(request.path).ok_or("no pattern covers just this path");
     Ok((method.ok_or("no rule can name this method")?, patterns?.iter().map(ToString::to_string).collect()))

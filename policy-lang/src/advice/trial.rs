@@ -50,6 +50,7 @@ impl Policy {
             upstream: self.upstream.clone(),
             log: self.log.clone(),
             sources: Vec::new(),
+            additions: Vec::new(),
             repeats: Vec::new(),
             selectors: Vec::new(),
             mentions: Vec::new(),

@@ -40,13 +40,17 @@ pub(super) fn allow_unless(asking: Option<&Rule>, terms: Terms) -> Decision {
 
 impl Policy {
     /// For a request that no rule covers, on a connection that some rule allows.
-    pub(super) fn ask_about_unmatched_request(
+    pub(super) fn unmatched_request(
         &self,
         origin: &Origin,
+        asking: Option<&Rule>,
         cause: Cause,
     ) -> Result<Decision, Cause> {
         let unmatched = self.rules.unmatched(&origin.host).ok_or(cause)?;
         let terms = Terms::new(&self.rules, origin, &[unmatched])?;
+        if !unmatched.rule.is_ask() {
+            return Ok(allow_unless(asking, terms));
+        }
         Ok(Decision::Ask(Question { rule: unmatched.rule.name.clone(), is_about_connection: false, terms }))
     }
 

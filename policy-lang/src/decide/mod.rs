@@ -47,7 +47,7 @@ impl Policy {
                 let asking = ask::about_request(&rules, request.method, || readings(request.path));
                 match self.decide_request(rules, origin, &request, || readings(request.path)) {
                     Err(cause) if cause.is_for_want_of_a_rule() => {
-                        self.ask_about_unmatched_request(origin, cause)
+                        self.unmatched_request(origin, asking, cause)
                     }
                     decided => Ok(ask::allow_unless(asking, decided?)),
                 }

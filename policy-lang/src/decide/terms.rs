@@ -83,6 +83,17 @@ impl Terms {
         self.deciding_rules().next().map_or("", |rule| &rule.name)
     }
 
+    /// Whether no rule covers it, and it passes only because the policy observes.
+    pub fn is_observed(&self) -> bool {
+        let unmatched = self.rules.for_unmatched().filter(|rule| !rule.is_ask());
+        unmatched.is_some_and(|unmatched| self.deciding_rules().all(|rule| std::ptr::eq(rule, unmatched)))
+    }
+
+    /// Whether a rule lists private addresses that the host may lead to.
+    pub fn opens_private(&self) -> bool {
+        self.deciding_rules().any(|rule| !rule.treatment.addresses.is_empty())
+    }
+
     /// Whether the connection may carry HTTPS unopened.
     pub fn passes_https(&self) -> bool {
         self.passes_https

@@ -73,8 +73,9 @@ impl Outcome {
         let terms = match policy.decide_request(rules, origin, &request, readings) {
             Ok(terms) => terms,
             Err(cause) => {
-                let is_held = unmatched.is_some() && cause.is_for_want_of_a_rule();
-                return Self { connects: true, allowed: is_held, is_held, ..Self::default() };
+                let unmatched = unmatched.filter(|_| cause.is_for_want_of_a_rule());
+                let is_held = unmatched.is_some_and(|found| is_held || found.rule.is_ask());
+                return Self { connects: true, allowed: unmatched.is_some(), is_held, ..Self::default() };
             }
         };
         let admits = |ip| terms.rule_not_admitting(ip).is_none();

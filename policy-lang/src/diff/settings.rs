@@ -106,7 +106,12 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         |path: &std::path::PathBuf| path.parent().is_none() || std::env::home_dir().as_ref() == Some(path);
     let lifts_guard = !write_is_default && write.iter().any(is_guarded);
     permissions.extend(lifts_guard.then(|| "[cell] write names the home or root directory".to_owned()));
-    permissions.extend(policy.rules.asks_about_unmatched().then(|| "unmatched = \"ask\"".to_owned()));
+    permissions.extend(
+        policy
+            .rules
+            .for_unmatched()
+            .map(|rule| format!("unmatched = \"{}\"", if rule.is_ask() { "ask" } else { "observe" })),
+    );
     permissions.extend(show.iter().map(|pattern| format!("[cell] show = {pattern}")));
     permissions.extend(env.iter().map(|name| format!("[cell] env = {name}")));
     permissions.extend(publish.iter().map(|port| format!("[cell] publish = {port}")));

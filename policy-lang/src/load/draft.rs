@@ -22,8 +22,8 @@ pub(super) struct Draft {
     /// The secret is `None` if its table had a mistake.
     pub(super) secrets: BTreeMap<String, (Option<Arc<Secret>>, Location)>,
     pub(super) rules: Vec<RuleDraft>,
-    /// Each `unmatched` that is written, and whether it says "ask".
-    pub(super) unmatched: Vec<(bool, Location)>,
+    /// Each `unmatched` that is written, and what it says.
+    pub(super) unmatched: Vec<(Effect, Location)>,
     pub(super) tests: Vec<TestCase>,
     pub(super) cell: CellDraft,
     pub(super) upstream: UpstreamDraft,
@@ -50,7 +50,7 @@ impl Draft {
             items(&mut root, "include").filter_map(|item| Some((item.text()?.to_owned(), item.place())));
         let includes = includes.collect();
         if let Some(unmatched) = root.take("unmatched") {
-            self.unmatched.extend(unmatched.parse(asks).map(|asks| (asks, unmatched.place())));
+            self.unmatched.extend(unmatched.parse(effect).map(|effect| (effect, unmatched.place())));
         }
         for (name, value) in
             root.take("secret").and_then(Value::table).into_iter().flat_map(Table::into_entries)
@@ -123,13 +123,14 @@ fn version(text: &str) -> Result<(), Mistake> {
     Ok(())
 }
 
-fn asks(unmatched: &str) -> Result<bool, Mistake> {
+fn effect(unmatched: &str) -> Result<Effect, Mistake> {
     match unmatched.to_ascii_lowercase().as_str() {
-        "deny" => Ok(false),
-        "ask" => Ok(true),
+        "deny" => Ok(Effect::Deny),
+        "ask" => Ok(Effect::Ask),
+        "observe" => Ok(Effect::Allow),
         _ => Err(Mistake::new(
             format!("`unmatched` cannot be `{unmatched}`"),
-            "write \"deny\" or \"ask\"; a rule with hosts = [\"**\"] allows any name",
+            "write \"deny\", \"ask\" or \"observe\"; a rule with hosts = [\"**\"] allows any name",
         )),
     }
 }

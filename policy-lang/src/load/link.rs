@@ -45,6 +45,7 @@ pub(super) fn link(
     let selectors: BTreeSet<_> = mentions.iter().map(|(selector, _)| selector.clone()).collect();
     Ok(Policy {
         sources,
+        additions: Vec::new(),
         repeats: Vec::new(),
         rules: Arc::new(rules),
         selectors: selectors.into_iter().collect(),
@@ -85,12 +86,12 @@ impl Linker<'_> {
     }
 
     fn unmatched(&self) -> Option<Rule> {
-        let ((asks, first), others) = self.draft.unmatched.split_first()?;
-        if let Some((_, place)) = others.iter().find(|(other, _)| other != asks) {
+        let ((effect, first), others) = self.draft.unmatched.split_first()?;
+        if let Some((_, place)) = others.iter().find(|(other, _)| other != effect) {
             let cause = format!("`unmatched` has another value at {first}");
             self.report.push(Mistake::new(cause, "set it in one file only").error_at(place));
         }
-        Rule::for_unmatched(first.clone()).filter(|_| *asks)
+        Rule::for_unmatched(first.to_string(), first.clone(), *effect).filter(|rule| !rule.is_deny())
     }
 
     fn unique_name(&mut self, draft: &RuleDraft) -> String {

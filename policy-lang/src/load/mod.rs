@@ -48,6 +48,13 @@ impl Policy {
         loader.finish()
     }
 
+    /// Reads a text that is no file of the policy's.
+    pub(crate) fn unfiled(name: &str, text: &str) -> Result<Self, Diagnostics> {
+        let mut loader = Loader::default();
+        loader.add_unfiled(name, text.to_owned());
+        loader.finish()
+    }
+
     /// Reads `text` as though it were the file `name`.
     pub fn parse(name: &Path, text: &str) -> Result<Self, Diagnostics> {
         Self::from_text(name, text, &[])

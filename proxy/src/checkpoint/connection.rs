@@ -20,7 +20,7 @@ pub(crate) struct Connection {
     pub(crate) cell: Option<Arc<str>>,
     /// Cutting these drops the connection, which resets it.
     pub(crate) tasks: Tasks,
-    /// It only lives on to be told why.
+    /// It only lives on to be told something: why it was refused, or about its own cell.
     pub(crate) is_refused: AtomicBool,
     /// Its latest transfer has narrow buffers.
     pub(crate) is_narrow: AtomicBool,

@@ -231,6 +231,14 @@ impl Checkpoint {
         self.approvals.answer(id, answer).await
     }
 
+    pub(crate) fn refused(&self) -> Vec<Refused> {
+        self.journal.refused()
+    }
+
+    pub(crate) async fn next_refusal(&self) {
+        self.journal.on_refusal.notified().await;
+    }
+
     pub(crate) fn counts(&self) -> Counts {
         self.journal.counts()
     }

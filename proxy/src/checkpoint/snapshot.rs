@@ -39,6 +39,12 @@ impl Snapshot {
         Self { policy, roots, vault: Arc::clone(injector.vault()), injector: Arc::new(injector) }
     }
 
+    /// With the same secrets and roots, for a `policy` that only has further rules without any.
+    #[must_use]
+    pub fn with_rules_of(&self, policy: Arc<Policy>) -> Self {
+        Self { policy, ..self.clone() }
+    }
+
     pub(crate) fn parent_for(&self, origin: &Origin) -> Option<&ParentProxy> {
         self.policy.upstream().proxy().filter(|parent| !parent.is_bypassed_by(&origin.host))
     }

@@ -125,7 +125,10 @@ impl Approvals {
     ) -> Result<&'a Open, Refusal> {
         all.retain(Open::is_live);
         if all.len() < MAX_QUESTIONS && !all.iter().any(|open| open.topic == topic) {
-            let shown = self.journal.ask(attempt, question)?;
+            let shown = Pending {
+                opens_private: question.terms().opens_private(),
+                ..self.journal.ask(attempt, question)?
+            };
             if self.on_question.as_ref().is_some_and(|notifier| notifier.try_send(shown.clone()).is_err()) {
                 tracing::debug!("the notifier has fallen behind, and only `pending` shows this question");
             }

@@ -33,6 +33,9 @@ pub struct Pending {
     pub rule: String,
     /// The secrets that approval would add, joined by commas.
     pub secret: Option<String>,
+    /// Whether its rules let the host lead to some private address.
+    #[serde(default)]
+    pub opens_private: bool,
     /// How many attempts have raised it.
     pub count: u64,
     /// How many of them are still held.
@@ -54,6 +57,7 @@ impl Pending {
             path: text(&record.path),
             rule: text(&record.rule).unwrap_or_default(),
             secret: text(&record.secret),
+            opens_private: false,
             count: 0,
             waiting: 0,
         }

@@ -15,6 +15,7 @@ use cellgate_audit::{Deferred, Log, LogError, NewRecord, Outcome, Reply, Traffic
 use cellgate_policy_lang::{Question, Reason, Terms};
 use cellgate_vault_adapter::Vault;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 pub use self::counts::Counts;
@@ -32,6 +33,7 @@ pub(super) struct Journal {
     /// Its vault masks what is recorded.
     in_force: Arc<InForce>,
     refused: Mutex<Tally>,
+    pub(super) on_refusal: Notify,
     counts: Mutex<Counts>,
     pace: Pace,
     transfers: AtomicUsize,
@@ -82,11 +84,12 @@ impl Refusal {
 
 impl Journal {
     pub(super) fn new(log: Arc<Log>, may_stall: bool, in_force: Arc<InForce>, tasks: &Tasks) -> Arc<Self> {
-        let (refused, counts, pace, transfers) = Default::default();
+        let (refused, on_refusal, counts, pace, transfers) = Default::default();
         Arc::new(Self {
             writer: Writer::new(log, may_stall, tasks),
             in_force,
             refused,
+            on_refusal,
             counts,
             pace,
             transfers,
@@ -98,11 +101,15 @@ impl Journal {
         if self.writer.is_full() {
             return None;
         }
+        if transfer.terms().is_observed() {
+            self.refused.lock().count_observed();
+        }
         let (transfer, snapshot) = (Arc::clone(transfer), self.in_force.latest());
         let receipt = self.writer.defer(move |log| {
             let (Transfer { attempt, basis, .. }, vault) = (&*transfer, &*snapshot.vault);
             let secrets = secret_names(basis.terms(), vault);
-            let record = traffic(attempt, vault).allowed(basis.terms().rule(), secrets, basis.question());
+            let traffic = traffic(attempt, vault).observed_if(basis.terms().is_observed());
+            let record = traffic.allowed(basis.terms().rule(), secrets, basis.question());
             log.defer(record.in_cell(attempt.connection.cell.as_deref()))
         });
         self.transfers.fetch_add(1, Relaxed);
@@ -180,7 +187,8 @@ impl Journal {
             Kind::Datagram => NewRecord::datagram(caller, origin, refused),
             _ => traffic(attempt, &snapshot.vault).refused(refused),
         };
-        self.refused.lock().count(&record);
+        self.refused.lock().count(&record, caller);
+        self.on_refusal.notify_one();
         *self.counts.lock().refused.entry(fault.reason).or_default() += 1;
         record.in_cell(cell.as_deref())
     }
@@ -225,6 +233,10 @@ impl Journal {
 
     pub(super) fn counts(&self) -> Counts {
         self.counts.lock().clone()
+    }
+
+    pub(super) fn refused(&self) -> Vec<Refused> {
+        self.refused.lock().kinds().to_vec()
     }
 
     pub(super) async fn settle(&self) -> RefusedSummary {

@@ -1,15 +1,16 @@
 //! The distinct refusals of one cell, for its owner to see without opening the log.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
-use cellgate_audit::Record;
-use cellgate_policy_lang::Reason;
+use cellgate_audit::{Event, Record};
+use cellgate_policy_lang::{Caller, Reason};
 
 /// A cell can invent names without end. The log has them all.
 const MAX_KINDS: usize = 1000;
 
 /// One kind of refusal. Its text comes from the cell, and must be escaped for wherever it is shown.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Refused {
     /// The executable, followed by its script if it has one.
@@ -24,6 +25,14 @@ pub struct Refused {
     pub detail: String,
     /// How often it happened.
     pub count: u64,
+    /// Who it was, the last time.
+    pub caller: Caller,
+    /// The method and path of the last, if it was a request.
+    pub request: Option<(String, String)>,
+    /// The address that was refused, the last time.
+    pub address: Option<IpAddr>,
+    /// It was UDP, which no rule allows.
+    pub is_datagram: bool,
 }
 
 /// All that a cell was refused.
@@ -34,6 +43,8 @@ pub struct RefusedSummary {
     pub kinds: Vec<Refused>,
     /// Every refusal, including those of kinds past the bound on `kinds`.
     pub total: u64,
+    /// What no rule covered, and was let through.
+    pub observed: u64,
 }
 
 #[derive(Default)]
@@ -43,7 +54,15 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    pub(super) fn count(&mut self, record: &Record<'_>) {
+    pub(super) fn kinds(&self) -> &[Refused] {
+        &self.summary.kinds
+    }
+
+    pub(super) fn count_observed(&mut self) {
+        self.summary.observed += 1;
+    }
+
+    pub(super) fn count(&mut self, record: &Record<'_>, caller: &Caller) {
         let (Some(program), Some(host), Some(port), Some(reason)) =
             (&record.program, &record.host, record.port, record.reason)
         else {
@@ -52,14 +71,29 @@ impl Tally {
         let program =
             record.script.as_ref().map_or(program.to_string(), |script| format!("{program} {script}"));
         let key = (program, host.to_string(), port, reason);
-        let RefusedSummary { kinds, total } = &mut self.summary;
+        let RefusedSummary { kinds, total, .. } = &mut self.summary;
+        let request = record.method.as_deref().zip(record.path.as_deref());
+        let (caller, request) = (caller.clone(), request.map(|(method, path)| (method.into(), path.into())));
+        let (address, is_datagram) = (record.address, record.event == Event::Datagram);
         *total += 1;
         if let Some(kind) = self.places.get(&key).and_then(|&place| kinds.get_mut(place)) {
             kind.count += 1;
+            (kind.caller, kind.request, kind.address) = (caller, request, address);
         } else if kinds.len() < MAX_KINDS {
             self.places.insert(key.clone(), kinds.len());
             let detail = record.detail.as_deref().unwrap_or_default().to_owned();
-            kinds.push(Refused { program: key.0, host: key.1, port, reason, detail, count: 1 });
+            kinds.push(Refused {
+                program: key.0,
+                host: key.1,
+                port,
+                reason,
+                detail,
+                count: 1,
+                caller,
+                request,
+                address,
+                is_datagram,
+            });
         }
     }
 }

@@ -66,6 +66,15 @@ pub(super) async fn paced_response(connection: &Connection, refusal: Refusal) ->
 fn response(refusal: &Explained, Connection { caller, origin, .. }: &Connection) -> Response<Full<Bytes>> {
     let (reason, seq) = refusal.recorded.unzip();
     let (status, proxy_error) = status(reason);
+    let next_step = if reason.is_some_and(Reason::is_for_want_of_a_rule) {
+        let host = if origin.port == 443 { origin.host.to_string() } else { origin.to_string() };
+        format!(
+            " If you need it, ask the owner to run `cellgate allow {host}`. \
+             http://cellgate.internal/policy lists what this cell may reach."
+        )
+    } else {
+        String::new()
+    };
     let reason = reason.map_or("log_unavailable", Reason::as_str);
     let program = match caller {
         Caller::Known(program) => program.path.to_string_lossy(),
@@ -77,7 +86,7 @@ fn response(refusal: &Explained, Connection { caller, origin, .. }: &Connection)
         "host": origin.host.to_string(),
         "port": origin.port,
         "seq": seq,
-        "message": format!("cellgate refused this, not the service. {}", refusal.explanation),
+        "message": format!("cellgate refused this, not the service. {}{next_step}", refusal.explanation),
     });
 
     let mut response = Response::new(Full::from(format!("{body}\n")));

@@ -1,0 +1,126 @@
+//! `cellgate allow`.
+
+use std::error::Error;
+use std::io::{self, IsTerminal};
+
+use cellgate_gateway::{Allow, Allowed, CellState, Consent, Control, SavedRules, project_of, state_dir};
+use cellgate_policy_lang::{Addition, Target, printable};
+
+use crate::output::{Outcome, print, say};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A host, or a pattern such as `*.example.com`. With none, print what has been saved for this project
+    #[arg(value_name = "HOST[:PORT]")]
+    host: Option<String>,
+    /// Only this cell [default: every run in this project]
+    #[arg(long, value_name = "CELL", requires = "host")]
+    cell: Option<String>,
+    /// Only this program [default: every program]
+    #[arg(long, value_name = "P", requires = "host")]
+    program: Option<String>,
+    /// Only until the cell ends
+    #[arg(long, requires = "host")]
+    session: bool,
+    /// The host may lead to the private addresses that it has now
+    #[arg(long, requires = "host")]
+    private: bool,
+    /// Pass its TLS through unopened, for a program that pins certificates
+    #[arg(long, requires = "host")]
+    no_inspect: bool,
+}
+
+pub(crate) fn run(args: Args) -> Outcome {
+    let (here, control) = (std::env::current_dir()?, Control::new()?);
+    let status = control.status()?;
+    status.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    // A project with no mark of its own is known by the cell that runs in it.
+    let running = status.cells.iter().filter(|cell| cell.state == CellState::Running);
+    let above =
+        running.clone().filter_map(|cell| cell.project.clone()).filter(|it| here.starts_with(it)).max();
+    let project = project_of(&here).or(above).unwrap_or_else(|| here.clone());
+    let saved = SavedRules::of_project(&state_dir()?, &project);
+    let Some(host) = args.host else {
+        let path = saved.path().display();
+        let text = saved.read()?.map(|text| format!("# {path}\n{text}"));
+        return print(text.unwrap_or_else(|| {
+            format!("Nothing is saved for {}.\n", printable(&project.to_string_lossy()))
+        }));
+    };
+
+    let (host, ports) = host_and_ports(&host)?;
+    // The gateway has a working directory of its own.
+    let program = args.program.map(|it| {
+        if it.contains('/') && !it.starts_with('~') { here.join(it).display().to_string() } else { it }
+    });
+    let rule = Addition { host, ports, program, passes_https: args.no_inspect, ..Addition::default() };
+    let mut allow = Allow { rule, is_saved: !args.session, is_private: args.private };
+    let in_project =
+        running.filter(|cell| cell.project.as_ref() == Some(&project)).map(|cell| cell.name.clone());
+    let cells: Vec<String> = args.cell.map_or_else(|| in_project.collect(), |cell| vec![cell]);
+    if cells.is_empty() && args.session {
+        return Err("no cell is running in this project. Name one with --cell, or leave out --session".into());
+    }
+    if cells.is_empty() {
+        let save = |allow: &Allow| match allow.complete(&[]) {
+            Ok(rule) => {
+                saved.add(&rule)?;
+                Ok(Allowed::Added { rule, saved: Some(saved.path().to_owned()), warnings: Vec::new() })
+            }
+            Err(consent) => Ok(Allowed::Needs(consent)),
+        };
+        return print(format_args!("{}\n", with_consent(&mut allow, save)?));
+    }
+    for cell in &cells {
+        let allowed = with_consent(&mut allow, |allow| Ok(control.allow(cell, allow)?))?;
+        print(format_args!("{cell}: {allowed}\n"))?;
+    }
+    Ok(())
+}
+
+/// Asks the owner about whatever more it needs. Without a terminal, that is an error which names the option.
+pub(crate) fn with_consent(
+    allow: &mut Allow,
+    add: impl Fn(&Allow) -> Result<Allowed, Box<dyn Error>>,
+) -> Result<Allowed, Box<dyn Error>> {
+    loop {
+        match add(allow)? {
+            Allowed::Needs(consent) => confirm(&consent).map(|()| allow.agree_to(&consent))?,
+            added => {
+                if let Allowed::Added { warnings, .. } = &added {
+                    warnings.iter().for_each(|warning| say(format_args!("warning: {}", printable(warning))));
+                }
+                return Ok(added);
+            }
+        }
+    }
+}
+
+fn confirm(consent: &Consent) -> Outcome {
+    if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
+        return Err(
+            format!("{consent}. Nothing was changed. If you mean that, add {}", consent.option()).into()
+        );
+    }
+    eprint!("cellgate: {consent}. Allow it all the same? [y/N] ");
+    let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+    if matches!(answer.trim(), "y" | "Y" | "yes") { Ok(()) } else { Err("nothing was changed".into()) }
+}
+
+/// A URL will do too, since that is what an error message shows.
+fn host_and_ports(text: &str) -> Result<(String, Vec<u16>), Box<dyn Error>> {
+    if text.contains("://") {
+        let target = Target::parse(None, text)?;
+        return Ok((target.origin().host.to_string(), vec![target.origin().port]));
+    }
+    let bare = |host: &str| host.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase();
+    match text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.ends_with(']')) {
+        Some((host, port)) => {
+            let port = port
+                .parse()
+                .map_err(|_| format!("`{}` is not a port. Write HOST or HOST:PORT", printable(port)))?;
+            Ok((bare(host), vec![port]))
+        }
+        None => Ok((bare(text), Vec::new())),
+    }
+}

@@ -1,0 +1,52 @@
+//! `http://cellgate.internal/`: what a cell may know about itself. Nothing here leaves, so nothing is decided.
+
+use std::convert::Infallible;
+
+use bytes::Bytes;
+use cellgate_certs::Authority;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+
+use crate::checkpoint::Checkpoint;
+use crate::net::Client;
+
+pub(crate) const PORT: u16 = 80;
+const INDEX: &str = "\
+/policy   what this cell may reach
+/ca.pem   the certificate that its programs must trust
+/env      the placeholders that stand for its secrets, for a shell
+";
+
+pub(crate) async fn serve(checkpoint: &Checkpoint, authority: &Authority, client: Client) {
+    let service = service_fn(|request: Request<Incoming>| {
+        let snapshot = checkpoint.snapshot();
+        let export =
+            |(name, value): (String, String)| format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
+        let (status, text) = match request.uri().path() {
+            _ if checkpoint.is_revoked() => {
+                (StatusCode::FORBIDDEN, "The owner has cut this cell off.\n".to_owned())
+            }
+            "/" => (StatusCode::OK, INDEX.to_owned()),
+            "/policy" => (StatusCode::OK, snapshot.policy.overview()),
+            "/ca.pem" => (StatusCode::OK, authority.certificate_pem()),
+            "/env" => {
+                (StatusCode::OK, snapshot.vault.placeholder_variables().into_iter().map(export).collect())
+            }
+            _ => (StatusCode::NOT_FOUND, INDEX.to_owned()),
+        };
+        let mut response = Response::new(Full::<Bytes>::from(text));
+        *response.status_mut() = status;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+        std::future::ready(Ok::<_, Infallible>(response))
+    });
+    let mut server = http1::Builder::new();
+    server.keep_alive(false).half_close(true);
+    if let Err(error) = server.serve_connection(TokioIo::new(client), service).await {
+        tracing::debug!(%error, "a request to cellgate.internal broke off");
+    }
+}
