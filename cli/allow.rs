@@ -4,7 +4,7 @@ use std::error::Error;
 use std::io::{self, IsTerminal};
 
 use cellgate_gateway::{Allow, Allowed, CellState, Consent, Control, SavedRules, project_of, state_dir};
-use cellgate_policy_lang::{Addition, Target, printable};
+use cellgate_policy_lang::{Addition, Host, Target, printable};
 
 use crate::output::{Outcome, print, say};
 
@@ -53,8 +53,10 @@ pub(crate) fn run(args: Args) -> Outcome {
     let program = args.program.map(|it| {
         if it.contains('/') && !it.starts_with('~') { here.join(it).display().to_string() } else { it }
     });
+    // That name has no other meaning, so whoever types it has agreed.
+    let is_private = args.private || host.parse().is_ok_and(|host: Host| host.is_owner_loopback());
     let rule = Addition { host, ports, program, passes_https: args.no_inspect, ..Addition::default() };
-    let mut allow = Allow { rule, is_saved: !args.session, is_private: args.private };
+    let mut allow = Allow { rule, is_saved: !args.session, is_private };
     let in_project =
         running.filter(|cell| cell.project.as_ref() == Some(&project)).map(|cell| cell.name.clone());
     let cells: Vec<String> = args.cell.map_or_else(|| in_project.collect(), |cell| vec![cell]);

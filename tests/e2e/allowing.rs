@@ -56,7 +56,8 @@ async fn a_host_is_allowed_at_once_and_for_later_runs_of_this_project_alone(lab:
 async fn what_is_typed_wrong_changes_nothing(lab: Lab) {
     for (line, said) in [
         ("allow a.test:https", "is not a port"),
-        ("allow a.test:0", "port"),
+        ("allow a.test:0 --private", "port"),
+        ("allow 10.1.2.3", "--private"),
         ("allow a\"]\nx.test", "host"),
         ("allow a.test --session", "no cell is running"),
         ("allow a.test --cell absent", "absent"),
@@ -107,7 +108,7 @@ async fn an_approval_opens_a_private_address_only_with_consent(lab: Lab) {
 
 async fn the_agent_can_read_what_it_may_reach(lab: Lab) {
     let cell = lab.start(&allow("hosts = ['api.test']\nmethods = ['GET']\nsecret = 'key'"));
-    order(&lab, "allow 192.0.2.1:8080").await.ok();
+    order(&lab, "allow host.cellgate.internal:8080").await.ok();
     let get =
         async |path| cell.fetch(&format!("GET http://cellgate.internal/{path}")).await.text().to_owned();
 

@@ -1,7 +1,7 @@
 //! From "allow this host" to a rule that works, with the owner's consent to whatever more that takes.
 
 use std::fmt;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
 use std::path::PathBuf;
 
 use cellgate_policy_lang::{
@@ -87,13 +87,15 @@ impl Allow {
     }
 }
 
-/// None, unless the name leads to no public address. Whoever writes an address, or the owner's loopback, means it.
+/// None, unless the name leads to no public address.
 fn private_addresses(host: &str) -> Vec<IpAddr> {
     let found: Vec<IpAddr> = match host.parse::<Host>() {
-        Ok(host @ Host::Name(_)) if !host.is_owner_loopback() => {
+        Ok(Host::Address(address)) => vec![address.ip()],
+        Ok(host) if host.is_owner_loopback() => vec![Ipv4Addr::LOCALHOST.into()],
+        Ok(host) => {
             (host.to_string(), 0).to_socket_addrs().into_iter().flatten().map(|found| found.ip()).collect()
         }
-        _ => Vec::new(),
+        Err(_) => Vec::new(),
     };
     if found.iter().all(|&address| Addition::purpose_of(address).is_some()) { found } else { Vec::new() }
 }

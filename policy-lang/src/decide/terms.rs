@@ -89,9 +89,15 @@ impl Terms {
         unmatched.is_some_and(|unmatched| self.deciding_rules().all(|rule| std::ptr::eq(rule, unmatched)))
     }
 
-    /// Whether a rule lists private addresses that the host may lead to.
+    /// Whether a rule names this private host, or lists private addresses that it may lead to.
     pub fn opens_private(&self) -> bool {
-        self.deciding_rules().any(|rule| !rule.treatment.addresses.is_empty())
+        match &self.origin.host {
+            Host::Address(address) => self.rule_not_admitting(address.ip()).is_none(),
+            host => {
+                host.is_owner_loopback()
+                    || self.deciding_rules().any(|rule| !rule.treatment.addresses.is_empty())
+            }
+        }
     }
 
     /// Whether the connection may carry HTTPS unopened.
