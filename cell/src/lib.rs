@@ -25,6 +25,7 @@ mod git;
 mod identity;
 mod init;
 mod limits;
+mod linkage;
 mod masking;
 mod neighbours;
 mod network;

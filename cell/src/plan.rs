@@ -12,7 +12,7 @@ use crate::executable::is_executable;
 use crate::git::{CellSettings, Git};
 use crate::init::{self, InitConfig};
 use crate::masking::Masker;
-use crate::programs::Startable;
+use crate::programs::{Packages, Startable};
 use crate::session::Streams;
 use crate::view::{self, Layout, Protected, Trail};
 use crate::{CellError, Declaration, Programs, Step, environment, limits, project};
@@ -36,6 +36,8 @@ impl Plan {
         view::create_kept_home(&policy)?;
         let mut layout = Layout::declared(&policy)?;
         let shared = project::shared_folders(&layout);
+        let mut packages = Packages::provide(&policy, &layout);
+        packages.share(&mut layout);
         let programs = Programs::within(&policy, &layout);
         let startable = policy.cell().exec().map(|declared| Startable::resolve(declared, &layout));
         let tools = || programs.files().chain(startable.iter().flat_map(Startable::shared));
@@ -49,6 +51,7 @@ impl Plan {
         let (hidden, frozen) = (take(&mut declaration.hidden), take(&mut declaration.frozen));
         let mut warnings = view::warnings(&policy, &layout, &[&*hidden, &frozen].concat(), &account.user());
         warnings.extend(cost.into_iter().chain(programs.warnings(&policy)));
+        warnings.append(&mut packages.warnings);
         warnings.extend(startable.iter().flat_map(Startable::warnings));
         warnings.extend(limits::review(limits, &account)?);
 
@@ -76,7 +79,8 @@ impl Plan {
                 *settings = format!("[include]\n\tpath = {}\n", CellSettings::SYSTEM_FILE).into();
             }
         }
-        let environment = environment::build(&declaration, &layout, &account.name, &masker);
+        let mut environment = environment::build(&declaration, &layout, &account.name, &masker);
+        packages.extend_path(&mut environment.variables);
         let variables = environment.masked.iter().map(|name| format!("${name}"));
         let masked: Vec<String> = project.masked().into_iter().chain(variables).collect();
 

@@ -11,6 +11,7 @@ use globset::{GlobBuilder, GlobMatcher};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::diagnostic::Mistake;
+use crate::package::Package;
 use crate::printable;
 use crate::syntax::paths;
 
@@ -61,6 +62,8 @@ pub enum SelectorKind<'a> {
     Path(&'a Path),
     /// A pattern of absolute paths; see [`Selector::matches_path`].
     Glob,
+    /// The commands of a package, which cellgate installs out of the cell's reach.
+    Package(Package<'a>),
 }
 
 /// Text that cannot be an entry of `programs`.
@@ -76,6 +79,9 @@ impl Selector {
                 "is blank, or has stray space",
                 "write a name, a path, a path glob or \"*\"",
             ));
+        }
+        if Package::parse(text).transpose()?.is_some() {
+            return Ok(Self { text: text.into(), written: text.into(), glob: None });
         }
         let is_glob = text.contains(GLOB_CHARACTERS);
         if !text.contains('/') {
@@ -115,12 +121,15 @@ impl Selector {
         &self.text
     }
 
-    /// Whether it is a name, a path or a glob.
+    /// Whether it is a name, a path, a glob or a package.
     pub fn kind(&self) -> SelectorKind<'_> {
         match self.glob {
             Some(_) => SelectorKind::Glob,
             None if self.text.starts_with('/') => SelectorKind::Path(Path::new(&*self.text)),
-            None => SelectorKind::Name(&self.text),
+            None => match Package::parse(&self.text) {
+                Some(Ok(package)) => SelectorKind::Package(package),
+                _ => SelectorKind::Name(&self.text),
+            },
         }
     }
 

@@ -15,6 +15,7 @@ mod git;
 #[cfg(target_arch = "x86_64")]
 mod linux_5;
 mod log;
+mod naming;
 mod packages;
 mod parent_proxy;
 mod presets;
@@ -39,6 +40,7 @@ fn main() -> std::process::ExitCode {
         #[cfg(target_arch = "x86_64")]
         linux_5::tests(),
         log::tests(),
+        naming::tests(),
         packages::tests(),
         parent_proxy::tests(),
         presets::tests(),

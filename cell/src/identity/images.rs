@@ -29,6 +29,8 @@ const CLOCK_TICK: Duration = Duration::from_millis(10);
 const UNSEEN: &str = "cellgate did not see it start, so it may have loaded other code; start it again";
 const AMBIGUOUS: &str = "it cannot be told from another run of the same program; \
     turn address randomisation back on (kernel.randomize_va_space, setarch -R)";
+const NOT_RANDOMISED: &str = "it runs without address randomisation, as under `setarch -R` or a thread sanitizer, \
+    so it cannot be told from another run of the same program; start it normally, or give it a rule for \"*\"";
 
 /// Confirms that what was read belongs to the waiting thread, and not to an heir of its id.
 type StillWaiting<'a> = &'a dyn Fn() -> io::Result<()>;
@@ -114,7 +116,7 @@ impl Images {
         let process = thread.process_key()?;
         let Some((launcher_key, launcher)) = self.launching.get(&process) else { return Ok(None) };
         let key = thread.image_key()?;
-        let mut started = self.judge(thread, Arc::clone(launcher), true, None)?;
+        let mut started = self.judge(thread, key, Arc::clone(launcher), true, None)?;
         still_waiting()?;
         // Or the `execve` failed, and this is the same program with a new story.
         let earlier = self.running.get(&key).map(|image| &image.identified);
@@ -182,7 +184,7 @@ impl Images {
         let launcher =
             processes.find_map(|process| self.launching.remove(&process)).map(|(_, launcher)| launcher);
         let doubt = (launcher.is_none() || thread.has_loader()?).then_some(UNSEEN);
-        let image = self.judge(thread, launcher.unwrap_or_default(), false, doubt)?;
+        let image = self.judge(thread, key, launcher.unwrap_or_default(), false, doubt)?;
         still_waiting()?;
         Ok(Arc::clone(&self.running.entry(key).or_insert(image).identified))
     }
@@ -191,6 +193,7 @@ impl Images {
     fn judge(
         &self,
         thread: Thread,
+        key: ImageKey,
         launcher: Arc<Identified>,
         at_start: bool,
         doubt: Option<&'static str>,
@@ -207,6 +210,10 @@ impl Images {
             doubt,
         };
         let mut identified = self.programs.judge(&start, &launcher, &self.layout);
+        // Every such run is trusted for nothing, so it does not matter which of them is taken for which.
+        if self.init.is_randomised && !key.is_randomised {
+            identified = identified.doubted(NOT_RANDOMISED);
+        }
         let watch = |script| {
             Autoloads::watch(&start, &name, script, &thread.entry("root"), &self.layout, self.started)
         };

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use aws_lc_rs::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
+use crate::linkage::Linkage;
 use crate::view::Root;
 
 /// A path can be made to lead anywhere; this cannot.
@@ -79,6 +80,28 @@ impl OpenFile {
         let file = root.reach(&self.path).and_then(|path| path.metadata().ok());
         file.is_some_and(|file| FileId::from(&file) == self.id)
     }
+
+    pub(super) fn has_content_of(&self, other: &Found) -> bool {
+        let compare = || {
+            let (mut ours, mut theirs) = (open(&by_descriptor(&self.handle))?, open(&other.outside)?);
+            let (mut left, mut right) = (Vec::new(), Vec::new());
+            loop {
+                left.clear();
+                right.clear();
+                ours.by_ref().take(1 << 18).read_to_end(&mut left)?;
+                theirs.by_ref().take(1 << 18).read_to_end(&mut right)?;
+                if left != right || left.is_empty() {
+                    return io::Result::Ok(left == right);
+                }
+            }
+        };
+        self.metadata.len() == other.metadata.len() && compare().unwrap_or(false)
+    }
+
+    /// Whether the loader takes no library from beside it. Ask only of content that is trusted.
+    pub(super) fn is_the_same_anywhere(&self) -> bool {
+        Linkage::of(&by_descriptor(&self.handle)).is_some_and(|linkage| !linkage.depends_on_place())
+    }
 }
 
 fn by_descriptor(file: &File) -> PathBuf {
@@ -126,9 +149,14 @@ impl Pin {
     }
 }
 
+/// A lease on the file must not hold this up.
+fn open(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
 fn digest(path: &Path, length: u64) -> io::Result<Vec<u8>> {
-    // Neither a lease on the file nor a writer that keeps appending may hold this up.
-    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?.take(length + 1);
+    // A writer may keep appending.
+    let mut file = open(path)?.take(length + 1);
     let (mut context, mut buffer) = (Context::new(&SHA256), vec![0; 1 << 16]);
     loop {
         match file.read(&mut buffer)? {

@@ -108,7 +108,7 @@ fn pip_package(pip: &Path, root: &Root) -> Vec<PathBuf> {
 }
 
 /// `cargo`, `cargo-clippy` and so on, in every toolchain.
-fn behind_rustup(name: &str, Lookup { root, paths }: &Lookup) -> Vec<PathBuf> {
+fn behind_rustup(name: &str, Lookup { root, paths, .. }: &Lookup) -> Vec<PathBuf> {
     let toolchains = paths.rustup_home.iter().flat_map(|home| root.entries(&home.join("toolchains")));
     toolchains.flat_map(|toolchain| entries_starting_with(root, &toolchain.join("bin"), name)).collect()
 }

@@ -7,9 +7,7 @@ pub(super) fn runs_code(name: &str, value: &str) -> bool {
         "PYTHONINSPECT" | "PYTHONPLATLIBDIR" | "PYTHONEXECUTABLE" | "__PYVENV_LAUNCHER__" => true,
         // Each imports the module that it names.
         "PYTHONBREAKPOINT" => value != "0",
-        "PYTHONWARNINGS" => {
-            value.split(',').any(|filter| filter.split(':').nth(2).is_some_and(|it| it.contains('.')))
-        }
+        "PYTHONWARNINGS" => !value.split(',').all(super::options::imports_no_category),
         // Bash expands it before each traced command, and `SHELLOPTS` can turn tracing on.
         "PS4" => value.contains(['$', '`']),
         "PERL5DB" | "PERL_USE_UNSAFE_INC" => true,

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use cellgate_policy_lang::Program;
 
 use super::claims::{Claims, Taint};
+use super::file::{FileId, Found};
 use super::script::Language;
 use super::{ENV, Named, OpenFile, Programs, taint};
 use crate::view::Layout;
@@ -38,6 +39,14 @@ pub(crate) struct Identified {
     as_executable: Claims,
     /// For rules with `children`.
     descends: Claims,
+    /// Present if its executable is a copy of its launcher's.
+    copy: Option<Copied>,
+}
+
+#[derive(Clone, Eq, PartialEq)]
+struct Copied {
+    id: FileId,
+    original: PathBuf,
 }
 
 impl Identified {
@@ -50,6 +59,7 @@ impl Identified {
             is: doubt(&self.is),
             as_executable: doubt(&self.as_executable),
             descends: doubt(&self.descends),
+            copy: self.copy.clone(),
         }
     }
 
@@ -68,7 +78,13 @@ impl Identified {
         let (matched, descends) =
             (is.selectors(tainted.is_some()), self.descends.selectors(tainted.is_some()));
         let program = Arc::new(Program { matched, descends, tainted, ..Program::clone(&self.program) });
-        Self { program, is, as_executable: self.as_executable.clone(), descends: self.descends.clone() }
+        Self {
+            program,
+            is,
+            as_executable: self.as_executable.clone(),
+            descends: self.descends.clone(),
+            copy: self.copy.clone(),
+        }
     }
 
     /// The launchers of a program that this one starts.
@@ -88,12 +104,14 @@ impl Programs {
         let own_taint = start.doubt.map(str::to_owned);
         let own_taint = own_taint.or_else(|| taint::by_environment(&start.environment, None, layout));
 
-        let as_executable = case.executable_claims();
+        let (as_executable, copy) = (case.executable_claims(), case.copy());
+        let as_copy = launcher.as_executable.only(|_| copy.is_some()).checked(|| own_taint.clone());
         let is = as_executable
             .clone()
             .and(script.as_ref().map(|script| case.script_claims(script)).unwrap_or_default())
-            .checked(|| own_taint.clone().or_else(|| case.changed(&start.executable)));
-        let as_executable = is.only(|selector| as_executable.has(selector));
+            .checked(|| own_taint.clone().or_else(|| case.changed(&start.executable)))
+            .and(as_copy.clone());
+        let as_executable = is.only(|selector| as_executable.has(selector) || as_copy.has(selector));
         let descends = launcher.descends.clone().and(launcher.is.clone());
 
         // Tainted claims only explain a refusal, so they are left out where a sound one exists.
@@ -106,7 +124,7 @@ impl Programs {
             descends: descends.selectors(tainted.is_some()),
             tainted,
         };
-        Identified { program: Arc::new(program), is, as_executable, descends }
+        Identified { program: Arc::new(program), is, as_executable, descends, copy }
     }
 }
 
@@ -138,6 +156,26 @@ impl<'a> Case<'a> {
             globs.filter(|glob| glob.matches_path(&file.path) && file.is_where_it_seems(self.layout.root()));
         Claims::sound(named.iter().flat_map(|named| &named.selectors).chain(globs))
             .and(self.helper_claims(file))
+    }
+
+    /// A program may copy itself to where the cell can write, and start the copy. The kernel lets
+    /// nobody write to a file that is running, so it stays what it is found to be here.
+    fn copy(&self) -> Option<Copied> {
+        let (file, launcher) = (&self.start.executable, self.launcher);
+        if launcher.as_executable.is_empty() || !self.layout.is_changeable(&file.path) {
+            return None;
+        }
+        if let Some(same) = launcher.copy.as_ref().filter(|copy| copy.id == file.id) {
+            return Some(same.clone());
+        }
+        let original = launcher.copy.as_ref().map_or(&launcher.program.path, |copy| &copy.original);
+        let is_identical = match self.programs.writable_pins.get(original) {
+            Some(pin) => pin.holds_for(file),
+            None if self.layout.is_changeable(original) => false,
+            None => Found::at(self.layout.root(), original).is_some_and(|it| file.has_content_of(&it)),
+        };
+        (is_identical && file.is_the_same_anywhere())
+            .then(|| Copied { id: file.id, original: original.clone() })
     }
 
     fn script_claims(&self, script: &Script<'_>) -> Claims {

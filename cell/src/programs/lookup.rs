@@ -1,4 +1,4 @@
-//! Finds the files that a name, a path or a glob stands for.
+//! Finds the files that a name, a path, a glob or a package stands for.
 
 use std::path::{Path, PathBuf};
 
@@ -6,6 +6,7 @@ use cellgate_policy_lang::{Selector, SelectorKind};
 use serde::{Deserialize, Serialize};
 
 use super::file::Found;
+use super::packages;
 use crate::view::{Layout, Root, Trail, rustup_home, search_path};
 
 /// How many entries a glob is tried against at start. Later ones match by their real path only.
@@ -28,6 +29,8 @@ impl ToolPaths {
 pub(super) struct Lookup {
     pub(super) root: Root,
     pub(super) paths: ToolPaths,
+    /// Where packages are, unless the cell could have written them.
+    packages: Option<PathBuf>,
 }
 
 impl Lookup {
@@ -41,14 +44,19 @@ impl Lookup {
             let mut steps = trail.detours().chain([trail.end.as_path()]);
             trail.exists && steps.all(|step| !layout.is_writable(step) || is_in_image(step))
         });
-        Self { root, paths }
+        let packages = root.is_the_hosts().then(|| packages::store(layout).ok()).flatten();
+        Self { root, paths, packages }
     }
 
     pub(super) fn selector(&self, selector: &Selector) -> Vec<Found> {
         let found = match selector.kind() {
             SelectorKind::Name(name) => self.every(name).take(1).collect(),
             SelectorKind::Path(path) => self.file(path).into_iter().collect(),
-            _ => self.expand(selector),
+            SelectorKind::Glob => self.expand(selector),
+            SelectorKind::Package(package) => {
+                let commands = self.packages.as_ref().and_then(|store| packages::commands(store, package));
+                commands.iter().flat_map(|it| self.root.entries(it)).filter_map(|it| self.file(&it)).collect()
+            }
         };
         found.into_iter().flat_map(|file| self.with_versions(file)).collect()
     }

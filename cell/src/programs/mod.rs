@@ -10,6 +10,8 @@ mod helpers;
 mod hooks;
 mod judge;
 mod lookup;
+mod options;
+mod packages;
 mod renew;
 mod script;
 mod startable;
@@ -27,6 +29,7 @@ use self::helpers::Helpers;
 pub(crate) use self::judge::{Identified, Start};
 use self::lookup::Lookup;
 pub(crate) use self::lookup::ToolPaths;
+pub(crate) use self::packages::Packages;
 pub(crate) use self::renew::Circumstances;
 use self::script::Interpreter;
 pub(crate) use self::startable::Startable;
@@ -87,7 +90,8 @@ impl Programs {
             if matches!(selector.kind(), SelectorKind::Glob) {
                 programs.globs.push(selector.clone());
             }
-            if found.is_empty() {
+            // A package is installed when a cell starts, which says why if that fails.
+            if found.is_empty() && !matches!(selector.kind(), SelectorKind::Package(_)) {
                 programs.missing.push(selector.clone());
             }
             for file in found {

@@ -17,7 +17,7 @@ use super::{Autoloads, Identified, OpenFile, Programs, Start, taint};
 use crate::view::{Layout, Trail};
 
 /// Enough for an interpreter's options and its script.
-const ARGUMENTS_KEPT: usize = 8;
+const ARGUMENTS_KEPT: usize = 16;
 const MAX_ARGUMENT: usize = 4096;
 
 impl Programs {
@@ -31,6 +31,10 @@ impl Programs {
         let mut warnings = Vec::new();
         self.missing.clear();
         for selector in policy.selectors().iter().filter(|selector| !known.contains(selector)) {
+            if matches!(selector.kind(), SelectorKind::Package(_)) {
+                warnings.push(format!("`{selector}` is provided when a cell starts; start the cell again"));
+                continue;
+            }
             if matches!(selector.kind(), SelectorKind::Glob) {
                 self.globs.push(selector.clone());
             }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::file::{FileId, Found};
 use super::lookup::Lookup;
+use super::options::{self, PlainOptions};
 use crate::executable::first_line;
 
 /// What is known about one language's interpreters.
@@ -12,8 +13,7 @@ pub(super) struct Language {
     /// Without any version number.
     names: &'static [&'static str],
     extensions: &'static [&'static str],
-    /// Options that may precede the script: they take no value and run no other code.
-    plain_options: &'static [&'static str],
+    pub(super) plain_options: &'static PlainOptions,
     /// Variables that list files or directories to load code from.
     pub(super) code_paths: &'static [&'static str],
     /// Variables that hold command-line options.
@@ -24,35 +24,35 @@ const LANGUAGES: &[Language] = &[
     Language {
         names: &["python3", "python", "pypy"],
         extensions: &["py"],
-        plain_options: &["-u", "-B", "-E", "-I", "-O", "-OO", "-P", "-s", "-S"],
+        plain_options: &options::PYTHON,
         code_paths: &["PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "PYTHONPYCACHEPREFIX"],
         options: &[],
     },
     Language {
         names: &["node", "nodejs", "bun"],
         extensions: &["js", "mjs", "cjs"],
-        plain_options: &["--no-warnings", "--no-deprecation", "--enable-source-maps"],
+        plain_options: &options::NODE,
         code_paths: &["NODE_PATH"],
         options: &["NODE_OPTIONS", "BUN_OPTIONS"],
     },
     Language {
         names: &["sh", "bash", "dash", "zsh"],
         extensions: &["sh"],
-        plain_options: &["-e", "-u", "-x", "-eu", "-ex"],
+        plain_options: &options::SHELL,
         code_paths: &["BASH_ENV", "ZDOTDIR"],
         options: &[],
     },
     Language {
         names: &["perl"],
         extensions: &["pl"],
-        plain_options: &["-w", "-T"],
+        plain_options: &options::PERL,
         code_paths: &["PERL5LIB", "PERLLIB"],
         options: &["PERL5OPT"],
     },
     Language {
         names: &["ruby"],
         extensions: &["rb"],
-        plain_options: &["-w"],
+        plain_options: &options::RUBY,
         code_paths: &["RUBYLIB", "GEM_HOME", "GEM_PATH", "RUBYGEMS_GEMDEPS", "XDG_DATA_HOME"],
         options: &["RUBYOPT"],
     },
@@ -71,8 +71,7 @@ impl Language {
 
     /// Where the script is among an interpreter's arguments, if only plain options precede it.
     pub(super) fn script_position(&self, arguments: &[OsString]) -> Option<usize> {
-        let is_plain = |argument: &OsString| self.plain_options.iter().any(|option| argument == option);
-        arguments.iter().position(|argument| !is_plain(argument))
+        Some(self.plain_options.leading(arguments).count).filter(|position| *position < arguments.len())
     }
 }
 
@@ -108,23 +107,5 @@ impl Interpreter {
 
     pub(super) fn is(&self, executable: FileId) -> bool {
         self.files.iter().any(|file| file.id == executable)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_option_that_could_run_other_code_is_never_skipped() {
-        let position = |interpreter: &str, arguments: &[&str]| {
-            let arguments: Vec<OsString> = arguments.iter().map(Into::into).collect();
-            Language::of_interpreter(interpreter.as_ref()).unwrap().script_position(&arguments)
-        };
-        assert_eq!(position("/usr/bin/python3.11", &["-u", "-I", "a.py"]), Some(2));
-        assert_eq!(position("/usr/bin/python3.11", &["-c", "a.py"]), Some(0));
-        assert_eq!(position("/usr/bin/perl", &["-I", "a.pl", "b.pl"]), Some(0));
-        assert_eq!(position("/usr/bin/bash", &["-s", "a.sh"]), Some(0));
-        assert!(Language::of_interpreter("/usr/bin/curl".as_ref()).is_none());
     }
 }

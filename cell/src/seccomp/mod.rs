@@ -99,10 +99,13 @@ pub(crate) enum SocketCall {
     SendTo,
     SendMsg,
     SendMmsg,
+    /// A `clone` whose new process shares the caller's descriptors, and so can swap a socket that was checked.
+    Share,
 }
 
 impl SocketCall {
-    const ALL: [(c_long, Self); 5] = [
+    const ALL: [(c_long, Self); 6] = [
+        (libc::SYS_clone, Self::Share),
         (libc::SYS_bind, Self::Bind),
         (libc::SYS_connect, Self::Connect),
         (libc::SYS_sendto, Self::SendTo),
@@ -115,6 +118,11 @@ impl SocketCall {
     pub(crate) fn rules(holds_through_signals: bool) -> Vec<Rule> {
         let held = Self::ALL.into_iter().filter_map(|(number, call)| match call {
             Self::Bind | Self::Connect => Some(Rule::notify(number)),
+            Self::Share => Some(
+                Rule::notify(number)
+                    .when(0, Test::HasAny(libc::CLONE_FILES))
+                    .when(0, Test::HasNone(libc::CLONE_THREAD)),
+            ),
             _ if !holds_through_signals => None,
             // A plain `send` is this call with an address of no length.
             Self::SendTo => Some(Rule::notify(number).when(5, Test::IsNoneOf(&[0]))),

@@ -17,6 +17,8 @@ use crate::programs::{FileId, OpenFile};
 use crate::sys;
 
 const BY_PATH: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+/// Among a thread's flags. Only `execve` changes it.
+const PF_RANDOMIZE: u64 = 0x40_0000;
 
 /// Where a program's code, stack, heap, arguments and environment begin. The kernel picks these
 /// at random for each `execve`, and `fork` keeps them.
@@ -27,6 +29,8 @@ pub(crate) type Addresses = [u64; 5];
 pub(crate) struct ImageKey {
     pub(crate) executable: FileId,
     pub(crate) addresses: Addresses,
+    /// Otherwise other executions can have the same addresses.
+    pub(crate) is_randomised: bool,
 }
 
 /// A process, told apart from later ones with its id.
@@ -67,7 +71,8 @@ impl Thread {
     }
 
     pub(crate) fn image_key(self) -> io::Result<ImageKey> {
-        Ok(ImageKey { executable: self.executable_id()?, addresses: self.stat()?.addresses })
+        let (executable, Stat { addresses, is_randomised, .. }) = (self.executable_id()?, self.stat()?);
+        Ok(ImageKey { executable, addresses, is_randomised })
     }
 
     pub(crate) fn executable_id(self) -> io::Result<FileId> {
@@ -181,6 +186,7 @@ pub(crate) struct Stat {
     parent: u32,
     threads: u64,
     started: u64,
+    is_randomised: bool,
     pub(crate) addresses: Addresses,
 }
 
@@ -197,7 +203,8 @@ impl Stat {
         let fields: Vec<&str> = after_name.split_ascii_whitespace().collect();
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let addresses = [field(26)?, field(28)?, field(47)?, field(48)?, field(51)?];
-        Some(Self { parent: field(4)?.try_into().ok()?, threads: field(20)?, started: field(22)?, addresses })
+        let (parent, is_randomised) = (field(4)?.try_into().ok()?, field(9)? & PF_RANDOMIZE != 0);
+        Some(Self { parent, threads: field(20)?, started: field(22)?, is_randomised, addresses })
     }
 }
 

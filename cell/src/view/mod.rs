@@ -24,7 +24,7 @@ pub(crate) use self::files::{OwnFile, Placement, own_files};
 pub(crate) use self::guards::{Cover, CoverState, Guard, Guards, Protected, Substitute, guards};
 pub(crate) use self::layout::{Layout, Mount};
 pub(crate) use self::root::Root;
-pub(crate) use self::tools::{DEFAULT_PATH, rustup_home, search_path, share_tools};
+pub(crate) use self::tools::{DEFAULT_PATH, rustup_home, search_path, share_folder, share_tools};
 pub(crate) use self::trail::{Trail, real_once_made};
 pub(crate) use self::user::User;
 pub(crate) use self::warnings::warnings;

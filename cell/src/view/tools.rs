@@ -80,6 +80,13 @@ pub(crate) fn share_tools<'a>(
     tools.program(&environment);
 }
 
+/// Shares a folder that cellgate itself has filled with tools.
+pub(crate) fn share_folder(layout: &mut Layout, folder: &Path) {
+    if !layout.shows(folder) {
+        layout.share(&Trail::of(folder), Mount::Read);
+    }
+}
+
 struct Tools<'a> {
     layout: &'a mut Layout,
     owners_home: Option<PathBuf>,

@@ -9,6 +9,7 @@ mod message;
 mod own;
 mod proxied;
 
+use std::collections::HashSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -23,14 +24,18 @@ use self::proxied::{Proxied, Socket};
 use crate::channel::Channel;
 use crate::seccomp::SocketCall;
 use crate::sys::confine::Listener;
-use crate::thread::Thread;
+use crate::thread::{ImageKey, Thread};
 
 /// Calls that block at one time. Each has a thread here.
 const MAX_WAITING: usize = 1024;
+/// Once this many programs have shared descriptors, all are taken to.
+const MAX_SHARING: usize = 1 << 17;
 
 pub(super) struct UnixGuard {
     shared: Arc<Shared>,
     init: Pid,
+    /// Programs in which two processes have shared descriptors. `execve` ends that.
+    sharing: Mutex<HashSet<ImageKey>>,
 }
 
 struct Shared {
@@ -44,6 +49,7 @@ impl UnixGuard {
         Self {
             shared: Arc::new(Shared { listener, broker: Mutex::new(broker.into()), own: Mutex::default() }),
             init,
+            sharing: Mutex::default(),
         }
     }
 
@@ -77,6 +83,12 @@ impl UnixGuard {
         if thread.0 == self.init {
             return Ok(None);
         }
+        if call == SocketCall::Share {
+            let (key, mut sharing) = (thread.image_key()?, self.sharing.lock());
+            let has_room = sharing.len() < MAX_SHARING;
+            sharing.extend(has_room.then_some(key));
+            return Ok(None);
+        }
         let socket = || Socket::new(thread.descriptor(number)?);
         if call == SocketCall::Bind {
             // It reaches nobody. If it goes unseen, its file is only out of the cell's own reach.
@@ -86,12 +98,17 @@ impl UnixGuard {
             }
             return Ok(None);
         }
-        // In this order: the filter lets only threads share descriptors, and a lone thread that is held makes none.
-        let (is_alone, socket) = (thread.is_alone()?, socket()?);
+        // In this order: a lone thread that is held cannot come to share its descriptors.
+        let (is_alone, socket) = (thread.is_alone()? && !self.may_share(thread)?, socket()?);
         if is_alone && !socket.takes_paths(call) {
             return Ok(None);
         }
         Ok(Some(Proxied::new(Arc::clone(&self.shared), *notification, call, thread, socket)))
+    }
+
+    fn may_share(&self, thread: Thread) -> io::Result<bool> {
+        let sharing = self.sharing.lock();
+        Ok(!sharing.is_empty() && (sharing.len() >= MAX_SHARING || sharing.contains(&thread.image_key()?)))
     }
 
     fn perform(&self, mut proxied: Proxied) -> io::Result<()> {

@@ -206,6 +206,7 @@ impl Proxied {
             SocketCall::Bind | SocketCall::Connect => Message::of_connect(thread, arguments)?,
             SocketCall::SendTo => Message::of_sendto(thread, arguments)?,
             SocketCall::SendMsg | SocketCall::SendMmsg => Message::of_header(thread, self.header())?,
+            SocketCall::Share => return Err(Errno::INVAL.into()),
         };
         let Some(path) = path_in(&message.address).filter(|_| self.socket.takes_paths(self.call)) else {
             return Ok((message, None));

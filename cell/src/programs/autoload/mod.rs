@@ -167,11 +167,9 @@ impl Launch<'_> {
     }
 
     /// Among the options before the script.
-    fn has_option(&self, options: &[&str]) -> bool {
+    fn has_option(&self, letters: &[char]) -> bool {
         let language = Language::of_interpreter(&self.start.executable.path);
-        let count =
-            language.and_then(|language| language.script_position(&self.start.arguments)).unwrap_or(0);
-        self.start.arguments.iter().take(count).any(|given| options.iter().any(|option| given == option))
+        language.is_some_and(|it| it.plain_options.leading(&self.start.arguments).letters.contains(letters))
     }
 }
 

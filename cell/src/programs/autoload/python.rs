@@ -21,8 +21,8 @@ pub(super) fn survey(launch: &Launch<'_>, survey: &mut Survey<'_>) -> Result<(),
     let name = executable.file_name().unwrap_or_default().to_string_lossy().into_owned();
     survey.guard(folder, &Names::Exactly(name), accept)?;
 
-    let mut has_user_site = !launch.has_option(&["-s", "-S", "-I"])
-        && (launch.has_option(&["-E"])
+    let mut has_user_site = !launch.has_option(&['s', 'S', 'I'])
+        && (launch.has_option(&['E'])
             || !launch.variables("PYTHONNOUSERSITE").map(is_yes).reduce(|a, b| a && b).unwrap_or(false));
     let mut venv = None;
     for place in [folder, prefix] {
