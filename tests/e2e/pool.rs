@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use cellgate_lab::{Http, KEY, Lab, allow, full, request};
@@ -111,6 +112,57 @@ async fn a_server_that_takes_one_connection_at_a_time_is_not_blocked_by_the_pool
     }
 }
 
+async fn a_burst_gets_through_an_origin_that_takes_one_stream_at_a_time(lab: Lab) {
+    let (listener, tls) = (lab.listen(443).await, lab.tls(&["h2"]));
+    let cell = lab.start(&allow(RULE));
+    tokio::spawn(async move {
+        for _ in 0..100 {
+            let stream = accept_tls(&listener, &tls).await;
+            tokio::spawn(async move {
+                // The burst is under way before the origin says how many it takes.
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                let mut server = h2::server::Builder::new()
+                    .max_concurrent_streams(1)
+                    .handshake::<_, Bytes>(stream)
+                    .await?;
+                while let Some((_, mut respond)) = server.accept().await.transpose()? {
+                    tokio::spawn(async move { respond.send_response(Response::new(()), true) });
+                }
+                Ok::<_, h2::Error>(())
+            });
+        }
+    });
+    let connection = cell.connect("https://api.test/", Http::V2).await;
+
+    let mut requests = JoinSet::new();
+    for mut connection in std::iter::repeat_with(|| connection.share()).take(30) {
+        requests.spawn(async move { connection.fetch("POST https://api.test/").await.status });
+    }
+
+    assert_eq!(requests.join_all().await, [200; 30]);
+}
+
+async fn a_timeout_that_crosses_a_get_is_not_its_answer(lab: Lab) {
+    let (listener, tls) = (lab.listen(443).await, lab.tls(&[]));
+    let cell = lab.start(&allow(RULE));
+    tokio::spawn(async move {
+        for statuses in [["204", "408"], ["204", "204"]] {
+            let mut origin = accept_tls(&listener, &tls).await;
+            for status in statuses {
+                read_head(&mut origin).await;
+                origin
+                    .write_all(format!("HTTP/1.1 {status} -\r\nContent-Length: 0\r\n\r\n").as_bytes())
+                    .await
+                    .unwrap();
+            }
+        }
+    });
+
+    for _ in 0..2 {
+        assert_eq!(cell.fetch("GET https://api.test/").await.verdict(), "204");
+    }
+}
+
 async fn cancelling_many_requests_at_once_spares_the_stream_beside_them(lab: Lab) {
     let _api = lab.https(443).await;
     let cell = lab.start(&allow(RULE));
@@ -160,6 +212,8 @@ cellgate_lab::tests![
     a_stale_connection_costs_no_request_and_none_is_sent_twice,
     a_stream_that_the_origin_declines_is_sent_again_whole,
     a_server_that_takes_one_connection_at_a_time_is_not_blocked_by_the_pool,
+    a_burst_gets_through_an_origin_that_takes_one_stream_at_a_time,
+    a_timeout_that_crosses_a_get_is_not_its_answer,
     cancelling_many_requests_at_once_spares_the_stream_beside_them,
     a_burst_shares_a_connection_until_the_origin_allows_no_more_streams,
 ];

@@ -50,7 +50,8 @@ async fn ssh(lab: Lab) {
     );
     let _sshd = lab.serve(lab.command("/usr/sbin/sshd").args(["-D", "-e", "-f"]).arg(config), 2222).await;
 
-    let policy = allow("programs = ['ssh']\nhosts = ['shell.test']\nports = [2222]");
+    let policy =
+        allow("programs = ['ssh']\nhosts = ['shell.test']\nports = [2222]") + "[cell]\nshow = ['client_key']";
     let script =
         "echo hello | ssh -q -i client_key -o StrictHostKeyChecking=no -p 2222 nobody@shell.test tr a-z A-Z";
     assert_eq!(lab.run(&policy, &["sh", "-c", script]).ok(), "HELLO\n");

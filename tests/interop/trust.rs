@@ -150,7 +150,8 @@ async fn chromium_falls_back_from_http3(lab: Lab) {
         head.header("content-type", "text/html").body(cellgate_lab::full(page)).unwrap()
     };
     lab.https_with(443, &[cellgate_lab::Http::V1], invites).await;
-    let policy = allow("programs = ['chromium']\nhosts = ['api.test']") + NESTED;
+    // Where TLS is opened, the invitation is taken out.
+    let policy = allow("programs = ['chromium']\nhosts = ['api.test']\ninspect = false") + NESTED;
 
     let page =
         lab.run(&policy, &[CHROMIUM.as_slice(), &["--enable-quic", "https://api.test/"]].concat()).ok();

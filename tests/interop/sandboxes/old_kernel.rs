@@ -20,7 +20,8 @@ exec switch_root /new /scene
 ";
 
 const SETUP: &str = r#"#!/bin/sh
-mkdir -p /dev /proc /sys /tmp /root /home/owner/work
+mkdir -m 1777 /tmp
+mkdir -p /dev /proc /sys /root /home/owner/work
 mount -t devtmpfs none /dev; mount -t proc none /proc; mount -t sysfs none /sys
 mount -t cgroup2 none /sys/fs/cgroup
 echo '+memory +pids +cpu' > /sys/fs/cgroup/cgroup.subtree_control

@@ -12,7 +12,7 @@ use std::time::Duration;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::TokioIo;
 
-use super::pool::{Link, Sender};
+use super::pool::{Lessons, Link, Sender};
 use super::pulse::{NEVER, Observed, PingTimer, Pulse};
 use super::{Origins, Transport};
 use crate::checkpoint::{Clearance, Fault, Width, root_cause};
@@ -30,6 +30,7 @@ impl Origins {
         dialled: Dialled,
         clearance: &Clearance,
         transport: Transport,
+        lessons: Lessons,
     ) -> Result<Link, Fault> {
         let (origin, width) = (clearance.origin(), clearance.width());
         if !dialled.early.is_empty() {
@@ -37,8 +38,11 @@ impl Origins {
         }
         let (socket, pulse) = (dialled.stream, Pulse::new());
         let (stream, is_http2, verified): (Box<dyn Duplex>, _, _) = if transport.is_encrypted() {
-            let alpn: &[_] =
-                if transport == Transport::TlsHttp1 { &["http/1.1"] } else { &["h2", "http/1.1"] };
+            let alpn: &[_] = if transport == Transport::TlsHttp1 || lessons.demands_http1 {
+                &["http/1.1"]
+            } else {
+                &["h2", "http/1.1"]
+            };
             let (stream, verified) = net::verify(clearance, socket, alpn).await?;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
             (Box::new(Observed::new(stream, &pulse)), is_http2, Some(verified))
@@ -46,7 +50,7 @@ impl Origins {
             (Box::new(Observed::new(Watched::new(socket), &pulse)), transport == Transport::PlainHttp2, None)
         };
         let sender = if is_http2 {
-            self.start_http2(stream, width, &pulse).await
+            self.start_http2(stream, width, &pulse, lessons).await
         } else {
             self.start_http1(stream, width).await
         };
@@ -71,12 +75,14 @@ impl Origins {
         stream: Box<dyn Duplex>,
         width: Width,
         pulse: &Arc<Pulse>,
+        lessons: Lessons,
     ) -> hyper::Result<Sender> {
         let (sender, mut connection) = http2::Builder::new(self.tasks.clone())
             .timer(PingTimer(Arc::clone(pulse)))
             .keep_alive_interval(Duration::ZERO)
             .keep_alive_timeout(NEVER)
             .keep_alive_while_idle(true)
+            .initial_max_send_streams(lessons.takes_few_streams.then_some(1))
             .initial_stream_window_size(width.window())
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_header_list_size(MAX_HEAD)

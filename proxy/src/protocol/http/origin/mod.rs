@@ -12,7 +12,7 @@ use std::time::Instant;
 use cellgate_policy_lang::ParentProxy;
 
 pub(super) use self::pool::Lease;
-use self::pool::{Pool, PoolKey};
+use self::pool::{Lessons, Pool, PoolKey};
 pub(super) use self::rewind::Uploading;
 pub(super) use self::send::{Failed, Sent};
 use crate::checkpoint::{Clearance, Fault, Tasks};
@@ -77,9 +77,11 @@ impl Origins {
             .filter(|_| transport.forwarder(clearance).is_none())
             .and_then(|spare| spare.claim(clearance));
         let lease = match spare {
-            Some(dialled) => self
-                .pool
-                .admit(key, Box::pin(in_time(origin, self.handshake(dialled, clearance, transport))).await?),
+            Some(dialled) => self.pool.admit(
+                key,
+                Box::pin(in_time(origin, self.handshake(dialled, clearance, transport, Lessons::default())))
+                    .await?,
+            ),
             None => match self.pool.take(&key, heard_since) {
                 Some(lease) => lease,
                 None => Box::pin(in_time(origin, self.connect(clearance, key, heard_since))).await?,
@@ -100,12 +102,12 @@ impl Origins {
         if let Some(lease) = self.pool.take(&key, heard_since) {
             return Ok(lease);
         }
-        let transport = self.pool.make_way(&key);
+        let (transport, lessons) = (key.transport, self.pool.make_way(&key));
         let dialled = match transport.forwarder(clearance) {
             Some(parent) => self.dialler.dial_parent(clearance, parent).await?,
             None => self.dialler.dial(clearance).await?,
         };
-        let link = self.handshake(dialled, clearance, transport).await?;
+        let link = self.handshake(dialled, clearance, transport, lessons).await?;
         Ok(self.pool.admit(key, link))
     }
 }

@@ -97,8 +97,16 @@ struct Stock {
     /// The most recently used comes last.
     kept: Vec<Kept>,
     speaks_http1: bool,
-    demands_http1: bool,
+    lessons: Lessons,
     dialling: Arc<Turnstile<()>>,
+}
+
+/// What an origin's refusals have shown of it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Lessons {
+    pub(super) demands_http1: bool,
+    /// It takes fewer streams than a client may assume before it has said how many.
+    pub(super) takes_few_streams: bool,
 }
 
 struct Kept {
@@ -137,15 +145,14 @@ impl Pool {
     }
 
     /// Closes an idle connection that is being passed over, since some servers take only one at a time.
-    /// Gives what the new one must be.
-    pub(super) fn make_way(&self, key: &PoolKey) -> Transport {
+    pub(super) fn make_way(&self, key: &PoolKey) -> Lessons {
         let stock = self.stock(key.clone());
         let mut stock = stock.lock();
         let is_idle = |Kept { link, .. }: &Kept| link.sender.has_room() && !link.sender.is_busy();
         if let Some(place) = stock.kept.iter().position(is_idle) {
             stock.kept.remove(place);
         }
-        if stock.demands_http1 { Transport::TlsHttp1 } else { key.transport }
+        stock.lessons
     }
 
     /// One dial at a time, until the origin is known to need a connection for each request.
@@ -242,10 +249,15 @@ impl Lease {
         self.stock.lock().kept.retain(|kept| is_sound(&kept.link.pulse));
     }
 
+    /// The origin has refused a stream.
+    pub(super) fn assume_few_streams(&self) {
+        self.stock.lock().lessons.takes_few_streams = true;
+    }
+
     /// The origin has answered `HTTP_1_1_REQUIRED`.
     pub(super) fn fall_back_to_http1(&self) {
         let mut stock = self.stock.lock();
-        stock.demands_http1 = true;
+        stock.lessons.demands_http1 = true;
         stock.kept.retain(|kept| matches!(kept.link.sender, Sender::Http1(_)));
     }
 }

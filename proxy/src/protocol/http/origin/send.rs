@@ -58,6 +58,7 @@ struct Miss {
 enum Fate {
     Unsent(Box<Outbound>),
     Declined,
+    Refused,
     NeedsHttp1,
     /// The connection failed, as opposed to the one stream.
     Lost,
@@ -115,6 +116,12 @@ impl Origins {
                 {
                     return Err(refused_by_parent(origin, response.status()).into());
                 }
+                // Some servers close an idle connection with this, which may cross the next request.
+                Ok(response)
+                    if response.status() == StatusCode::REQUEST_TIMEOUT && may_repeat && lease.is_http1() =>
+                {
+                    Miss { cause: "it timed an idle connection out".into(), fate: Fate::Lost }
+                }
                 Ok(response) => {
                     lease.link.pulse.answered();
                     lease.idle_limit = idle_limit(response.headers());
@@ -129,6 +136,10 @@ impl Origins {
                 Fate::NeedsHttp1 if transport == Transport::Tls => {
                     lease.fall_back_to_http1();
                     rewound().ok_or(Failed::Declined as fn(_) -> _)
+                }
+                Fate::Refused => {
+                    lease.assume_few_streams();
+                    rewound().ok_or(Failed::Declined as _)
                 }
                 Fate::Declined => rewound().ok_or(Failed::Declined as _),
                 Fate::Lost if lease.is_reused => is_safe.then(rewound).flatten().ok_or(Failed::Lost as _),
@@ -189,7 +200,8 @@ fn missed_over_http2(mut error: TrySendError<Outbound>) -> Box<Miss> {
         _ if was_unsent => Fate::Declined,
         Some(h2) if h2.is_remote() => match (h2.is_go_away(), h2.reason()) {
             (_, Some(h2::Reason::HTTP_1_1_REQUIRED)) => Fate::NeedsHttp1,
-            (true, Some(h2::Reason::NO_ERROR)) | (false, Some(h2::Reason::REFUSED_STREAM)) => Fate::Declined,
+            (true, Some(h2::Reason::NO_ERROR)) => Fate::Declined,
+            (false, Some(h2::Reason::REFUSED_STREAM)) => Fate::Refused,
             (true, _) => Fate::Lost,
             (false, _) => Fate::Failed,
         },
