@@ -142,8 +142,10 @@ async fn git_never_stores_a_masked_file(lab: Lab) {
 async fn git_never_stores_a_file_that_is_masked_during_the_run(lab: Lab) {
     each_owner(lab, "", |lab| {
         outside(lab, "echo KEY= > .env.dev; git add -A; git commit -qm a");
+        // Made first, since that gives the owner all of their home, a running cell's copies included.
+        let mut save = lab.command("sh");
         let cell = lab.start(&allow("hosts = ['api.test']\nsecret = 'key'"));
-        outside(lab, "echo KEY=$LAB_KEY | tee .env > .env.dev");
+        Finished::of(save.args(["-ec", "echo KEY=$LAB_KEY | tee .env > .env.dev"])).ok();
         let seen = cell.sh("cat .env .env.dev; touch new; git add -A; git diff --cached --name-only");
         assert_eq!(seen, "KEY=cellgate-placeholder-key\nKEY=cellgate-placeholder-key\nnew\n");
         cell.finish().ok();

@@ -21,6 +21,8 @@ use crate::protocol::http::MAX_HEAD;
 
 /// Each stream's window is reserved, so responses that their clients are not reading need not stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
+/// Assumed until the origin says how many it takes. It is about the usual 100, but can be told from that.
+const UNTOLD_STREAMS: usize = 97;
 /// For each HTTP/1 response.
 const MAX_HEADERS: usize = 1024;
 
@@ -82,16 +84,17 @@ impl Origins {
             .keep_alive_interval(Duration::ZERO)
             .keep_alive_timeout(NEVER)
             .keep_alive_while_idle(true)
-            .initial_max_send_streams(lessons.takes_few_streams.then_some(1))
+            .initial_max_send_streams(UNTOLD_STREAMS)
             .initial_stream_window_size(width.window())
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_header_list_size(MAX_HEAD)
             .handshake(TokioIo::new(stream))
             .await?;
-        let max_streams = Arc::new(AtomicUsize::new(connection.current_max_send_streams()));
+        let usable = move |told| if told == UNTOLD_STREAMS && lessons.takes_few_streams { 1 } else { told };
+        let max_streams = Arc::new(AtomicUsize::new(usable(connection.current_max_send_streams())));
         let published = Arc::clone(&max_streams);
         self.tasks.spawn(poll_fn(move |cx| {
-            published.store(connection.current_max_send_streams(), Relaxed);
+            published.store(usable(connection.current_max_send_streams()), Relaxed);
             Pin::new(&mut connection).poll(cx)
         }));
         Ok(Sender::Http2 { sender, max_streams, streams: Arc::default() })
