@@ -19,7 +19,7 @@ def holding(proxy: Proxy) -> float:
 def unread(proxy: Proxy, count: int) -> list[float]:
     """Before, during and after."""
     before = proxy.mebibytes()
-    holder = proxy.run(f"python3 unread.py {proxy.port} {count}")
+    holder = proxy.run(f"python3 hold.py {proxy.port} {count} large")
     time.sleep(5)  # The buffers fill.
     during = proxy.mebibytes()
     proxy.run(f"kill {holder}")
