@@ -7,7 +7,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use crate::masking::Masker;
 use crate::view::{DEFAULT_PATH, Layout};
-use crate::{Declaration, git};
+use crate::{Declaration, git, tool_settings};
 
 /// How text should look, and which installed tools to use.
 const PASSED_IN: &[&str] = &[
@@ -38,6 +38,7 @@ pub(crate) struct Environment {
 
 pub(crate) fn build(declaration: &Declaration, layout: &Layout, user: &str, masker: &Masker) -> Environment {
     let mut variables = BTreeMap::from([("PATH".to_owned(), OsString::from(DEFAULT_PATH))]);
+    variables.extend(tool_settings::variables(layout, masker, &declaration.withheld_variables));
     let names = (PASSED_IN.iter().chain(git::PASSED_VARIABLES))
         .map(|&name| name.to_owned())
         .chain(LOCALE_CATEGORIES.iter().map(|category| format!("LC_{category}")))

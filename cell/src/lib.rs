@@ -13,6 +13,7 @@ mod attach;
 mod broker;
 mod cell;
 mod channel;
+mod checkout;
 mod declaration;
 #[expect(clippy::disallowed_methods, reason = "its probe dials from inside a cell, which has no route out")]
 mod doctor;
@@ -41,6 +42,7 @@ mod step;
 #[expect(unsafe_code, reason = "the one home of system calls that have no safe wrapper")]
 mod sys;
 mod thread;
+mod tool_settings;
 mod trajectory;
 mod tree;
 mod view;
@@ -50,6 +52,7 @@ pub use attach::{
     AttachError, Container, Interface, InterfaceId, Namespace, NamespaceId, OciConfig, OciProcess, OtherLinks,
 };
 pub use cell::{Cell, Ending, Inbound};
+pub use checkout::replaced_by_checkout;
 pub use declaration::Declaration;
 pub use doctor::{Check, Finding, examine_host};
 pub use error::CellError;

@@ -44,6 +44,16 @@ impl Linkage {
         Some(linkage)
     }
 
+    /// Its search path, for the file at the real path `file`.
+    pub(crate) fn folders(&self, file: &Path) -> impl Iterator<Item = PathBuf> {
+        let origin = file.parent().unwrap_or(file).to_string_lossy().into_owned();
+        let folders = self
+            .search_path
+            .iter()
+            .map(move |it| it.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin));
+        folders.map(PathBuf::from).filter(|folder| folder.is_absolute())
+    }
+
     /// Whether the file would load other libraries if it lay elsewhere.
     pub(crate) fn depends_on_place(&self) -> bool {
         self.libraries.iter().chain(&self.search_path).any(|text| text.contains("ORIGIN"))

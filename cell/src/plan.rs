@@ -15,7 +15,7 @@ use crate::masking::Masker;
 use crate::programs::{Packages, Startable};
 use crate::session::Streams;
 use crate::view::{self, Layout, Protected, Trail};
-use crate::{CellError, Declaration, Programs, Step, environment, limits, project};
+use crate::{CellError, Declaration, Programs, Step, environment, limits, project, tool_settings};
 
 pub(crate) struct Plan {
     pub(crate) config: InitConfig,
@@ -35,6 +35,7 @@ impl Plan {
         view::check_entries(&policy)?;
         view::create_kept_home(&policy)?;
         let mut layout = Layout::declared(&policy)?;
+        let dangling = view::share_dotfiles(&mut layout);
         let shared = project::shared_folders(&layout);
         let mut packages = Packages::provide(&policy, &layout);
         packages.share(&mut layout);
@@ -52,6 +53,7 @@ impl Plan {
         let mut warnings = view::warnings(&policy, &layout, &[&*hidden, &frozen].concat(), &account.user());
         warnings.extend(cost.into_iter().chain(programs.warnings(&policy)));
         warnings.append(&mut packages.warnings);
+        warnings.extend(dangling.map(|warning| printable(&warning).into_owned()));
         warnings.extend(startable.iter().flat_map(Startable::warnings));
         warnings.extend(limits::review(limits, &account)?);
 
@@ -86,7 +88,8 @@ impl Plan {
 
         let host_name = host_name(&declaration.name);
         let files = [declaration.files, take(&mut project.files)].concat();
-        let home_files = [take(&mut project.home_files), declaration.home_files].concat();
+        let settings = tool_settings::files(&policy, &layout, &masker, &environment.variables);
+        let home_files = [settings, take(&mut project.home_files), declaration.home_files].concat();
         let config = InitConfig {
             files: view::own_files(
                 &mut layout,
@@ -126,7 +129,7 @@ fn refuse_unenforceable(policy: &Policy, account: &Account) -> Result<Option<Str
 }
 
 /// The first on `PATH` that the cell can neither change nor replace, since it is run outside.
-fn owners_git(layout: &Layout) -> Option<Git> {
+pub(crate) fn owners_git(layout: &Layout) -> Option<Git> {
     let is_safe = |path: &PathBuf| {
         is_executable(path) && !Trail::of(path).steps.iter().any(|it| layout.is_writable(it))
     };

@@ -82,8 +82,10 @@ impl Exposure {
 
     /// Notes what is about to be hidden from the cell, and gives the files that it must not change.
     pub(crate) fn guard(&mut self, snapshot: &Snapshot, hidden: &[PathBuf]) -> Vec<PathBuf> {
-        let frozen: Vec<PathBuf> =
-            deciding_files(&snapshot.policy, &snapshot.roots).map(Path::to_owned).collect();
+        // These count as files that the cell could have written, at a reload and at the next start.
+        let left_to_git = cellgate_cell::replaced_by_checkout(&snapshot.policy);
+        let deciding = deciding_files(&snapshot.policy, &snapshot.roots).map(Path::to_owned);
+        let frozen: Vec<PathBuf> = deciding.filter(|path| !left_to_git.contains(path)).collect();
         self.frozen = frozen.iter().filter_map(|path| Frozen::at(path)).collect();
         self.hidden = hidden.to_vec();
         frozen

@@ -194,7 +194,10 @@ async fn git_commits_and_its_hooks_and_settings_stay_the_owners(lab: Lab) {
         assert_eq!(inside(lab, work).stderr, "");
         assert_eq!(outside(lab, "git log -1 --format=%s"), "a\n");
         for change in changes {
-            assert_ne!(inside(lab, change).code, Some(0), "{change}");
+            let state = "cat .git/config shared .git/modules/deep/part/config deep/part/.git; ls .githooks .git/hooks";
+            let (before, run) = (outside(lab, state), inside(lab, change));
+            assert_eq!(run.code == Some(0), change.contains("config"), "{change}: {run:?}");
+            assert_eq!(outside(lab, state), before, "{change}");
         }
         for change in changes {
             let run = lab.run("[cell]\nwrite_git_settings = true", &["sh", "-c", change]);
@@ -263,7 +266,8 @@ async fn a_worktree_and_a_repository_without_its_head_are_protected(lab: Lab) {
             "touch linked/notes; if touch linked/hooks/pre-commit; then exit 1; fi; mv .git/HEAD .git/aside",
         )
         .ok();
-        inside(lab, "mv .git/aside .git/HEAD; ! git config core.editor planted").ok();
+        inside(lab, "mv .git/aside .git/HEAD; git config core.editor planted; test -L .git/config").ok();
+        outside(lab, "! git config core.editor");
     });
 }
 
@@ -338,7 +342,127 @@ async fn a_forged_object_is_not_the_owners(lab: Lab) {
     });
 }
 
+async fn everyday_commands_work_and_their_settings_are_kept(lab: Lab) {
+    each_owner(lab, "", |lab| {
+        for policy in
+            ["[cell]\nwrite = ['.', '~/forge']", "[cell]\nwrite = ['.', '~/forge']\nnested_sandbox = true"]
+        {
+            outside(
+                lab,
+                "rm -rf ~/forge; find . -mindepth 1 -delete; git init -q ~/forge/part; git -C ~/forge/part commit -q --allow-empty -m a
+                 git init -q ~/forge/seed; cd ~/forge/seed; git submodule -q add ~/forge/part; git commit -qm a; cd - >/dev/null
+                 git clone -q --bare ~/forge/seed ~/forge/app; git clone -q ~/forge/app .; echo policy.toml >> .git/info/exclude
+                 git config http.https://forge.test/.extraheader 'AUTHORIZATION: basic private'; echo '# mine' >> .git/config",
+            );
+            let work = "git switch -qc topic; git push -qu origin topic; git branch -m renamed
+                git remote add fork https://forge.test/fork; git submodule -q update --init; git branch -q --unset-upstream main";
+            let run = lab.run(policy, &["sh", "-ec", work]);
+            assert!(
+                run.code == Some(0) && !run.stderr.contains("obey") && !run.stderr.contains("error"),
+                "{run:?}"
+            );
+            let kept = "git rev-parse --abbrev-ref HEAD @{u}; git remote get-url fork; git submodule status | cut -c1
+                git status -s; grep -c 'private\\|# mine' .git/config; git config branch.main.remote || echo unset";
+            assert_eq!(outside(lab, kept), "renamed\norigin/topic\nhttps://forge.test/fork\n \n2\nunset\n");
+            lab.run(
+                policy,
+                &[
+                    "sh",
+                    "-ec",
+                    "git submodule -q update --init; git -C part switch -qc a --track origin/main",
+                ],
+            )
+            .ok();
+            assert_eq!(outside(lab, "git -C part config branch.a.remote"), "origin\n");
+        }
+    });
+}
+
+async fn a_setting_that_runs_or_redirects_is_never_in_force_outside(lab: Lab) {
+    each_owner(lab, "[remote \"everywhere\"]\nurl = https://forge.test/all\n", |lab| {
+        outside(
+            lab,
+            "git commit -q --allow-empty -m a; git remote add origin https://forge.test/a; git remote add old https://forge.test/old
+             git config branch.main.remote origin; git config core.hooksPath /usr/hooks; git config commit.gpgsign true",
+        );
+        let (before, cell) = (outside(lab, "git config --local --list"), lab.start(""));
+        let changes = "git config core.fsmonitor planted; git config --unset core.hooksPath; git config commit.gpgsign false
+            git remote set-url --push origin https://other.test/a; git config --unset remote.old.url
+            git config remote.everywhere.pushurl https://other.test/a; git config branch.main.remote https://other.test/a
+            git config remote.https://forge.test/a.url https://other.test/a; git config remote.a.url ext::planted
+            git config user.name Cell; git config pull.rebase true; git config core.fsmonitor";
+        assert_eq!(cell.sh(changes), "planted\n");
+        assert_eq!(outside(lab, "git config --local --list"), before);
+        outside(lab, "git config user.name Owner");
+
+        let said = cell.finish().stderr;
+        assert!(said.contains("core.fsmonitor") && said.contains("  .git/config: "), "{said}");
+        assert_eq!(
+            outside(lab, "git config --local --list"),
+            format!("{before}user.name=Owner\npull.rebase=true\n")
+        );
+
+        let by_work_tree = "git config extensions.worktreeConfig true; git config --worktree remote.origin.pushurl https://other.test/a";
+        inside(lab, by_work_tree).ok();
+        assert_eq!(outside(lab, "git remote get-url --push origin"), "https://forge.test/a\n");
+    });
+}
+
+async fn a_linked_worktree_works_and_reaches_no_more_than_its_repository(lab: Lab) {
+    each_owner(lab, "", |lab| {
+        outside(
+            lab,
+            "rm -rf .git ~/main ~/other; git init -q ~/main; cd ~/main; git commit -q --allow-empty -m a; echo mine > notes
+             git worktree add -q -b linked $OLDPWD; git worktree add -q ~/other; echo policy.toml >> .git/info/exclude
+             git remote add origin https://forge.test/a; git update-ref refs/remotes/origin/main HEAD",
+        );
+        let run = inside(
+            lab,
+            "touch new; git add -A; git commit -qm b; git branch -qu origin/main; git worktree add -q inner
+             test ! -e ~/main/notes; if touch ~/main/.git/hooks/pre-commit; then exit 1; fi
+             git worktree prune || true; git worktree add -q /tmp/lost",
+        );
+        assert!(run.code == Some(0) && run.stderr.contains("worktree /tmp/lost lay outside"), "{run:?}");
+        let state = "git -C ~/main log -1 --format=%s linked; git config branch.linked.merge
+            git -C ~/other branch --show-current; git -C inner branch --show-current";
+        assert_eq!(outside(lab, state), "b\nrefs/heads/main\nother\ninner\n");
+
+        for forged in ["~/main/.git/worktrees/other", "~/main/.git"] {
+            outside(lab, &format!("echo gitdir: {forged} > .git"));
+            inside(lab, "test ! -e ~/main").ok();
+        }
+    });
+}
+
+async fn a_branch_with_another_policy_is_checked_out_and_not_used_unseen(lab: Lab) {
+    let wider = allow("hosts = ['api.test']");
+    lab.write("home/.gitconfig", IDENTITY);
+    lab.policy("");
+    outside(&lab, "git init -q; git add -A; git commit -qm narrow");
+    let run = |script: &str| {
+        Finished::of(&mut lab.cellgate(&["run", "--policy", "policy.toml", "--", "sh", "-ec", script]))
+    };
+    assert_ne!(run("echo >> policy.toml").code, Some(0));
+    outside(&lab, "git switch -qc wide");
+    lab.policy(&wider);
+    outside(&lab, "git commit -qam wide; git switch -q main");
+
+    assert!(run("rm policy.toml").stderr.contains("yours are back"));
+    let switched = run("git switch -q wide; git status -s");
+    assert_eq!((switched.code, switched.stdout.as_str(), switched.stderr.as_str()), (Some(0), "", ""));
+    assert_eq!(outside(&lab, "git status -s; git log -1 --format=%s"), "wide\n");
+    let next = run("true");
+    assert!(
+        next.code == Some(125) && next.stderr.contains("api.test") && next.stderr.contains("--accept"),
+        "{next:?}"
+    );
+}
+
 cellgate_lab::tests![
+    everyday_commands_work_and_their_settings_are_kept,
+    a_setting_that_runs_or_redirects_is_never_in_force_outside,
+    a_linked_worktree_works_and_reaches_no_more_than_its_repository,
+    a_branch_with_another_policy_is_checked_out_and_not_used_unseen,
     a_commit_is_the_same_as_outside,
     an_identity_comes_from_wherever_git_takes_it,
     a_commit_is_never_silently_unsigned,

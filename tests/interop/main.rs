@@ -23,6 +23,7 @@ mod protocols;
 mod sandboxes;
 mod site;
 mod stand_in;
+mod tools;
 mod trust;
 mod two_machines;
 mod unix_sockets;
@@ -46,6 +47,7 @@ fn main() -> std::process::ExitCode {
         presets::tests(),
         protocols::tests(),
         sandboxes::tests(),
+        tools::tests(),
         trust::tests(),
         two_machines::tests(),
         unix_sockets::tests(),

@@ -45,6 +45,11 @@ impl History {
         Ok(false)
     }
 
+    /// Whether a checkout may have to replace or remove `path`.
+    pub(crate) fn differs_at(&self, git: &Git, path: &Path) -> io::Result<bool> {
+        Ok(BTreeSet::from_iter(self.ids_at(git, self.tips.iter(), path)?).len() > 1)
+    }
+
     /// Whether checking out one of the tips explains that `path` is gone.
     pub(crate) fn explains_absence(&self, git: &Git, path: &Path) -> io::Result<bool> {
         let revisions = ["HEAD"].into_iter().chain(self.tips.iter().map(String::as_str));

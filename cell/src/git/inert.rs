@@ -60,11 +60,29 @@ pub(crate) fn is_inert(setting: &Setting) -> bool {
     }
 }
 
-/// Whether it sends a remote that `before` has somewhere else.
-pub(crate) fn redirects(setting: &Setting, before: &[Setting]) -> bool {
-    let is_address = |setting: &Setting| matches!(setting.name(), ("remote", "url" | "pushurl"));
-    is_address(setting)
-        && before.iter().any(|known| is_address(known) && known.subsection == setting.subsection)
+/// Whether adding `setting` sends a remote that `known` has somewhere else, or takes a branch off one.
+pub(crate) fn redirects(setting: &Setting, known: &[Setting]) -> bool {
+    let has = |section: &str, name: Option<&[u8]>, keys: &[&str]| {
+        let is_about =
+            |it: &&Setting| it.section == section && it.subsection.as_ref().map(|it| it.as_slice()) == name;
+        known.iter().filter(is_about).any(|it| keys.contains(&it.key.as_str()))
+    };
+    let is_remote = |name| has("remote", name, &["url", "pushurl"]);
+    let name = setting.subsection.as_ref().map(|name| name.as_slice());
+    match setting.name() {
+        // Git looks for a remote of that name before it takes an argument for an address.
+        ("remote", "url" | "pushurl" | "mirror") => {
+            is_remote(name)
+                || name.is_some_and(|name| {
+                    name.contains(&b':') || name.starts_with(b"/") || name.starts_with(b".")
+                })
+        }
+        ("submodule", "url") => has("submodule", name, &["url"]),
+        ("branch", "remote" | "pushremote") => {
+            has("branch", name, &["remote", "pushremote"]) && !is_remote(Some(setting.text()))
+        }
+        _ => false,
+    }
 }
 
 #[cfg(test)]

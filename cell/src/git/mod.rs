@@ -2,6 +2,7 @@
 
 mod cell_settings;
 mod config;
+mod edit;
 mod history;
 mod inert;
 mod repository;
@@ -17,9 +18,10 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::cell_settings::{CellSettings, MaskedFile, PASSED_VARIABLES};
 pub(crate) use self::config::{OwnerSettings, Setting, SettingsFile, to_text};
+pub(crate) use self::edit::{Change, changes};
 pub(crate) use self::history::History;
 pub(crate) use self::inert::{is_inert, redirects};
-pub(crate) use self::repository::Repository;
+pub(crate) use self::repository::{Repository, work_tree_link};
 use crate::raw_path::RawPath;
 
 /// A git program that no cell can change.

@@ -48,6 +48,25 @@ impl Repository {
         follow(&self.git_folder.join("commondir"), "").unwrap_or(self.git_folder.to_path_buf())
     }
 
+    /// The folder that git needs besides a linked work tree or a submodule's. A cell can write the `.git` file
+    /// that leads there, so it is believed only if the folder names this work tree in turn.
+    pub(crate) fn confirmed_folder(&self) -> Option<PathBuf> {
+        let common = self.common_folder();
+        let points_back = if common == *self.git_folder {
+            let settings = tree::read(&common.join("config"), 1 << 20).ok()?;
+            let mut named =
+                settings.lines().filter_map(|line| line.trim_ascii().strip_prefix(b"worktree = "));
+            named.any(|it| {
+                common.join(OsStr::from_bytes(it)).canonicalize().is_ok_and(|it| it == *self.work_tree)
+            })
+        } else {
+            self.git_folder.parent()? == common.join("worktrees")
+                && work_tree_link(&self.git_folder)? == self.work_tree.join(".git")
+        };
+        let is_repository = common.join("HEAD").is_file() && common.join("objects").is_dir();
+        (points_back && is_repository).then_some(common)
+    }
+
     /// The files at or beneath `paths` that are in the index.
     pub(crate) fn tracked(&self, git: &Git, paths: &[&Path]) -> io::Result<BTreeSet<PathBuf>> {
         let mut tracked = BTreeSet::new();
@@ -131,6 +150,14 @@ pub(super) fn lines(names: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<u8> {
 fn object_in(header: &[u8], after: &[u8]) -> Option<Object> {
     let [id, kind, length] = *header.to_str().ok()?.split(' ').collect::<Vec<&str>>() else { return None };
     Some(Object { content: after.get(..length.parse().ok()?)?.to_vec(), id: id.into(), kind: kind.into() })
+}
+
+/// The `.git` file of the linked work tree that `git_folder` is for. It may not exist.
+pub(crate) fn work_tree_link(git_folder: &Path) -> Option<PathBuf> {
+    let is_linked = git_folder.parent()?.ends_with("worktrees");
+    let text = tree::read(&git_folder.join("gitdir"), MAX_LINK_BYTES).ok().filter(|_| is_linked)?;
+    let link = git_folder.join(OsStr::from_bytes(text.trim_ascii()));
+    Some(link.canonicalize().unwrap_or(link))
 }
 
 /// The folder that a `.git` or `commondir` file names.

@@ -16,7 +16,9 @@ use crate::channel::Channel;
 use crate::error::At;
 use crate::sys::confine::restrict_tree;
 use crate::tree;
-use crate::view::{Cover, CoverState, Guard, Guards, Layout, Mount, READ_ONLY, Substitute, copy_tree};
+use crate::view::{
+    Cover, CoverState, Guard, Guards, LINKED_COPIES, Layout, Mount, READ_ONLY, Substitute, copy_tree,
+};
 
 pub(super) const STAGING: &str = "/run/cellgate/.mounts";
 const UNREADABLE_FILE: &str = "/run/cellgate/.mounts/file";
@@ -37,6 +39,14 @@ impl Mounter {
         attach_backstage(&copies, "copies")?;
         anchor(layout, guards)?;
         hide(&open(BACKSTAGE.as_ref())?)?;
+        match clone(&copies, LINKED_COPIES.as_ref()) {
+            Err(error) if tree::is_absence(&error) => {}
+            linked => {
+                let place = Path::new("/run").join(LINKED_COPIES);
+                fs::create_dir(&place)?;
+                attach(&linked?, &open(&place)?)?;
+            }
+        }
         let mounter = Self { copies };
         for cover in &guards.covers {
             match mounter.mount(cover) {

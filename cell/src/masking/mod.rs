@@ -94,6 +94,10 @@ impl Masker {
         masked
     }
 
+    pub(crate) fn has_placeholder(&self, text: &[u8]) -> bool {
+        self.placeholders.iter().any(|placeholder| text.contains_str(placeholder))
+    }
+
     fn is_placeholder(&self, value: &[u8]) -> bool {
         self.placeholders.iter().any(|placeholder| placeholder.as_bytes() == value)
     }

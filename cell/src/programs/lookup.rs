@@ -79,7 +79,8 @@ impl Lookup {
         if let (Some(manager), Some(name)) = (version_manager(&file.path), file.path.file_name()) {
             let versions =
                 entries(manager.join("versions")).chain(entries(manager.join("installs")).flat_map(entries));
-            files.extend(versions.filter_map(|version| self.file(&version.join("bin").join(name))));
+            let places = versions.flat_map(|version| [version.join("bin").join(name), version.join(name)]);
+            files.extend(places.filter_map(|place| self.file(&place)));
         }
         files.insert(0, file);
         files

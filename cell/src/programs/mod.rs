@@ -33,6 +33,7 @@ pub(crate) use self::packages::Packages;
 pub(crate) use self::renew::Circumstances;
 use self::script::Interpreter;
 pub(crate) use self::startable::Startable;
+use crate::executable::first_line;
 use crate::view::Layout;
 
 /// `#!/usr/bin/env` puts this program between a tool and its helper scripts.
@@ -102,6 +103,17 @@ impl Programs {
     }
 
     fn add(&mut self, selector: &Selector, file: &Found, layout: &Layout) {
+        // Each of mise's shims is a link to mise itself, which must not count as every program that it manages.
+        if lookup::version_manager(&file.path).is_some()
+            && file.real.file_name() != file.path.file_name()
+            && first_line(&file.outside).is_none()
+        {
+            self.files.insert(file.path.clone());
+            let name = file.path.file_name().unwrap_or_default().to_string_lossy();
+            let fallback =
+                self.lookup.every(&name).find(|other| lookup::version_manager(&other.path).is_none());
+            return fallback.into_iter().for_each(|other| self.add(selector, &other, layout));
+        }
         let interpreter = Interpreter::of(file, &self.lookup);
         let helpers = Helpers::of(file, interpreter.is_some(), &self.lookup);
         let interpreters = interpreter.iter().flat_map(|interpreter| &interpreter.files);

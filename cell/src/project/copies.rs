@@ -15,6 +15,7 @@ use super::version::{Version, Versions, differences, files_in, make_folder, reba
 use crate::obeyed::work_trees_in;
 use crate::raw_path::RawPath;
 use crate::tree::{self, Pinned};
+use crate::view::LINKED_COPIES;
 
 /// Gives the text that the cell sees of a file, unless that is the file's own.
 pub(super) type Mask<'a> = &'a dyn Fn(&Path, &[u8]) -> Option<Vec<u8>>;
@@ -42,6 +43,14 @@ impl Copy {
         }
         copy.refresh(mask)?;
         Ok(copy)
+    }
+
+    /// Whether the cell sees a link to it, so that git can replace it.
+    pub(super) fn is_linked(&self) -> bool {
+        self.stored
+            .ancestors()
+            .nth(2)
+            .is_some_and(|folder| folder.ends_with(Path::new("copies").join(LINKED_COPIES)))
     }
 
     /// What the copy holds now.
@@ -78,13 +87,13 @@ impl Copy {
             }
             match wanted.remove(&path) {
                 // The mount is of this very file, so it is written in place.
-                Some(Version::File { content, mode }) if is_top => {
+                Some(Version::File { content, mode }) if is_top && !self.is_linked() => {
                     let mut file = File::from(tree::open(&stored, OFlags::WRONLY | OFlags::TRUNC)?);
                     file.write_all(&content)?;
                     file.set_permissions(fs::Permissions::from_mode(mode | 0o600))?;
                     self.given.insert(path.clone(), Version::File { content, mode });
                 }
-                _ if is_top => continue,
+                None | Some(Version::Link(_)) if is_top => continue,
                 Some(Version::Opaque) => continue,
                 Some(version) => {
                     version.write(&stored)?;

@@ -7,14 +7,16 @@ use bstr::ByteSlice;
 
 use super::survey::{Findings, Scope};
 use super::version::{MAX_FILE_BYTES, make_folder};
-use crate::git::{Git, OwnerSettings, Repository, SettingsFile};
+use crate::git::{Git, OwnerSettings, Repository, SettingsFile, work_tree_link};
 use crate::obeyed::{HOOKS, IN_GIT_FOLDER};
 use crate::tree;
 
 #[derive(Default)]
 pub(super) struct GitFiles {
-    /// Of the repositories at the top of a shared folder, which the owner works in: read-only in the cell.
+    /// Of the repositories at the top of a shared folder, which the owner works in: the cell cannot change them.
     pub(super) frozen: Vec<PathBuf>,
+    /// The git folders of linked work trees that the cell cannot write. Its git would take them for gone, and prune them.
+    pub(super) other_work_trees: Vec<PathBuf>,
     /// Those that settings name, whether or not they exist: included files and hooks folders.
     pub(super) named: Vec<PathBuf>,
     /// Values of `core.hooksPath` that a new work tree would use too.
@@ -68,6 +70,9 @@ impl GitFiles {
                 if folder.join("objects").is_dir() {
                     make_folder(&folder.join("hooks"))?;
                 }
+                let is_others =
+                    work_tree_link(folder).is_some_and(|it| it.exists() && !scope.is_writable(&it));
+                files.other_work_trees.extend(is_others.then(|| folder.clone()));
                 files.frozen.extend(IN_GIT_FOLDER.iter().chain(&["gitdir"]).map(|name| folder.join(name)));
                 files.frozen.extend(users.map(|it| it.work_tree.join(".git")).filter(|link| link.is_file()));
             }
@@ -77,6 +82,12 @@ impl GitFiles {
         files.frozen.extend(links.filter(|link| link.is_file()));
         files.frozen.retain(|path| path.exists() && scope.is_writable(path));
         Ok(files)
+    }
+
+    /// Whether `path` is a settings file of a repository that the owner works in.
+    pub(super) fn are_own_settings(&self, path: &Path) -> bool {
+        (path.ends_with("config") || path.ends_with("config.worktree"))
+            && self.frozen.iter().any(|it| it == path)
     }
 
     fn add_hooks(&mut self, hooks: &[PathBuf], work_tree: Option<&Path>) {

@@ -9,6 +9,7 @@
 //! | During | `covers` | Mounts again over a file that the owner has replaced |
 //! | | `monitor` | Follows all other changes, for the record and for new secrets and pipes |
 //! | After | `sweep` | Moves the cell's versions aside, and puts the owner's back |
+//! | | `settings` | Keeps those of its git settings that are safe |
 //! | | `keeper` | Does that if cellgate is killed |
 //!
 //! The kernel does not tell an ordinary user who changed a file. A mount does: what lies beneath it is the owner's
@@ -24,6 +25,7 @@ pub(crate) mod keeper;
 mod monitor;
 mod outcome;
 mod plan;
+mod settings;
 mod survey;
 mod sweep;
 mod unstageable;

@@ -13,13 +13,16 @@ pub(super) struct Outcome {
     pub(super) stranded: Vec<PathBuf>,
     /// Files that the cell had removed.
     pub(super) restored: Vec<PathBuf>,
+    /// The names of git settings that the cell changed in vain.
+    pub(super) dropped_settings: Vec<String>,
+    pub(super) lost_work_trees: Vec<PathBuf>,
     failures: Vec<String>,
 }
 
 impl Outcome {
     pub(super) fn new(aside: PathBuf) -> Self {
-        let (set_aside, stranded, restored, failures) = Default::default();
-        Self { aside, set_aside, stranded, restored, failures }
+        let (set_aside, stranded, restored, dropped_settings, lost_work_trees, failures) = Default::default();
+        Self { aside, set_aside, stranded, restored, dropped_settings, lost_work_trees, failures }
     }
 
     pub(super) fn aside_path(&self, path: &Path) -> PathBuf {
@@ -56,6 +59,21 @@ impl Outcome {
             lines.push(format!(
                 "the cell removed {}, which your tools obey; yours are back",
                 listed(&self.restored)
+            ));
+        }
+        if !self.dropped_settings.is_empty() {
+            lines.push(format!(
+                "git's {} stayed as you had them: a cell's setting is kept only if it runs nothing, redirects \
+                 none of your remotes, and you have not changed it meanwhile",
+                listed(&self.dropped_settings)
+            ));
+        }
+        if !self.lost_work_trees.is_empty() {
+            lines.push(format!(
+                "the git worktree {} lay outside the shared folders, and went with the cell. Its commits are kept; \
+                 `git worktree prune` frees its branch. To keep one, add it inside the project, or list its parent \
+                 in `[cell] write`",
+                listed(&self.lost_work_trees)
             ));
         }
         lines.extend(self.failures.into_iter().take(MAX_NAMED));

@@ -12,6 +12,7 @@ use super::copies::Copy;
 use super::hooks::hooks_in;
 use super::journal::{Folder, Journal};
 use super::outcome::Outcome;
+use super::settings;
 use super::survey::{Findings, Scope, Search, set_mode, unlock};
 use super::version::{Version, Versions, differences, files_in, outermost, versions_under};
 use crate::git::{self, Setting};
@@ -43,11 +44,15 @@ pub(super) fn sweep(journal: &Journal, folder: Folder, disturbance: Disturbance)
     if disturbance > Disturbance::None {
         let found = if disturbance == Disturbance::Unknown { sweep.search() } else { Findings::default() };
         sweep.tops(&found).iter().for_each(|top| sweep.restore(top));
+        sweep.restore_policy();
+        sweep.note_lost_work_trees(&found);
         if let Err(error) = sweep.authorship.note_commits() {
             sweep.outcome.fail("could not see what the cell committed", &error);
         }
     }
-    journal.copies.iter().for_each(|copy| sweep.review(copy));
+    for copy in &journal.copies {
+        if copy.is_linked() { sweep.merge_settings(copy, &folder.path) } else { sweep.review(copy) }
+    }
     // These fail if the cell has put something there, which is ordinary work.
     journal.scaffolding.iter().for_each(|made| drop(Pinned::at(made).and_then(|it| fs::remove_dir(&*it))));
     sweep.unlocked.iter().rev().for_each(|(path, mode)| drop(set_mode(path, *mode)));
@@ -156,13 +161,13 @@ impl Sweep<'_> {
         else {
             return self.put_back(path, path, before, true);
         };
-        let is_kept = |setting: &Setting| {
-            let is_submodules_tree = setting.name() == ("core", "worktree")
-                && real_once_made(&path.with_file_name(setting.path()))
-                    .is_some_and(|it| self.journal.scope.is_writable(&it));
-            let is_redirection = !was_covered && git::redirects(setting, &old);
-            old.contains(setting) || is_submodules_tree || (git::is_inert(setting) && !is_redirection)
+        let git =
+            self.journal.git.as_ref().filter(|_| !was_covered && now.iter().any(|it| !old.contains(it)));
+        let Ok(known) = git.map(|git| settings::in_force(git, path, &old)).transpose() else {
+            return self.put_back(path, path, before, true);
         };
+        let known = known.unwrap_or_default();
+        let is_kept = |it: &Setting| old.contains(it) || settings::may_add(self.journal, path, it, &known);
         let (mut kept, dropped): (Vec<Setting>, Vec<Setting>) = now.into_iter().partition(is_kept);
         if dropped.is_empty() {
             return Ok(());
@@ -189,6 +194,51 @@ impl Sweep<'_> {
         let is_linked = path.ends_with("commondir") && folder.with_file_name("").ends_with("worktrees");
         let is_sample = folder.ends_with("hooks") && path.extension().is_some_and(|it| it == "sample");
         (is_linked && content.trim_ascii() == b"../.." && !folder.ends_with(".git")) || is_sample
+    }
+
+    fn merge_settings(&mut self, copy: &Copy, scratch: &Path) {
+        let path = &*copy.original;
+        // The folder of all such copies is the cell's to close.
+        copy.stored.ancestors().nth(2).inspect(|folder| self.unlock_all(folder));
+        let now = Version::of(&copy.stored);
+        let Some(Version::File { content, .. }) =
+            now.as_ref().filter(|now| Some(*now) != copy.given.get(path))
+        else {
+            return;
+        };
+        match settings::merge(self.journal, copy, content, scratch) {
+            Ok(dropped) if dropped.is_empty() => return,
+            Ok(dropped) => self.outcome.dropped_settings.extend(dropped),
+            Err(error) => self
+                .outcome
+                .fail(&format!("the cell's settings for {} were not kept", path.display()), &error),
+        }
+        if let Err(error) = self.move_aside(&copy.stored, path) {
+            self.outcome.fail(&format!("the cell's version of {} is lost", path.display()), &error);
+        }
+    }
+
+    /// A policy file that was left for git to replace is noted, and belongs to no obeyed top. A change to it has to
+    /// be accepted before it is used, but nothing would ask about one that is gone.
+    fn restore_policy(&mut self) {
+        let journal = self.journal;
+        let is_policy = |path: &Path| !path.ancestors().any(|above| journal.tops.contains(above));
+        for (path, before) in journal.before.iter().filter(|(path, _)| is_policy(path)) {
+            if Version::of(path).is_none()
+                && !self.authorship.is_owners(path, None)
+                && let Err(error) = self.put_back(path, path, Some(before), false)
+            {
+                self.outcome.fail(&format!("{} is gone", path.display()), &error);
+            }
+        }
+    }
+
+    /// A work tree that was added outside the shared folders was in the cell's memory.
+    fn note_lost_work_trees(&mut self, found: &Findings) {
+        let is_new = |folder: &&PathBuf| !self.journal.before.contains_key(&*folder.join("commondir"));
+        let links = found.git_folders.iter().filter(is_new).filter_map(|folder| git::work_tree_link(folder));
+        let lost = links.filter(|link| !link.exists() && !self.journal.scope.is_writable(link));
+        self.outcome.lost_work_trees.extend(lost.filter_map(|link| Some(link.parent()?.to_owned())));
     }
 
     fn review(&mut self, copy: &Copy) {

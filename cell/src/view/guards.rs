@@ -18,6 +18,9 @@ use super::{Layout, Mount, Trail};
 use crate::CellError;
 use crate::raw_path::RawPath;
 
+/// A folder among the copies, which the cell can write, and sees under this name in `/run`.
+pub(crate) const LINKED_COPIES: &str = "git-settings";
+
 /// In order of strength.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub(crate) enum Guard {

@@ -13,6 +13,7 @@ use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::{READ_ONLY, Root, Trail, WRITABLE, real_once_made};
+use crate::git::Repository;
 use crate::{CellError, obeyed};
 
 /// Shared read-only where they exist.
@@ -168,7 +169,20 @@ impl Layout {
         };
         layout.place_home(owners_home, home);
         layout.start = working_directory.filter(|path| layout.shows(path)).unwrap_or(layout.home.clone());
+        layout.share_repository();
         Ok(layout)
+    }
+
+    /// A linked work tree, or a submodule's, has its repository elsewhere. That is shared as the work tree is.
+    fn share_repository(&mut self) {
+        let Some(repository) = Repository::around(&self.start) else { return };
+        let mount = self.covering(&repository.work_tree).1.clone();
+        if matches!(mount, Mount::Read | Mount::Write)
+            && !self.shows(&repository.git_folder)
+            && let Some(folder) = repository.confirmed_folder().filter(|it| !self.home.starts_with(it))
+        {
+            self.share(&Trail::of(&folder), mount);
+        }
     }
 
     /// An entry of `write` that names an obeyed file in a writable folder needs no mount, and need not exist.

@@ -1,6 +1,7 @@
 //! Plans which files a cell sees. Nothing here mounts anything: pid 1 carries the plan out.
 
 mod aliases;
+mod dotfiles;
 mod entries;
 mod files;
 mod guards;
@@ -10,6 +11,7 @@ mod tools;
 mod trail;
 mod user;
 mod warnings;
+mod wrapper;
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
@@ -19,12 +21,17 @@ use std::{fs, io};
 use cellgate_policy_lang::Policy;
 use rustix::mount::{MountAttrFlags, OpenTreeFlags};
 
+pub(crate) use self::dotfiles::share_dotfiles;
 pub use self::entries::check_entries;
 pub(crate) use self::files::{OwnFile, Placement, own_files};
-pub(crate) use self::guards::{Cover, CoverState, Guard, Guards, Protected, Substitute, guards};
+pub(crate) use self::guards::{
+    Cover, CoverState, Guard, Guards, LINKED_COPIES, Protected, Substitute, guards,
+};
 pub(crate) use self::layout::{Layout, Mount};
 pub(crate) use self::root::Root;
-pub(crate) use self::tools::{DEFAULT_PATH, rustup_home, search_path, share_folder, share_tools};
+pub(crate) use self::tools::{
+    DEFAULT_PATH, library_path, rustup_home, search_path, share_folder, share_tools,
+};
 pub(crate) use self::trail::{Trail, real_once_made};
 pub(crate) use self::user::User;
 pub(crate) use self::warnings::warnings;

@@ -8,8 +8,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use super::{Layout, Mount, Trail};
+use super::{Layout, Mount, Trail, wrapper};
 use crate::executable::{interpreter_path, is_executable};
+use crate::linkage::Linkage;
 
 pub(crate) const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What a program in `PREFIX/bin` needs from `PREFIX`. Settings, and so tokens, are in `etc`.
@@ -20,7 +21,22 @@ const SPECIAL_PARTS: [&[&str]; 3] =
 /// What a version manager needs from the directory that holds its `shims`.
 const MANAGER_PARTS: &[&str] = &[
     "bin", "lib", "libexec", "plugins", "pyenv.d", "rbenv.d", "nodenv.d", "version", "versions", "installs",
+    "tools",
 ];
+/// Version managers look for these in every folder above the working directory. They hold only versions.
+const VERSION_FILES: &[&str] = &[
+    ".go-version",
+    ".java-version",
+    ".node-version",
+    ".nvmrc",
+    ".python-version",
+    ".ruby-version",
+    ".tool-versions",
+    "rust-toolchain",
+    "rust-toolchain.toml",
+];
+/// What is installed there needs nothing from elsewhere.
+const SELF_CONTAINED: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/gnu/store"];
 const RUSTUP_PARTS: &[&str] = &["toolchains", "settings.toml"];
 /// Where a project keeps tools of its own. npm keeps the global ones in `lib/node_modules`.
 const PROJECT_TOOLS: &[&str] = &[".venv", "venv", ".direnv", "node_modules"];
@@ -42,6 +58,13 @@ pub(crate) fn search_path() -> Vec<PathBuf> {
         .collect()
 }
 
+/// The absolute directories on the owner's `LD_LIBRARY_PATH`.
+pub(crate) fn library_path() -> Vec<PathBuf> {
+    env::split_paths(&env::var_os("LD_LIBRARY_PATH").unwrap_or_default())
+        .filter(|it| it.is_absolute())
+        .collect()
+}
+
 pub(crate) fn rustup_home() -> Option<PathBuf> {
     env::var_os("RUSTUP_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".rustup")))
 }
@@ -60,7 +83,14 @@ pub(crate) fn share_tools<'a>(
     let repositories =
         layout.start().ancestors().filter(is_below_home).filter(|top| top.join(".git").exists());
     let repository = repositories.last().map(Path::to_owned);
-    let mut tools = Tools { layout, owners_home, owners_data, repository, visited: HashSet::new() };
+    let mut tools = Tools {
+        layout,
+        owners_home,
+        owners_data,
+        repository,
+        visited: HashSet::new(),
+        examined: HashSet::new(),
+    };
     let search_path = search_path();
     search_path.iter().for_each(|directory| tools.directory(directory));
     let command = command.and_then(|command| {
@@ -78,6 +108,8 @@ pub(crate) fn share_tools<'a>(
     // A project's environment is often used without being on PATH.
     let environment = tools.layout.start().join(".venv/bin/python");
     tools.program(&environment);
+    library_path().iter().for_each(|folder| tools.libraries(folder));
+    tools.version_files();
 }
 
 /// Shares a folder that cellgate itself has filled with tools.
@@ -95,6 +127,8 @@ struct Tools<'a> {
     /// The outermost one around the working directory.
     repository: Option<PathBuf>,
     visited: HashSet<PathBuf>,
+    /// Programs and libraries whose needs have been shared, and the folders that they name.
+    examined: HashSet<PathBuf>,
 }
 
 impl Tools<'_> {
@@ -113,9 +147,17 @@ impl Tools<'_> {
             self.share(&trail);
             self.installation(&trail.end);
         }
+        let (are_alike, mut has_examined_one) = (trail.end.ends_with("shims"), false);
         for entry in fs::read_dir(&trail.end).into_iter().flatten().flatten() {
-            if entry.file_type().is_ok_and(|kind| kind.is_symlink()) && is_executable(&entry.path()) {
+            // A link to a file that cannot be executed may be to a script that the others read in.
+            let is_link = entry.file_type().is_ok_and(|kind| kind.is_symlink());
+            if is_link
+                && (is_executable(&entry.path()) || entry.path().extension().is_some_and(wrapper::is_code))
+            {
                 self.program(&entry.path());
+            } else if !(is_link || (are_alike && has_examined_one)) && is_executable(&entry.path()) {
+                self.needs(&entry.path());
+                has_examined_one = true;
             }
         }
     }
@@ -160,17 +202,99 @@ impl Tools<'_> {
             return;
         }
         self.layout.keep_links(&trail);
-        if self.layout.shows(&trail.end) {
+        if !self.layout.shows(&trail.end) {
+            let packages = trail.end.ancestors().filter(|above| above.ends_with("node_modules")).last();
+            let installed = |bin: &&Path| {
+                bin.ends_with("bin")
+                    && ["lib", "libexec", "share"].iter().any(|it| bin.with_file_name(it).is_dir())
+            };
+            if let Some(packages) = packages {
+                self.share(&Trail::of(packages));
+            } else if let Some(bin) = trail.end.parent().filter(installed) {
+                self.directory(bin);
+            }
+            self.share(&trail);
+        }
+        self.needs(&trail.end);
+    }
+
+    /// What the file at a real path says that it starts or loads. One that a cell may have made says nothing.
+    fn needs(&mut self, file: &Path) {
+        let is_self_contained =
+            SELF_CONTAINED.iter().any(|top| file.starts_with(top)) && !file.starts_with("/usr/local");
+        if is_self_contained
+            || !self.examined.insert(file.to_owned())
+            || self.layout.is_writable(file)
+            || self.project_of(file).is_some()
+        {
             return;
         }
-        let packages = trail.end.ancestors().filter(|above| above.ends_with("node_modules")).last();
-        let installed = |bin: &&Path| bin.ends_with("bin") && bin.with_file_name("lib").is_dir();
-        if let Some(packages) = packages {
-            self.share(&Trail::of(packages));
-        } else if let Some(bin) = trail.end.parent().filter(installed) {
-            self.directory(bin);
+        if let Some(interpreter) = interpreter_path(file) {
+            let started = wrapper::started_by(file, self.owners_home.as_deref());
+            started
+                .iter()
+                .chain([&interpreter])
+                .filter(|it| it.is_absolute())
+                .for_each(|it| self.program(it));
+        } else if let Some(linkage) = Linkage::of(file) {
+            linkage.loader.iter().for_each(|loader| self.library(loader));
+            let folders: Vec<PathBuf> = linkage.folders(file).chain(library_path()).collect();
+            folders.iter().for_each(|folder| self.libraries(folder));
+            for name in &linkage.libraries {
+                let mut places = folders.iter().map(|folder| folder.join(name)).chain([name.into()]);
+                places
+                    .find(|place| place.is_absolute() && place.is_file())
+                    .inspect(|place| self.library(place));
+            }
         }
-        self.share(&trail);
+    }
+
+    fn library(&mut self, path: &Path) {
+        let trail = Trail::of(path);
+        let is_known = || self.examined.contains(&trail.end) || self.layout.shows(&trail.end);
+        if trail.exists && self.may_follow(&trail) && (is_known() || Linkage::of(&trail.end).is_some()) {
+            self.layout.keep_links(&trail);
+            trail.end.parent().inspect(|folder| self.libraries(folder));
+            self.share(&trail);
+            self.needs(&trail.end);
+        }
+    }
+
+    /// A folder that is searched for libraries, which may also be loaded later. Unless its name says that it
+    /// is for them, only the files that are asked for are shared.
+    fn libraries(&mut self, folder: &Path) {
+        if !self.examined.insert(folder.to_owned()) {
+            return;
+        }
+        let trail = Trail::of(folder);
+        let is_for_libraries = |folder: &&Path| folder.ends_with("lib") || folder.ends_with("lib64");
+        let Some(top) = trail.end.ancestors().take(2).find(is_for_libraries) else { return };
+        if !trail.exists || !self.may_follow(&trail) || self.holds_more_than_tools(top) {
+            return;
+        }
+        self.layout.keep_links(&trail);
+        if !self.layout.shows(&trail.end) {
+            self.share(&trail);
+            // A library has its data and its helpers beside it.
+            if let Some(prefix) =
+                top.parent().filter(|it| !self.holds_more_than_tools(it) && !it.ends_with(".local"))
+            {
+                self.parts(prefix, &["libexec", "share"]);
+            }
+        }
+    }
+
+    fn version_files(&mut self) {
+        let above: Vec<PathBuf> = self.layout.start().ancestors().skip(1).map(Path::to_owned).collect();
+        for folder in above.iter().chain(&self.owners_home.clone()) {
+            // A cell that had this folder could have left a link here.
+            let is_plain = |path: &PathBuf| path.symlink_metadata().is_ok_and(|file| file.is_file());
+            VERSION_FILES
+                .iter()
+                .map(|it| folder.join(it))
+                .filter(is_plain)
+                .for_each(|it| self.share(&Trail::of(&it)));
+        }
     }
 
     fn share(&mut self, trail: &Trail) {

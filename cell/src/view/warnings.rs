@@ -1,8 +1,7 @@
 //! What may surprise the owner about a cell's view.
 
-use std::io::{self, Read};
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::env;
+use std::path::PathBuf;
 
 use cellgate_policy_lang::{Policy, printable};
 
@@ -20,7 +19,6 @@ pub(crate) fn warnings(
         roots_id(user),
         unshared_working_directory(layout),
         policy.cell().nested_sandbox().then(|| replaceable_by_cell(layout, declared)).flatten(),
-        linked_worktree(layout),
     ];
     warnings.into_iter().flatten().map(|warning| printable(&warning).into_owned()).collect()
 }
@@ -53,24 +51,4 @@ fn replaceable_by_cell(layout: &Layout, declared: &[PathBuf]) -> Option<String> 
         "with `nested_sandbox` the cell can delete or replace {path}; keep policies, secrets and logs \
          outside its writable directories"
     ))
-}
-
-/// A linked worktree has a file for `.git`, which says where the repository is.
-fn linked_worktree(layout: &Layout) -> Option<String> {
-    let leads_to = |file: &Path, prefix: &str| {
-        let text = io::read_to_string(file.is_file().then(|| fs::File::open(file))?.ok()?.take(4096)).ok()?;
-        file.parent()?.join(text.strip_prefix(prefix)?.trim()).canonicalize().ok()
-    };
-    let link =
-        layout.start().ancestors().map(|directory| directory.join(".git")).find(|link| link.exists())?;
-    let metadata = leads_to(&link, "gitdir:")?;
-    let repository = leads_to(&metadata.join("commondir"), "")?;
-    // A cell can write the link, so believe it only if the repository points back.
-    let is_genuine = metadata.starts_with(&repository) && leads_to(&metadata.join("gitdir"), "")? == link;
-    (is_genuine && !layout.shows(&metadata)).then(|| {
-        format!(
-            "this is a linked git worktree, and git will fail without its repository; \
-             share it with: [cell] write = [\".\", {repository:?}]"
-        )
-    })
 }

@@ -20,7 +20,7 @@ use super::outcome::listed;
 use super::survey::{Findings, Scope, Search};
 use super::sweep::{Disturbance, sweep};
 use super::unstageable::Unstageable;
-use super::version::make_folder;
+use super::version::{Version, make_folder};
 use crate::error::{At, CellError, During};
 use crate::git::{Git, OwnerSettings, Repository};
 use crate::masking::{Format, Masker};
@@ -28,7 +28,7 @@ use crate::obeyed::work_trees_in;
 use crate::raw_path::RawPath;
 use crate::step::Step;
 use crate::tree::Watch;
-use crate::view::{Layout, Mount, Protected, Substitute, real_once_made};
+use crate::view::{LINKED_COPIES, Layout, Mount, Protected, Substitute, real_once_made};
 
 pub(crate) struct Inputs<'a> {
     pub(crate) cell: &'a str,
@@ -135,6 +135,8 @@ impl Protection {
         let tops = plan.note_obeyed(&found, &git_files);
         let facts = plan.ask_git(&tops, &repositories)?;
         plan.protect_obeyed(&tops, &inputs, &git_files, &facts, &running).during(Step::Plan)?;
+        plan.note_policy(&inputs);
+        plan.protected.frozen.extend(git_files.other_work_trees.iter().cloned());
         plan.protect_credentials(&inputs).during(Step::Plan)?;
         plan.furnish_git(&inputs, &owner, &git_files, &facts).during(Step::Plan)?;
         if plan.folder.is_temporary() {
@@ -177,6 +179,30 @@ impl Protection {
         self.protected.copied.push((path.to_owned(), Substitute { name, kept }));
         self.note_covered(path, inputs);
         Ok(())
+    }
+
+    /// For git's settings, which git replaces by a rename: the cell sees a link to the copy.
+    fn link(&mut self, path: &Path, inputs: &Inputs<'_>) -> io::Result<()> {
+        let name = self.journal.copies.len().to_string();
+        let inner = Path::new(LINKED_COPIES).join(&name).join("config");
+        let mask = |path: &Path, text: &[u8]| self.credentials.mask(&self.journal.scope, path, text);
+        let copy = Copy::make(path, self.folder.copies().join(&inner), &mask).at(path)?;
+        Version::Link(Path::new("/run").join(inner).into()).write(&self.folder.copies().join(&name))?;
+        self.journal.copies.push(copy);
+        self.protected.copied.push((path.to_owned(), Substitute { name, kept: None }));
+        self.note_covered(path, inputs);
+        Ok(())
+    }
+
+    /// Those that are not frozen, because a checkout may have to replace them.
+    fn note_policy(&mut self, inputs: &Inputs<'_>) {
+        let frozen: Vec<PathBuf> =
+            self.protected.frozen.iter().filter_map(|it| it.canonicalize().ok()).collect();
+        for path in inputs.policy.paths().filter_map(|path| path.canonicalize().ok()) {
+            if self.journal.scope.is_writable(&path) && !frozen.contains(&path) {
+                self.journal.before.extend(Version::of(&path).map(|version| (path.into(), version)));
+            }
+        }
     }
 
     /// With `nested_sandbox`, a cell can get beneath a mount to replace what is there.

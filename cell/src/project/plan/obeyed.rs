@@ -116,6 +116,8 @@ impl Protection {
                 git_files.frozen.contains(top) || (is_named_by_git && !has_beneath(&facts.tracked, top));
             if is_partly_allowed || !top.exists() {
                 continue;
+            } else if inputs.git.is_some() && git_files.are_own_settings(top) && !top.is_symlink() {
+                self.link(top, inputs)?;
             } else if is_gits_own {
                 self.freeze(top, inputs);
             } else if is_certain && versions.len() <= MAX_COPIED_FILES && self.can_copy(top, inputs, facts) {
