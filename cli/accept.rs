@@ -1,13 +1,31 @@
-//! Tells the owner the very command that accepts a policy which a cell may have widened.
+//! Has the owner accept a policy that they have yet to see: at the terminal, or by the very command that does it.
 
 use std::error::Error;
 
-use cellgate_gateway::GatewayError;
+use cellgate_gateway::{GatewayError, Run, RunOptions};
 use cellgate_policy_lang::printable;
+
+use crate::question::Terminal;
+
+/// A yes stands for the very files that were shown, so a change made meanwhile is refused.
+pub(crate) fn prepare(mut options: RunOptions) -> Result<Run, Box<dyn Error>> {
+    let refusal = match Run::prepare(options.clone()) {
+        Ok(run) => return Ok(run),
+        Err(refusal) => refusal,
+    };
+    let (Some(policy), Some(terminal)) = (refusal.unaccepted(), Terminal::open()) else {
+        return Err(refusal.into());
+    };
+    if !terminal.confirm(&format!("cellgate: {}Accept it?", policy.changes()))? {
+        return Err("the policy was not accepted, so nothing was started".into());
+    }
+    options.accepted = Some(policy.fingerprint().to_owned());
+    Ok(Run::prepare(options)?)
+}
 
 /// `None` unless that is what `error` is about.
 pub(crate) fn accepting_command(error: &(dyn Error + 'static)) -> Option<String> {
-    let fingerprint = error.downcast_ref::<GatewayError>()?.fingerprint_to_accept()?;
+    let fingerprint = error.downcast_ref::<GatewayError>()?.unaccepted()?.fingerprint();
     let mut words: Vec<String> =
         std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
     let is_accept = |word: &String| word == "--accept" || word.starts_with("--accept=");

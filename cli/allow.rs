@@ -1,12 +1,12 @@
 //! `cellgate allow`.
 
 use std::error::Error;
-use std::io::{self, IsTerminal};
 
 use cellgate_gateway::{Allow, Allowed, CellState, Consent, Control, SavedRules, project_of, state_dir};
 use cellgate_policy_lang::{Addition, Host, Target, printable};
 
 use crate::output::{Outcome, print, say};
+use crate::question::Terminal;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -99,14 +99,13 @@ pub(crate) fn with_consent(
 }
 
 fn confirm(consent: &Consent) -> Outcome {
-    if !(io::stdin().is_terminal() && io::stderr().is_terminal()) {
+    let Some(terminal) = Terminal::open() else {
         return Err(
             format!("{consent}. Nothing was changed. If you mean that, add {}", consent.option()).into()
         );
-    }
-    eprint!("cellgate: {consent}. Allow it all the same? [y/N] ");
-    let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
-    if matches!(answer.trim(), "y" | "Y" | "yes") { Ok(()) } else { Err("nothing was changed".into()) }
+    };
+    let agrees = terminal.confirm(&format!("cellgate: {consent}. Allow it all the same?"))?;
+    if agrees { Ok(()) } else { Err("nothing was changed".into()) }
 }
 
 /// A URL will do too, since that is what an error message shows.

@@ -16,6 +16,7 @@ mod manual;
 mod output;
 mod pair;
 mod policy;
+mod question;
 mod run;
 mod runtime;
 mod secret;
@@ -48,7 +49,7 @@ enum Command {
     Run(run::Args),
     /// Let this project's cells reach a host, now and from now on
     Allow(allow::Args),
-    /// Write a starter policy for the project in this directory
+    /// Write a policy for this project, from its remotes, dotenv files, MCP servers and lock files
     Init(init::Args),
     /// Check, explain, test and compare policies, and derive them from logs
     Policy(policy::Args),
@@ -100,7 +101,7 @@ fn main() -> ExitCode {
             Command::Doctor(args) => doctor::run(args),
             Command::Run(args) => run::run(args),
             Command::Allow(args) => conclude(allow::run(args)),
-            Command::Init(args) => init::run(args),
+            Command::Init(args) => conclude(init::run(&args)),
             Command::Policy(args) => policy::run(args),
             Command::Log(args) => log::run(args),
             Command::Secret(args) => secret::run(args),

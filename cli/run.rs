@@ -5,10 +5,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use cellgate_gateway::{CellName, PolicySource, Run, RunOptions, RunReport};
+use cellgate_gateway::{CellName, PolicySource, Run, RunOptions, RunReport, project_of};
 use cellgate_pairing::PairingUrl;
 use cellgate_policy_lang::printable;
 
+use crate::accept;
 use crate::output::{self, counted, say};
 use crate::serve::ApprovalArgs;
 
@@ -17,13 +18,16 @@ const MAX_REFUSALS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The policy file. None is ever picked up from the working directory
+    /// The policy file [default: the project's cellgate.toml, once you have accepted it]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Leave the project's cellgate.toml out
+    #[arg(long, conflicts_with_all = ["policy", "gateway"])]
+    no_policy: bool,
     /// Add a built-in policy; `cellgate policy presets` lists them
     #[arg(long, value_name = "NAME")]
     preset: Vec<String>,
-    /// Take a wider policy from a file that a cell could have written. The refusal gives this value
+    /// Take a policy that is new to the project, or wider than it was. The refusal gives this value
     #[arg(long, value_name = "FINGERPRINT", conflicts_with = "gateway")]
     accept: Option<String>,
     /// Let through what no rule covers and mark it, for `policy suggest`. It adds no secret and lifts no [[deny]]
@@ -46,9 +50,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
-    let has_policy =
-        args.policy.is_some() || !args.preset.is_empty() || args.gateway.is_some() || args.observe;
-    let run = match prepare(args) {
+    let source = policy_source(&args);
+    let has_policy = !source.is_empty() || args.gateway.is_some() || args.observe;
+    let run = match prepare(args, source) {
         Ok(run) => run,
         Err(error) => {
             output::report(&*error);
@@ -58,7 +62,9 @@ pub(crate) fn run(args: Args) -> ExitCode {
     match run.saved_rules() {
         Some(file) => say(format_args!("with the rules that `cellgate allow` saved in {}", printable(&file))),
         None if has_policy => {}
-        None => say("no --policy or --preset was given, so the cell can reach nothing"),
+        None => say(
+            "no --policy or --preset was given, so the cell can reach nothing. `cellgate init` writes a policy",
+        ),
     }
     for warning in run.warnings() {
         say(format_args!("warning: {warning}"));
@@ -69,17 +75,25 @@ pub(crate) fn run(args: Args) -> ExitCode {
     ExitCode::from(report.exit)
 }
 
-fn prepare(args: Args) -> Result<Run, Box<dyn Error>> {
+fn policy_source(args: &Args) -> PolicySource {
+    let here = std::env::current_dir().ok().filter(|_| args.policy.is_none() && !args.no_policy);
+    match here.as_deref().and_then(project_of) {
+        Some(project) => PolicySource::of_project(&project, args.preset.clone()),
+        None => PolicySource::new(args.policy.clone(), args.preset.clone()),
+    }
+}
+
+fn prepare(args: Args, source: PolicySource) -> Result<Run, Box<dyn Error>> {
     if let Some(gateway) = &args.gateway {
         return Ok(cellgate_pairing::prepare_run(gateway, args.name, args.command)?);
     }
-    let mut options = RunOptions::new(PolicySource::new(args.policy, args.preset), args.command);
+    let mut options = RunOptions::new(source, args.command);
     options.approvals = args.approvals.into();
     options.name = args.name;
     options.log = args.log;
     options.accepted = args.accept;
     options.observes = args.observe;
-    Ok(Run::prepare(options)?)
+    accept::prepare(options)
 }
 
 /// Many clients hide a 403's body, so this may be all that tells the owner why a command failed.

@@ -44,8 +44,10 @@ pub(crate) fn build(declaration: &Declaration, layout: &Layout, user: &str, mask
         .chain(LOCALE_CATEGORIES.iter().map(|category| format!("LC_{category}")))
         .chain(declaration.policy.cell().env().iter().cloned())
         .filter(|name| !declaration.withheld_variables.contains(name));
+    let passed = names.filter_map(|name| env::var_os(&name).map(|value| (name, value)));
+    let set = declaration.policy.cell().set().iter().map(|(name, value)| (name.clone(), value.into()));
     let mut masked = Vec::new();
-    for (name, value) in names.filter_map(|name| env::var_os(&name).map(|value| (name, value))) {
+    for (name, value) in passed.chain(set) {
         let with_placeholders = masker.declared(value.as_bytes()).map(OsString::from_vec);
         masked.extend(with_placeholders.is_some().then(|| name.clone()));
         variables.insert(name, with_placeholders.unwrap_or(value));

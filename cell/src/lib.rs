@@ -58,6 +58,7 @@ pub use doctor::{Check, Finding, examine_host};
 pub use error::CellError;
 #[cfg(fuzzing)]
 pub use fuzzing::parse_as_everything;
+pub use git::Checkout;
 pub use identity::Identity;
 pub use masking::WithPlaceholders;
 pub use neighbours::{View, share_a_network, steps_to};

@@ -66,13 +66,14 @@ impl<'a> ContainerDir<'a> {
         // A namesake that makes the attachment fail is not this container's to detach.
         self.save(&ContainerRecord { id: record.id.clone(), ..ContainerRecord::default() })?;
         let policy = attachment.policy.to_string();
-        let attached =
-            Control::at(self.state).attach(attachment).map_err(|error| match error.fingerprint_to_accept() {
+        let attached = Control::at(self.state).attach(attachment).map_err(|error| {
+            match error.unaccepted().map(|it| it.fingerprint()) {
                 Some(fingerprint) => {
                     Problem::Unaccepted { policy, fingerprint: fingerprint.to_owned(), error }
                 }
                 None => error.into(),
-            });
+            }
+        });
         let guest = attached.and_then(|attached| self.save(record).map(|()| attached.guest));
         // The first error matters more, and the engine releases a container that failed.
         guest.inspect_err(|_| drop(self.release()))

@@ -50,9 +50,9 @@ impl GatewayError {
         }
     }
 
-    /// If a policy was refused because a cell may have widened it, the value that accepts it.
-    pub fn fingerprint_to_accept(&self) -> Option<&str> {
-        if let Problem::Unaccepted(policy) = &*self.0 { Some(&policy.fingerprint) } else { None }
+    /// The policy that awaits the owner's acceptance, if that is what this is about.
+    pub fn unaccepted(&self) -> Option<&Unaccepted> {
+        if let Problem::Unaccepted(policy) = &*self.0 { Some(policy) } else { None }
     }
 
     pub(crate) fn into_relayed(self) -> Relayed {

@@ -14,7 +14,7 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::error::{GatewayError, Problem};
 use crate::policy_source::acceptance;
-use crate::unaccepted::Unaccepted;
+use crate::unaccepted::{Cause, Unaccepted};
 
 /// The default is a cell that shares no file with its gateway.
 #[derive(Default)]
@@ -105,9 +105,13 @@ impl Exposure {
                 .is_ok_and(|path| !is_within_reach(&self.writable, &path) || is_frozen(&path))
         };
         match deciding_files(policy, roots).find(is_open) {
-            Some(path) => {
-                Err(Problem::Unaccepted(Unaccepted::new(path, changes, acceptance(policy, roots))).into())
-            }
+            Some(path) => Err(Problem::Unaccepted(Unaccepted::new(
+                path,
+                changes,
+                acceptance(policy, roots),
+                Cause::CellCouldWrite,
+            ))
+            .into()),
             None => Ok(()),
         }
     }

@@ -50,12 +50,12 @@ pub use control::Control;
 pub use error::{ErrorKind, GatewayError};
 pub use events::{EndCause, Event, EventKind, Subscription};
 pub use files::state_dir;
-pub use history::end_write_periods;
+pub use history::{accept_policy, end_write_periods};
 pub use live::{LiveCell, may_allow_a_browser};
 pub use name::CellName;
 pub use notify::ApprovalOptions;
 pub use outlet::Outlet;
-pub use policy_source::{PolicySource, programs_digest};
+pub use policy_source::{PROJECT_POLICY, PolicySource, programs_digest};
 pub use record::ship_logs;
 pub use run::{RemoteGateway, Run, RunOptions, RunReport};
 pub use serve::{BoundFrontend, Frontend, Gateway, ServeOptions};
@@ -65,4 +65,5 @@ pub use status::{
     CellState, CellStatus, GuestConfig, JoinRequest, MachineState, MachineStatus, Question, Reloaded, Status,
 };
 pub use store::{MachineKey, Store};
+pub use unaccepted::Unaccepted;
 pub use visitors::{VisitRefusal, VisitReport};

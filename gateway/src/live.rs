@@ -95,8 +95,12 @@ pub struct LiveCell {
 impl PreparedCell {
     pub(crate) async fn new(mut spec: CellSpec) -> Result<Self, GatewayError> {
         let roots = Arc::new(block_in_place(|| Roots::load(spec.policy.upstream().ca_files()))?);
-        let history =
-            block_in_place(|| create_private(&spec.state)).is_ok().then(|| History::of(&spec.state));
+        let history = match block_in_place(|| create_private(&spec.state)) {
+            Ok(()) => Some(History::of(&spec.state)),
+            // Only the history can say that a project's policy was accepted.
+            Err(error) if spec.source.project().is_some() => return Err(error),
+            Err(_) => None,
+        };
         if let Some(history) = &history {
             // Before any secret is fetched, since a policy can name commands to run.
             block_in_place(|| history.admit(&spec.source, &spec.policy, &roots, spec.accepted.as_deref()))?;

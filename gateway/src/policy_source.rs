@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{GatewayError, Problem};
 
+/// What a project's own policy is called.
+pub const PROJECT_POLICY: &str = "cellgate.toml";
 /// What a piped policy is called. It counts as lying in the caller's directory, where its paths start from.
 const PIPED: &str = "(piped)";
 /// More than a policy may have, so that its loader is the one to refuse it.
@@ -27,19 +29,38 @@ pub struct PolicySource {
     /// The file's content, if it could be read only once, by the caller.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     text: Option<String>,
+    /// The project in which `file` was found. The owner did not name it, and must have accepted it.
+    #[serde(skip)]
+    project: Option<PathBuf>,
 }
 
 impl PolicySource {
     /// A relative `file` is read from the working directory of the process that loads it.
     pub fn new(file: Option<PathBuf>, presets: Vec<String>) -> Self {
-        Self { file, presets, text: None }
+        Self { file, presets, text: None, project: None }
+    }
+
+    /// The policy of the project at `folder`, if it has one, and `presets`.
+    pub fn of_project(folder: &Path, presets: Vec<String>) -> Self {
+        let file = Some(folder.join(PROJECT_POLICY)).filter(|file| file.symlink_metadata().is_ok());
+        Self { project: file.is_some().then(|| folder.to_owned()), ..Self::new(file, presets) }
+    }
+
+    pub(crate) fn project(&self) -> Option<&Path> {
+        self.project.as_deref()
+    }
+
+    /// Whether it has neither a file nor a preset.
+    pub fn is_empty(&self) -> bool {
+        self.file.is_none() && self.presets.is_empty()
     }
 
     /// The error holds every mistake found.
     pub fn load(&self) -> Result<Policy, GatewayError> {
-        let policy = match (&self.file, &self.text) {
-            (Some(name), Some(text)) => Policy::from_text(name, text, &self.presets),
-            (file, _) => Policy::from_sources(file.as_deref(), &self.presets),
+        let policy = match (&self.file, &self.text, &self.project) {
+            (Some(name), Some(text), _) => Policy::from_text(name, text, &self.presets),
+            (Some(file), _, Some(project)) => Policy::of_project(project, file, &self.presets),
+            (file, ..) => Policy::from_sources(file.as_deref(), &self.presets),
         };
         Ok(policy?)
     }
@@ -58,7 +79,7 @@ impl PolicySource {
             if text.trim().is_empty() {
                 return Err(io::Error::other("it is empty. Check the command that was to write it"));
             }
-            Ok(Self { file: Some(path::absolute(PIPED)?), presets: self.presets.clone(), text: Some(text) })
+            Ok(Self { file: Some(path::absolute(PIPED)?), text: Some(text), ..self.clone() })
         };
         Ok(read().map_err(|cause| Problem::PipedPolicy { path: path.clone(), cause })?)
     }

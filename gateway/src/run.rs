@@ -35,6 +35,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const EXIT_FAILED: u8 = 125;
 
 /// What to run, and under which policy.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct RunOptions {
     /// What the cell may see and reach.

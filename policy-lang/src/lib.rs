@@ -57,7 +57,7 @@ pub use secret::{
 pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, UpstreamSettings};
 pub use source::Source;
 pub use target::{InvalidTarget, Request, Target};
-pub use text::printable;
+pub use text::{printable, toml_list, toml_string};
 
 /// A JSON Schema of the policy file, for editors.
 pub const JSON_SCHEMA: &str = include_str!("schema.json");

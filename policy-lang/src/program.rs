@@ -73,6 +73,10 @@ pub struct InvalidSelector(Mistake);
 
 impl Selector {
     pub(crate) fn parse(text: &str) -> Result<Self, Mistake> {
+        Self::parse_in(Path::new("."), text)
+    }
+
+    pub(crate) fn parse_in(folder: &Path, text: &str) -> Result<Self, Mistake> {
         let invalid = |why: &str, fix: &str| Mistake::new(format!("program `{text}` {why}"), fix);
         if text.is_empty() || text.trim() != text || text.contains(char::is_control) {
             return Err(invalid(
@@ -97,7 +101,7 @@ impl Selector {
             return Ok(Self { text: text.into(), written: text.into(), glob: None });
         }
 
-        let (base, rest) = paths::split_base(text, Path::new("."))?;
+        let (base, rest) = paths::split_base(text, folder)?;
         let base = base.to_string_lossy();
         let base = if is_glob { globset::escape(&base) } else { base.into_owned() };
         let absolute = paths::join(Path::new(&base), rest).to_string_lossy().into_owned();

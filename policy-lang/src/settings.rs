@@ -1,5 +1,6 @@
 //! The `[cell]` and `[upstream]` tables. Paths are absolute, with symbolic links left as they are.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +17,11 @@ pub struct CellSettings {
     pub(crate) keys_for_run: Vec<String>,
     pub(crate) read: Vec<PathBuf>,
     pub(crate) write: Vec<PathBuf>,
-    pub(crate) write_is_default: bool,
+    pub(crate) default_write: Option<PathBuf>,
     pub(crate) hide: Vec<FilePattern>,
     pub(crate) show: Vec<FilePattern>,
     pub(crate) env: Vec<String>,
+    pub(crate) set: BTreeMap<String, String>,
     pub(crate) home: Option<PathBuf>,
     pub(crate) nested_sandbox: bool,
     pub(crate) publish: Vec<u16>,
@@ -93,9 +95,9 @@ impl CellSettings {
         &self.write
     }
 
-    /// Whether the working directory is writable without being named: `write` is left out, or holds `"."`.
-    pub fn write_is_default(&self) -> bool {
-        self.write_is_default
+    /// The working directory, if it is writable without being named: `write` is left out, or holds `"."`.
+    pub fn default_write(&self) -> Option<&Path> {
+        self.default_write.as_deref()
     }
 
     /// Whether `hide` has any entry.
@@ -121,6 +123,11 @@ impl CellSettings {
     /// The owner's variables that are passed in, beyond the usual few.
     pub fn env(&self) -> &[String] {
         &self.env
+    }
+
+    /// Variables with values of the policy's own.
+    pub fn set(&self) -> &BTreeMap<String, String> {
+        &self.set
     }
 
     /// A directory that keeps the cell's home between runs.

@@ -11,6 +11,8 @@ pub struct Source {
     name: String,
     path: Option<PathBuf>,
     text: String,
+    /// Where the cell's paths and programs start from.
+    working_directory: PathBuf,
     line_starts: Vec<usize>,
 }
 
@@ -23,8 +25,12 @@ pub(crate) struct Location {
 
 impl Source {
     pub(crate) fn new(name: String, path: Option<PathBuf>, text: String) -> Arc<Self> {
+        Self::working_in(".".as_ref(), name, path, text)
+    }
+
+    pub(crate) fn working_in(folder: &Path, name: String, path: Option<PathBuf>, text: String) -> Arc<Self> {
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
-        Arc::new(Self { name, path, text, line_starts })
+        Arc::new(Self { name, path, text, working_directory: folder.to_owned(), line_starts })
     }
 
     /// The path as the owner wrote it, or `preset:NAME`.
@@ -40,6 +46,10 @@ impl Source {
     /// The text as it was read.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    pub(crate) fn working_directory(&self) -> &Path {
+        &self.working_directory
     }
 
     /// What paths in this source are relative to.

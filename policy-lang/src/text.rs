@@ -50,7 +50,7 @@ pub(crate) fn listed(items: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 /// A TOML basic string that reads back as `text`, and shows nothing but visible characters.
-pub(crate) fn toml_string(text: &str) -> String {
+pub fn toml_string(text: &str) -> String {
     let mut quoted = String::from('"');
     for character in text.chars() {
         match character {
@@ -63,6 +63,6 @@ pub(crate) fn toml_string(text: &str) -> String {
 }
 
 /// A TOML array of strings. Two lists are equal exactly when these are.
-pub(crate) fn toml_list(items: impl IntoIterator<Item = impl ToString>) -> String {
+pub fn toml_list(items: impl IntoIterator<Item = impl ToString>) -> String {
     format!("[{}]", listed(items.into_iter().map(|item| toml_string(&item.to_string()))))
 }

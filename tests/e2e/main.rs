@@ -20,6 +20,7 @@ mod doctor;
 mod faults;
 mod full_disk;
 mod gateway;
+mod init;
 mod inspection;
 mod live;
 mod log;
@@ -35,6 +36,7 @@ mod pairing;
 mod pass_through;
 mod plumbing;
 mod pool;
+mod project_policy;
 mod promises;
 mod reasons;
 mod run;
@@ -65,6 +67,7 @@ fn main() -> std::process::ExitCode {
         doctor::tests(),
         faults::tests(),
         full_disk::tests(),
+        init::tests(),
         inspection::tests(),
         live::tests(),
         main_job::tests(),
@@ -79,6 +82,7 @@ fn main() -> std::process::ExitCode {
         log_shipping::tests(),
         pass_through::tests(),
         pool::tests(),
+        project_policy::tests(),
         promises::tests(),
         reasons::tests(),
         run::tests(),

@@ -93,7 +93,7 @@ fn each_listed_preset_prints_as_a_policy_that_means_the_same() {
 }
 
 #[test]
-fn init_writes_a_sound_starter_for_the_project_and_overwrites_nothing() {
+fn init_writes_a_sound_policy_for_the_project_and_overwrites_nothing() {
     let desk = Desk::with(&[("package.json", "{}")]);
     desk.output(0, "init");
     desk.output(0, "policy check --strict cellgate.toml");

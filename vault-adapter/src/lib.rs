@@ -42,6 +42,7 @@ pub use saved::{Flaw, credential_in};
 pub use scrub::{ScrubStream, Scrubber};
 pub use sigv4::{KeyIssue, Outgoing};
 pub use slot::query::{decoded_parameters, headers_in_query};
+pub use store::dotenv::dotenv_obstacle;
 pub use surroundings::{Surroundings, is_within_reach};
 pub use vault::{Injector, Vault};
 

@@ -1,6 +1,7 @@
 //! All that cellgate knows of git. The owner's own git does the reading, so the two never disagree.
 
 mod cell_settings;
+mod checkout;
 mod config;
 mod edit;
 mod history;
@@ -17,6 +18,7 @@ use std::thread;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::cell_settings::{CellSettings, MaskedFile, PASSED_VARIABLES};
+pub use self::checkout::Checkout;
 pub(crate) use self::config::{OwnerSettings, Setting, SettingsFile, to_text};
 pub(crate) use self::edit::{Change, changes};
 pub(crate) use self::history::History;

@@ -26,7 +26,7 @@ pub fn check_entries(policy: &Policy) -> Result<(), CellError> {
             working directory; set `write` to other paths, or to []";
         refuse("read", path, write.contains(path).then(|| also_written.into()))?;
     }
-    let working_directory = std::env::current_dir().ok().filter(|_| settings.write_is_default());
+    let working_directory = settings.default_write().and_then(|path| path.canonicalize().ok());
     for path in write.iter().filter(|path| Some(*path) != working_directory.as_ref()) {
         refuse("write", path, special(path).or_else(|| read_only(path)))?;
     }

@@ -149,10 +149,8 @@ impl Layout {
                 continue;
             }
             let trail = declared_trail("write", path)?;
-            if settings.write_is_default()
-                && Some(&trail.end) == working_directory.as_ref()
-                && is_too_wide(&trail.end)
-            {
+            let is_default = |default: &Path| Trail::of(default).end == trail.end;
+            if settings.default_write().is_some_and(is_default) && is_too_wide(&trail.end) {
                 return Err(CellError::WorkingDirectoryTooWide(trail.end));
             }
             layout.share(&trail, Mount::Write);

@@ -9,6 +9,7 @@ use cellgate_policy_lang::{Addition, Policy, printable};
 
 use crate::error::{GatewayError, Problem};
 use crate::files::create_private;
+use crate::policy_source::PROJECT_POLICY;
 
 const FOLDER: &str = "allowed";
 
@@ -26,7 +27,7 @@ pub fn project_of(folder: &Path) -> Option<PathBuf> {
     let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
     let mut candidates =
         folder.ancestors().take_while(|it| !home.as_ref().is_some_and(|home| home.starts_with(it)));
-    let is_root = |it: &&Path| ["cellgate.toml", ".git"].iter().any(|mark| it.join(mark).exists());
+    let is_root = |it: &&Path| [PROJECT_POLICY, ".git"].iter().any(|mark| it.join(mark).exists());
     candidates.find(is_root).map(Path::to_owned)
 }
 

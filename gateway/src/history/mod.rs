@@ -2,7 +2,8 @@
 //!
 //! The `index` says which folders cells could write, and when. A file's change time, which no process can
 //! set, then shows whether a cell could be its author. If so, the policy is compared with its `revision`
-//! from the last use, and one that is wider needs `--accept`.
+//! from the last use, and one that is wider needs `--accept`. A policy that was found in a project is nobody's
+//! word, so it is compared whoever wrote it.
 
 mod copies;
 mod footprint;
@@ -23,7 +24,7 @@ use self::period::{End, Period};
 use self::revision::{Revision, Revisions};
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::policy_source::{PolicySource, acceptance};
-use crate::unaccepted::Unaccepted;
+use crate::unaccepted::{Cause, Unaccepted};
 
 #[derive(Clone)]
 pub(crate) struct History {
@@ -60,14 +61,22 @@ impl History {
         let earlier = Revisions::read(&path)?;
         let fingerprint = acceptance(policy, roots);
         let mut is_trusted = true;
+        let is_found = source.project().is_some();
         for revision in earlier.each().filter(|_| accepted != Some(&fingerprint)) {
             let mut changed = current.files_changed_since(revision, source, policy, roots);
-            let Some(file) = changed.find(|file| index.cell_could_have_changed(&key, file)) else {
+            let Some(file) = changed.find(|file| is_found || index.cell_could_have_changed(&key, file))
+            else {
                 continue;
             };
-            if let Some(changes) = current.widening_since(revision, source, policy) {
+            let cause = match (is_found, revision.is_empty()) {
+                (true, true) => Cause::NewInProject,
+                (true, false) => Cause::WiderInProject,
+                (false, _) => Cause::CellCouldWrite,
+            };
+            let (changes, may_widen) = current.changes_since(revision, source, policy);
+            if may_widen || matches!(cause, Cause::NewInProject) {
                 index.save()?;
-                return Err(Problem::Unaccepted(Unaccepted::new(file, changes, fingerprint)).into());
+                return Err(Problem::Unaccepted(Unaccepted::new(file, changes, fingerprint, cause)).into());
             }
             is_trusted = false;
         }
@@ -117,6 +126,13 @@ impl History {
         });
         wait_for_file_clock(ended.unwrap_or_else(|_| now()));
     }
+}
+
+/// Notes that the owner agrees to `policy`, whose own file is `file`.
+pub fn accept_policy(state: &Path, file: &Path, policy: &Policy) -> Result<(), GatewayError> {
+    let (source, roots) =
+        (PolicySource::new(Some(file.into()), Vec::new()), Roots::load(policy.upstream().ca_files())?);
+    History::of(state).admit(&source, policy, &roots, Some(&acceptance(policy, &roots)))
 }
 
 /// Notes that the cells which have gone can write no more. A failure only leaves more files suspect.

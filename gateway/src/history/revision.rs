@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use cellgate_certs::Roots;
-use cellgate_policy_lang::{Diff, Policy};
+use cellgate_policy_lang::{Diagnostics, Diff, Policy};
 use serde::{Deserialize, Serialize};
 
 use super::footprint::{digest_of, digest_of_file, real_name, storable};
@@ -93,19 +93,33 @@ impl Revision {
         policy.paths().filter(|path| !source.is_piped_as(path)).filter(differs).chain(root_files)
     }
 
-    /// All the changes, if any of them may give a cell more.
-    pub(super) fn widening_since(
+    /// All the changes, and whether any of them may give a cell more.
+    pub(super) fn changes_since(
         &self,
         earlier: &Self,
         source: &PolicySource,
         policy: &Policy,
-    ) -> Option<String> {
-        let texts = earlier.texts.iter().filter_map(|(path, text)| Some((path.clone(), text.clone()?)));
-        let old = Policy::from_snapshot(earlier.file.as_deref(), source.presets(), texts.collect());
+    ) -> (String, bool) {
         // One that no longer loads is no measure.
-        let Ok(old) = old.or_else(|_| Policy::from_sources(None, &[])) else { return Some(String::new()) };
-        let (diff, adds_roots) = (Diff::between(&old, policy), self.adds_roots_to(earlier));
-        (diff.may_widen() || adds_roots).then(|| format!("{diff}{}", if adds_roots { NEW_ROOTS } else { "" }))
+        let old = |presets| earlier.load(source, presets).or_else(|_| Policy::from_sources(None, &[]));
+        let Ok(mut diff) = old(source.presets()).map(|old| Diff::between(&old, policy)) else {
+            return (String::new(), true);
+        };
+        // A project's policy is accepted for every agent, so no preset may hide a part of it.
+        if source.project().is_some()
+            && !source.presets().is_empty()
+            && let (Ok(old), Ok(alone)) = (old(&[]), self.load(source, &[]))
+        {
+            diff.merge(Diff::between(&old, &alone));
+        }
+        let adds_roots = self.adds_roots_to(earlier);
+        (format!("{diff}{}", if adds_roots { NEW_ROOTS } else { "" }), diff.may_widen() || adds_roots)
+    }
+
+    fn load(&self, source: &PolicySource, presets: &[String]) -> Result<Policy, Diagnostics> {
+        let texts = self.texts.iter().filter_map(|(path, text)| Some((path.clone(), text.clone()?)));
+        let project = source.project().filter(|_| self.file.is_some());
+        Policy::from_snapshot(project, self.file.as_deref(), presets, texts.collect())
     }
 
     fn adds_roots_to(&self, earlier: &Self) -> bool {
@@ -124,7 +138,8 @@ mod tests {
         let widening = |host: &str| {
             let text = format!("version = 1\n[[allow]]\nprograms = ['*']\nhosts = ['{host}']");
             let policy = Policy::parse("agent.toml".as_ref(), &text).unwrap();
-            trusted.widening_since(&trusted, &PolicySource::default(), &policy)
+            let (changes, may_widen) = trusted.changes_since(&trusted, &PolicySource::default(), &policy);
+            may_widen.then_some(changes)
         };
         assert!(narrower.is_none() && widening("api.test").is_none());
         assert!(widening("other.test").unwrap().contains("other.test"));

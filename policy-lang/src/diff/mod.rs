@@ -56,6 +56,11 @@ impl Diff {
         Self(findings)
     }
 
+    /// Adds the differences that `other` has.
+    pub fn merge(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
     /// Whether the two certainly mean the same.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

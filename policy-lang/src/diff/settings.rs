@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Direction, Finding, Topic};
-use crate::text::toml_list;
+use crate::text::{toml_list, toml_string};
 use crate::{CellLimits, CellSettings, ParentProxy, Policy, Recording, UpstreamSettings};
 
 /// Whether a setting lets a cell do more is known for some; a change in any other may widen.
@@ -76,10 +76,11 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         keys_for_run: _,
         read,
         write,
-        write_is_default,
+        default_write,
         hide: _,
         show,
         env,
+        set,
         home,
         nested_sandbox,
         publish,
@@ -104,7 +105,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     // Only a policy that names it may have the owner's home, or `/`, as its working directory.
     let is_guarded =
         |path: &std::path::PathBuf| path.parent().is_none() || std::env::home_dir().as_ref() == Some(path);
-    let lifts_guard = !write_is_default && write.iter().any(is_guarded);
+    let lifts_guard = default_write.is_none() && write.iter().any(is_guarded);
     permissions.extend(lifts_guard.then(|| "[cell] write names the home or root directory".to_owned()));
     permissions.extend(
         policy
@@ -124,6 +125,8 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         format!("[cell] address_pool = {address_pool}"),
         format!("[cell] buffer_memory = {buffer_memory}"),
     ];
+    // Taking a variable away can turn a program's safeguard off, as giving one can.
+    others.extend(set.iter().map(|(name, value)| format!("[cell] set.{name} = {}", toml_string(value))));
     others.extend(policy.log.described());
     others.extend(exec.iter().map(|programs| format!("[cell] exec = {}", toml_list(programs))));
     others.extend(limits_set(*limits));

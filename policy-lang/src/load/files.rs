@@ -30,11 +30,21 @@ pub(super) struct Loader {
     chain: Vec<(PathBuf, String)>,
     /// Stands in for the file system, and holds the texts that have not been read yet.
     snapshot: Option<BTreeMap<PathBuf, String>>,
+    /// Stands in for the working directory.
+    project: Option<PathBuf>,
 }
 
 impl Loader {
     pub(super) fn of_snapshot(texts: BTreeMap<PathBuf, String>) -> Self {
         Self { snapshot: Some(texts), ..Self::default() }
+    }
+
+    pub(super) fn in_project(self, project: Option<&Path>) -> Self {
+        Self { project: project.map(Path::to_owned), ..self }
+    }
+
+    fn working_directory(&self) -> &Path {
+        self.project.as_deref().unwrap_or(Path::new("."))
     }
 
     pub(super) fn load(mut self, file: Option<&Path>, presets: &[String]) -> Result<Policy, Diagnostics> {
@@ -60,7 +70,7 @@ impl Loader {
             self.repeats.extend(std::path::absolute(path));
             return;
         }
-        match read_bounded(path, from.is_some()) {
+        match read_bounded(path, from.is_some() || self.project.is_some()) {
             Ok(bytes) if bytes.len() > MAX_TOTAL_BYTES => self.fail(too_large(), from),
             Ok(bytes) => match String::from_utf8(bytes) {
                 Ok(text) => self.add_text(path, text, from),
@@ -84,7 +94,11 @@ impl Loader {
     pub(super) fn add_text(&mut self, path: &Path, text: String, from: Option<&Location>) {
         let name = path.display().to_string();
         match std::path::absolute(path) {
-            Ok(absolute) => self.add_source(Source::new(name, Some(absolute), text), identity(path), from),
+            Ok(absolute) => self.add_source(
+                Source::working_in(self.working_directory(), name, Some(absolute), text),
+                identity(path),
+                from,
+            ),
             Err(error) => {
                 self.fail(Mistake::new(format!("cannot locate {name}: {error}"), "give its full path"), from)
             }
@@ -95,7 +109,11 @@ impl Loader {
         match Preset::instantiate(spec) {
             Ok((name, text)) if self.is_new(Path::new(&name), from) => {
                 let identity = PathBuf::from(&name);
-                self.add_source(Source::new(name, None, text), identity, from);
+                self.add_source(
+                    Source::working_in(self.working_directory(), name, None, text),
+                    identity,
+                    from,
+                );
             }
             Ok(_) => {}
             Err(mistake) => self.fail(mistake, from),
@@ -107,7 +125,8 @@ impl Loader {
     }
 
     pub(super) fn finish(self) -> Result<Policy, Diagnostics> {
-        let policy = link::link(self.draft, self.sources, self.report)?;
+        let folder = self.working_directory().to_owned();
+        let policy = link::link(self.draft, self.sources, &folder, self.report)?;
         Ok(Policy { repeats: self.repeats.into_iter().collect(), ..policy })
     }
 
@@ -172,7 +191,7 @@ fn identity(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.to_owned())
 }
 
-/// The owner may pipe a policy in, but an include that named a pipe would hang the load.
+/// The owner may pipe a policy in, but a pipe that an include names, or that lies in a project, would hang the load.
 fn read_bounded(path: &Path, must_be_regular: bool) -> io::Result<Vec<u8>> {
     if must_be_regular && !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));

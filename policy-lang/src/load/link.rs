@@ -1,6 +1,7 @@
 //! Resolves names across sources, and checks what no single table can show.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::draft::Draft;
@@ -16,6 +17,7 @@ use crate::{Diagnostics, Grant, Policy, Secret, Source};
 pub(super) fn link(
     mut draft: Draft,
     sources: Vec<Arc<Source>>,
+    working_directory: &Path,
     report: Report,
 ) -> Result<Policy, Diagnostics> {
     let mut drafts = std::mem::take(&mut draft.rules);
@@ -36,7 +38,7 @@ pub(super) fn link(
     linker.check_placeholder_holders();
     check_rival_secrets(&rules, &report);
 
-    let cell = draft.cell.finish(&report);
+    let cell = draft.cell.finish(working_directory, &report);
     let upstream = draft.upstream.finish(proxy_secret, &report);
     let diagnostics = report.into_diagnostics();
     if diagnostics.errors() > 0 {
@@ -145,6 +147,10 @@ impl Linker<'_> {
         let mut owners = HashMap::new();
         for (name, (secret, place)) in &self.draft.secrets {
             let Some(secret) = secret else { continue };
+            for place in secret.env().iter().filter_map(|variable| self.draft.cell.sets(variable)) {
+                let cause = format!("this variable holds the placeholder of secret `{name}`");
+                self.report.push(Mistake::new(cause, "remove it from `set`").error_at(place).unquoted());
+            }
             let variables = secret.env().iter().map(|variable| ("env", variable.clone()));
             let file = secret.file().map(|file| ("file", format!("~/{}", file.path().display())));
             for (key, holder) in variables.chain(file) {

@@ -25,7 +25,12 @@ impl Policy {
         Loader::default().load(file, presets)
     }
 
-    /// The same, with `text` in place of the file's content.
+    /// The same, with the cell's paths and programs starting at `project` in place of the working directory.
+    pub fn of_project(project: &Path, file: &Path, presets: &[String]) -> Result<Self, Diagnostics> {
+        Loader::default().in_project(Some(project)).load(Some(file), presets)
+    }
+
+    /// As [`Self::from_sources`], with `text` in place of the file's content.
     pub fn from_text(name: &Path, text: &str, presets: &[String]) -> Result<Self, Diagnostics> {
         let mut loader = Loader::default();
         loader.add_text(name, text.to_owned(), None);
@@ -34,11 +39,12 @@ impl Policy {
 
     /// The policy that once had these `texts`, by [`Source::path`](crate::Source::path). No file is read.
     pub fn from_snapshot(
+        project: Option<&Path>,
         file: Option<&Path>,
         presets: &[String],
         texts: BTreeMap<PathBuf, String>,
     ) -> Result<Self, Diagnostics> {
-        Loader::of_snapshot(texts).load(file, presets)
+        Loader::of_snapshot(texts).in_project(project).load(file, presets)
     }
 
     /// Joins texts that name no file of this machine's.

@@ -59,7 +59,9 @@ fn programs(table: &mut Table<'_>, mentions: &mut Vec<(Selector, Location)>) -> 
     let listed =
         table.require("programs", r#"add programs = ["curl"], or programs = ["*"] for any program"#)?;
     let entries = set(listed, |item| {
-        let entry = item.parse(|text| (text != "*").then(|| Selector::parse(text)).transpose())?;
+        let entry = item.parse(|text| {
+            (text != "*").then(|| Selector::parse_in(item.working_directory(), text)).transpose()
+        })?;
         mentions.extend(entry.clone().map(|selector| (selector, item.place())));
         Some(entry)
     })?;

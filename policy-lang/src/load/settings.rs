@@ -1,5 +1,6 @@
 //! Reads `[cell]` and `[upstream]`. Across sources, lists are joined and single values must agree.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -35,6 +36,7 @@ pub(super) struct CellDraft {
     hide: Vec<FilePattern>,
     show: Vec<(FilePattern, Location)>,
     env: Vec<String>,
+    set: BTreeMap<String, Single<String>>,
     home: Single<PathBuf>,
     nested_sandbox: Single<bool>,
     publish: Vec<u16>,
@@ -73,7 +75,9 @@ impl CellDraft {
         self.keys_for_run.extend(
             table.keys().filter(|key| !["address_pool", "buffer_memory"].contains(key)).map(str::to_owned),
         );
-        let path = |value: Value<'_>| value.parse(|text| paths::absolute(text, Path::new(".")));
+        let path = |value: Value<'_>| value.parse(|text| paths::absolute(text, value.working_directory()));
+        let pattern =
+            |value: Value<'_>| value.parse(|text| FilePattern::parse(value.working_directory(), text));
         self.read.extend(items(&mut table, "read").filter_map(path));
         if let Some(list) = table.take("write") {
             let write = self.write.get_or_insert_default();
@@ -82,12 +86,16 @@ impl CellDraft {
                 write.push(directory);
             }
         }
-        self.hide.extend(items(&mut table, "hide").filter_map(|item| item.parse(FilePattern::parse)));
-        self.show.extend(
-            items(&mut table, "show")
-                .filter_map(|item| Some((item.parse(FilePattern::parse)?, item.place()))),
-        );
+        self.hide.extend(items(&mut table, "hide").filter_map(pattern));
+        self.show.extend(items(&mut table, "show").filter_map(|item| Some((pattern(item)?, item.place()))));
         self.env.extend(items(&mut table, "env").filter_map(|item| item.parse(passed_variable)));
+        for (name, value) in
+            table.take("set").and_then(Value::table).into_iter().flat_map(Table::into_entries)
+        {
+            if let Some(name) = value.check(passed_variable(name)) {
+                set_once(self.set.entry(name).or_default(), Some(value), variable_value);
+            }
+        }
         self.publish
             .extend(items(&mut table, "publish").filter_map(|item| item.parse_number(published)).flatten());
         set_once(&mut self.publish_to_all_users, table.take("publish_to_all_users"), Value::flag);
@@ -102,7 +110,11 @@ impl CellDraft {
                     "list the programs, or leave `exec` out",
                 ));
             }
-            programs.extend(list.items().into_iter().filter_map(|item| item.parse(startable)));
+            programs.extend(
+                list.items()
+                    .into_iter()
+                    .filter_map(|item| item.parse(|text| startable(item.working_directory(), text))),
+            );
         }
         set_once(&mut self.write_git_settings, table.take("write_git_settings"), Value::flag);
         self.read_limits(&mut table);
@@ -121,6 +133,11 @@ impl CellDraft {
         set_once(&mut self.cpus, table.take("cpus"), |value| value.parse_number(count));
         set_once(&mut self.scratch, table.take("scratch"), size(MIN_SCRATCH));
         set_once(&mut self.lifetime, table.take("lifetime"), |value| value.parse(lifetime));
+    }
+
+    /// Where `set` gives this variable a value.
+    pub(super) fn sets(&self, name: &str) -> Option<&Location> {
+        self.set.get(name)?.as_ref().map(|(_, place)| place)
     }
 
     /// Keys that the rest of the table leaves nothing to do.
@@ -145,22 +162,25 @@ impl CellDraft {
                 report.push(mistake.error_at(place));
             }
         }
+        for (name, (_, place)) in
+            self.env.iter().filter_map(|name| Some((name, self.set.get(name)?.as_ref()?)))
+        {
+            let cause = format!("{name} is in `env` too, and cannot be both passed in and set");
+            report.push(Mistake::new(cause, "remove one of the two").error_at(place));
+        }
         for (pattern, place) in self.show.iter().filter(|(pattern, _)| self.hide.contains(pattern)) {
             let cause = format!("`{pattern}` is in `hide` too, so it is never shown");
             report.push(Mistake::new(cause, "remove one of the two").error_at(place));
         }
     }
 
-    pub(super) fn finish(self, report: &Report) -> CellSettings {
+    pub(super) fn finish(self, working_directory: &Path, report: &Report) -> CellSettings {
         self.report_idle_keys(report);
-        let write_is_default = self.write.is_none() || self.writes_to_dot;
-        let write = self.write.unwrap_or_else(|| match paths::absolute(".", Path::new(".")) {
-            Ok(working_directory) => vec![working_directory],
-            Err(mistake) => {
-                report.push(mistake.error_near(None));
-                Vec::new()
-            }
-        });
+        let default_write = match paths::absolute(".", working_directory) {
+            _ if self.write.is_some() && !self.writes_to_dot => None,
+            found => found.map_err(|mistake| report.push(mistake.error_near(None))).ok(),
+        };
+        let write = self.write.unwrap_or_else(|| Vec::from_iter(default_write.clone()));
         let nested_sandbox = value_of(self.nested_sandbox).unwrap_or(false);
         if let Some((_, place)) = self.exec.as_ref().filter(|_| nested_sandbox) {
             let cause = "`exec` cannot hold in a cell that may mount files, as `nested_sandbox` lets it";
@@ -170,10 +190,11 @@ impl CellDraft {
             keys_for_run: distinct(self.keys_for_run),
             read: distinct(self.read),
             write: distinct(write),
-            write_is_default,
+            default_write,
             hide: self.hide,
             show: self.show.into_iter().map(|(pattern, _)| pattern).collect(),
             env: distinct(self.env),
+            set: self.set.into_iter().filter_map(|(name, value)| Some((name, value_of(value)?))).collect(),
             home: value_of(self.home),
             nested_sandbox,
             publish: distinct(self.publish),
@@ -256,18 +277,25 @@ fn value_of<T>(setting: Single<T>) -> Option<T> {
 fn passed_variable(text: &str) -> Result<String, Mistake> {
     if matches!(text, "HOME" | "LOGNAME" | "PWD" | "USER") {
         return Err(Mistake::new(
-            format!("{text} cannot be passed in, since the cell has its own"),
+            format!("{text} cannot be passed in or set, since the cell has its own"),
             "remove it",
         ));
     }
     words::variable_name(text)
 }
 
-fn startable(text: &str) -> Result<Selector, Mistake> {
+fn variable_value(value: Value<'_>) -> Option<String> {
+    value.parse_number(|text| match text.contains('\0') {
+        true => Err(Mistake::new("a variable cannot hold a NUL", "remove it")),
+        false => Ok(text.to_owned()),
+    })
+}
+
+fn startable(folder: &Path, text: &str) -> Result<Selector, Mistake> {
     if text == "*" {
         return Err(Mistake::new("`exec` cannot list \"*\"", "leave `exec` out, and any program may start"));
     }
-    Selector::parse(text)
+    Selector::parse_in(folder, text)
 }
 
 fn size_from(least: ByteSize, text: &str) -> Result<u64, Mistake> {

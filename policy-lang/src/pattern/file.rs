@@ -15,9 +15,9 @@ pub(crate) struct FilePattern(GlobMatcher);
 
 impl FilePattern {
     /// As in `.gitignore`, a pattern with no slash but at its end matches a name at any depth.
-    pub(crate) fn parse(text: &str) -> Result<Self, Mistake> {
+    pub(crate) fn parse(folder: &Path, text: &str) -> Result<Self, Mistake> {
         let trimmed = text.strip_suffix('/').unwrap_or(text);
-        let (base, rest) = paths::split_base(trimmed, Path::new("."))?;
+        let (base, rest) = paths::split_base(trimmed, folder)?;
         let pattern = if trimmed.starts_with("**/") {
             trimmed.to_owned()
         } else if trimmed.contains('/') || trimmed == "~" {
@@ -73,12 +73,13 @@ mod tests {
     #[test]
     fn a_name_matches_at_any_depth_and_a_path_from_the_working_directory() {
         let here = std::env::current_dir().unwrap();
-        let matches = |pattern, path: &str| FilePattern::parse(pattern).unwrap().matches(&here.join(path));
+        let matches =
+            |pattern, path: &str| FilePattern::parse(&here, pattern).unwrap().matches(&here.join(path));
         assert!(matches("*.pem", "a/b/c.pem") && matches("**/*.pem", "/data/c.pem"));
         assert!(matches("keys/", "a/keys") && !matches("*.pem", "c.pem.txt"));
         assert!(matches("./keys/*", "keys/a") && !matches("keys/*", "deep/keys/a"));
         let beside = here.with_file_name("data").join("set");
         assert!(matches("../data/*", beside.to_str().unwrap()));
-        assert!(FilePattern::parse("a[").is_err() && FilePattern::parse("").is_err());
+        assert!(FilePattern::parse(&here, "a[").is_err() && FilePattern::parse(&here, "").is_err());
     }
 }

@@ -166,6 +166,11 @@ impl<'a> Value<'a> {
         self.source.directory()
     }
 
+    /// Where a path in the cell starts from.
+    pub(crate) fn working_directory(self) -> &'a Path {
+        self.source.working_directory()
+    }
+
     pub(crate) fn text(self) -> Option<&'a str> {
         self.node.get_ref().as_str().or_else(|| self.wrong_type("text in quotes"))
     }

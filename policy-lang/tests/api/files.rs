@@ -79,7 +79,7 @@ fn settings_have_their_defaults_and_meanings() {
     {
         let policy = parse(text);
         assert_eq!(
-            (policy.cell().write(), policy.cell().write_is_default()),
+            (policy.cell().write(), policy.cell().default_write().is_some()),
             (std::slice::from_ref(&here), is_default)
         );
     }

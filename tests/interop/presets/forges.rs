@@ -1,6 +1,6 @@
 //! git, git-lfs and Hugging Face's library.
 
-use cellgate_lab::Lab;
+use cellgate_lab::{Finished, KEY, Lab};
 
 use super::{assert_closed, python, sh, web};
 use crate::site::{assert_nothing_refused, prepare};
@@ -49,6 +49,49 @@ async fn github_push_carries_lfs_both_ways_for_its_repository_alone(lab: Lab) {
     assert_closed(&lab, preset, "cd one; git push https://github.com/acme/other.git", "GET");
 }
 
+async fn init_lets_git_push_to_the_projects_own_remote_alone(lab: Lab) {
+    let web = web::start(&lab).await;
+    publish(&lab, "github.com/acme/widgets github.com/acme/other");
+    let shell = |script: &str| Finished::of(lab.command("sh").args(["-ec", script]).env("GH_TOKEN", KEY));
+    shell("git init -q -b topic; echo STRIPE_KEY=sk_test_committed > .env; git add .env; git commit -qm One
+           git remote add origin git@github.com:acme/widgets.git; git remote add other https://github.com/acme/other").ok();
+
+    let init = shell("mkdir deep; cd deep; cellgate init");
+    assert!(init.stdout.contains("pushing github.com/acme/widgets, with your $GH_TOKEN"), "{init:#?}");
+    assert!(init.stderr.contains("STRIPE_KEY of .env: git tracks the file"), "{init:#?}");
+    // The stand-in is on loopback, and a preset opens no private address.
+    let preset = shell("cellgate policy presets github-push:acme/widgets").ok();
+    let rules = preset.split_once("[[allow]]").unwrap().1.replace("name = \"", "name = \"lab-");
+    let rules = format!("[[allow]]{rules}").replace("[[allow]]\n", "[[allow]]\naddresses = ['127.0.0.1']\n");
+    let written = std::fs::read_to_string(lab.path("work/cellgate.toml")).unwrap();
+    let roots = format!("[upstream]\nca_files = [{:?}]", lab.path("etc/lab-ca.pem"));
+    lab.write("work/policy.toml", format!("{written}\n{rules}\n{roots}"));
+
+    shell("cellgate run --policy policy.toml -- git push -q origin topic").ok();
+    assert!(lab.path("site/github.com/acme/widgets.git/refs/heads/topic").exists());
+    assert!(web.seen().iter().all(|seen| seen.header("authorization").starts_with("Basic ")));
+    let push = |name: &str| {
+        let url = format!("https://github.com/acme/{name}.git/git-receive-pack");
+        shell(&format!("cellgate policy explain cellgate.toml --program git --method POST {url}")).code
+    };
+    assert_eq!([push("widgets"), push("other")], [Some(0), Some(1)]);
+    shell("cellgate init --force --no-push").ok();
+    assert_eq!(push("widgets"), Some(1));
+}
+
+async fn init_gives_git_the_saved_login_of_a_companys_forge(lab: Lab) {
+    let forge = lab.https(443).await;
+    lab.write(
+        "home/.git-credentials",
+        "https://other:not-this-one@other.test\nhttps://me:saved-token@forge.test\n",
+    );
+    let script = "git init -q; git remote add origin https://forge.test/team/app.git; cellgate init
+                  cellgate run -- git ls-remote origin || true";
+    Finished::of(lab.command("sh").args(["-ec", script]).env("SSL_CERT_FILE", lab.path("etc/lab-ca.pem")))
+        .ok();
+    assert_eq!(forge.seen()[0].header("authorization"), "Basic bWU6c2F2ZWQtdG9rZW4=");
+}
+
 async fn github_read_clones_with_lfs_and_pushes_nothing(lab: Lab) {
     let web = web::start(&lab).await;
     publish(&lab, "github.com/acme/widgets");
@@ -87,6 +130,8 @@ async fn huggingface_clones_and_downloads_and_publishes_nothing(lab: Lab) {
 
 cellgate_lab::tests![
     github_push_carries_lfs_both_ways_for_its_repository_alone,
+    init_lets_git_push_to_the_projects_own_remote_alone,
+    init_gives_git_the_saved_login_of_a_companys_forge,
     github_read_clones_with_lfs_and_pushes_nothing,
     huggingface_clones_and_downloads_and_publishes_nothing,
 ];

@@ -33,6 +33,11 @@ impl Store for Dotenv<'_> {
     }
 }
 
+/// Why a `dotenv:` secret could not be read from this text, if it could not.
+pub fn dotenv_obstacle(text: &str, name: &str) -> Option<String> {
+    variable(text, name).err().map(|problem| problem.to_string())
+}
+
 /// The last assignment counts, as in a shell. No other line is parsed, so none can spoil this one.
 fn variable(text: &str, name: &str) -> Result<SecretString, Problem> {
     let text = Zeroizing::new(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));

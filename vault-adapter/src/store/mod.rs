@@ -1,7 +1,7 @@
 //! The places a secret can be kept.
 
 mod command;
-mod dotenv;
+pub(crate) mod dotenv;
 mod file;
 mod hashicorp;
 mod reach;
