@@ -22,6 +22,9 @@ use super::project::Project;
 const PYPI_VARIABLES: &[&str] =
     &["PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL"];
 
+const SYSTEM_BUNDLES: [&str; 3] =
+    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
+
 /// A settings file, or a variable of the owner's.
 #[derive(Clone)]
 struct Origin {
@@ -59,9 +62,11 @@ pub(super) fn add(survey: &mut Survey<'_>, ecosystems: &Ecosystems) -> io::Resul
         {
             add_mirror(survey, ecosystem, mirror)?;
         }
-        for file in
-            ca_files.iter().map(Path::new).filter(|file| file.is_absolute() && file.is_file()).map(shortened)
-        {
+        // The system's own bundle is trusted already.
+        let is_own = |file: &&Path| {
+            file.is_absolute() && file.is_file() && !SYSTEM_BUNDLES.iter().any(|it| *file == Path::new(it))
+        };
+        for file in ca_files.iter().map(Path::new).filter(is_own).map(shortened) {
             let why = format!("hosts with a certificate from {file}, which your package manager trusts");
             survey.draft.add(Entry { why, ca_file: Some(file), ..Entry::default() });
         }

@@ -55,7 +55,7 @@ async fn it_means_the_same_from_any_folder_and_joins_a_preset(lab: Lab) {
     run.current_dir(lab.path("work/deep/down"));
     let cell = Cell::start(run);
     assert_eq!(
-        cell.sh("ls; echo made > ../../made; cat ../../private/notes || echo hidden").trim(),
+        cell.sh("ls; echo made > ../../made; cat ../../private/notes 2>/dev/null || echo hidden").trim(),
         "file\nhidden"
     );
     assert_eq!(cell.fetch("GET https://api.test/").await.text(), "ok");

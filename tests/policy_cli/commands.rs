@@ -94,11 +94,11 @@ fn each_listed_preset_prints_as_a_policy_that_means_the_same() {
 
 #[test]
 fn init_writes_a_sound_policy_for_the_project_and_overwrites_nothing() {
-    let desk = Desk::with(&[("package.json", "{}")]);
+    let desk = Desk::with(&[("go.mod", "module example")]);
     desk.output(0, "init");
     desk.output(0, "policy check --strict cellgate.toml");
     desk.output(0, "policy test cellgate.toml");
-    desk.output(0, "policy diff preset:npm cellgate.toml");
+    desk.output(0, "policy diff preset:go cellgate.toml");
 
     desk.write("cellgate.toml", "mine");
     desk.output(2, "init");
