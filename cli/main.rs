@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod accept;
+mod agent;
 mod allow;
 mod approvals;
 mod attach;
@@ -45,7 +46,7 @@ enum Command {
     Demo(demo::Args),
     /// Try everything that a cell needs from this host, and give the remedy for what fails
     Doctor(doctor::Args),
-    /// Run a command in a cell
+    /// Run an agent (claude, codex, gemini, opencode), or any command, in a cell
     Run(run::Args),
     /// Let this project's cells reach a host, now and from now on
     Allow(allow::Args),

@@ -10,6 +10,7 @@ use cellgate_pairing::PairingUrl;
 use cellgate_policy_lang::printable;
 
 use crate::accept;
+use crate::agent;
 use crate::output::{self, counted, say};
 use crate::serve::ApprovalArgs;
 
@@ -44,7 +45,7 @@ pub(crate) struct Args {
     gateway: Option<PairingUrl>,
     #[command(flatten)]
     approvals: ApprovalArgs,
-    /// The command and its arguments
+    /// The command and its arguments. A known agent adds its preset, unless `--` comes before it
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
@@ -60,6 +61,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
         }
     };
     match run.saved_rules() {
+        _ if run.introduction().is_some() => {}
         Some(file) => say(format_args!("with the rules that `cellgate allow` saved in {}", printable(&file))),
         None if has_policy => {}
         None => say(
@@ -69,7 +71,11 @@ pub(crate) fn run(args: Args) -> ExitCode {
     for warning in run.warnings() {
         say(format_args!("warning: {warning}"));
     }
-    run.masked().inspect(|masked| say(format_args!("masked credentials in {masked}")));
+    match (run.introduction(), run.masked()) {
+        (Some(introduction), masked) => agent::introduce(introduction, masked),
+        (None, Some(masked)) => say(format_args!("masked credentials in {masked}")),
+        (None, None) => {}
+    }
     let report = run.finish();
     summarize(&report);
     ExitCode::from(report.exit)
@@ -89,6 +95,7 @@ fn prepare(args: Args, source: PolicySource) -> Result<Run, Box<dyn Error>> {
     }
     let mut options = RunOptions::new(source, args.command);
     options.approvals = args.approvals.into();
+    options.adds_agents_preset = agent::is_asked_for(&options.command);
     options.name = args.name;
     options.log = args.log;
     options.accepted = args.accept;

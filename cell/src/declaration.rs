@@ -32,6 +32,8 @@ pub struct Declaration {
     pub frozen: Vec<PathBuf>,
     /// Read-only files in the cell's view: over an existing file or link, or new under `/run/cellgate`.
     pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// An existing folder of the state directory, which is the cell's home unless `[cell] home` names one.
+    pub home: Option<PathBuf>,
     /// Writable files, relative to the cell's home.
     pub home_files: Vec<(PathBuf, Vec<u8>)>,
 }

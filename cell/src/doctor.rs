@@ -109,6 +109,7 @@ fn trial_cell(state: &Path) -> Result<(Cell, Network), CellError> {
         let policy =
             Policy::parse("doctor".as_ref(), policy).map_err(|error| io::Error::other(error.to_string()));
         Cell::create(Declaration {
+            home: None,
             name: "doctor".into(),
             command: vec![env::current_exe().during(Step::Plan)?.into(), PROBE.into()],
             policy: Arc::new(policy.during(Step::Plan)?),

@@ -60,7 +60,7 @@ pub use error::CellError;
 pub use fuzzing::parse_as_everything;
 pub use git::Checkout;
 pub use identity::Identity;
-pub use masking::WithPlaceholders;
+pub use masking::{CopyMasker, WithPlaceholders};
 pub use neighbours::{View, share_a_network, steps_to};
 pub use network::{Capture, DnsSocket, Network, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user};
 pub use programs::Programs;

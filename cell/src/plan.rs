@@ -35,6 +35,7 @@ impl Plan {
         view::check_entries(&policy)?;
         view::create_kept_home(&policy)?;
         let mut layout = Layout::declared(&policy)?;
+        declaration.home.take().into_iter().for_each(|folder| layout.keep_home_in(&folder));
         let dangling = view::share_dotfiles(&mut layout);
         let shared = project::shared_folders(&layout);
         let mut packages = Packages::provide(&policy, &layout);
@@ -77,7 +78,7 @@ impl Plan {
         if let Some(settings) = &mut git_settings {
             declaration.variables.push(("GIT_CONFIG_SYSTEM".into(), CellSettings::SYSTEM_FILE.into()));
             // A kept home's file is written once, and the owner's settings change.
-            if policy.cell().home().is_some() {
+            if layout.covering(layout.home()).1.is_writable() {
                 *settings = format!("[include]\n\tpath = {}\n", CellSettings::SYSTEM_FILE).into();
             }
         }

@@ -178,6 +178,14 @@ pub(crate) enum Problem {
     MachineNeedsPolicy(String),
     #[error("no machine is asking to join under the id `{}`, and only a machine is given a policy. `cellgate pending` lists what waits", printable(.0))]
     NoSuchMachineRequest(String),
+    #[error(
+        "{agent} has no sign-in or key. {advice}. For another provider, write its rules and use `cellgate run --preset {preset} -- {agent}`"
+    )]
+    NotSignedIn { agent: &'static str, preset: &'static str, advice: &'static str },
+    #[error("cannot read {}: {cause}. Repair or remove it", printable(&path.to_string_lossy()))]
+    AgentFileUnreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot write {}: {cause}. It is in the agent's home for this project; remove what is in the way", printable(&path.to_string_lossy()))]
+    AgentHomeUnwritable { path: PathBuf, cause: io::Error },
     #[error("cannot {step}: {cause}")]
     System { step: &'static str, cause: io::Error },
 }

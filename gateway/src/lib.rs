@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `run`, `serve` | The two kinds of process: one cell of its own making, or many that are attached |
+//! | `agent` | Makes a known agent in a cell the owner's own: its home, settings and sign-in |
 //! | `control` | Carries calls of the service over a Unix socket |
 //! | `service` | Everything that can be done to cells, as typed methods. Start here. |
 //! | `events`, `notify` | What has happened to cells, and telling the owner |
@@ -15,6 +16,7 @@
 
 #![forbid(unsafe_code)]
 
+mod agent;
 mod allow;
 mod attachment;
 mod control;
@@ -44,6 +46,7 @@ mod trajectory;
 mod unaccepted;
 mod visitors;
 
+pub use agent::Introduction;
 pub use allow::{Allow, Allowed, Consent, SavedRules, project_of};
 pub use attachment::{Attached, Attachment};
 pub use control::Control;

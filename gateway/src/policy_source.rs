@@ -55,6 +55,10 @@ impl PolicySource {
         self.file.is_none() && self.presets.is_empty()
     }
 
+    pub(crate) fn with_preset(&self, preset: String) -> Self {
+        Self { presets: [self.presets.clone(), vec![preset]].concat(), ..self.clone() }
+    }
+
     /// The error holds every mistake found.
     pub fn load(&self) -> Result<Policy, GatewayError> {
         let policy = match (&self.file, &self.text, &self.project) {

@@ -12,6 +12,7 @@ use cellgate_certs::{Authority, Trust};
 use cellgate_proxy::RefusedSummary;
 use tokio::runtime::Runtime;
 
+use crate::agent::{Introduction, Resident};
 use crate::allow::{Additions, SavedRules, project_of};
 use crate::control::{ControlSocket, Serving};
 use crate::desk::Desk;
@@ -52,6 +53,8 @@ pub struct RunOptions {
     pub accepted: Option<String>,
     /// Let through what no rule covers, and mark it.
     pub observes: bool,
+    /// Whether a command that is a known agent adds its preset, and rules for the owner's MCP servers.
+    pub adds_agents_preset: bool,
 }
 
 impl RunOptions {
@@ -65,6 +68,7 @@ impl RunOptions {
             approvals: ApprovalOptions::default(),
             accepted: None,
             observes: false,
+            adds_agents_preset: false,
         }
     }
 }
@@ -95,6 +99,7 @@ pub struct Run {
     intake: Intake,
     published: Published,
     warnings: Vec<String>,
+    introduction: Option<Introduction>,
     runtime: Runtime,
 }
 
@@ -120,12 +125,22 @@ enum Backend {
 impl Run {
     /// Call on the main thread: the cell dies with the thread that made it.
     pub fn prepare(options: RunOptions) -> Result<Self, GatewayError> {
-        let RunOptions { policy: source, command, name, log, approvals, accepted, observes } = options;
+        let RunOptions {
+            policy: mut source,
+            command,
+            name,
+            log,
+            approvals,
+            accepted,
+            observes,
+            adds_agents_preset,
+        } = options;
         let name = name.unwrap_or_else(|| CellName::for_command(&command));
         let program = command.first().map(|program| program.to_string_lossy().into_owned());
         let runtime = Runtime::new().map_err(failed_to("start the proxy's threads"))?;
         let inside = runtime.enter();
-        let policy = Arc::new(source.load()?);
+        let (policy, mut agent) = Resident::load(&mut source, &command, adds_agents_preset)?;
+        let policy = Arc::new(policy);
         let (state, exposure) = (state_dir()?, Exposure::of_view(&policy)?);
         let approvals = approvals.resolved(exposure.writable())?;
         let authority = Authority::new(name.as_str())?;
@@ -146,7 +161,9 @@ impl Run {
         };
         let mut prepared = runtime.block_on(PreparedCell::new(spec))?;
 
-        let declaration = declare(command, &mut prepared)?;
+        let mut declaration = declare(command, &mut prepared)?;
+        let move_in = |agent: &mut Resident| agent.move_in(&mut declaration, &prepared.snapshot.vault);
+        let introduction = agent.as_mut().map(move_in).transpose()?;
         let begin = |history: History| history.begin(prepared.spec.exposure.writable(), &declaration.frozen);
         let mut writing = prepared.history.clone().map(begin).transpose()?;
         let (cell, network) = Cell::create(declaration)?;
@@ -155,6 +172,7 @@ impl Run {
         let ports = PublishedPorts::bind(prepared.spec.policy.cell())?;
 
         let mut warnings = [cell.warnings(), &prepared.warnings()].concat();
+        warnings.extend(agent.into_iter().flat_map(|agent| agent.warnings));
         let (events, identity) = (Events::new(), cell.identity());
         Notifier::spawn(&approvals, events.subscribe(), !cell.has_terminal());
         let adopt: Adopt = Arc::new(move |policy| identity.adopt(policy));
@@ -179,7 +197,7 @@ impl Run {
         writing.iter_mut().try_for_each(Writing::wait_until_durable)?;
         drop(inside);
         let backend = Backend::Local { live, control: control.ok(), desk };
-        Ok(Self { cell, writing, backend, intake, published, warnings, runtime })
+        Ok(Self { cell, writing, backend, intake, published, warnings, introduction, runtime })
     }
 
     /// The same on a paired machine. `runtime` is the one that `remote` runs in.
@@ -200,7 +218,16 @@ impl Run {
         writing.wait_until_durable()?;
         drop(inside);
         let (backend, warnings) = (Backend::Remote(Box::pin(remote.close(GRACE))), cell.warnings().to_vec());
-        Ok(Self { cell, writing: Some(writing), backend, intake, published, warnings, runtime })
+        Ok(Self {
+            cell,
+            writing: Some(writing),
+            backend,
+            intake,
+            published,
+            warnings,
+            introduction: None,
+            runtime,
+        })
     }
 
     /// The files and variables in which the cell sees no credential, as a list in words.
@@ -213,6 +240,11 @@ impl Run {
         let Backend::Local { live, .. } = &self.backend else { return None };
         let policy = &live.proxy.snapshot().policy;
         policy.additions().find_map(|source| source.name().strip_prefix(ADDED)).map(str::to_owned)
+    }
+
+    /// What to tell the owner, if the command is an agent under its preset.
+    pub fn introduction(&self) -> Option<&Introduction> {
+        self.introduction.as_ref()
     }
 
     /// What the owner should know before the command starts.
@@ -286,6 +318,7 @@ fn declare(command: Vec<OsString>, prepared: &mut PreparedCell) -> Result<Declar
         frozen: spec.exposure.guard(snapshot, &hidden),
         hidden,
         files: trust.files,
+        home: None,
         home_files: [trust.home_files, snapshot.vault.placeholder_files()].concat(),
     })
 }

@@ -7,11 +7,13 @@
 #![forbid(unsafe_code)]
 
 mod advice;
+pub mod agent;
 mod binding;
 mod cell_part;
 mod decide;
 mod diagnostic;
 mod diff;
+pub mod document;
 mod grouping;
 mod host;
 mod lint;
@@ -52,7 +54,7 @@ pub use rule::UploadLimit;
 pub use rule_id::RuleId;
 pub use secret::{
     AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
-    PlaceholderFile, Secret, SecretKind, SecretSource,
+    PlaceholderFile, Renewal, Secret, SecretKind, SecretSource, SignIn,
 };
 pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, UpstreamSettings};
 pub use source::Source;

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::agent::Agent;
 use crate::rule::{Effect, Programs, Rule};
 use crate::rule_set::RuleSet;
 use crate::source::Location;
 use crate::target::TestCase;
 use crate::{
-    CellSettings, Diagnostics, Host, Origin, Secret, Selector, SelectorKind, Source, UpstreamSettings,
+    Caller, CellSettings, Diagnostics, Host, Origin, Secret, Selector, SelectorKind, Source, UpstreamSettings,
 };
 
 /// A checked policy. It never changes, and holds no secret's value.
@@ -40,6 +41,27 @@ impl Policy {
     /// Every path that loading it followed. Whoever can change what one leads to can change the policy.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.sources().filter_map(Source::path).chain(self.repeats.iter().map(PathBuf::as_path))
+    }
+
+    /// The agents whose presets it has.
+    pub fn agents(&self) -> impl Iterator<Item = &'static Agent> {
+        let presets = || self.sources().filter(|it| it.path().is_none()).map(Source::name);
+        Agent::all().filter(move |agent| presets().any(|it| it.strip_prefix("preset:") == Some(agent.preset)))
+    }
+
+    /// Whether an agent's preset expects this to be refused, so that it is logged and not announced.
+    pub fn expects_denial(&self, caller: &Caller, host: &str, path: Option<&str>) -> bool {
+        let Caller::Known(program) = caller else { return false };
+        self.agents().any(|agent| agent.expects_denial(program, host, path))
+    }
+
+    /// The hosts of its `[[allow]]` rules, each once: those with a secret first.
+    pub fn allowed_hosts(&self) -> Vec<String> {
+        let mut rules: Vec<_> = self.rules.iter().filter(|rule| rule.effect == Effect::Allow).collect();
+        rules.sort_by_key(|rule| rule.treatment.grant.is_none());
+        let mut seen = std::collections::HashSet::new();
+        let hosts = rules.iter().flat_map(|rule| &rule.covers.hosts).map(ToString::to_string);
+        hosts.filter(|host| seen.insert(host.clone())).collect()
     }
 
     /// Every distinct entry of `programs`, other than `"*"`.

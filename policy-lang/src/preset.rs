@@ -1,6 +1,7 @@
 //! Policies built in for common services, registries and agents. Their text is in `presets/`.
 
 use crate::Source;
+use crate::agent::Agent;
 use crate::diagnostic::Mistake;
 use crate::text::{closest, listed};
 
@@ -8,7 +9,7 @@ use crate::text::{closest, listed};
 const REPOSITORY: &str = "OWNER/REPO";
 
 /// Where two declare a secret of one name, the later one's holds, so each agent follows its vendor's API.
-static PRESETS: [Preset; 13] = [
+static PRESETS: [Preset; 15] = [
     Preset { name: "openai", text: include_str!("../presets/openai.toml") },
     Preset { name: "anthropic", text: include_str!("../presets/anthropic.toml") },
     Preset { name: "gemini", text: include_str!("../presets/gemini.toml") },
@@ -20,6 +21,8 @@ static PRESETS: [Preset; 13] = [
     Preset { name: "go", text: include_str!("../presets/go.toml") },
     Preset { name: "debian", text: include_str!("../presets/debian.toml") },
     Preset { name: "huggingface", text: include_str!("../presets/huggingface.toml") },
+    Preset { name: "opencode", text: include_str!("../presets/opencode.toml") },
+    Preset { name: "gemini-cli", text: include_str!("../presets/gemini-cli.toml") },
     Preset { name: "claude-code", text: include_str!("../presets/claude-code.toml") },
     Preset { name: "codex", text: include_str!("../presets/codex.toml") },
 ];
@@ -50,6 +53,9 @@ impl Preset {
     /// The source name and the text of the preset that `spec` asks for.
     pub(crate) fn instantiate(spec: &str) -> Result<(String, String), Mistake> {
         let (stem, argument) = split(spec);
+        if let Some(agent) = Agent::all().find(|agent| agent.servers_preset() == spec) {
+            return Ok((format!("preset:{spec}"), agent.rules_for_servers()?));
+        }
         let Some(preset) = PRESETS.iter().find(|preset| split(preset.name).0 == stem) else {
             let stems = PRESETS.iter().map(|preset| split(preset.name).0);
             let fix =

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod agent_home;
 mod allowing;
 mod asking;
 mod attach;
@@ -51,6 +52,7 @@ mod wire;
 
 fn main() -> std::process::ExitCode {
     let modules = [
+        agent_home::tests(),
         allowing::tests(),
         asking::tests(),
         attach::tests(),

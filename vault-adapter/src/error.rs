@@ -45,6 +45,10 @@ pub(crate) enum Problem {
     NoSuchVariable,
     #[error("the store has no such secret; leave `data/` out of the path, as for `vault kv get`")]
     NoSuchDataPath,
+    #[error("none of these holds a value; set one of them")]
+    NoneHoldsIt,
+    #[error("the cell can write the file, so it is not read; move it out of the cell's reach")]
+    FieldWithinReach,
 
     // The source cannot be read.
     #[error("the file cannot be read: {0}; correct the path, or let cellgate's user read it")]
@@ -102,6 +106,14 @@ pub(crate) enum Problem {
     NotBearer(&'static str),
     #[error("the new refresh token is only in memory, and will be lost at exit: {0}")]
     RefreshTokenUnsaved(Box<Problem>),
+    #[error("the sign-in has expired, and was not renewed: {0}. Start its program once outside cellgate")]
+    NotRenewed(Box<Problem>),
+    #[error("its file cannot be rewritten: {0}")]
+    SignInUnwritable(io::Error),
+    #[error("another program has been renewing it for too long")]
+    SignInBusy,
+    #[error("there is no new token")]
+    StillExpired,
 
     // The value is unusable.
     #[error("the file is larger than 1 MiB; check that it is a dotenv file")]
@@ -172,6 +184,10 @@ impl VaultError {
         &self.secret
     }
 
+    pub(crate) fn is_lapsed_sign_in(&self) -> bool {
+        matches!(*self.problem, Problem::NotRenewed(_))
+    }
+
     pub(crate) fn is_absence(&self) -> bool {
         self.problem.is_absence()
     }
@@ -187,6 +203,8 @@ impl Problem {
             | Self::NoSuchField
             | Self::NoSuchVariable
             | Self::NoSuchDataPath
+            | Self::NoneHoldsIt
+            | Self::FieldWithinReach
             | Self::Flawed(Flaw::Empty) => true,
             Self::Unreadable(cause) => cause.kind() == io::ErrorKind::NotFound,
             _ => false,

@@ -5,7 +5,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_policy_lang::{AwsSigning, Inject, OAuth2, OAuth2Grant, Secret, SecretKind, SecretSource};
+use cellgate_policy_lang::{
+    AwsSigning, Inject, OAuth2, OAuth2Grant, Secret, SecretKind, SecretSource, SignIn,
+};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use tokio::time::Instant;
@@ -14,12 +16,15 @@ use crate::Flaw;
 use crate::error::Problem;
 use crate::expiry::time_until;
 use crate::mint::refresh::RefreshTokens;
+use crate::mint::sign_in::SignInFile;
 use crate::mint::{self, Minted};
 use crate::scrub::KnownValues;
 use crate::sigv4::{AwsKeys, TokenHeader};
 use crate::store::{Stored, Stores};
 
 const DEFAULT_TTL: Duration = Duration::from_secs(300);
+/// Its program may renew it at any time, and its issuer then revoke the old token.
+const SIGN_IN_TTL: Duration = Duration::from_secs(2);
 
 /// A credential that expires is renewed this long before, or halfway if that is later.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
@@ -67,16 +72,44 @@ impl Issuer {
 
     /// A fresh credential, and how long it may be used.
     pub(crate) async fn issue(&self) -> Result<(Credential, Duration), Problem> {
+        if let SecretKind::SignIn(settings) = self.secret.kind() {
+            return self.sign_in(settings).await;
+        }
         let Stored { value: root, lease } = self.read(self.secret.source()).await?;
         let (client, asked) = (&self.stores.client, Instant::now());
         let Minted { token, valid_for } = match self.secret.kind() {
-            SecretKind::Token => return Ok((self.token(root)?, self.lifetime(None, lease, asked))),
+            SecretKind::Token | SecretKind::SignIn(_) => {
+                return Ok((self.token(root)?, self.lifetime(None, lease, asked)));
+            }
             SecretKind::Aws(signing) => return self.aws_keys(signing, root, lease).await,
             SecretKind::OAuth2(settings) => self.oauth2(settings, root).await?,
             SecretKind::GitHubApp(app) => mint::github::mint(client, app, &root).await?,
             SecretKind::Google(account) => mint::google::mint(client, account, &root).await?,
         };
         Ok((self.token(token)?, self.lifetime(valid_for, None, asked)))
+    }
+
+    /// Only a token in a file is renewed. Any other source holds one that lasts.
+    async fn sign_in(&self, settings: &SignIn) -> Result<(Credential, Duration), Problem> {
+        let remember = |token: &SecretString| self.ledger.remember(&self.secret, token);
+        let mut absence = Problem::NoneHoldsIt;
+        for source in self.secret.source().alternatives() {
+            let found = if let SecretSource::Field { path, pointer } = source {
+                let (stores, token) = (&*self.stores, self.stores.field(path, pointer));
+                SignInFile { stores, token, settings }.access_token(remember).await
+            } else {
+                self.read(source).await.map(|stored| Minted { token: stored.value, valid_for: stored.lease })
+            };
+            match found {
+                Ok(Minted { token, valid_for }) => {
+                    let lifetime = self.lifetime(valid_for, None, Instant::now()).min(SIGN_IN_TTL);
+                    return Ok((self.token(token)?, lifetime));
+                }
+                Err(problem) if problem.is_absence() => absence = problem,
+                Err(problem) => return Err(problem),
+            }
+        }
+        Err(absence)
     }
 
     fn token(&self, value: SecretString) -> Result<Credential, Problem> {

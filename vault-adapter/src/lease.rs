@@ -95,6 +95,11 @@ impl Lease {
         self.issuer.stores()
     }
 
+    /// Why the last fetch failed, if it did.
+    pub(crate) fn failure(&self) -> Option<VaultError> {
+        self.state.read().latest.as_ref()?.outcome.as_ref().err().cloned()
+    }
+
     pub(crate) async fn settle(&self) {
         drop(self.fetching.lock().await);
     }

@@ -109,13 +109,16 @@ impl Vault {
                 secret.name()
             )
         };
-        short.map(warning).collect()
+        let lapsed = self.leases.values().filter_map(|lease| lease.failure());
+        short.map(warning).chain(lapsed.map(|error| error.to_string())).collect()
     }
 
     /// Waits for any exchange of a refresh token to end. Call it before exit, or the successor is lost.
     pub async fn settle(&self) {
-        for lease in
-            self.leases.values().filter(|lease| matches!(lease.secret().kind(), SecretKind::OAuth2(_)))
+        for lease in self
+            .leases
+            .values()
+            .filter(|lease| matches!(lease.secret().kind(), SecretKind::OAuth2(_) | SecretKind::SignIn(_)))
         {
             lease.settle().await;
         }
@@ -153,6 +156,13 @@ impl Vault {
         self.ledger.with_placeholders(text)
     }
 
+    /// If a secret's value ends with `ending`, as many of its placeholder's last characters.
+    pub fn placeholder_ending(&self, ending: &str) -> Option<String> {
+        let secret = self.policy.secrets().iter().find(|secret| self.ledger.has_ending(secret, ending))?;
+        let placeholder = secret.placeholder();
+        placeholder.get(placeholder.len().saturating_sub(ending.len())..).map(str::to_owned)
+    }
+
     /// The files and folders that the cell must not read.
     pub fn private_paths(&self) -> Vec<PathBuf> {
         self.across_stores(|store| store.private_paths()).filter(|path| path.exists()).collect()
@@ -168,7 +178,7 @@ impl Vault {
         if terms.grants().is_empty() {
             return Ok(());
         }
-        Injection::new(&self.claims(terms), head).map(drop)
+        Injection::new(&self.claims(terms, head), head).map(drop)
     }
 
     /// The origin answered 401, so the next request should fetch its secrets afresh.
@@ -207,13 +217,15 @@ impl Vault {
         }
     }
 
-    fn claims<'a>(&self, terms: &'a Terms) -> Vec<Claim<'a>> {
+    fn claims<'a>(&self, terms: &'a Terms, head: &Parts) -> Vec<Claim<'a>> {
         let claims = terms.grants().iter().map(|grant| Claim {
             secret: grant.secret(),
             inject: grant.inject(),
             is_absent: grant.secret().is_optional() && !self.holds(grant.secret()),
         });
-        claims.collect()
+        let mut claims: Vec<_> = claims.collect();
+        slot::choose_one_account(&mut claims, head);
+        claims
     }
 
     /// A secret of the same name in another policy may be bound to other hosts, so a name is not enough.
@@ -250,7 +262,7 @@ impl Injector {
         let Some(first) = terms.grants().first() else { return Ok(request.map(Outgoing::unchanged)) };
         let blame = |secret| move |problem| VaultError::new(secret, problem);
         let (mut head, body) = request.into_parts();
-        let claims = self.0.claims(terms);
+        let claims = self.0.claims(terms, &head);
         let injection =
             Injection::new(&claims, &head).map_err(Problem::Foreign).map_err(blame(first.secret()))?;
 
@@ -338,6 +350,8 @@ async fn lease(
     let lease = Lease::new(Issuer::new(Arc::clone(secret), stores, Arc::clone(ledger)));
     match lease.credential().await {
         Err(error) if secret.is_optional() && error.is_absence() => Ok(None),
+        // The cell may have another way to sign in, and the owner can renew this one while it runs.
+        Err(error) if secret.is_optional() && error.is_lapsed_sign_in() => Ok(Some(lease)),
         outcome => outcome.map(|_| Some(lease)),
     }
 }

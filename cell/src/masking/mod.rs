@@ -3,6 +3,7 @@
 //! A value that the policy declares becomes its placeholder, which works. Any other credential becomes
 //! filler of the same length, so that git, which compares sizes first, sees no change.
 
+mod copies;
 mod formats;
 mod names;
 mod spans;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 use bstr::ByteSlice;
 
+pub use self::copies::CopyMasker;
 pub(crate) use self::formats::Format;
 use self::spans::{Span, Treatment};
 

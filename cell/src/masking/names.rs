@@ -95,6 +95,12 @@ pub(super) fn looks_random(name: &[u8], value: &[u8]) -> bool {
     value.len() >= 32 && longest_run >= 16 && is_one_word && is_key && !is_described(&words(name))
 }
 
+/// Whether the name says that its value is something other than a credential.
+pub(super) fn describes(name: &[u8]) -> bool {
+    let words = words(name);
+    is_described(&words) || words.last().is_some_and(|last| ["model", "options", "level"].contains(&&**last))
+}
+
 fn is_described(words: &[String]) -> bool {
     words.last().is_some_and(|last| DESCRIPTIONS.contains(&last.as_str()))
         || words.iter().any(|word| PUBLIC.contains(&word.as_str()))

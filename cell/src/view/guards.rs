@@ -87,8 +87,14 @@ pub(crate) fn guards(
     protected: &Protected,
     user: &User<'_>,
 ) -> Result<Guards, CellError> {
-    let mut builder =
-        Builder { layout, host: HostMounts::read()?, anchors: BTreeSet::new(), covers: BTreeMap::new() };
+    let has_own_home = policy.cell().home().is_none();
+    let mut builder = Builder {
+        layout,
+        has_own_home,
+        host: HostMounts::read()?,
+        anchors: BTreeSet::new(),
+        covers: BTreeMap::new(),
+    };
     for path in &protected.hidden {
         builder.protect(path, Guard::Hide)?;
     }
@@ -120,6 +126,8 @@ pub(crate) fn guards(
 
 struct Builder<'a> {
     layout: &'a Layout,
+    /// A kept home is then cellgate's choice, and lies in the state directory.
+    has_own_home: bool,
     host: HostMounts,
     anchors: BTreeSet<PathBuf>,
     /// By path in the cell.
@@ -161,7 +169,9 @@ impl Builder<'_> {
     }
 
     fn refuse_sharing_within(&self, hidden: &Path) -> Result<(), CellError> {
-        let sources = self.layout.mounts().filter_map(|(top, mount)| mount.source(top));
+        let is_declared = |mount: &Mount| !(self.has_own_home && matches!(mount, Mount::KeptHome(_)));
+        let declared = self.layout.mounts().filter(|(_, mount)| is_declared(mount));
+        let sources = declared.filter_map(|(top, mount)| mount.source(top));
         match sources.filter(|source| source.starts_with(hidden)).find(|source| source.is_dir()) {
             Some(source) => Err(CellError::Unshareable {
                 path: source.to_owned(),

@@ -183,6 +183,13 @@ impl Layout {
         }
     }
 
+    /// Puts a home that would be gone with the cell in `folder`.
+    pub(crate) fn keep_home_in(&mut self, folder: &Path) {
+        if let Some(home @ Mount::Scratch) = self.mounts.get_mut(&self.home) {
+            *home = Mount::KeptHome(Trail::of(folder).end);
+        }
+    }
+
     /// An entry of `write` that names an obeyed file in a writable folder needs no mount, and need not exist.
     fn only_permits(&self, path: &Path) -> bool {
         let Some(real) = real_once_made(path).filter(|real| *self.covering(real).1 == Mount::Write) else {

@@ -91,6 +91,7 @@ impl Uplink {
             dialler,
         });
         let declaration = Declaration {
+            home: None,
             name: cell.to_string(),
             command,
             policy,

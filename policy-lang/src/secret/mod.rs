@@ -14,7 +14,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::inject::Inject;
-pub use self::kind::{AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, SecretKind};
+pub use self::kind::{
+    AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, Renewal, SecretKind, SignIn,
+};
 pub use self::placeholder::PlaceholderFile;
 pub use self::source::SecretSource;
 use crate::diagnostic::Mistake;
@@ -77,7 +79,8 @@ impl Secret {
 
     /// [`Secret::source`], then those of the values that go with it.
     pub fn all_sources(&self) -> impl Iterator<Item = &SecretSource> {
-        std::iter::once(&self.source).chain(self.kind.sources().into_iter().flatten())
+        let written = std::iter::once(&self.source).chain(self.kind.sources().into_iter().flatten());
+        written.flat_map(SecretSource::alternatives)
     }
 
     /// What the value is.

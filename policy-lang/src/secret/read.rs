@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 pub(crate) use super::inject::read as inject;
-use super::{Foreign, Inject, Secret, SecretKind, kind, placeholder, source};
+use super::{Foreign, Inject, Secret, SecretKind, SecretSource, kind, placeholder, source};
 use crate::diagnostic::Mistake;
 use crate::syntax::document::Table;
 use crate::syntax::words;
@@ -12,8 +12,8 @@ const MAX_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// `None` if a mistake was reported that leaves nothing to go on with.
 pub(crate) fn secret(name: &str, mut table: Table<'_>) -> Option<Secret> {
-    let source =
-        table.require("from", r#"add from = "env:NAME" or from = "file:PATH""#).and_then(source::read);
+    let from = table.require("from", r#"add from = "env:NAME" or from = "file:PATH""#);
+    let source = from.and_then(source::read);
     let ttl = table.take("ttl").and_then(|value| value.parse(duration));
     let is_optional = table.take("optional").and_then(|value| value.flag()).unwrap_or_default();
     let written_inject = table.take("inject").map(|value| Some((inject(value)?, value)));
@@ -26,6 +26,11 @@ pub(crate) fn secret(name: &str, mut table: Table<'_>) -> Option<Secret> {
     let kind = kind::read(&mut table);
     table.finish();
 
+    let is_field = |source: &SecretSource| matches!(source, SecretSource::Field { .. });
+    if matches!(kind, Some(SecretKind::SignIn(_))) && !source.as_ref()?.alternatives().iter().any(is_field) {
+        let fix = r#"write from = "field:PATH#/POINTER", with the place of its access token"#;
+        return from?.reject(Mistake::new("`sign_in` renews a token in a file, and this names none", fix));
+    }
     let (kind, inject) = match (kind?, written_inject) {
         (kind, None) => {
             let usual = kind.usual_inject();

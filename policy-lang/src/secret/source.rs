@@ -22,6 +22,15 @@ pub enum SecretSource {
         /// The variable.
         name: String,
     },
+    /// One value in a JSON or TOML file.
+    Field {
+        /// The file, by absolute path.
+        path: PathBuf,
+        /// A JSON pointer.
+        pointer: String,
+    },
+    /// The first of these that holds a value.
+    FirstOf(Vec<Self>),
     /// The output of a program.
     Command {
         /// A bare name or an absolute path.
@@ -48,9 +57,15 @@ pub enum SecretSource {
 }
 
 impl SecretSource {
+    /// The entries of a list, or else this one source.
+    pub fn alternatives(&self) -> &[Self] {
+        if let Self::FirstOf(sources) = self { sources } else { std::slice::from_ref(self) }
+    }
+
     pub(super) fn in_full(&self) -> String {
         match self {
             Self::Command { arguments, .. } => format!("{self} {}", crate::text::toml_list(arguments)),
+            Self::FirstOf(sources) => sources.iter().map(Self::in_full).collect::<Vec<_>>().join(" or "),
             _ => self.to_string(),
         }
     }
@@ -63,6 +78,10 @@ impl fmt::Display for SecretSource {
             Self::File(path) => write!(formatter, "file:{}", path.display()),
             Self::Dotenv { path, name } => write!(formatter, "dotenv:{}#{name}", path.display()),
             Self::Command { program, .. } => write!(formatter, "command:{}", program.display()),
+            Self::Field { path, pointer } => write!(formatter, "field:{}#{pointer}", path.display()),
+            Self::FirstOf(sources) => {
+                formatter.write_str(&sources.iter().map(Self::to_string).collect::<Vec<_>>().join(" or "))
+            }
             Self::Store(name) => write!(formatter, "store:{name}"),
             Self::Vault { path, field } => write!(formatter, "vault:{path}#{field}"),
             Self::Aws { id, field: Some(field) } => write!(formatter, "aws:{id}#{field}"),
@@ -72,10 +91,21 @@ impl fmt::Display for SecretSource {
 }
 
 pub(super) fn read(value: Value<'_>) -> Option<SecretSource> {
+    let sources: Vec<_> = value.items().into_iter().map(read_one).collect();
+    let mut sources: Vec<_> = sources.into_iter().collect::<Option<_>>()?;
+    match sources.len() {
+        0 => value.reject(Mistake::new("this list is empty", "name where the value is kept")),
+        1 => sources.pop(),
+        _ => Some(SecretSource::FirstOf(sources)),
+    }
+}
+
+fn read_one(value: Value<'_>) -> Option<SecretSource> {
     value.check(match value.text()?.split_once(':') {
         Some(("env", name)) => words::variable_name(name).map(SecretSource::Env),
         Some(("file", path)) => paths::absolute(path, value.directory()).map(SecretSource::File),
         Some(("dotenv", reference)) => dotenv(reference, value.directory()),
+        Some(("field", reference)) => field(reference, value.directory()),
         Some(("command", line)) => command(line, value.directory()),
         Some(("store", name)) => words::label(name).map(SecretSource::Store),
         Some(("vault", reference)) => vault(reference),
@@ -83,7 +113,7 @@ pub(super) fn read(value: Value<'_>) -> Option<SecretSource> {
         _ => {
             return value.reject_unquoted(Mistake::new(
                 "this must say where the value is kept, and never holds the value itself",
-                "start it with env:, file:, dotenv:, command:, store:, vault: or aws:",
+                "start it with env:, file:, dotenv:, field:, command:, store:, vault: or aws:",
             ));
         }
     })
@@ -96,7 +126,15 @@ fn dotenv(reference: &str, directory: &Path) -> Result<SecretSource, Mistake> {
     Ok(SecretSource::Dotenv { path: paths::absolute(path, directory)?, name: words::variable_name(name)? })
 }
 
-fn command(line: &str, directory: &Path) -> Result<SecretSource, Mistake> {
+fn field(reference: &str, directory: &Path) -> Result<SecretSource, Mistake> {
+    let (path, keys) = reference.split_once("#/").ok_or_else(|| {
+        let fix = r#"write it as in "field:~/.tool/auth.json#/tokens/access""#;
+        Mistake::new("a field needs a file and a JSON pointer", fix)
+    })?;
+    Ok(SecretSource::Field { path: paths::movable(path, directory)?, pointer: format!("/{keys}") })
+}
+
+pub(super) fn command(line: &str, directory: &Path) -> Result<SecretSource, Mistake> {
     let mut words = shlex::split(line).unwrap_or_default().into_iter();
     let program = words.next().filter(|program| !program.is_empty()).ok_or_else(|| {
         Mistake::new(

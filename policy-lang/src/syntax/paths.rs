@@ -38,3 +38,14 @@ pub(crate) fn split_base<'a>(text: &'a str, relative_to: &Path) -> Result<(PathB
 pub(crate) fn join(base: &Path, rest: &str) -> PathBuf {
     base.join(rest).components().collect()
 }
+
+/// As [`absolute`], for another program's file. It may start with `${VARIABLE:-FOLDER}`, if that moves it.
+pub(crate) fn movable(text: &str, relative_to: &Path) -> Result<PathBuf, Mistake> {
+    let parts = text.strip_prefix("${").and_then(|rest| rest.split_once('}'));
+    let Some(((variable, usual), rest)) = parts.and_then(|(base, rest)| Some((base.split_once(":-")?, rest)))
+    else {
+        return absolute(text, relative_to);
+    };
+    let moved = std::env::var_os(variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
+    Ok(join(&moved.map_or_else(|| absolute(usual, relative_to), Ok)?, rest.trim_start_matches('/')))
+}

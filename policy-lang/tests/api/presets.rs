@@ -1,5 +1,6 @@
 //! The built-in presets, alone and together.
 
+use cellgate_policy_lang::agent::Agent;
 use cellgate_policy_lang::{Policy, Preset, SecretSource};
 
 use crate::support::{assert_decides, attempt, parse};
@@ -72,4 +73,26 @@ fn a_rule_of_the_owners_raises_a_presets_limit_without_a_warning() {
     let explained = policy.explain(&attempt(&policy, "pip https://pypi.org/simple/a/")).to_string();
     assert!(explained.contains("at most 953.7 MiB"), "{explained}");
     assert_eq!(policy.warnings(&[]).to_string(), "");
+}
+
+#[test]
+fn each_agent_signs_in_with_secrets_of_its_preset_and_expects_only_its_own_denials() {
+    for agent in Agent::all() {
+        let policy = Policy::from_sources(None, &[agent.preset.to_owned()]).unwrap();
+        let mut declared: Vec<_> = agent.habits().sign_ins.iter().map(|it| it.secret.as_str()).collect();
+        declared.sort_unstable();
+        assert_eq!(declared, policy.secrets().iter().map(|it| it.name()).collect::<Vec<_>>());
+        assert_eq!(policy.agents().map(|it| it.name).collect::<Vec<_>>(), [agent.name]);
+        let expects = |program, launchers: &[&str], host, path| {
+            let launchers: Vec<_> = launchers.iter().map(ToString::to_string).collect();
+            policy.expects_denial(&policy.imagine_caller(program, &launchers, &|_| None), host, path)
+        };
+        let is_codex = agent.name == "codex";
+        assert_eq!(expects(agent.name, &[], "ab.chatgpt.com", None), is_codex);
+        assert_eq!(expects("git", &[agent.name], "github.com", Some("/openai/plugins.git")), is_codex);
+        assert!(!expects("git", &["sh", agent.name], "github.com", None));
+        assert!(!expects(agent.name, &[], "github.com", Some("/acme/app.git")));
+        assert!(!expects("mcp-server", &[agent.name], "api.github.com", None));
+        assert!(!expects(agent.name, &[], "ab", None));
+    }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::support::errors;
 
 /// Each table of the schema, and the header of such a table in a policy.
-const TABLES: [(&str, &str); 14] = [
+const TABLES: [(&str, &str); 15] = [
     ("allow", "[[allow]]"),
     ("cell", "[cell]"),
     ("deny", "[[deny]]"),
@@ -19,6 +19,7 @@ const TABLES: [(&str, &str); 14] = [
     ("oauth2", "[secret.a.oauth2]"),
     ("placeholder", "[secret.a.placeholder]"),
     ("secret", "[secret.a]"),
+    ("sign_in", "[secret.a.sign_in]"),
     ("sigv4", "[secret.a.sigv4]"),
     ("slot", "[secret.a.inject]"),
     ("test", "[[test]]"),

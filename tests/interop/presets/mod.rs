@@ -3,8 +3,8 @@
 
 mod forges;
 mod gemini;
-mod registries;
-mod web;
+pub(crate) mod registries;
+pub(crate) mod web;
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -10,7 +10,7 @@ use super::{assert_closed, sh, under, web};
 use crate::packages::publish_wheel;
 use crate::site::{assert_nothing_refused, prepare};
 
-fn publish_package(lab: &Lab) {
+pub(crate) fn publish_package(lab: &Lab) {
     lab.write("site/package/package.json", r#"{"name": "@lab/greeting", "version": "1.0.0"}"#);
     lab.write("site/package/index.js", "console.log('hello')");
     prepare(lab, "tar czf greeting.tgz package");

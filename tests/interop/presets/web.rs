@@ -23,7 +23,7 @@ pub(super) async fn start(lab: &Lab) -> Origin {
     lab.https_with(443, &Http::BOTH, handler).await
 }
 
-async fn answer(site: PathBuf, request: Request<Incoming>) -> Response<Body> {
+pub(crate) async fn answer(site: PathBuf, request: Request<Incoming>) -> Response<Body> {
     let (head, body) = request.into_parts();
     let body = body.collect().await.unwrap().to_bytes();
     let host = head.uri.host().unwrap_or_else(|| header(&head, "host"));

@@ -7,6 +7,7 @@ pub(crate) mod google;
 mod jwt;
 pub(crate) mod oauth2;
 pub(crate) mod refresh;
+pub(crate) mod sign_in;
 
 use std::time::Duration;
 

@@ -26,6 +26,7 @@ const NOT_BEARER: [&str; 4] = ["DPoP", "mac", "PoP", "N_A"];
 pub(crate) struct Answer {
     access_token: Option<SecretString>,
     pub(super) refresh_token: Option<SecretString>,
+    pub(super) id_token: Value,
     token_type: Value,
     expires_in: Value,
     expires_at: Value,
@@ -117,6 +118,6 @@ fn seconds(value: &Value) -> Option<f64> {
     number.filter(|number| number.is_normal())
 }
 
-fn span(seconds: f64) -> Duration {
+pub(super) fn span(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
 }

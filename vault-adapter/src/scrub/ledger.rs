@@ -111,6 +111,11 @@ impl KnownValues {
         *own = shared;
     }
 
+    pub(crate) fn has_ending(&self, secret: &Secret, ending: &str) -> bool {
+        let has_it = |value: &Value| value.text.expose_secret().ends_with(ending);
+        self.book.read().read().values.get(secret.name()).is_some_and(|values| values.iter().any(has_it))
+    }
+
     pub(crate) fn has_short_value(&self, secret: &Secret) -> bool {
         let is_short = |value: &Value| value.text.expose_secret().len() < SHORT_VALUE;
         self.book.read().read().values.get(secret.name()).is_some_and(|values| values.iter().any(is_short))

@@ -6,7 +6,7 @@ pub(crate) mod query;
 
 use std::fmt;
 
-use cellgate_policy_lang::{Foreign, Inject, Secret};
+use cellgate_policy_lang::{Foreign, Inject, Secret, SecretKind};
 use http::request::Parts;
 use http::{HeaderName, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
@@ -142,6 +142,20 @@ impl Injection {
             }
         }
         Ok(())
+    }
+}
+
+/// A sign-in and an optional key are two accounts, of which a request gets one: the sign-in if it brings that
+/// placeholder, and otherwise the key.
+pub(crate) fn choose_one_account(claims: &mut [Claim<'_>], head: &Parts) {
+    let is_sign_in = |claim: &Claim<'_>| matches!(claim.secret.kind(), SecretKind::SignIn(_));
+    let is_key = |claim: &Claim<'_>| claim.secret.is_optional() && !is_sign_in(claim);
+    let held = || claims.iter().filter(|claim| !claim.is_absent);
+    let Some(sign_in) = held().find(|claim| is_sign_in(claim)).filter(|_| held().any(is_key)) else { return };
+    let brought = sign_in.inject.header().and_then(|name| head.headers.get(name));
+    let is_chosen = brought.is_some_and(|value| header::content(sign_in, value) == Content::Placeholder);
+    for claim in claims {
+        claim.is_absent |= if is_chosen { is_key(claim) } else { is_sign_in(claim) };
     }
 }
 

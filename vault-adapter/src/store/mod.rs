@@ -2,6 +2,7 @@
 
 mod command;
 pub(crate) mod dotenv;
+mod field;
 mod file;
 mod hashicorp;
 mod reach;
@@ -9,7 +10,7 @@ mod secrets_manager;
 mod stored;
 mod variable;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use secrecy::zeroize::Zeroizing;
 use serde_json::{Map, Value};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+pub(crate) use self::field::Field;
 pub(crate) use self::reach::Reach;
 use crate::client::Client;
 use crate::error::Problem;
@@ -75,12 +77,18 @@ impl Stores {
         hashicorp::close(&self.hashicorp).await;
     }
 
+    pub(crate) fn field<'a>(&'a self, path: &'a Path, pointer: &'a str) -> Field<'a> {
+        Field { path, pointer, reach: &self.reach }
+    }
+
     pub(crate) fn open<'a>(&'a self, source: &'a SecretSource) -> Box<dyn Store + 'a> {
         let Self { client, embedded, reach, hashicorp } = self;
         match source {
             SecretSource::Env(name) => Box::new(variable::Variable(name)),
             SecretSource::File(path) => Box::new(file::File { path, reach }),
             SecretSource::Dotenv { path, name } => Box::new(dotenv::Dotenv { path, name, reach }),
+            SecretSource::Field { path, pointer } => Box::new(self.field(path, pointer)),
+            SecretSource::FirstOf(sources) => Box::new(FirstOf { stores: self, sources }),
             SecretSource::Command { program, arguments } => {
                 Box::new(command::Command { program, arguments, reach })
             }
@@ -92,6 +100,26 @@ impl Stores {
                 Box::new(secrets_manager::SecretsManager { client, id, field: field.as_deref() })
             }
         }
+    }
+}
+
+/// A source that fails is not passed over: the next might be another account's.
+struct FirstOf<'a> {
+    stores: &'a Stores,
+    sources: &'a [SecretSource],
+}
+
+impl Store for FirstOf<'_> {
+    fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>> {
+        Box::pin(async {
+            for source in self.sources {
+                match self.stores.open(source).read().await {
+                    Err(problem) if problem.is_absence() => {}
+                    outcome => return outcome,
+                }
+            }
+            Err(Problem::NoneHoldsIt)
+        })
     }
 }
 

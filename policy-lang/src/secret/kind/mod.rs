@@ -22,6 +22,40 @@ pub enum SecretKind {
     GitHubApp(Box<GitHubApp>),
     /// A Google service account's key file, which is exchanged for an access token.
     Google(GoogleAccount),
+    /// Another program's access token, which is renewed in that program's own file.
+    SignIn(Box<SignIn>),
+}
+
+/// The `sign_in` table. Its JSON pointers lead into the file that `from` names.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct SignIn {
+    /// Where the refresh token is.
+    pub refresh_token: String,
+    /// Where the expiry is, in milliseconds since 1970. Without it, the token is a JWT that says.
+    pub expires_at: Option<String>,
+    /// Where a new ID token goes.
+    pub id_token: Option<String>,
+    /// Where the time of the renewal goes.
+    pub renewed_at: Option<String>,
+    /// The folder that the program makes beside the file while it renews.
+    pub lock: Option<String>,
+    /// How a new token is had.
+    pub renewal: Renewal,
+}
+
+/// How a sign-in is renewed.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Renewal {
+    /// By the refresh token grant, sent as JSON.
+    Endpoint {
+        /// The token endpoint.
+        token_url: String,
+        /// The program's client identifier.
+        client_id: String,
+    },
+    /// By a command that rewrites the file.
+    Command(SecretSource),
 }
 
 /// The `sigv4` table.
@@ -126,7 +160,7 @@ impl SecretKind {
         match self {
             Self::Token => None,
             Self::Aws(_) => Some(Inject::SigV4),
-            Self::OAuth2(_) | Self::GitHubApp(_) | Self::Google(_) => Some(Inject::Bearer),
+            Self::OAuth2(_) | Self::GitHubApp(_) | Self::Google(_) | Self::SignIn(_) => Some(Inject::Bearer),
         }
     }
 
@@ -147,7 +181,7 @@ impl SecretKind {
         match self {
             Self::Aws(aws) => [aws.access_key_id.as_ref(), aws.session_token.as_ref()],
             Self::OAuth2(oauth) => [oauth.client_secret.as_ref(), None],
-            Self::Token | Self::GitHubApp(_) | Self::Google(_) => [None, None],
+            Self::Token | Self::GitHubApp(_) | Self::Google(_) | Self::SignIn(_) => [None, None],
         }
     }
 
@@ -183,6 +217,23 @@ impl SecretKind {
                 ("github_app.repositories", list(&app.repositories)),
                 ("github_app.permissions", map(&app.permissions)),
             ],
+            Self::SignIn(sign_in) => {
+                let renewal = match &sign_in.renewal {
+                    Renewal::Endpoint { token_url, client_id } => vec![
+                        ("sign_in.token_url", Some(token_url.clone())),
+                        ("sign_in.client_id", Some(client_id.clone())),
+                    ],
+                    Renewal::Command(command) => vec![("sign_in.command", Some(command.in_full()))],
+                };
+                let places = vec![
+                    ("sign_in.refresh_token", Some(sign_in.refresh_token.clone())),
+                    ("sign_in.expires_at", sign_in.expires_at.clone()),
+                    ("sign_in.id_token", sign_in.id_token.clone()),
+                    ("sign_in.renewed_at", sign_in.renewed_at.clone()),
+                    ("sign_in.lock", sign_in.lock.clone()),
+                ];
+                [places, renewal].concat()
+            }
             Self::Google(account) => {
                 vec![("google.scopes", list(&account.scopes)), ("google.subject", account.subject.clone())]
             }

@@ -1,18 +1,25 @@
-//! Reads the `sigv4`, `oauth2`, `github_app` and `google` tables of a secret.
+//! Reads the `sigv4`, `oauth2`, `github_app`, `google` and `sign_in` tables of a secret.
 
 use std::collections::BTreeMap;
 
 use url::{Host, Url};
 
-use super::{AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, SecretKind};
+use super::{
+    AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, Renewal, SecretKind, SignIn,
+};
 use crate::diagnostic::Mistake;
 use crate::secret::{literal, source};
 use crate::syntax::document::{Table, Value};
 
 type Reader = fn(&mut Table<'_>) -> Option<SecretKind>;
 
-const KINDS: [(&str, Reader); 4] =
-    [("sigv4", sigv4), ("oauth2", oauth2), ("github_app", github_app), ("google", google)];
+const KINDS: [(&str, Reader); 5] = [
+    ("sigv4", sigv4),
+    ("oauth2", oauth2),
+    ("github_app", github_app),
+    ("google", google),
+    ("sign_in", sign_in),
+];
 
 /// Form fields that have keys of their own, or that would put a secret in the policy.
 const RESERVED_PARAMETERS: [&str; 5] = ["grant_type", "client_id", "client_secret", "refresh_token", "scope"];
@@ -21,7 +28,7 @@ pub(in crate::secret) fn read(secret: &mut Table<'_>) -> Option<SecretKind> {
     let mut written = KINDS.map(|(key, reader)| Some((secret.take(key)?, reader))).into_iter().flatten();
     let Some((value, reader)) = written.next() else { return Some(SecretKind::Token) };
     if let Some((second, _)) = written.next() {
-        let cause = "a secret can have only one of `sigv4`, `oauth2`, `github_app` and `google`";
+        let cause = "a secret can have only one of `sigv4`, `oauth2`, `github_app`, `google` and `sign_in`";
         return second.reject(Mistake::new(cause, "declare a secret for each"));
     }
     let mut table = value.table()?;
@@ -98,6 +105,41 @@ fn google(table: &mut Table<'_>) -> Option<SecretKind> {
     let fix = r#"add scopes = ["https://www.googleapis.com/auth/cloud-platform"], or narrower ones"#;
     let scopes = list(table.require("scopes", fix));
     Some(SecretKind::Google(GoogleAccount { scopes, subject: table.take("subject").and_then(text) }))
+}
+
+fn sign_in(table: &mut Table<'_>) -> Option<SecretKind> {
+    let refresh_token =
+        table.require("refresh_token", r#"add its place in the file, as in "/tokens/refresh""#);
+    let refresh_token = refresh_token.and_then(|value| value.parse(pointer));
+    let [expires_at, id_token, renewed_at] =
+        ["expires_at", "id_token", "renewed_at"].map(|key| table.take(key)?.parse(pointer));
+    let lock = table.take("lock").and_then(|value| value.parse(identifier));
+    let renewal = if let Some(command) = table.take("command") {
+        for key in ["token_url", "client_id"] {
+            table.refuse(key, || Mistake::new("`command` renews this sign-in", "remove one of the two"));
+        }
+        Renewal::Command(command.parse(|line| source::command(line, command.directory()))?)
+    } else {
+        let token_url = table.require("token_url", "add the token endpoint, or a `command` that renews");
+        let client_id = table.require("client_id", "add the program's client identifier").and_then(text);
+        Renewal::Endpoint { token_url: endpoint(token_url?)?, client_id: client_id? }
+    };
+    let refresh_token = refresh_token?;
+    Some(SecretKind::SignIn(Box::new(SignIn {
+        refresh_token,
+        expires_at,
+        id_token,
+        renewed_at,
+        lock,
+        renewal,
+    })))
+}
+
+fn pointer(text: &str) -> Result<String, Mistake> {
+    let fix = r#"put a slash before each key, as in "/tokens/refresh""#;
+    text.starts_with('/')
+        .then(|| text.to_owned())
+        .ok_or_else(|| Mistake::new("this is not a JSON pointer", fix))
 }
 
 /// A credential is sent there, so it must be encrypted or stay on this machine.

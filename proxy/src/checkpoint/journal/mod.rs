@@ -187,8 +187,11 @@ impl Journal {
             Kind::Datagram => NewRecord::datagram(caller, origin, refused),
             _ => traffic(attempt, &snapshot.vault).refused(refused),
         };
-        self.refused.lock().count(&record, caller);
-        self.on_refusal.notify_one();
+        let is_expected = |host: &str| snapshot.policy.expects_denial(caller, host, record.path.as_deref());
+        if !record.host.as_deref().is_some_and(is_expected) {
+            self.refused.lock().count(&record, caller);
+            self.on_refusal.notify_one();
+        }
         *self.counts.lock().refused.entry(fault.reason).or_default() += 1;
         record.in_cell(cell.as_deref())
     }
