@@ -87,6 +87,8 @@ const FOR_THE_HOST: &[&str] = &[
     "storedir",
     "targetdir",
 ];
+/// How the name of a setting that holds a credential ends.
+const LOGINS: &[&str] = &["apikey", "auth", "authident", "password", "secret", "token"];
 /// Tables that set variables or run commands. A cell inherits neither.
 const PRIVATE_TABLES: &[&str] = &["env", "hooks", "tasks", "vars"];
 
@@ -160,21 +162,26 @@ fn for_cell(text: &[u8], masker: &Masker, has_variable: HasVariable<'_>) -> Vec<
     let (mut kept, mut is_private) = (Vec::new(), false);
     for entry in entries(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text)) {
         let line = entry.trim_ascii();
-        let name = line.split(|byte| b"= ".contains(byte)).next().unwrap_or_default().to_str_lossy();
-        let name = name.to_lowercase().replace(['-', '_', '"'], "");
+        let name = line.split(|byte| *byte == b'=' || byte.is_ascii_whitespace()).next().unwrap_or_default();
+        let name = name.to_str_lossy().to_lowercase().replace(['-', '_', '"'], "");
         let name = name.trim_end_matches(':');
         let first = name.trim_start_matches('[').split(['.', ']']).next().unwrap_or_default();
+        let last = name.rsplit([':', '.']).next().unwrap_or(name);
         if line.starts_with(b"[") {
             is_private = PRIVATE_TABLES.contains(&first);
         }
-        let is_hosts = FOR_THE_HOST.contains(&name.rsplit([':', '.']).next().unwrap_or(name));
-        if !(is_private || is_hosts || PRIVATE_TABLES.contains(&first)) {
-            kept.extend(
-                without_credentials(&entry, masker)
-                    .filter(|_| !names_missing_variable(line, has_variable))
-                    .unwrap_or_default(),
-            );
+        if is_private
+            || PRIVATE_TABLES.contains(&first)
+            || FOR_THE_HOST.contains(&last)
+            || names_missing_variable(line, has_variable)
+        {
+            continue;
         }
+        // Yarn writes no `=`, so the masker cannot tell which word is the value.
+        let is_login = LOGINS.iter().any(|it| last.ends_with(it)) && !last.ends_with("alwaysauth");
+        let may_stay =
+            |entry: &Vec<u8>| !is_login || masker.has_placeholder(entry) || line.contains_str("${");
+        kept.extend(without_credentials(&entry, masker).filter(may_stay).unwrap_or_default());
     }
     kept
 }
@@ -202,6 +209,13 @@ fn entries(text: &[u8]) -> Vec<Vec<u8>> {
 
 /// A declared value becomes its placeholder. Any other goes, because a client would send its filler, and be refused.
 fn without_credentials(entry: &[u8], masker: &Masker) -> Option<Vec<u8>> {
+    // Conda has its token in the path.
+    if let Some((_, rest)) = entry.split_once_str("/t/").filter(|(before, _)| before.contains_str("://")) {
+        let token = rest.split_str("/").next().unwrap_or_default();
+        if masker.declared(token).is_none() {
+            return without_credentials(&entry.replacen([b"/t/", token].concat(), "", 1), masker);
+        }
+    }
     let Some(masked) = masker.mask(Format::Settings, entry) else { return Some(entry.to_vec()) };
     if masker.has_placeholder(&masked) {
         return Some(masked);
@@ -225,6 +239,15 @@ mod tests {
     #[test]
     fn mirrors_stay_and_logins_and_the_hosts_own_settings_go() {
         for (owners, cells) in [
+            (
+                "registry \"https://m.test\"\n\"//m.test/:_authToken\" \"abc\"\n",
+                "registry \"https://m.test\"\n",
+            ),
+            (
+                "always-auth=true\n_auth=YTpi\n//m.test/:_password=YQ==\nnpmAuthIdent: a:b\n",
+                "always-auth=true\n",
+            ),
+            ("channels:\n  - https://m.test/t/ab-12/main\n", "channels:\n  - https://m.test/main\n"),
             (
                 "\u{feff}registry=https://m.test/\r\n//m.test/:_authToken=abc123def\r\n",
                 "registry=https://m.test/\n",

@@ -127,15 +127,19 @@ async fn git_covers_its_helpers_and_commits_under_the_owners_name(lab: Lab) {
     assert_eq!(forge.lines()[0], "GET /repo/info/refs?service=git-upload-pack");
 }
 
-async fn a_linked_worktree_is_told_what_to_share(lab: Lab) {
-    let create = "git init -q ~/main && cd ~/main && git -c user.name=a -c user.email=a@b.test commit -q --allow-empty -m a \
-        && git worktree add -q \"$OLDPWD\"";
-    Finished::of(lab.command("sh").args(["-c", create])).ok();
-    let refused = lab.run("", &["git", "status"]);
-    let advice = refused.stderr.lines().find_map(|line| line.split_once("[cell] ")).unwrap().1;
-    assert_ne!(refused.code, Some(0));
-    let advised = lab.run(&format!("[cell]\n{advice}"), &["git", "status"]);
-    assert_eq!((advised.code, advised.stderr.as_str()), (Some(0), ""));
+async fn a_submodule_and_a_worktree_get_their_repository_as_they_are_shared(lab: Lab) {
+    let create =
+        "git init -q ~/main; cd ~/main; git commit -q --allow-empty -m a; git worktree add -q \"$OLDPWD\"
+        git init -q ~/outer; cd ~/outer; git -c protocol.file.allow=always submodule -q add ~/main";
+    lab.write("home/.gitconfig", "[user]\nname = A\nemail = a@home.test\n");
+    Finished::of(lab.command("sh").args(["-ec", create])).ok();
+    let commit = "git log --format=%s; git commit -q --allow-empty -m b || echo refused";
+    for policy in ["read = ['.']\nwrite = []", "read = ['~/main/.git']"] {
+        assert_eq!(lab.run(&format!("[cell]\n{policy}"), &["sh", "-c", commit]).ok(), "a\nrefused\n");
+    }
+    let mut in_submodule =
+        lab.cellgate(&["run", "--policy", lab.policy("").to_str().unwrap(), "--", "sh", "-c", commit]);
+    assert_eq!(Finished::of(in_submodule.current_dir(lab.path("home/outer/main"))).ok(), "a\n");
 }
 
 async fn ssh_reads_roots_included_settings(mut lab: Lab) {
@@ -238,7 +242,7 @@ cellgate_lab::tests![
     the_hosts_unix_sockets_are_out_of_reach_and_the_cells_own_work,
     a_python_script_cannot_be_impersonated,
     git_covers_its_helpers_and_commits_under_the_owners_name,
-    a_linked_worktree_is_told_what_to_share,
+    a_submodule_and_a_worktree_get_their_repository_as_they_are_shared,
     ssh_reads_roots_included_settings,
     tmux_runs_in_a_cell,
     bubblewrap_needs_nested_sandbox_and_gains_nothing_by_it,

@@ -99,6 +99,20 @@ async fn a_program_may_start_an_exact_copy_of_itself(mut lab: Lab) {
     assert_eq!(api.seen().len(), 4);
 }
 
+async fn codex_calls_from_the_copy_in_its_home(lab: Lab) {
+    let _api = lab.https(443).await;
+    let policy = allow(
+        "programs = ['codex']\nhosts = ['github.com', 'api.github.com', 'chatgpt.com', 'api.openai.com']",
+    );
+    let run = lab.run(&policy, &["sh", "-c", "codex app-server daemon start; sleep 3"]);
+    let by_copy = |record: &serde_json::Value| {
+        record["decision"].is_string() && record["program"].as_str().is_some_and(|it| it.contains("/.codex/"))
+    };
+    let calls: Vec<_> = lab.log().into_iter().filter(by_copy).collect();
+    assert!(calls.iter().any(|call| call["decision"] == "allow"), "{calls:?} {run:?} {:?}", lab.decisions());
+    assert!(calls.iter().all(|call| call["reason"] != OTHER && call["reason"] != TAINTED), "{calls:?}");
+}
+
 /// A package whose command prints its arguments and `/hello`, and whose scripts would leave `home/ran`.
 fn publish_to_npm(lab: &Lab, name: &str, dependencies: &str) {
     let manifest = format!(
@@ -242,6 +256,7 @@ async fn a_program_without_random_addresses_matches_only_any_program(lab: Lab) {
 cellgate_lab::tests![
     a_script_that_restarts_with_plain_options_is_itself,
     a_program_may_start_an_exact_copy_of_itself,
+    codex_calls_from_the_copy_in_its_home,
     one_package_that_npx_runs,
     one_package_that_uvx_runs,
     programs_built_with_sanitizers_run_and_report,
