@@ -53,8 +53,8 @@ impl Preset {
     /// The source name and the text of the preset that `spec` asks for.
     pub(crate) fn instantiate(spec: &str) -> Result<(String, String), Mistake> {
         let (stem, argument) = split(spec);
-        if let Some(agent) = Agent::all().find(|agent| agent.servers_preset() == spec) {
-            return Ok((format!("preset:{spec}"), agent.rules_for_servers()?));
+        if let Some(text) = Agent::instantiate_servers(spec) {
+            return Ok((format!("preset:{spec}"), text?));
         }
         let Some(preset) = PRESETS.iter().find(|preset| split(preset.name).0 == stem) else {
             let stems = PRESETS.iter().map(|preset| split(preset.name).0);

@@ -224,7 +224,10 @@ impl Vault {
             is_absent: grant.secret().is_optional() && !self.holds(grant.secret()),
         });
         let mut claims: Vec<_> = claims.collect();
-        slot::choose_one_account(&mut claims, head);
+        slot::choose_one_account(&mut claims, head, |secret| {
+            let mut sign_ins = self.policy.agents().flat_map(|agent| &agent.habits().sign_ins);
+            secret.is_optional() || sign_ins.any(|sign_in| sign_in.secret == secret.name())
+        });
         claims
     }
 

@@ -93,18 +93,24 @@ impl Resident {
         source: &mut PolicySource,
         policy: &Policy,
     ) -> Result<Option<Policy>, GatewayError> {
-        let (writable, mut names) = (cellgate_cell::writable_directories(policy)?, Vec::new());
+        let (writable, mut remote) = (cellgate_cell::writable_directories(policy)?, Vec::new());
         let mut is_exposed = false;
         for settings in &self.agent.habits().settings {
             let (Some(servers), Some(file)) = (&settings.servers, settings.from.locate()) else { continue };
             is_exposed |= is_within_reach(&writable, &file);
             let found = originals::settings(&file)?.map(|tree| servers.remote(&tree));
-            names.extend(found.into_iter().flatten().map(|server| server.name));
+            remote.extend(found.into_iter().flatten());
         }
-        if names.is_empty() {
+        // The policy has its own account at such a host.
+        let has_secret =
+            |host: &str| host.parse().is_ok_and(|host| !policy.secrets_bound_to(&host).is_empty());
+        let (left_out, added): (Vec<_>, Vec<_>) = remote.iter().partition(|server| has_secret(server.host()));
+        if added.is_empty() {
             return Ok(None);
         }
-        let wider = source.with_preset(self.agent.servers_preset());
+        let names: Vec<_> = added.iter().map(|server| server.name.as_str()).collect();
+        let left_out: Vec<_> = left_out.iter().map(|server| server.host()).collect();
+        let wider = source.with_preset(self.agent.servers_preset(&left_out));
         let why = match wider.load() {
             Ok(policy) if !is_exposed => {
                 *source = wider;

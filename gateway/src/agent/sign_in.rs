@@ -4,7 +4,7 @@ use std::path::Path;
 
 use cellgate_cell::Declaration;
 use cellgate_policy_lang::agent::{Habits, SignInFile, SignInHabits};
-use cellgate_policy_lang::{Policy, document};
+use cellgate_policy_lang::{Policy, Secret, SecretKind, SecretSource, document};
 use cellgate_vault_adapter::Vault;
 use serde_json::{Map, Value};
 
@@ -16,14 +16,14 @@ const ENDING: usize = 20;
 /// "unsigned", in base64.
 const NO_SIGNATURE: &str = "dW5zaWduZWQ";
 
-/// The ways to sign in that the vault has a secret for, each with its placeholder.
-pub(super) struct SignIns<'a>(Vec<(&'static SignInHabits, &'a str)>);
+/// The ways to sign in that the vault has a secret for.
+pub(super) struct SignIns<'a>(Vec<(&'static SignInHabits, &'a Secret)>);
 
 impl<'a> SignIns<'a> {
     pub(super) fn held(habits: &'static Habits, policy: &'a Policy, vault: &Vault) -> Self {
         let held = habits.sign_ins.iter().filter_map(|sign_in| {
             let secret = policy.secrets().iter().find(|secret| secret.name() == sign_in.secret)?;
-            vault.holds(secret).then(|| (sign_in, secret.placeholder()))
+            vault.holds(secret).then_some((sign_in, &**secret))
         });
         Self(held.collect())
     }
@@ -34,7 +34,8 @@ impl<'a> SignIns<'a> {
 
     /// Adds their variables and files to the cell.
     pub(super) fn show(&self, cell: &mut Declaration) -> Result<(), GatewayError> {
-        for (sign_in, placeholder) in &self.0 {
+        self.keep_projects_key_from_agent(cell);
+        for (sign_in, secret) in &self.0 {
             let path = sign_in.from.as_ref().and_then(|from| from.locate());
             let owners =
                 path.map(|path| originals::settings(&path)).transpose()?.flatten().unwrap_or_default();
@@ -44,18 +45,29 @@ impl<'a> SignIns<'a> {
                 cell.variables.extend(text.map(|text| (name.clone(), text.to_owned())));
             }
             if let Some(file) = &sign_in.file {
-                let text = document::render(&without_credentials(file, &owners, placeholder), &file.to);
+                let text =
+                    document::render(&without_credentials(file, &owners, secret.placeholder()), &file.to);
                 cell.home_files.push((file.to.clone(), text.map_err(failed_to("write a sign-in"))?.into()));
             }
         }
         Ok(())
     }
 
+    /// A key in a dotenv file is the project's, which finds it there. Exported, it would displace a subscription.
+    fn keep_projects_key_from_agent(&self, cell: &mut Declaration) {
+        let secrets = || self.0.iter().map(|(_, secret)| secret);
+        if secrets().any(|secret| matches!(secret.kind(), SecretKind::SignIn(_))) {
+            for key in secrets().filter(|secret| matches!(secret.source(), SecretSource::Dotenv { .. })) {
+                cell.variables.retain(|(name, _)| !key.env().contains(name));
+            }
+        }
+    }
+
     /// What to set in the settings file `to`, so that the agent does not ask about the only way that it has.
     pub(super) fn settings_in(&self, to: &Path) -> Vec<(String, Value)> {
-        let [(sign_in, placeholder)] = self.0.as_slice() else { return Vec::new() };
+        let [(sign_in, secret)] = self.0.as_slice() else { return Vec::new() };
         let set = sign_in.if_alone.get(to).into_iter().flatten();
-        set.map(|(pointer, value)| (pointer.clone(), filled(value, placeholder))).collect()
+        set.map(|(pointer, value)| (pointer.clone(), filled(value, secret.placeholder()))).collect()
     }
 }
 

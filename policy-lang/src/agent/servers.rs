@@ -14,6 +14,7 @@ use crate::document;
 use crate::syntax::words;
 use crate::text::toml_string;
 
+const PRESET: &str = "mcp-servers:";
 /// Parts of a header's name that say that it holds a credential.
 const CREDENTIAL_WORDS: [&str; 6] = ["auth", "cookie", "key", "pass", "secret", "token"];
 /// A value this long may be a credential under any name.
@@ -105,6 +106,11 @@ impl Servers {
 }
 
 impl RemoteServer {
+    /// Its host.
+    pub fn host(&self) -> &str {
+        self.url.host_str().unwrap_or_default()
+    }
+
     /// Writes into `settings` the placeholder of each of its secrets for which `placeholder` has one.
     pub fn use_placeholders(&self, settings: &mut Value, placeholder: impl Fn(&str) -> Option<String>) {
         let mut is_complete = true;
@@ -121,7 +127,7 @@ impl RemoteServer {
     }
 
     fn write_rules(&self, text: &mut String, program: &str, file: &str) -> std::fmt::Result {
-        let (url, host) = (&self.url, toml_string(self.url.host_str().unwrap_or_default()));
+        let (url, host) = (&self.url, toml_string(self.host()));
         let mut covers = format!("programs = [\"{program}\"]\nhosts = [{host}]\n");
         writeln!(covers, "ports = [{}]", url.port().unwrap_or(443))?;
         // The older transport posts to a second path, of the server's choosing.
@@ -145,12 +151,19 @@ impl RemoteServer {
 }
 
 impl Agent {
-    /// The name of the preset that is made from the owner's remote MCP servers.
-    pub fn servers_preset(&self) -> String {
-        format!("mcp-servers:{}", self.name)
+    /// The name of the preset that is made from the owner's remote MCP servers, but for those on some hosts.
+    pub fn servers_preset(&self, left_out: &[&str]) -> String {
+        format!("{PRESET}{}", [&[self.name], left_out].concat().join(","))
     }
 
-    pub(crate) fn rules_for_servers(&self) -> Result<String, Mistake> {
+    /// The text of such a preset. `None` if `spec` names none.
+    pub(crate) fn instantiate_servers(spec: &str) -> Option<Result<String, Mistake>> {
+        let words: Vec<_> = spec.strip_prefix(PRESET)?.split(',').collect();
+        let (name, left_out) = words.split_first()?;
+        Some(Self::all().find(|agent| agent.name == *name)?.rules_for_servers(left_out))
+    }
+
+    fn rules_for_servers(&self, left_out: &[&str]) -> Result<String, Mistake> {
         let mut text =
             format!("# The remote MCP servers in your settings for {}.\nversion = 1\n\n", self.name);
         for settings in &self.habits.settings {
@@ -162,7 +175,7 @@ impl Agent {
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
                 read => read.map_err(|cause| unreadable(&cause))?,
             };
-            for server in servers.remote(&tree) {
+            for server in servers.remote(&tree).iter().filter(|it| !left_out.contains(&it.host())) {
                 let written = server.write_rules(&mut text, self.name, &file.to_string_lossy());
                 written.map_err(|cause| unreadable(&cause))?;
             }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cellgate_lab::{Finished, KEY, Lab};
+use cellgate_lab::{Finished, KEY, Lab, allow};
 use serde_json::json;
 
 use super::world::{self, World, access_token, as_owner, id_token, refresh_token};
@@ -134,7 +134,42 @@ async fn opencode_with_a_stored_key_and_with_chatgpt(lab: Lab) {
     assert!(fs::read_to_string(file).unwrap().contains(&refresh_token(1)));
 }
 
+async fn a_projects_own_key_and_server_displace_neither_a_subscription_nor_other_servers(lab: Lab) {
+    let api = lab.https(443).await;
+    lab.write(
+        "home/.claude/.credentials.json",
+        json!({"claudeAiOauth": {"accessToken": "the-subscribers-token"}}).to_string(),
+    );
+    let server = |host| json!({"url": format!("https://{host}/mcp"), "headers": {"Authorization": "Bearer owners-token"}});
+    lab.write(
+        "home/.claude.json",
+        json!({"mcpServers": {"a": server("a.test"), "b": server("b.test")}}).to_string(),
+    );
+    lab.write("work/.env", "ANTHROPIC_API_KEY=the-projects-own-key\n");
+    let key = "[secret.anthropic]\nfrom = 'dotenv:.env#ANTHROPIC_API_KEY'\ninject = { header = 'x-api-key' }\nenv = 'ANTHROPIC_API_KEY'";
+    let rules =
+        [("api.anthropic.com", "anthropic"), ("api.anthropic.com", "claude-subscription"), ("a.test", "key")]
+            .map(|(host, secret)| {
+                allow(&format!("programs = ['*']\nhosts = ['{host}']\nsecret = '{secret}'"))
+            });
+    lab.policy(&format!("{key}{}", rules.concat()));
+    let script = "echo \"[$ANTHROPIC_API_KEY]\"; url=https://api.anthropic.com/v1/messages
+        curl -so /dev/null -H \"Authorization: Bearer $CLAUDE_CODE_OAUTH_TOKEN\" $url; curl -so /dev/null $url";
+    lab.write("bin/claude", format!("#!/bin/sh\n{script}"));
+
+    let run = Finished::of(&mut lab.cellgate(&["run", "--policy", "policy.toml", "claude"]));
+
+    assert!(
+        run.stdout == "[]\n" && run.stderr.contains("b.test") && !run.stderr.contains("warning"),
+        "{run:?}"
+    );
+    let sent: Vec<_> =
+        api.seen().iter().map(|seen| [seen.header("authorization"), seen.header("x-api-key")]).collect();
+    assert_eq!(sent, [["Bearer the-subscribers-token", ""], ["", "the-projects-own-key"]]);
+}
+
 cellgate_lab::tests![
+    a_projects_own_key_and_server_displace_neither_a_subscription_nor_other_servers,
     claude_codes_own_sign_in_survives_a_renewal_and_only_one_account_is_sent,
     codexs_own_sign_in_survives_a_renewal_and_a_stored_key_works,
     gemini_cli_with_a_key,

@@ -108,7 +108,10 @@ async fn codex_under_nvm_runs_a_command_in_its_own_sandbox(lab: Lab) {
     ];
     let finished = Finished::of(run.args(arguments));
 
-    assert_only(&api, &["/v1/models", "/v1/responses"]);
+    assert_only(&api, &["/backend-api/codex/models", "/v1/models", "/v1/responses"]);
+    assert!(
+        api.seen().iter().all(|seen| seen.header("authorization").is_empty() == (seen.host == "chatgpt.com"))
+    );
     assert!(finished.stderr.contains("sandbox: workspace-write"), "{finished:?}");
     assert_eq!(finished.stdout.trim(), format!("{ANSWER} {COMMAND_OUTPUT}"), "{finished:?}");
     assert!(

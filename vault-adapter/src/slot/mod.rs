@@ -145,11 +145,11 @@ impl Injection {
     }
 }
 
-/// A sign-in and an optional key are two accounts, of which a request gets one: the sign-in if it brings that
-/// placeholder, and otherwise the key.
-pub(crate) fn choose_one_account(claims: &mut [Claim<'_>], head: &Parts) {
+/// A sign-in and a key are two accounts, of which a request gets one: the sign-in if it brings that placeholder,
+/// and otherwise the key. Any other secret, such as a company gateway's, goes with both.
+pub(crate) fn choose_one_account(claims: &mut [Claim<'_>], head: &Parts, is_key: impl Fn(&Secret) -> bool) {
     let is_sign_in = |claim: &Claim<'_>| matches!(claim.secret.kind(), SecretKind::SignIn(_));
-    let is_key = |claim: &Claim<'_>| claim.secret.is_optional() && !is_sign_in(claim);
+    let is_key = |claim: &Claim<'_>| !is_sign_in(claim) && is_key(claim.secret);
     let held = || claims.iter().filter(|claim| !claim.is_absent);
     let Some(sign_in) = held().find(|claim| is_sign_in(claim)).filter(|_| held().any(is_key)) else { return };
     let brought = sign_in.inject.header().and_then(|name| head.headers.get(name));
