@@ -45,7 +45,7 @@ fn the_owners_file_overrides_a_presets_secret_and_settings() {
     let policy = parse(
         "include = 'preset:codex'\nsecret.openai = { from = 'env:WORK_KEY', inject = 'bearer' }\ncell.nested_sandbox = false",
     );
-    assert_eq!(policy.secrets()[0].source(), &SecretSource::Env("WORK_KEY".into()));
+    assert_eq!(policy.secrets()[1].source(), &SecretSource::Env("WORK_KEY".into()));
     assert!(!policy.cell().nested_sandbox());
     assert_decides(&policy, &[("codex POST https://api.openai.com/v1/responses", "allow+openai")]);
     assert!(policy.run_tests(&|_| None).is_empty());
