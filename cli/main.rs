@@ -10,6 +10,7 @@ mod attach;
 mod cni;
 mod demo;
 mod doctor;
+mod enter;
 mod init;
 mod live;
 mod log;
@@ -50,6 +51,10 @@ enum Command {
     Run(run::Args),
     /// Let this project's cells reach a host, now and from now on
     Allow(allow::Args),
+    /// Open a shell in a running cell, confined and recorded as the rest of it is
+    Shell(enter::ShellArgs),
+    /// Offer a port of a running cell on your localhost
+    Publish(enter::PublishArgs),
     /// Write a policy for this project, from its remotes, dotenv files, MCP servers and lock files
     Init(init::Args),
     /// Check, explain, test and compare policies, and derive them from logs
@@ -102,6 +107,8 @@ fn main() -> ExitCode {
             Command::Doctor(args) => doctor::run(args),
             Command::Run(args) => run::run(args),
             Command::Allow(args) => conclude(allow::run(args)),
+            Command::Shell(args) => enter::shell(args),
+            Command::Publish(args) => conclude(enter::publish(args)),
             Command::Init(args) => conclude(init::run(&args)),
             Command::Policy(args) => policy::run(args),
             Command::Log(args) => log::run(args),
@@ -142,8 +149,8 @@ fn trace_if_asked() {
 }
 
 fn usage(error: &clap::Error) -> ExitCode {
-    // Under `run`, 2 would pass for the command's own status.
-    if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run") {
+    // Under `run` and `shell`, 2 would pass for the command's own status.
+    if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run" || word == "shell") {
         // A closed standard error must not change the status.
         error.print().ok();
         return ExitCode::from(run::EXIT_FAILED);

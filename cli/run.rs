@@ -15,6 +15,7 @@ use crate::output::{self, counted, say};
 use crate::serve::ApprovalArgs;
 
 pub(crate) const EXIT_FAILED: u8 = 125;
+const MAX_PORTS_SHOWN: usize = 8;
 const MAX_REFUSALS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
@@ -76,6 +77,10 @@ pub(crate) fn run(args: Args) -> ExitCode {
         (None, Some(masked)) => say(format_args!("masked credentials in {masked}")),
         (None, None) => {}
     }
+    // A long range is announced only where it has moved.
+    let published = run.published();
+    let news = published.iter().filter(|port| published.len() <= MAX_PORTS_SHOWN || port.host != port.cell);
+    news.map(crate::enter::announced).for_each(say);
     let report = run.finish();
     summarize(&report);
     ExitCode::from(report.exit)
@@ -133,6 +138,12 @@ fn summarize(report: &RunReport) {
     }
     if let Some(log) = report.log.as_ref().filter(|_| total > 0) {
         say(format_args!("the log is {}", printable(&log.to_string_lossy())));
+    }
+    for port in report.meant_for_host.iter().take(MAX_PORTS_SHOWN) {
+        say(format_args!(
+            "localhost:{port} refused the cell, which has a localhost of its own. This machine listens on that port.\n    \
+             To reach it, add `forward = [{port}]` to [cell], and run: cellgate allow host.cellgate.internal:{port}"
+        ));
     }
     report.notes.iter().chain(&report.warning).chain(&report.failure).for_each(say);
 }

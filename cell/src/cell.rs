@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,16 +13,18 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, WaitIdStat
 use rustix::thread::UnshareFlags;
 
 use crate::account::Account;
-use crate::channel::{Channel, Descriptors};
+use crate::channel::{Channel, Descriptors, Errand};
 use crate::error::During;
 use crate::identity::Oversight;
 use crate::init::{self, InitConfig};
 use crate::limits::Cgroup;
 use crate::neighbours::View;
+use crate::network::LocalDials;
 use crate::plan::Plan;
 use crate::project::{Project, Ties};
 use crate::session::{self, Dialog, Streams};
 use crate::trajectory::{Changes, Recorder, Sink};
+use crate::view::Shared;
 use crate::{Activity, ActivityKind, CellError, Declaration, Exit, Identity, Network, Step, remedy, sys};
 
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
@@ -54,6 +57,7 @@ pub struct Cell {
     /// Missing if the cell's programs cannot be watched.
     recorder: Option<Arc<Mutex<Recorder>>>,
     inbound: Inbound,
+    local_dials: LocalDials,
     streams: Streams,
     lifetime: Option<Duration>,
     masked: Option<String>,
@@ -67,6 +71,8 @@ impl Cell {
     ///
     /// The cell dies with the calling thread, so call this from one that lasts.
     pub fn create(declaration: Declaration) -> Result<(Self, Network), CellError> {
+        let forward = declaration.policy.cell().forward().to_vec();
+        let passed_over = Shared::of(declaration.policy.cell())?.warnings;
         let mut limits = declaration.policy.cell().limits();
         let cgroup = Cgroup::for_limits(&mut limits).during(Step::Limits)?;
         // Pid 1 wires the network while the view is planned here.
@@ -74,13 +80,18 @@ impl Cell {
         let Plan { config, account, programs, startable, project, masked, mut warnings } =
             Plan::draw(declaration, limits)?;
 
+        warnings.extend(passed_over.iter().map(|warning| printable(warning).into_owned()));
+
         let sockets = init.expect_report()?;
         cgroup.iter().try_for_each(|cgroup| cgroup.admit(init.pid)).during(Step::Limits)?;
         account.map_into(init.pid).during(Step::MapIds)?;
         init.send(&config, &account).during(Step::StartInit)?;
+        init.channel.send(&forward, &[]).during(Step::StartInit)?;
+        let forwarded = if forward.is_empty() { Vec::new() } else { init.expect_report()?.collect() };
         let mut handles = init.expect_report()?;
 
         let InitConfig { layout, guards, recording, streams, .. } = config;
+        let local_dials = LocalDials::default();
         let view = View(Arc::new(layout.clone()));
         let proc = handles.required().during(Step::Identity)?;
         let inbound = Inbound(Arc::new(Mutex::new(handles.required().during(Step::Sockets)?.into())));
@@ -93,7 +104,13 @@ impl Cell {
                 let recorder = Recorder::new(recording, layout.clone(), sink.clone(), project.observer())
                     .during(Step::Identity)?;
                 let recorder = Some(Arc::new(Mutex::new(recorder)));
-                let oversight = Oversight { recorder: recorder.clone(), startable, broker: handles.next() };
+                let oversight = Oversight {
+                    recorder: recorder.clone(),
+                    startable,
+                    broker: handles.next(),
+                    forward,
+                    local_dials: Some(local_dials.clone()),
+                };
                 let identity = Identity::watch(listener, init.pid, proc, programs, layout, oversight);
                 (identity.during(Step::Identity)?, recorder)
             }
@@ -106,7 +123,7 @@ impl Cell {
                 (Identity::unavailable(), None)
             }
         };
-        let network = Network::adopt(sockets, identity.clone()).during(Step::Sockets)?;
+        let network = Network::adopt(sockets, forwarded, identity.clone()).during(Step::Sockets)?;
         let (lifetime, shares_root_id) = (limits.lifetime, account.shares_root_id());
         let cell = Self {
             init,
@@ -116,6 +133,7 @@ impl Cell {
             identity,
             recorder,
             inbound,
+            local_dials,
             streams,
             lifetime,
             masked,
@@ -161,6 +179,11 @@ impl Cell {
         self.inbound.clone()
     }
 
+    /// The ports of its own `localhost` that refused it, and on which the host listens now.
+    pub fn ports_meant_for_host(&self) -> Vec<u16> {
+        self.local_dials.meant_for_host()
+    }
+
     /// Whether the command draws on the owner's terminal. If so, print nothing until [`Self::run`] returns.
     pub fn has_terminal(&self) -> bool {
         self.streams.has_terminal()
@@ -197,7 +220,7 @@ impl Cell {
     }
 }
 
-/// Makes sockets that belong to the cell's network, for connecting to a server in it.
+/// The owner's ways into a running cell: to a server in it, and for a shell.
 #[derive(Clone)]
 pub struct Inbound(Arc<Mutex<Channel>>);
 
@@ -205,8 +228,13 @@ impl Inbound {
     /// A non-blocking TCP socket of `address`'s family, not yet connected. Blocks until the command runs.
     pub fn socket_for(&self, address: IpAddr) -> io::Result<TcpStream> {
         let channel = self.0.lock();
-        channel.send(&address.is_ipv6(), &[])?;
+        channel.send(&Errand::Socket { is_ipv6: address.is_ipv6() }, &[])?;
         Ok(channel.receive::<()>()?.1.required()?.into())
+    }
+
+    /// Has pid 1 start whatever [`run_shell`](crate::run_shell) asks for at the other end of this blocking connection.
+    pub fn admit_shell(&self, connection: &UnixStream) -> io::Result<()> {
+        self.0.lock().send(&Errand::Shell, &[connection.as_fd()])
     }
 }
 

@@ -23,6 +23,8 @@ const MAX_DESCRIPTORS: usize = 253;
 pub(crate) enum Report {
     /// With the DNS socket, the log of refused datagrams, and the TCP listeners.
     Wired,
+    /// With the listeners of the forwarded ports.
+    Forwarding,
     /// With the cell's `/proc`, the channels for inbound sockets and the mounter, and any seccomp listener, then any broker.
     Confined,
     /// With the supervisor's end of each stream.
@@ -56,6 +58,15 @@ pub(crate) enum SignalRequest {
     Command(i32),
     /// As a terminal would: to the whole foreground job.
     Job(i32),
+}
+
+/// What else the supervisor asks of pid 1 meanwhile, on a channel of its own.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) enum Errand {
+    /// It answers with a TCP socket of the cell's network.
+    Socket { is_ipv6: bool },
+    /// With a connection from `cellgate shell`. It does not answer.
+    Shell,
 }
 
 /// One end of a socket pair that carries length-prefixed frames.

@@ -64,7 +64,7 @@ pub use masking::{CopyMasker, WithPlaceholders};
 pub use neighbours::{View, share_a_network, steps_to};
 pub use network::{Capture, DnsSocket, Network, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user};
 pub use programs::Programs;
-pub use session::{Dialog, Exit, Notice};
+pub use session::{Dialog, Exit, Notice, run_shell};
 pub use step::Step;
 pub use sys::process::release_free_memory;
 pub use trajectory::{Activity, ActivityKind};

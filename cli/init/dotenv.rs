@@ -37,6 +37,16 @@ const URL_ENDINGS: &[&str] =
 /// Words of a key that the project's code uses itself, and never sends as it is.
 const NOT_SENT: &[&str] =
     &["AWS", "COOKIE", "CSRF", "ENCRYPTION", "JWT", "PRIVATE", "PUBLIC", "PUBLISHABLE", "SESSION", "SIGNING"];
+/// The schemes of services that a developer runs beside a project, and their usual ports.
+const LOCAL_SERVICES: &[(&str, u16)] = &[
+    ("amqp", 5672),
+    ("mariadb", 3306),
+    ("mongodb", 27017),
+    ("mysql", 3306),
+    ("postgres", 5432),
+    ("postgresql", 5432),
+    ("redis", 6379),
+];
 const SHORTEST_KEY: usize = 8;
 
 pub(super) struct Variables {
@@ -157,7 +167,34 @@ pub(super) fn add(survey: &mut Survey<'_>) -> io::Result<()> {
     while let Some((name, endpoint)) = survey.owner.take(|_, _| true) {
         send(survey, &name, &endpoint, NamedBy::Owner)?;
     }
+    add_local_services(survey)
+}
+
+fn add_local_services(Survey { variables, owner, draft, .. }: &mut Survey<'_>) -> io::Result<()> {
+    for (name, Assignment { file, value, .. }) in &variables.assigned {
+        let Some((endpoint, has_password)) = local_service(value) else { continue };
+        let by = format!("{name} of {file}");
+        let Some(rule) = owner.reach(&endpoint, NamedBy::File(&by), draft)? else { continue };
+        draft.add(Entry {
+            why: format!("{endpoint} of this machine, for {by}"),
+            rules: vec![rule],
+            ..Entry::default()
+        });
+        if has_password {
+            draft.note(format!(
+                "the password in {by} is masked. If the cell may have it, give the variable in `[cell] set`"
+            ));
+        }
+    }
     Ok(())
+}
+
+fn local_service(value: &str) -> Option<(Endpoint, bool)> {
+    let url = url::Url::parse(value).ok()?;
+    let (_, usual) =
+        LOCAL_SERVICES.iter().find(|(scheme, _)| url.scheme().split('+').next() == Some(scheme))?;
+    let endpoint = Endpoint::typed(&format!("{}:{}", url.host_str()?, url.port().unwrap_or(*usual)))?;
+    endpoint.is_local().then(|| (endpoint, url.password().is_some()))
 }
 
 fn add_key(survey: &mut Survey<'_>, name: &str) -> io::Result<()> {

@@ -177,6 +177,12 @@ impl Draft {
 
     fn settings(&self) -> String {
         let mut text = String::new();
+        let local =
+            self.entries.iter().flat_map(|entry| &entry.rules).filter(|rule| rule.host.is_owner_loopback());
+        let ports: BTreeSet<u16> = local.map(|rule| rule.port).collect();
+        if !ports.is_empty() {
+            text += &format!("\n[cell]\nforward = {:?}\n", Vec::from_iter(ports));
+        }
         let rewrites: BTreeSet<_> = self.entries.iter().filter_map(|entry| entry.rewrite.as_ref()).collect();
         if !rewrites.is_empty() {
             text += "\n# A cell has no SSH key, so its git uses HTTPS for these remotes.\n[cell.set]\n";

@@ -130,10 +130,6 @@ impl<'a> Owner<'a> {
             draft.note("left out the rest of what the project names, which is too much to review".into());
             return Ok(None);
         }
-        if endpoint.is_local() {
-            draft.note(format!("left out {endpoint}, since a cell has a localhost of its own"));
-            return Ok(None);
-        }
         let key = endpoint.to_string();
         let addresses = match (self.addresses.get(&key), by) {
             (Some(Some(known)), _) => Some(known.clone()),
@@ -141,7 +137,9 @@ impl<'a> Owner<'a> {
             _ => self.open(endpoint, by, draft)?,
         };
         self.addresses.insert(key, addresses.clone());
-        Ok(addresses.map(|addresses| Rule::new(endpoint, addresses)))
+        let forwarded = Rule { host: Host::owner_loopback(), ..Rule::new(endpoint, Vec::new()) };
+        Ok(addresses
+            .map(|addresses| if endpoint.is_local() { forwarded } else { Rule::new(endpoint, addresses) }))
     }
 
     fn open(
@@ -150,7 +148,11 @@ impl<'a> Owner<'a> {
         by: NamedBy<'_>,
         draft: &mut Draft,
     ) -> io::Result<Option<Vec<IpAddr>>> {
-        let addresses = private_addresses(&endpoint.host);
+        let addresses = private_addresses(&if endpoint.is_local() {
+            Host::owner_loopback()
+        } else {
+            endpoint.host.clone()
+        });
         let (NamedBy::File(file), Some(first)) = (by, addresses.first()) else { return Ok(Some(addresses)) };
         let is_chosen = |it: &Endpoint| (&it.host, it.port) == (&endpoint.host, endpoint.port);
         let purpose = Addition::purpose_of(*first).unwrap_or_default();
@@ -173,13 +175,13 @@ impl<'a> Owner<'a> {
 
 /// None, unless it has only such. A name that cannot be looked up now is taken to be public.
 fn private_addresses(host: &Host) -> Vec<IpAddr> {
+    if host.is_owner_loopback() {
+        return vec![std::net::Ipv4Addr::LOCALHOST.into()];
+    }
     let (name, (sender, answer)) = (host.to_string(), mpsc::channel());
     thread::spawn(move || sender.send((name, 0).to_socket_addrs()).ok());
     let found = answer.recv_timeout(LOOKUP_TIME).into_iter().flatten().flatten();
-    let mut found: BTreeSet<IpAddr> = found.map(|address| address.ip()).collect();
-    if host.is_owner_loopback() {
-        found = BTreeSet::from([std::net::Ipv4Addr::LOCALHOST.into()]);
-    }
+    let found: BTreeSet<IpAddr> = found.map(|address| address.ip()).collect();
     let are_private = found.iter().all(|&address| Addition::purpose_of(address).is_some());
     found.into_iter().filter(|_| are_private).collect()
 }

@@ -133,8 +133,10 @@ pub(crate) enum Problem {
     LogKey { path: PathBuf, cause: io::Error },
     #[error("{0}")]
     Unshipped(String),
-    #[error("cannot publish port {port}: {cause}. Free it, or name another in `[cell] publish`")]
+    #[error("cannot publish port {port}: {cause}. Name another port of the host, as in \"8080:80\"")]
     Publish { port: u16, cause: io::Error },
+    #[error("`{0}` is a sandbox that cellgate did not make. Use the tool that made it")]
+    NotMadeHere(String),
     #[error("{0}")]
     Policy(String),
     /// Another process's error, as its text.

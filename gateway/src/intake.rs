@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cellgate_cell::{Capture, DnsSocket, Identity, Network, RefusedDatagrams};
+use cellgate_policy_lang::{Host, Origin};
 use rustix::net::{SocketFlags, accept_with};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -37,6 +38,12 @@ impl Intake {
             let (identity, capture) = (identity.clone(), network.capture);
             intake.watch(listener, outlet, true, move |listener, outlet| {
                 accept(listener, capture, &identity, outlet)
+            })?;
+        }
+        for listener in network.forwarded {
+            let identity = identity.clone();
+            intake.watch(listener, outlet, true, move |listener, outlet| {
+                forward(listener, &identity, outlet)
             })?;
         }
         intake.watch(network.dns, outlet, false, |socket, outlet| answer(socket, &**outlet))?;
@@ -111,6 +118,13 @@ fn accept(
     } else {
         outlet.connection(caller, dialled, stream);
     }
+    Ok(())
+}
+
+fn forward(listener: &TcpListener, identity: &Identity, outlet: &Arc<impl Outlet>) -> io::Result<()> {
+    let socket = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+    let origin = Origin { host: Host::owner_loopback(), port: listener.local_addr()?.port() };
+    outlet.forwarded(identity.caller(socket.as_fd()), origin, TcpStream::from_std(socket.into())?);
     Ok(())
 }
 

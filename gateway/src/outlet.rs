@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use cellgate_policy_lang::Caller;
+use cellgate_policy_lang::{Caller, Origin};
 use cellgate_proxy::{Flow, Proxy};
 use tokio::net::TcpStream;
 
@@ -15,6 +15,8 @@ pub trait Outlet: Send + Sync + 'static {
     fn ready(&self) -> impl Future<Output = ()> + Send;
     /// A connection that the cell made.
     fn connection(self: &Arc<Self>, caller: Caller, dialled: SocketAddr, stream: TcpStream);
+    /// One to a port of its `localhost` that stands for the owner's.
+    fn forwarded(self: &Arc<Self>, caller: Caller, origin: Origin, stream: TcpStream);
     /// A connection to the cell's resolver.
     fn dns_connection(self: &Arc<Self>, stream: TcpStream);
     /// Gives the reply, if there is one.
@@ -36,6 +38,10 @@ impl Outlet for Proxy {
 
     fn connection(self: &Arc<Self>, caller: Caller, dialled: SocketAddr, stream: TcpStream) {
         self.accept(Flow::new(caller, self.origin_at(dialled), stream));
+    }
+
+    fn forwarded(self: &Arc<Self>, caller: Caller, origin: Origin, stream: TcpStream) {
+        self.accept(Flow::new(caller, origin, stream));
     }
 
     fn dns_connection(self: &Arc<Self>, stream: TcpStream) {

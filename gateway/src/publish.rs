@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cellgate_cell::Inbound;
-use cellgate_policy_lang::CellSettings;
+use cellgate_policy_lang::{CellSettings, Publication};
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -19,53 +20,106 @@ use crate::visitors::{RefusalLimit, VisitRefusal, require_owner};
 /// `localhost` means either, to the visitor and to the server alike.
 const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 const MAX_VISITORS: usize = 256;
+const MAX_PORTS: usize = 1024;
+/// A port that is free for IPv4 may be taken for IPv6.
+const TRIES_FOR_A_FREE_PORT: usize = 16;
+
+/// Starts to serve a port of the cell on a listener.
+type Serve = Box<dyn Fn(&mut JoinSet<()>, u16, TcpListener) + Send + Sync>;
 
 /// Ports that are bound, and not yet served.
 pub(crate) struct PublishedPorts {
-    listeners: Vec<(u16, TcpListener)>,
+    bound: Vec<(Publication, Vec<TcpListener>)>,
     serves_all_users: bool,
 }
 
 /// Ports that are being served.
 pub(crate) struct Published {
-    ports: JoinSet<()>,
+    ports: Mutex<(Vec<Publication>, JoinSet<()>)>,
+    serve: Serve,
     closing: CancellationToken,
 }
 
 impl PublishedPorts {
     /// Call inside the runtime.
     pub(crate) fn bind(settings: &CellSettings) -> Result<Self, GatewayError> {
-        let mut listeners = Vec::new();
-        for (&port, address) in
-            settings.publish().iter().flat_map(|port| LOOPBACKS.map(|address| (port, address)))
-        {
-            match port::bind((address, port).into()) {
-                Ok(listener) => listeners.push((port, listener)),
-                // The host has no IPv6.
-                Err(cause) if address.is_ipv6() && cause.kind() != io::ErrorKind::AddrInUse => {}
-                Err(cause) => return Err(Problem::Publish { port, cause }.into()),
-            }
-        }
-        Ok(Self { listeners, serves_all_users: settings.publish_to_all_users() })
+        let bound = settings.publish().iter().map(|&wanted| bind(wanted)).collect::<Result<_, _>>()?;
+        Ok(Self { bound, serves_all_users: settings.publish_to_all_users() })
     }
 
-    pub(crate) fn serve(self, cell: &Inbound, outlet: &Arc<impl Outlet>) -> Published {
-        let Self { listeners, serves_all_users } = self;
+    pub(crate) fn serve(self, cell: &Inbound, outlet: &Arc<impl Outlet>) -> Arc<Published> {
+        let Self { bound, serves_all_users } = self;
         let (closing, refusals) = (CancellationToken::new(), RefusalLimit::default());
-        let serve = |(number, listener)| {
-            let (cell, outlet, refusals) = (cell.clone(), Arc::clone(outlet), refusals.clone());
-            Arc::new(Port { number, cell, serves_all_users, outlet, refusals })
-                .serve(listener, closing.clone())
+        let (cell, outlet, closed) = (cell.clone(), Arc::clone(outlet), closing.clone());
+        let serve: Serve = Box::new(move |tasks, number, listener| {
+            let (cell, outlet, refusals) = (cell.clone(), Arc::clone(&outlet), refusals.clone());
+            tasks.spawn(
+                Arc::new(Port { number, cell, serves_all_users, outlet, refusals })
+                    .serve(listener, closed.clone()),
+            );
+        });
+        let mut tasks = JoinSet::new();
+        let serve_all = |(port, listeners): (Publication, Vec<TcpListener>)| {
+            listeners.into_iter().for_each(|listener| serve(&mut tasks, port.cell, listener));
+            port
         };
-        Published { ports: listeners.into_iter().map(serve).collect(), closing }
+        let ports = bound.into_iter().map(serve_all).collect();
+        Arc::new(Published { ports: Mutex::new((ports, tasks)), serve, closing })
     }
 }
 
 impl Published {
+    /// Each with the port that it has on the host.
+    pub(crate) fn ports(&self) -> Vec<Publication> {
+        self.ports.lock().0.clone()
+    }
+
+    /// Gives the port that it got. Asking again gives the same. Call inside the runtime.
+    pub(crate) fn add(&self, wanted: Publication) -> Result<Publication, GatewayError> {
+        let (ports, tasks) = &mut *self.ports.lock();
+        let is_same = |port: &&Publication| {
+            port.cell == wanted.cell && [0, wanted.cell, port.host].contains(&wanted.host)
+        };
+        if let Some(port) = ports.iter().find(is_same) {
+            return Ok(*port);
+        }
+        if self.closing.is_cancelled() || ports.len() >= MAX_PORTS {
+            let cause = io::Error::other(format!("the cell has ended, or has {MAX_PORTS} published ports"));
+            return Err(Problem::Publish { port: wanted.host, cause }.into());
+        }
+        let (port, listeners) = bind(wanted)?;
+        listeners.into_iter().for_each(|listener| (self.serve)(tasks, port.cell, listener));
+        ports.push(port);
+        Ok(port)
+    }
+
     /// Gives what the cell sent last, such as the page that ends a login, time to arrive.
-    pub(crate) async fn close(self, grace: Duration) {
+    pub(crate) async fn close(&self, grace: Duration) {
         self.closing.cancel();
-        let _cut_short = tokio::time::timeout(grace, self.ports.join_all()).await;
+        let tasks = std::mem::take(&mut self.ports.lock().1);
+        let _cut_short = tokio::time::timeout(grace, tasks.join_all()).await;
+    }
+}
+
+/// On the port that was asked for or, if that is taken, on a free one.
+fn bind(wanted: Publication) -> Result<(Publication, Vec<TcpListener>), GatewayError> {
+    let is_taken =
+        |bound: &io::Result<_>| bound.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::AddrInUse);
+    let mut tries = [wanted.host].into_iter().chain([0; TRIES_FOR_A_FREE_PORT]).map(bind_both);
+    let bound = tries.find(|bound| !is_taken(bound)).unwrap_or_else(|| Err(io::ErrorKind::AddrInUse.into()));
+    let (host, listeners) = bound.map_err(|cause| Problem::Publish { port: wanted.host, cause })?;
+    Ok((Publication { host, ..wanted }, listeners))
+}
+
+fn bind_both(port: u16) -> io::Result<(u16, Vec<TcpListener>)> {
+    let [four, six] = LOOPBACKS;
+    let first = port::bind((four, port).into())?;
+    let port = first.local_addr()?.port();
+    match port::bind((six, port).into()) {
+        Ok(second) => Ok((port, vec![first, second])),
+        Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Err(cause),
+        // The host has no IPv6.
+        Err(_) => Ok((port, vec![first])),
     }
 }
 

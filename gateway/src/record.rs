@@ -144,7 +144,7 @@ pub fn ship_logs(policy: Arc<Policy>) -> Result<usize, GatewayError> {
     let for_stores = Arc::clone(&roots);
     let tls = Arc::new(move || for_stores.client());
     let surroundings =
-        Surroundings { state_dir: state.clone(), cell_writable: policy.cell().write().to_vec(), tls };
+        Surroundings { state_dir: state.clone(), cell_writable: policy.cell().shared()[1].tops(), tls };
     let dialler = runtime.block_on(Vault::open_dialler(policy, surroundings))?;
     let collector = Collector::new(endpoint, &state, &roots, &dialler).map_err(|cause| unshipped(&cause))?;
     Ok(runtime

@@ -9,6 +9,7 @@ use std::time::Duration;
 use cellgate_audit::ADDED;
 use cellgate_cell::{Cell, Declaration, Ending, WithPlaceholders};
 use cellgate_certs::{Authority, Trust};
+use cellgate_policy_lang::Publication;
 use cellgate_proxy::RefusedSummary;
 use tokio::runtime::Runtime;
 
@@ -29,7 +30,7 @@ use crate::outlet::Outlet;
 use crate::policy_source::PolicySource;
 use crate::process;
 use crate::publish::{Published, PublishedPorts};
-use crate::service::Service;
+use crate::service::{Entrances, Service};
 
 /// How long what the command sent just before it ended may take to reach its origin.
 const GRACE: Duration = Duration::from_secs(2);
@@ -82,6 +83,8 @@ pub struct RunReport {
     pub failure: Option<String>,
     /// What the cell left in the project that was moved aside, a line each.
     pub notes: Vec<String>,
+    /// Ports of the cell's own `localhost` that refused it, and on which the host listens.
+    pub meant_for_host: Vec<u16>,
     /// What the cell was refused.
     pub refused: RefusedSummary,
     /// Where the records are, unless a gateway has them.
@@ -97,7 +100,7 @@ pub struct Run {
     writing: Option<Writing>,
     backend: Backend,
     intake: Intake,
-    published: Published,
+    published: Arc<Published>,
     warnings: Vec<String>,
     introduction: Option<Introduction>,
     runtime: Runtime,
@@ -189,8 +192,13 @@ impl Run {
         let desk = desk.transpose().map_err(failed_to("watch for denials"))?;
 
         let socket = format!("run-{}-{:08x}.sock", std::process::id(), fastrand::u32(..));
+        let entrances = Entrances { published: Arc::clone(&published), inbound: cell.inbound() };
         let control = ControlSocket::bind(&state, socket)
-            .map(|socket| socket.serve(Service::new(state, approvals, events, Some(Arc::clone(&live)))))
+            .map(|socket| {
+                socket.serve(
+                    Service::new(state, approvals, events, Some(Arc::clone(&live))).with_entrances(entrances),
+                )
+            })
             .inspect_err(|error| {
                 warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}"))
             });
@@ -211,6 +219,12 @@ impl Run {
         let mut writing = History::of(&declaration.state).begin(&writable, &declaration.frozen)?;
         let (cell, network) = Cell::create(declaration)?;
         process::adjust_limits()?;
+        if !policy.cell().forward().is_empty() {
+            let cause = std::io::Error::other(
+                "on a paired machine, host.cellgate.internal is the gateway's host. Remove the key",
+            );
+            return Err(failed_to("use `[cell] forward`")(cause));
+        }
         let published = PublishedPorts::bind(policy.cell())?.serve(&cell.inbound(), &remote);
         let intake = Intake::start(network, &cell.identity(), &remote)
             .map_err(failed_to("watch the cell's network"))?;
@@ -247,6 +261,11 @@ impl Run {
         self.introduction.as_ref()
     }
 
+    /// The ports of the cell that are on the host's loopback, each with the port that it got there.
+    pub fn published(&self) -> Vec<Publication> {
+        self.published.ports()
+    }
+
     /// What the owner should know before the command starts.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
@@ -262,14 +281,22 @@ impl Run {
             Err(error) => (EXIT_FAILED, Some(error.to_string())),
         };
         cell.kill();
-        let mut report =
-            RunReport { exit, failure, notes, refused: RefusedSummary::default(), log: None, warning: None };
+        let mut report = RunReport {
+            exit,
+            failure,
+            notes,
+            meant_for_host: Vec::new(),
+            refused: RefusedSummary::default(),
+            log: None,
+            warning: None,
+        };
         let closed = runtime.block_on(async {
             intake.drain().await;
             published.close(GRACE).await;
             backend.close(&mut report).await
         });
         process::stop_threads(runtime);
+        report.meant_for_host = cell.ports_meant_for_host();
         drop((cell, writing));
         match closed {
             Ok(()) => report,

@@ -44,6 +44,11 @@ pub struct Address(IpAddr);
 pub struct InvalidHost(String);
 
 impl Host {
+    /// `host.cellgate.internal`.
+    pub fn owner_loopback() -> Self {
+        Self::Name(DnsName(OWNER_LOOPBACK.into()))
+    }
+
     /// Whether this is `cellgate.internal`, where cellgate itself answers.
     pub fn is_cellgate(&self) -> bool {
         matches!(self, Self::Name(name) if name.as_str() == ITSELF)

@@ -25,6 +25,7 @@ mod pattern;
 mod policy;
 mod preset;
 mod program;
+mod publication;
 mod reason;
 mod rule;
 mod rule_id;
@@ -46,9 +47,11 @@ pub use diff::Diff;
 pub use host::{Address, DnsName, Host, InvalidHost, Origin};
 pub use log::LogSettings;
 pub use package::{Package, Registry};
+pub use pattern::PathGlob;
 pub use policy::Policy;
 pub use preset::Preset;
 pub use program::{Caller, InvalidSelector, Program, Selector, SelectorKind};
+pub use publication::Publication;
 pub use reason::Reason;
 pub use rule::UploadLimit;
 pub use rule_id::RuleId;
@@ -56,7 +59,7 @@ pub use secret::{
     AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
     PlaceholderFile, Renewal, Secret, SecretKind, SecretSource, SignIn,
 };
-pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, UpstreamSettings};
+pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, SharedPaths, UpstreamSettings};
 pub use source::Source;
 pub use target::{InvalidTarget, Request, Target};
 pub use text::{printable, toml_list, toml_string};

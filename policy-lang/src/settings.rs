@@ -9,14 +9,15 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::{FilePattern, HostPattern};
-use crate::{Host, Origin, Secret, Selector};
+use crate::{Host, Origin, PathGlob, Publication, Secret, Selector};
 
 /// What a cell may see and do, apart from its network rules.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct CellSettings {
     pub(crate) keys_for_run: Vec<String>,
-    pub(crate) read: Vec<PathBuf>,
-    pub(crate) write: Vec<PathBuf>,
+    pub(crate) read: SharedPaths,
+    pub(crate) write: SharedPaths,
+    pub(crate) devices: SharedPaths,
     pub(crate) default_write: Option<PathBuf>,
     pub(crate) hide: Vec<FilePattern>,
     pub(crate) show: Vec<FilePattern>,
@@ -24,7 +25,8 @@ pub struct CellSettings {
     pub(crate) set: BTreeMap<String, String>,
     pub(crate) home: Option<PathBuf>,
     pub(crate) nested_sandbox: bool,
-    pub(crate) publish: Vec<u16>,
+    pub(crate) forward: Vec<u16>,
+    pub(crate) publish: Vec<Publication>,
     pub(crate) publish_to_all_users: bool,
     pub(crate) address_pool: Ipv4Net,
     pub(crate) buffer_memory: u64,
@@ -32,6 +34,35 @@ pub struct CellSettings {
     pub(crate) write_git_settings: bool,
     pub(crate) limits: CellLimits,
     pub(crate) recording: Recording,
+}
+
+/// The entries of `read`, `write` or `devices`. This machine may lack any of them.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct SharedPaths {
+    /// Those that name one path.
+    pub paths: Vec<PathBuf>,
+    /// The others.
+    pub globs: Vec<PathGlob>,
+}
+
+impl SharedPaths {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.paths.is_empty() && self.globs.is_empty()
+    }
+
+    /// Paths that together hold all that the entries can mean.
+    pub fn tops(&self) -> Vec<PathBuf> {
+        self.paths.iter().cloned().chain(self.globs.iter().map(PathGlob::top)).collect()
+    }
+
+    /// Each entry, made absolute.
+    pub fn entries(&self) -> impl Iterator<Item = String> {
+        self.paths
+            .iter()
+            .map(|path| path.display().to_string())
+            .chain(self.globs.iter().map(PathGlob::to_string))
+    }
 }
 
 /// How much a cell may use. What is `None` is not limited.
@@ -87,12 +118,22 @@ impl CellSettings {
 
     /// Paths that the cell may read, beyond the system directories and installed tools.
     pub fn read(&self) -> &[PathBuf] {
-        &self.read
+        &self.read.paths
     }
 
     /// Paths that the cell may change. By default, the working directory.
     pub fn write(&self) -> &[PathBuf] {
-        &self.write
+        &self.write.paths
+    }
+
+    /// The entries of `read`, `write` and `devices`, globs included.
+    pub fn shared(&self) -> [&SharedPaths; 3] {
+        [&self.read, &self.write, &self.devices]
+    }
+
+    /// Ports of the cell's loopback that mean the same port of `host.cellgate.internal`.
+    pub fn forward(&self) -> &[u16] {
+        &self.forward
     }
 
     /// The working directory, if it is writable without being named: `write` is left out, or holds `"."`.
@@ -141,7 +182,7 @@ impl CellSettings {
     }
 
     /// Ports of the cell that appear on the owner's loopback.
-    pub fn publish(&self) -> &[u16] {
+    pub fn publish(&self) -> &[Publication] {
         &self.publish
     }
 

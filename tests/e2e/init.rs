@@ -174,6 +174,18 @@ async fn at_a_terminal_it_asks_only_what_it_cannot_know(lab: Lab) {
     assert_eq!(verdict(&lab, "node", "GET https://zed.test/"), "deny");
 }
 
+async fn a_service_on_localhost_is_forwarded_once_the_owner_says_so(lab: Lab) {
+    let _database = lab.http(5432).await;
+    lab.write("work/.env", "DATABASE_URL=postgres://app@localhost/app\nCACHE=redis://127.0.0.1:6380\n");
+
+    let said = order(&lab, "init --private localhost:5432").await;
+
+    assert!(said.stderr.contains("--private 127.0.0.1:6380"), "{said:#?}");
+    let cell = Cell::start(lab.cellgate(&["run", "--"]));
+    assert_eq!(cell.fetch("GET http://localhost:5432/").await.text(), "ok");
+    assert!(cell.tcp("127.0.0.1:6380").is_err());
+}
+
 async fn every_agents_preset_fits_beside_a_projects_model_keys(lab: Lab) {
     let names = ["OPENAI", "ANTHROPIC", "GEMINI", "OPENROUTER"];
     lab.write("work/.env", names.map(|name| format!("{name}_API_KEY={TOKEN}-{name}\n")).concat());
@@ -189,5 +201,6 @@ cellgate_lab::tests![
     lock_files_give_the_hosts_that_packages_come_from_and_no_other,
     a_projects_files_get_no_secret_private_address_or_line_of_their_own,
     at_a_terminal_it_asks_only_what_it_cannot_know,
+    a_service_on_localhost_is_forwarded_once_the_owner_says_so,
     every_agents_preset_fits_beside_a_projects_model_keys,
 ];

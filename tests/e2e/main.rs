@@ -24,6 +24,7 @@ mod gateway;
 mod init;
 mod inspection;
 mod live;
+mod local_services;
 mod log;
 mod log_shipping;
 mod main_job;
@@ -72,6 +73,7 @@ fn main() -> std::process::ExitCode {
         init::tests(),
         inspection::tests(),
         live::tests(),
+        local_services::tests(),
         main_job::tests(),
         masking::tests(),
         networks::tests(),

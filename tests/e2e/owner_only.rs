@@ -28,14 +28,14 @@ fn users(lab: &Lab) -> Vec<u32> {
     vec![0, if lab.owner == Owner::Root { 0 } else { 65534 }, STRANGER]
 }
 
-async fn dial_as(user: u32, address: &str) -> std::io::Result<TcpStream> {
+pub(crate) async fn dial_as(user: u32, address: &str) -> std::io::Result<TcpStream> {
     let socket = if address.starts_with('[') { TcpSocket::new_v6() } else { TcpSocket::new_v4() }.unwrap();
     fchown(&socket, Some(user), None).unwrap();
     socket.connect(address.parse().unwrap()).await
 }
 
 /// Port 3000 in the cell that `run` made.
-fn server_in(cell: &Cell) -> TcpListener {
+pub(crate) fn server_in(cell: &Cell) -> TcpListener {
     let init = fs::read_to_string(format!("/proc/{0}/task/{0}/children", cell.pid())).unwrap();
     let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
     let init = init.split_whitespace().find(|child| network(child) != network("self")).unwrap();

@@ -231,7 +231,7 @@ input()";
     assert!(lab.log().iter().any(|record| record["event"] == "inbound" && record["port"] == 3000));
 
     let second = Finished::of(&mut lab.cellgate(&["run", "--policy", "policy.toml", "--", "true"]));
-    assert!(second.code == Some(125) && second.stderr.contains("cannot publish port 3000"), "{second:?}");
+    assert!(second.code == Some(0) && second.stderr.contains("port 3000 of the cell is at"), "{second:?}");
     drop(run.stdin.take());
     run.wait().unwrap();
     assert!(visit("127.0.0.1:3000").await.is_err());

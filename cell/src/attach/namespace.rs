@@ -57,7 +57,9 @@ impl<'a> Namespace<'a> {
         let replaced = || Problem::Replaced(self.0.display().to_string());
         id.is_of_this_boot().during(Step::Namespaces)?.then_some(()).ok_or_else(replaced)?;
         match self.have_done(&open(self.0)?, Task::Wire(other_links, id.cookie))? {
-            (Outcome::Done, sockets) => Ok(Network::adopt(sockets, identity).during(Step::Sockets)?),
+            (Outcome::Done, sockets) => {
+                Ok(Network::adopt(sockets, Vec::new(), identity).during(Step::Sockets)?)
+            }
             _ => Err(replaced().into()),
         }
     }

@@ -7,10 +7,12 @@ use std::sync::Arc;
 use cellgate_policy_lang::Program;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{SocketType, sockopt};
 use rustix::process::Signal;
 
 use super::Shared;
 use super::unix::UnixGuard;
+use crate::network::LocalDials;
 use crate::programs::Startable;
 use crate::seccomp::{SocketCall, Watched};
 use crate::sys::confine::Listener;
@@ -29,6 +31,9 @@ pub(crate) struct Oversight {
     pub(crate) startable: Option<Startable>,
     /// The channel to pid 1's broker, where the host's Unix sockets have to be guarded here.
     pub(crate) broker: Option<OwnedFd>,
+    /// Ports of the cell's `localhost` on which cellgate listens.
+    pub(crate) forward: Vec<u16>,
+    pub(crate) local_dials: Option<LocalDials>,
 }
 
 pub(super) struct Watcher {
@@ -146,9 +151,18 @@ impl Watcher {
 
     fn before_connect(&self, thread: Thread, call: &libc::seccomp_notif) -> io::Result<()> {
         let [socket, address, length, ..] = call.data.args;
-        let Some(destination) = thread.socket_address(address, length)? else { return Ok(()) };
-        // A server in the cell would inherit the mark, so none is made for one.
-        if addresses::stays_in_cell(destination.ip()) {
+        let Some(mut destination) = thread.socket_address(address, length)? else { return Ok(()) };
+        let (localhost, port) = (addresses::as_localhost(destination.ip()), destination.port());
+        if let Some(localhost) = localhost.filter(|_| self.oversight.forward.contains(&port)) {
+            destination.set_ip(localhost);
+        } else if addresses::stays_in_cell(destination.ip()) {
+            if let Some(dials) = localhost.and(self.oversight.local_dials.as_ref()) {
+                let kind = || Ok::<_, io::Error>(sockopt::socket_type(thread.descriptor(socket)?)?);
+                dials.note(thread.0.as_raw_pid(), port, || {
+                    kind().is_ok_and(|kind| kind == SocketType::STREAM)
+                });
+            }
+            // A server in the cell would inherit the mark, so none is made for one.
             return Ok(());
         }
         let mut program = self.running_in(thread, call)?;

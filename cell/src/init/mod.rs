@@ -5,8 +5,10 @@
 mod command;
 mod covers;
 mod filter;
+mod job;
 mod mounts;
 mod privileges;
+mod shells;
 
 use std::ffi::{CStr, OsString};
 use std::io;
@@ -80,6 +82,11 @@ fn confine_and_run(channel: &Channel) -> Result<Report, CellError> {
     drop(sockets);
 
     let (mut config, prepared) = receive_config(channel).during(Step::StartInit)?;
+    let (forward, _) = channel.receive::<Vec<u16>>().during(Step::StartInit)?;
+    if !forward.is_empty() {
+        let listeners = network::forward(&forward).during(Step::Sockets)?;
+        channel.send(&Report::Forwarding, &borrowed(&listeners)).during(Step::Sockets)?;
+    }
     rustix::system::sethostname(config.host_name.as_bytes()).during(Step::Addresses)?;
     // Opened as the owner, who can reach them; mounted as the cell's user, who will own the rest.
     let trees = mounts::open_host_trees(&config, prepared).during(Step::Mounts)?;

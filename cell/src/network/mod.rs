@@ -3,6 +3,7 @@
 pub(crate) mod borrowed;
 mod capture;
 pub(crate) mod links;
+mod listening;
 pub(crate) mod mark;
 mod netlink;
 mod nftables;
@@ -18,6 +19,7 @@ use std::{fs, io, thread};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
+pub(crate) use self::listening::LocalDials;
 use self::mark::Mark;
 pub use self::peer::local_user;
 pub use self::refused::{RefusedDatagram, RefusedDatagrams};
@@ -37,6 +39,8 @@ const INHERIT_MARKS: &str = "/proc/sys/net/ipv4/tcp_fwmark_accept";
 pub struct Network {
     /// Every TCP connection. One that was dialled to port 53 is DNS.
     pub listeners: Vec<TcpListener>,
+    /// Connections to the ports of `[cell] forward`.
+    pub forwarded: Vec<TcpListener>,
     /// DNS over UDP, to whichever address.
     pub dns: DnsSocket,
     /// Every other datagram. The sender has already been given an error.
@@ -65,12 +69,17 @@ impl Capture {
 }
 
 impl Network {
-    /// Takes over the sockets that [`wire`] returned.
-    pub(crate) fn adopt(mut sockets: Descriptors, identity: Identity) -> io::Result<Self> {
+    /// Takes over the sockets that [`wire`] and [`forward`] returned.
+    pub(crate) fn adopt(
+        mut sockets: Descriptors,
+        forwarded: Vec<OwnedFd>,
+        identity: Identity,
+    ) -> io::Result<Self> {
         Ok(Self {
             dns: DnsSocket(sockets.required()?),
             refused: RefusedDatagrams::new(sockets.required()?, identity),
             listeners: sockets.map(TcpListener::from).collect(),
+            forwarded: forwarded.into_iter().map(TcpListener::from).collect(),
             capture: Capture { device: None },
         })
     }
@@ -115,6 +124,16 @@ pub(crate) fn wire() -> Result<Vec<OwnedFd>, CellError> {
     nftables::open().and_then(|socket| capture::table(ipv6, &[]).create(&socket)).during(Step::Capture)?;
     fs::write(INHERIT_MARKS, "1").during(Step::Addresses)?;
     open_sockets(ipv6)
+}
+
+/// Takes these ports of the calling process's `localhost`, so that no server in the cell can.
+pub(crate) fn forward(ports: &[u16]) -> io::Result<Vec<OwnedFd>> {
+    let mut loopbacks = vec![IpAddr::from(Ipv4Addr::LOCALHOST)];
+    loopbacks.extend(fs::exists("/proc/sys/net/ipv6")?.then_some(IpAddr::from(Ipv6Addr::LOCALHOST)));
+    ports
+        .iter()
+        .flat_map(|&port| loopbacks.iter().map(move |&address| listener((address, port).into())))
+        .collect()
 }
 
 fn open_sockets(ipv6: bool) -> Result<Vec<OwnedFd>, CellError> {

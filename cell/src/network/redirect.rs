@@ -50,6 +50,7 @@ impl Redirect {
         self.rules(addresses, group).replace_and_own(&self.socket).during(Step::Capture)?;
         Ok(Network {
             listeners: vec![listener.into()],
+            forwarded: Vec::new(),
             dns: DnsSocket(dns),
             refused: RefusedDatagrams::new(reports, Identity::unavailable()).only_through(link.index),
             capture: Capture { device: Some(mark) },

@@ -7,19 +7,21 @@ mod relay;
 mod streams;
 mod terminal;
 
+use std::ffi::OsString;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use cellgate_policy_lang::printable;
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2, SIGWINCH};
 use rustix::event::{PollFd, PollFlags, Timespec};
+use serde::{Deserialize, Serialize};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
 pub use self::prompt::{Dialog, Notice};
 use self::relay::Relays;
-pub(crate) use self::streams::Streams;
+pub(crate) use self::streams::{Inside, Streams};
 use self::terminal::Terminal;
 use crate::channel::{Channel, Report, SignalRequest};
 use crate::error::During;
@@ -73,6 +75,25 @@ impl Exit {
     fn killed() -> Self {
         Self { code: 128 + 9, failure: None }
     }
+}
+
+/// What `cellgate shell` asks of a cell's pid 1.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct ShellRequest {
+    /// Empty for the cell's own `SHELL`.
+    pub(crate) command: Vec<OsString>,
+    pub(crate) streams: Streams,
+    /// This terminal's `TERM`, which need not be that of the cell's first.
+    pub(crate) term: Option<OsString>,
+}
+
+/// Runs a further command in the cell that has admitted `connection`, with this process's streams and signals.
+pub fn run_shell(connection: UnixStream, command: Vec<OsString>) -> Result<Exit, CellError> {
+    let (channel, streams) = (Channel::from(OwnedFd::from(connection)), Streams::of_this_process());
+    channel
+        .send(&ShellRequest { command, streams, term: std::env::var_os("TERM") }, &[])
+        .during(Step::Supervise)?;
+    run(&channel, streams, None, || {})
 }
 
 /// Starts the command and follows it. `end_cell` returns once the cell is empty.

@@ -65,13 +65,11 @@ impl Streams {
     }
 }
 
-/// Opens the terminal that controls the calling process's session.
 fn open_terminal(outside: &mut Vec<OwnedFd>) -> io::Result<OwnedFd> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let controller = rustix::pty::openpt(flags)?;
     rustix::pty::unlockpt(&controller)?;
     let terminal = rustix::pty::ioctl_tiocgptpeer(&controller, flags)?;
-    rustix::process::ioctl_tiocsctty(&terminal)?;
     outside.push(controller);
     Ok(terminal)
 }

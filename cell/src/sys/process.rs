@@ -83,6 +83,16 @@ pub(crate) fn start_in_foreground(command: &mut Command, terminal: OwnedFd) {
     unsafe { command.pre_exec(take_terminal) };
 }
 
+/// Gives the command a session of its own, which `terminal` controls.
+pub(crate) fn start_in_session(command: &mut Command, terminal: Option<OwnedFd>) {
+    let lead = move || {
+        rustix::process::setsid()?;
+        Ok(terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?)
+    };
+    // SAFETY: the closure makes only system calls, which is all that a forked child may do.
+    unsafe { command.pre_exec(lead) };
+}
+
 /// Stops this process's job as Ctrl-Z would, and returns once it is continued.
 pub(crate) fn suspend_job() -> io::Result<()> {
     with_disposition(Signal::TSTP, libc::SIG_DFL, || {

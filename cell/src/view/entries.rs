@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use cellgate_policy_lang::Policy;
 use rustix::fs::StatVfsMountFlags;
 
-use super::{Layout, Mount};
+use super::{Layout, Mount, Shared};
 use crate::CellError;
 
 /// Fails for the first such entry. One that this host lacks is passed over.
@@ -18,7 +18,8 @@ pub fn check_entries(policy: &Policy) -> Result<(), CellError> {
     };
     let real =
         |paths: &[PathBuf]| paths.iter().filter_map(|path| path.canonicalize().ok()).collect::<Vec<_>>();
-    let (read, write) = (real(settings.read()), real(settings.write()));
+    let shared = Shared::of(settings)?;
+    let (read, write) = (real(&shared.read), real(&shared.write));
 
     for path in &read {
         refuse("read", path, special(path))?;
@@ -60,9 +61,7 @@ fn special(path: &Path) -> Option<String> {
         path.read_dir().ok()?.flatten().any(|entry| entry.file_type().is_ok_and(is_device))
     };
     Some(if is_device(kind) || holds_devices {
-        "a cell can open no device but its own null, zero, full, random, urandom and terminals; remove the entry, \
-         and for a device use a container under `cellgate runtime`"
-            .into()
+        "a cell can open no device that `devices` does not list; move the entry there".into()
     } else if kind.is_socket() || kind.is_fifo() {
         "a cell cannot reach the host's Unix sockets and named pipes; remove the entry, and serve it on a port \
          with a rule for host.cellgate.internal"

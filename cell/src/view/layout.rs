@@ -141,10 +141,14 @@ impl Layout {
         };
         let working_directory = env::current_dir().ok();
 
-        for path in settings.read() {
+        let shared = super::Shared::of(settings)?;
+        for path in &shared.devices {
+            layout.share(&declared_trail("devices", path)?, Mount::Device);
+        }
+        for path in &shared.read {
             layout.share(&declared_trail("read", path)?, Mount::Read);
         }
-        for path in settings.write() {
+        for path in &shared.write {
             if layout.only_permits(path) {
                 continue;
             }

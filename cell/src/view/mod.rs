@@ -7,6 +7,7 @@ mod files;
 mod guards;
 mod layout;
 mod root;
+mod shared;
 mod tools;
 mod trail;
 mod user;
@@ -29,6 +30,7 @@ pub(crate) use self::guards::{
 };
 pub(crate) use self::layout::{Layout, Mount};
 pub(crate) use self::root::Root;
+pub(crate) use self::shared::Shared;
 pub(crate) use self::tools::{
     DEFAULT_PATH, library_path, rustup_home, search_path, share_folder, share_tools,
 };

@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use cellgate_policy_lang::Publication;
 use serde::de::DeserializeOwned;
 
 use super::command::Command;
@@ -106,6 +107,31 @@ impl Control {
         )
     }
 
+    /// Offers a port of a cell on this machine's loopback, and gives the port that it got there.
+    pub fn publish(&self, cell: &str, port: Publication) -> Result<Publication, GatewayError> {
+        self.ask_holder(&Command::Publish { cell: cell.into(), port }, Problem::NoSuchCell(cell.into()))
+    }
+
+    /// A connection for [`cellgate_cell::run_shell`].
+    pub fn shell(&self, cell: &str) -> Result<UnixStream, GatewayError> {
+        // Asked first, and quickly, so that a `run` which is suspended does not hold the rest up.
+        let is_holder = |status: &Status| status.cells.iter().any(|it| it.name == cell);
+        let holder = self
+            .ask_each(&Command::Status)?
+            .into_iter()
+            .find(|(_, status)| status.as_ref().is_ok_and(is_holder));
+        let connect = |(socket, _): (String, _)| {
+            let Some(stream) = self.send(&socket, &Command::Shell { cell: cell.into() })? else {
+                return Ok(None);
+            };
+            let answer =
+                receive::<bool>(stream.try_clone().map_err(failed_to("keep the connection"))?, &socket)?;
+            stream.set_read_timeout(None).map_err(failed_to("keep the connection"))?;
+            Ok::<_, GatewayError>(answer.map(|_| stream))
+        };
+        holder.map(connect).transpose()?.flatten().ok_or_else(|| Problem::NoSuchCell(cell.into()).into())
+    }
+
     /// Cuts a cell off, and says how many connections were open.
     pub fn revoke(&self, cell: &str) -> Result<usize, GatewayError> {
         self.ask_holder(&Command::Revoke { cell: cell.into() }, Problem::NoSuchCell(cell.into()))
@@ -181,7 +207,11 @@ impl Control {
             })?;
             let is_quick = matches!(
                 command,
-                Command::Status | Command::Pending | Command::Answer { .. } | Command::Revoke { .. }
+                Command::Status
+                    | Command::Pending
+                    | Command::Answer { .. }
+                    | Command::Publish { .. }
+                    | Command::Revoke { .. }
             );
             stream.set_read_timeout(Some(if is_quick && socket != GATEWAY_SOCKET { QUICK } else { SLOW }))?;
             // A process that refuses this client has already answered, and closed.

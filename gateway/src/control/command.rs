@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cellgate_policy_lang::Publication;
 use cellgate_proxy::Answer;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
@@ -38,6 +39,14 @@ pub(super) enum Command {
         cell: String,
         allow: Allow,
     },
+    Publish {
+        cell: String,
+        port: Publication,
+    },
+    /// After the answer, the connection belongs to the cell's pid 1.
+    Shell {
+        cell: String,
+    },
     Revoke {
         cell: String,
     },
@@ -64,6 +73,8 @@ impl Command {
             }
             Self::Reload { cell, accepted } => to_value(service.reload(&cell, accepted.as_deref()).await?),
             Self::Allow { cell, allow } => to_value(service.allow(&cell, &allow).await?),
+            Self::Publish { cell, port } => to_value(service.publish(&cell, port)?),
+            Self::Shell { cell } => to_value(service.way_in(&cell).map(|_| true)?),
             Self::Revoke { cell } => to_value(service.revoke(&cell).await?),
             Self::GuestConfig { cell } => to_value(service.guest_config(&cell)?),
             Self::Attach(attachment) => to_value(service.attach(*attachment).await?),

@@ -107,12 +107,17 @@ impl Drop for ControlSocket {
 }
 
 async fn answer(mut stream: UnixStream, admitted: Result<(), &str>, service: Arc<Service>) -> io::Result<()> {
+    let mut way_in = None;
     let reply = match admitted {
         Err(why) => Err(Relayed::Text(why.to_owned())),
         Ok(()) => {
             let mut line = String::new();
             BufReader::new((&mut stream).take(MAX_COMMAND)).read_line(&mut line).await?;
-            match serde_json::from_str(&line) {
+            let command = serde_json::from_str(&line);
+            if let Ok(Command::Shell { cell }) = &command {
+                way_in = service.way_in(cell).ok();
+            }
+            match command {
                 Ok(command) => match Command::call(command, &service).await {
                     // The client asks every process, and another may have it.
                     Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -125,5 +130,9 @@ async fn answer(mut stream: UnixStream, admitted: Result<(), &str>, service: Arc
             }
         }
     };
-    stream.write_all(format!("{}\n", serde_json::to_string(&reply)?).as_bytes()).await
+    stream.write_all(format!("{}\n", serde_json::to_string(&reply)?).as_bytes()).await?;
+    let Some(way_in) = way_in else { return Ok(()) };
+    let stream = stream.into_std()?;
+    stream.set_nonblocking(false)?;
+    tokio::task::spawn_blocking(move || way_in.admit_shell(&stream)).await?
 }

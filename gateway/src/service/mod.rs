@@ -2,6 +2,7 @@
 
 mod attached;
 mod claims;
+mod entrances;
 mod joins;
 mod lifecycle;
 mod machines;
@@ -11,9 +12,9 @@ mod tests;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 
 use cellgate_proxy::{Answer, Counts};
 use parking_lot::Mutex;
@@ -21,6 +22,7 @@ use rustix::process::{Resource, getrlimit};
 
 use self::attached::{AttachedCell, OpenCause};
 use self::claims::Claims;
+pub(crate) use self::entrances::Entrances;
 use self::machines::Machines;
 pub use self::machines::{Greeting, MachineConnection, Membership};
 use crate::allow::{Allow, Allowed};
@@ -44,6 +46,7 @@ pub struct Service {
     approvals: ApprovalOptions,
     /// Present in a `run`, to which nothing can be attached.
     run: Option<Arc<LiveCell>>,
+    entrances: OnceLock<Entrances>,
     attached: Mutex<BTreeMap<String, Arc<AttachedCell>>>,
     claims: Claims,
     machines: Machines,
@@ -74,6 +77,7 @@ impl Service {
             events,
             approvals,
             run,
+            entrances: OnceLock::new(),
             attached,
             claims,
             machines,
@@ -97,7 +101,8 @@ impl Service {
         let mut status =
             Status { serving: self.run.is_none(), pairing_url: self.machines.url(), ..Status::default() };
         if let Some(cell) = &self.run {
-            status.cells.push(cell.status().await);
+            let published = self.entrances.get().map(|it| it.published.ports()).unwrap_or_default();
+            status.cells.push(CellStatus { published, ..cell.status().await });
         }
         for cell in self.all() {
             match cell.paired_key() {

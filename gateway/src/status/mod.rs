@@ -46,6 +46,9 @@ pub struct CellStatus {
     /// The project that a `run` works in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub project: Option<PathBuf>,
+    /// The ports of a `run` that are on the host's loopback.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub published: Vec<cellgate_policy_lang::Publication>,
     /// Its log.
     pub log: Option<PathBuf>,
     /// When this process began to serve it.
@@ -92,6 +95,7 @@ impl CellStatus {
             message: Some(why),
             policy: policy.absolute().to_string(),
             project: None,
+            published: Vec::new(),
             log: None,
             started: None,
             connections: 0,

@@ -21,11 +21,19 @@ impl Outlet for Uplink {
         self.outbox.until_there_is_room()
     }
 
-    fn connection(self: &Arc<Self>, caller: Caller, dialled: SocketAddr, mut stream: TcpStream) {
+    fn connection(self: &Arc<Self>, caller: Caller, dialled: SocketAddr, stream: TcpStream) {
+        self.forwarded(caller, self.dns.origin_at(dialled), stream);
+    }
+
+    fn forwarded(
+        self: &Arc<Self>,
+        caller: Caller,
+        origin: cellgate_policy_lang::Origin,
+        mut stream: TcpStream,
+    ) {
         // From here on, any end but a good one is a reset. These fail only if the cell has reset it already.
         stream.set_nodelay(true).and_then(|()| stream.set_zero_linger()).ok();
-        let (uplink, origin, naming) =
-            (Arc::clone(self), self.dns.origin_at(dialled), Arc::clone(&self.naming.lock()));
+        let (uplink, naming) = (Arc::clone(self), Arc::clone(&self.naming.lock()));
         let (caller, place) =
             (SentCaller::new(&caller, &naming.names), Arc::clone(&self.room).try_acquire_owned());
         self.flows.spawn(async move {

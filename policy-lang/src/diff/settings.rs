@@ -30,6 +30,7 @@ pub(super) fn compare(old: &Policy, new: &Policy) -> Vec<Finding> {
         after.difference(&before).map(|one| finding(one, Direction::Wider, "now")).collect();
     findings.extend(before.difference(&after).map(|one| finding(one, Direction::Narrower, "was")));
     findings.extend(compare_hidden(old, new));
+    findings.extend(unlocked(&old.cell, &new.cell));
     findings.extend(compare_secrets(old, new));
     findings
 }
@@ -46,6 +47,22 @@ fn compare_hidden<'a>(old: &'a Policy, new: &'a Policy) -> impl Iterator<Item = 
             })
         },
     )
+}
+
+/// An entry of `read` within a writable folder takes something away too.
+fn unlocked(old: &CellSettings, new: &CellSettings) -> Vec<Finding> {
+    let (kept, writable): (Vec<String>, _) = (new.read.entries().collect(), new.write.tops());
+    let is_unlocked = |(entry, top): &(String, std::path::PathBuf)| {
+        let is_around =
+            |folder: &std::path::PathBuf| top.starts_with(folder) && std::path::Path::new(entry) != folder;
+        !kept.contains(entry) && writable.iter().any(is_around)
+    };
+    let finding = |(entry, _)| Finding {
+        topic: Topic::Settings,
+        direction: Direction::Wider,
+        text: format!("[cell] changing {entry}, which `read` kept read-only"),
+    };
+    old.read.entries().zip(old.read.tops()).filter(is_unlocked).map(finding).collect()
 }
 
 fn compare_secrets(old: &Policy, new: &Policy) -> Vec<Finding> {
@@ -76,6 +93,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         keys_for_run: _,
         read,
         write,
+        devices,
         default_write,
         hide: _,
         show,
@@ -83,6 +101,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         set,
         home,
         nested_sandbox,
+        forward,
         publish,
         publish_to_all_users,
         address_pool,
@@ -94,18 +113,16 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     } = &policy.cell;
     let UpstreamSettings { ca_files, proxy } = &policy.upstream;
     let mut permissions = Vec::new();
-    for (key, paths) in [
-        ("[cell] read", &**read),
-        ("[cell] write", write),
-        ("[cell] home", home.as_slice()),
-        ("[upstream] ca_files", ca_files),
-    ] {
+    for (key, shared) in [("read", read), ("write", write), ("devices", devices)] {
+        permissions.extend(shared.entries().map(|entry| format!("[cell] {key} = {entry}")));
+    }
+    for (key, paths) in [("[cell] home", home.as_slice()), ("[upstream] ca_files", ca_files)] {
         permissions.extend(paths.iter().map(|path| format!("{key} = {}", path.display())));
     }
     // Only a policy that names it may have the owner's home, or `/`, as its working directory.
     let is_guarded =
         |path: &std::path::PathBuf| path.parent().is_none() || std::env::home_dir().as_ref() == Some(path);
-    let lifts_guard = default_write.is_none() && write.iter().any(is_guarded);
+    let lifts_guard = default_write.is_none() && write.paths.iter().any(is_guarded);
     permissions.extend(lifts_guard.then(|| "[cell] write names the home or root directory".to_owned()));
     permissions.extend(
         policy
@@ -115,6 +132,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     );
     permissions.extend(show.iter().map(|pattern| format!("[cell] show = {pattern}")));
     permissions.extend(env.iter().map(|name| format!("[cell] env = {name}")));
+    permissions.extend(forward.iter().map(|port| format!("[cell] forward = {port}")));
     permissions.extend(publish.iter().map(|port| format!("[cell] publish = {port}")));
     permissions.extend(publish_to_all_users.then(|| "[cell] publish_to_all_users = true".to_owned()));
     permissions.extend(nested_sandbox.then(|| "[cell] nested_sandbox = true".to_owned()));

@@ -16,11 +16,17 @@ use crate::secret::read::duration;
 use crate::source::Location;
 use crate::syntax::document::{Report, Table, Value};
 use crate::syntax::{paths, words};
-use crate::{CellLimits, CellSettings, Origin, ParentProxy, Recording, Secret, Selector, UpstreamSettings};
+use crate::{
+    CellLimits, CellSettings, Origin, ParentProxy, PathGlob, Publication, Recording, Secret, Selector,
+    SharedPaths, UpstreamSettings,
+};
 
 const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 const DEFAULT_BUFFER_MEMORY: ByteSize = ByteSize::mib(128);
 const MAX_PUBLISHED_RANGE: u16 = 256;
+const MAX_FORWARDED: usize = 64;
+/// Where the cell's captured connections and its DNS arrive.
+const OWN_PORTS: [u16; 2] = [1, 53];
 /// Less than this would not let a shell start, and is more likely a forgotten unit.
 const MIN_MEMORY: ByteSize = ByteSize::mib(16);
 const MIN_SCRATCH: ByteSize = ByteSize::mib(1);
@@ -30,8 +36,9 @@ const MAX_COUNT: u64 = 1 << 22;
 #[derive(Default)]
 pub(super) struct CellDraft {
     keys_for_run: Vec<String>,
-    read: Vec<PathBuf>,
-    write: Option<Vec<PathBuf>>,
+    read: SharedPaths,
+    write: Option<SharedPaths>,
+    devices: SharedPaths,
     writes_to_dot: bool,
     hide: Vec<FilePattern>,
     show: Vec<(FilePattern, Location)>,
@@ -39,7 +46,8 @@ pub(super) struct CellDraft {
     set: BTreeMap<String, Single<String>>,
     home: Single<PathBuf>,
     nested_sandbox: Single<bool>,
-    publish: Vec<u16>,
+    forward: Vec<(u16, Location)>,
+    publish: Vec<Publication>,
     publish_to_all_users: Single<bool>,
     address_pool: Single<Ipv4Net>,
     buffer_memory: Single<u64>,
@@ -78,12 +86,13 @@ impl CellDraft {
         let path = |value: Value<'_>| value.parse(|text| paths::absolute(text, value.working_directory()));
         let pattern =
             |value: Value<'_>| value.parse(|text| FilePattern::parse(value.working_directory(), text));
-        self.read.extend(items(&mut table, "read").filter_map(path));
+        items(&mut table, "read").for_each(|item| share(&mut self.read, item));
+        items(&mut table, "devices").for_each(|item| share(&mut self.devices, item));
         if let Some(list) = table.take("write") {
             let write = self.write.get_or_insert_default();
-            for (item, directory) in list.items().into_iter().filter_map(|item| Some((item, path(item)?))) {
+            for item in list.items().into_iter().filter(|item| item.text().is_some()) {
                 self.writes_to_dot |= item.text().is_some_and(|text| Path::new(text) == Path::new("."));
-                write.push(directory);
+                share(write, item);
             }
         }
         self.hide.extend(items(&mut table, "hide").filter_map(pattern));
@@ -95,6 +104,10 @@ impl CellDraft {
             if let Some(name) = value.check(passed_variable(name)) {
                 set_once(self.set.entry(name).or_default(), Some(value), variable_value);
             }
+        }
+        for item in items(&mut table, "forward") {
+            let ports = item.parse_number(forwarded).into_iter().flatten();
+            self.forward.extend(ports.map(|port| (port, item.place())));
         }
         self.publish
             .extend(items(&mut table, "publish").filter_map(|item| item.parse_number(published)).flatten());
@@ -142,7 +155,7 @@ impl CellDraft {
 
     /// Keys that the rest of the table leaves nothing to do.
     fn report_idle_keys(&self, report: &Report) {
-        let writes_nothing = self.write.as_ref().is_some_and(Vec::is_empty) && self.home.is_none();
+        let writes_nothing = self.write.as_ref().is_some_and(SharedPaths::is_empty) && self.home.is_none();
         let skips_changes = matches!(self.record_changes, Some((false, _)));
         for (setting, is_idle, cause, fix) in [
             (
@@ -168,6 +181,16 @@ impl CellDraft {
             let cause = format!("{name} is in `env` too, and cannot be both passed in and set");
             report.push(Mistake::new(cause, "remove one of the two").error_at(place));
         }
+        for (port, place) in
+            self.forward.iter().filter(|(port, _)| self.publish.iter().any(|it| it.cell == *port))
+        {
+            let cause = format!("port {port} of the cell is published too, and cannot lead both ways");
+            report.push(Mistake::new(cause, "remove one of the two").error_at(place));
+        }
+        if let Some((_, place)) = self.forward.get(MAX_FORWARDED) {
+            let cause = format!("at most {MAX_FORWARDED} ports can be forwarded");
+            report.push(Mistake::new(cause, "reach the others as host.cellgate.internal").error_at(place));
+        }
         for (pattern, place) in self.show.iter().filter(|(pattern, _)| self.hide.contains(pattern)) {
             let cause = format!("`{pattern}` is in `hide` too, so it is never shown");
             report.push(Mistake::new(cause, "remove one of the two").error_at(place));
@@ -180,7 +203,10 @@ impl CellDraft {
             _ if self.write.is_some() && !self.writes_to_dot => None,
             found => found.map_err(|mistake| report.push(mistake.error_near(None))).ok(),
         };
-        let write = self.write.unwrap_or_else(|| Vec::from_iter(default_write.clone()));
+        let write = self.write.unwrap_or_else(|| SharedPaths {
+            paths: Vec::from_iter(default_write.clone()),
+            globs: Vec::new(),
+        });
         let nested_sandbox = value_of(self.nested_sandbox).unwrap_or(false);
         if let Some((_, place)) = self.exec.as_ref().filter(|_| nested_sandbox) {
             let cause = "`exec` cannot hold in a cell that may mount files, as `nested_sandbox` lets it";
@@ -188,8 +214,9 @@ impl CellDraft {
         }
         CellSettings {
             keys_for_run: distinct(self.keys_for_run),
-            read: distinct(self.read),
-            write: distinct(write),
+            read: sorted(self.read),
+            write: sorted(write),
+            devices: sorted(self.devices),
             default_write,
             hide: self.hide,
             show: self.show.into_iter().map(|(pattern, _)| pattern).collect(),
@@ -197,6 +224,7 @@ impl CellDraft {
             set: self.set.into_iter().filter_map(|(name, value)| Some((name, value_of(value)?))).collect(),
             home: value_of(self.home),
             nested_sandbox,
+            forward: distinct(self.forward.into_iter().map(|(port, _)| port).collect()),
             publish: distinct(self.publish),
             publish_to_all_users: value_of(self.publish_to_all_users).unwrap_or(false),
             address_pool: value_of(self.address_pool).unwrap_or(DEFAULT_POOL),
@@ -339,13 +367,38 @@ fn proxy_origin(value: Value<'_>) -> Option<Origin> {
     })
 }
 
-fn published(text: &str) -> Result<std::ops::RangeInclusive<u16>, Mistake> {
+fn share(shared: &mut SharedPaths, item: Value<'_>) {
+    let Some(text) = item.text() else { return };
+    match PathGlob::parse(item.working_directory(), text) {
+        Some(glob) => shared.globs.extend(item.check(glob)),
+        None => shared.paths.extend(item.check(paths::absolute(text, item.working_directory()))),
+    }
+}
+
+fn sorted(SharedPaths { paths, globs }: SharedPaths) -> SharedPaths {
+    SharedPaths { paths: distinct(paths), globs: distinct(globs) }
+}
+
+fn published(text: &str) -> Result<Vec<Publication>, Mistake> {
+    if text.contains(':') {
+        let mapping =
+            text.parse().map_err(|fix| Mistake::new(format!("`{text}` is not a pair of ports"), fix));
+        return mapping.map(|mapping| vec![mapping]);
+    }
     let PortRange { first, last } = PortRange::parse(text)?;
     if last - first >= MAX_PUBLISHED_RANGE {
         let cause = format!("a published range can have at most {MAX_PUBLISHED_RANGE} ports");
         return Err(Mistake::new(cause, "list the ports that the cell listens on"));
     }
-    Ok(first..=last)
+    Ok((first..=last).map(|port| Publication { cell: port, host: port }).collect())
+}
+
+fn forwarded(text: &str) -> Result<std::ops::RangeInclusive<u16>, Mistake> {
+    let PortRange { first, last } = PortRange::parse(text)?;
+    match OWN_PORTS.into_iter().find(|port| (first..=last).contains(port)) {
+        Some(port) => Err(Mistake::new(format!("port {port} of the cell is cellgate's own"), "leave it out")),
+        None => Ok(first..=last),
+    }
 }
 
 fn address_pool(text: &str) -> Result<Ipv4Net, Mistake> {

@@ -5,8 +5,10 @@ mod host;
 mod path;
 mod port;
 pub(crate) mod readings;
+mod shared;
 mod wildcard;
 
+pub use self::shared::PathGlob;
 pub(crate) use file::FilePattern;
 pub(crate) use host::{HostPattern, NamePattern, parents, parse_network};
 pub(crate) use path::PathPattern;

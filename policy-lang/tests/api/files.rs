@@ -86,7 +86,8 @@ fn settings_have_their_defaults_and_meanings() {
     let policy = parse(
         "cell = { write = [], publish = [3000, '80-81'] }\nupstream = { proxy = 'http://p.test:3128', direct = '*.lan.test' }",
     );
-    assert_eq!((policy.cell().write().len(), policy.cell().publish()), (0, &[80, 81, 3000][..]));
+    let published: Vec<_> = policy.cell().publish().iter().map(|port| (port.host, port.cell)).collect();
+    assert_eq!((policy.cell().write().len(), published), (0, vec![(80, 80), (81, 81), (3000, 3000)]));
     let proxy = policy.upstream().proxy().unwrap();
     assert_eq!(proxy.origin().to_string(), "p.test:3128");
     let bypasses = ["a.lan.test", "host.cellgate.internal", "a.test"]

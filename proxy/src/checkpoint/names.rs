@@ -20,6 +20,7 @@ impl Sni {
     pub(crate) fn check(server_name: Option<&str>, origin: &Origin) -> Result<Option<Self>, Fault> {
         match server_name {
             None if matches!(origin.host, Host::Name(_)) => Ok(None),
+            Some(name) if is_forwarded_name(name, origin) => Ok(Some(Self(origin.host.clone()))),
             Some(name) if name.parse::<Host>().ok().as_ref() != Some(&origin.host) => {
                 Err(Fault::host_mismatch(origin, &format!("TLS server name, {name},")))
             }
@@ -45,6 +46,12 @@ impl HostHeader {
     }
 }
 
+/// Through a forwarded port, a client knows the owner's loopback by the names that it has there too.
+fn is_forwarded_name(name: &str, origin: &Origin) -> bool {
+    origin.host.is_owner_loopback()
+        && ["localhost", "127.0.0.1", "[::1]"].iter().any(|own| name.eq_ignore_ascii_case(own))
+}
+
 /// Only spellings that every server reads alike: no userinfo, escapes, or odd forms of an address.
 fn names(authority: &[u8], origin: &Origin) -> bool {
     let Ok(authority) = Authority::try_from(authority) else { return false };
@@ -58,6 +65,7 @@ fn names(authority: &[u8], origin: &Origin) -> bool {
     };
     same_port
         && match &origin.host {
+            _ if is_forwarded_name(host, origin) => true,
             Host::Name(name) => host.strip_suffix('.').unwrap_or(host).eq_ignore_ascii_case(name.as_str()),
             Host::Address(address) => host
                 .trim_matches(['[', ']'])
