@@ -286,6 +286,7 @@ fn ini(project: &Project, origin: &Origin, text: &str, is_pips: bool) -> Option<
     let mut dialect = Ini::new_cs().defaults();
     dialect.delimiters = if is_pips { vec!['=', ':'] } else { vec!['='] };
     dialect.multiline = is_pips;
+    dialect.case_sensitive = !is_pips;
     dialect.enable_inline_comments = !is_pips;
     let sections = project.checked(&origin.title, Ini::new_from_defaults(dialect).read(text.to_owned()))?;
     let sections: BTreeMap<_, _> = sections.into_iter().collect();

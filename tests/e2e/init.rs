@@ -35,7 +35,7 @@ async fn what_it_writes_runs_at_once_with_every_login_added_outside(lab: Lab) {
     lab.write("home/.npmrc", npmrc);
     lab.write(
         "home/.config/pip/pip.conf",
-        format!("[global]\nextra-index-url =\n  https://me:{TOKEN}%2Fpip@mirror.test/pypi/simple\n"),
+        format!("[global]\nExtra-Index-URL =\n  https://me:{TOKEN}%2Fpip@mirror.test/pypi/simple\n"),
     );
     lab.write("home/.cargo/config.toml", "[registries.corp]\nindex = 'sparse+https://crates.test/index/'");
     lab.write("home/.cargo/credentials.toml", format!("[registries.corp]\ntoken = '{TOKEN}-cargo'"));
