@@ -7,6 +7,7 @@
 mod containers;
 mod images;
 mod libraries;
+mod local_dials;
 mod marks;
 mod unix;
 mod watcher;
@@ -23,6 +24,7 @@ use rustix::process::Pid;
 pub(crate) use self::containers::Containers;
 use self::images::Images;
 use self::libraries::Libraries;
+pub(crate) use self::local_dials::LocalDials;
 use self::marks::Marks;
 pub(crate) use self::watcher::Oversight;
 use self::watcher::Watcher;

@@ -11,8 +11,8 @@ use rustix::net::{SocketType, sockopt};
 use rustix::process::Signal;
 
 use super::Shared;
+use super::local_dials::LocalDials;
 use super::unix::UnixGuard;
-use crate::network::LocalDials;
 use crate::programs::Startable;
 use crate::seccomp::{SocketCall, Watched};
 use crate::sys::confine::Listener;

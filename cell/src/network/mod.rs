@@ -3,7 +3,6 @@
 pub(crate) mod borrowed;
 mod capture;
 pub(crate) mod links;
-mod listening;
 pub(crate) mod mark;
 mod netlink;
 mod nftables;
@@ -19,7 +18,6 @@ use std::{fs, io, thread};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-pub(crate) use self::listening::LocalDials;
 use self::mark::Mark;
 pub use self::peer::local_user;
 pub use self::refused::{RefusedDatagram, RefusedDatagrams};
