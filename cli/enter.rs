@@ -8,7 +8,7 @@ use cellgate_gateway::{CellStatus, Control, project_of};
 use cellgate_policy_lang::{Publication, printable};
 
 use crate::output::{self, Outcome, print, say};
-use crate::run::EXIT_FAILED;
+use crate::run::{EXIT_FAILED, announced};
 
 #[derive(clap::Args)]
 pub(crate) struct ShellArgs {
@@ -52,10 +52,6 @@ pub(crate) fn publish(args: PublishArgs) -> Outcome {
     let control = Control::new()?;
     let port = control.publish(&chosen(&control, args.cell)?, args.port)?;
     print(format_args!("{}\n", announced(&port)))
-}
-
-pub(crate) fn announced(port: &Publication) -> String {
-    format!("port {} of the cell is at localhost:{}", port.cell, port.host)
 }
 
 fn chosen(control: &Control, named: Option<String>) -> Result<String, Box<dyn Error>> {

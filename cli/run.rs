@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use cellgate_gateway::{CellName, PolicySource, Run, RunOptions, RunReport, project_of};
 use cellgate_pairing::PairingUrl;
-use cellgate_policy_lang::printable;
+use cellgate_policy_lang::{Publication, printable};
 
 use crate::accept;
 use crate::agent;
@@ -80,10 +80,14 @@ pub(crate) fn run(args: Args) -> ExitCode {
     // A long range is announced only where it has moved.
     let published = run.published();
     let news = published.iter().filter(|port| published.len() <= MAX_PORTS_SHOWN || port.host != port.cell);
-    news.map(crate::enter::announced).for_each(say);
+    news.map(announced).for_each(say);
     let report = run.finish();
     summarize(&report);
     ExitCode::from(report.exit)
+}
+
+pub(crate) fn announced(port: &Publication) -> String {
+    format!("port {} of the cell is at localhost:{}", port.cell, port.host)
 }
 
 fn policy_source(args: &Args) -> PolicySource {
