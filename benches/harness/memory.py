@@ -18,6 +18,7 @@ def holding(proxy: Proxy) -> float:
 
 def unread(proxy: Proxy, count: int) -> list[float]:
     """Before, during and after."""
+    proxy.run("true")
     before = proxy.mebibytes()
     holder = proxy.run(f"python3 hold.py {proxy.port} {count} large")
     time.sleep(5)  # The buffers fill.

@@ -31,9 +31,11 @@ def curl(case, url, options):
         file.write_bytes(b"")
         command += ["-o", file, url]
     printed = subprocess.run(command, capture_output=True, check=False).stdout.decode("latin-1")
-    for file, written in zip(files, printed.split("\n;")):
+    for file, written in zip(files, printed.split("\n;"), strict=False):
         status, code, headers = written.split(" ", 2)
-        headers = {name: [value.strip() for value in values] for name, values in json.loads(headers, strict=False).items()}
+        headers = {
+            name: [value.strip() for value in values] for name, values in json.loads(headers, strict=False).items()
+        }
         yield summary(int(status), code == "0", b"" if case["method"] == "HEAD" else file.read_bytes(), headers)
 
 
@@ -56,7 +58,9 @@ def with_requests(case, url):
 
     with requests.Session() as session:
         options = {"data": bytes(case["upload"]), "headers": case["headers"], "stream": True}
-        yield from library(case, lambda: session.request(case["method"], url, **options), lambda it: it.iter_content(4096))
+        yield from library(
+            case, lambda: session.request(case["method"], url, **options), lambda it: it.iter_content(4096)
+        )
 
 
 def with_httpx(case, url):
