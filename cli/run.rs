@@ -92,8 +92,8 @@ pub(crate) fn announced(port: &Publication) -> String {
 
 fn policy_source(args: &Args) -> PolicySource {
     let here = std::env::current_dir().ok().filter(|_| args.policy.is_none() && !args.no_policy);
-    match here.as_deref().and_then(project_of) {
-        Some(project) => PolicySource::of_project(&project, args.preset.clone()),
+    match here {
+        Some(here) => PolicySource::around(&here, project_of(&here).as_deref(), args.preset.clone()),
         None => PolicySource::new(args.policy.clone(), args.preset.clone()),
     }
 }

@@ -32,18 +32,34 @@ pub struct PolicySource {
     /// The project in which `file` was found. The owner did not name it, and must have accepted it.
     #[serde(skip)]
     project: Option<PathBuf>,
+    /// The folder from which a project's policy was looked for, if none was found.
+    #[serde(skip)]
+    sought_from: Option<PathBuf>,
 }
 
 impl PolicySource {
     /// A relative `file` is read from the working directory of the process that loads it.
     pub fn new(file: Option<PathBuf>, presets: Vec<String>) -> Self {
-        Self { file, presets, text: None, project: None }
+        Self { file, presets, text: None, project: None, sought_from: None }
     }
 
-    /// The policy of the project at `folder`, if it has one, and `presets`.
-    pub fn of_project(folder: &Path, presets: Vec<String>) -> Self {
-        let file = Some(folder.join(PROJECT_POLICY)).filter(|file| file.symlink_metadata().is_ok());
-        Self { project: file.is_some().then(|| folder.to_owned()), ..Self::new(file, presets) }
+    /// The policy of `project`, which is the one around `folder`, if it has one, and `presets`.
+    pub fn around(folder: &Path, project: Option<&Path>, presets: Vec<String>) -> Self {
+        match project.filter(|project| has_policy(project)) {
+            Some(project) => Self::of_project(project, presets),
+            None => Self { sought_from: Some(folder.to_owned()), ..Self::new(None, presets) },
+        }
+    }
+
+    fn of_project(folder: &Path, presets: Vec<String>) -> Self {
+        Self { project: Some(folder.to_owned()), ..Self::new(Some(folder.join(PROJECT_POLICY)), presets) }
+    }
+
+    /// Each project's policy that might have been found, had its file been there.
+    pub(crate) fn missing(&self) -> impl Iterator<Item = Self> {
+        let folders = self.sought_from.iter().flat_map(|folder| folder.ancestors());
+        let vacant = folders.filter(|folder| !folder.join(PROJECT_POLICY).exists());
+        vacant.map(|folder| Self::of_project(folder, self.presets.clone()))
     }
 
     pub(crate) fn project(&self) -> Option<&Path> {
@@ -105,6 +121,10 @@ impl PolicySource {
         let file = self.file.as_ref().map(|file| path::absolute(file).unwrap_or_else(|_| file.clone()));
         Self { file, ..self.clone() }
     }
+}
+
+fn has_policy(project: &Path) -> bool {
+    project.join(PROJECT_POLICY).symlink_metadata().is_ok()
 }
 
 /// Standard input, a pipe, or one of this process's descriptors.

@@ -145,6 +145,7 @@ impl Run {
         let (policy, mut agent) = Resident::load(&mut source, &command, adds_agents_preset)?;
         let policy = Arc::new(policy);
         let (state, exposure) = (state_dir()?, Exposure::of_view(&policy)?);
+        History::of(&state).admit_absence(&source, &policy, accepted.as_deref())?;
         let approvals = approvals.resolved(exposure.writable())?;
         let authority = Authority::new(name.as_str())?;
         let here = std::env::current_dir().map_err(failed_to("find the working directory"))?;

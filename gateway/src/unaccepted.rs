@@ -22,6 +22,7 @@ pub(crate) enum Cause {
     CellCouldWrite,
     NewInProject,
     WiderInProject,
+    GoneFromProject,
 }
 
 impl Unaccepted {
@@ -47,6 +48,9 @@ impl Unaccepted {
             Cause::NewInProject => {
                 format!("this project has a policy that you have not accepted, {file}:\n{changes}")
             }
+            Cause::GoneFromProject => {
+                format!("{file} is gone, and without it this project's policy is wider:\n{changes}")
+            }
             Cause::WiderInProject => {
                 format!("{file} has changed, and widens this project's policy:\n{changes}")
             }
@@ -64,7 +68,7 @@ impl fmt::Display for Unaccepted {
                 "If the above is your own change, add --accept {fingerprint}. \
                  A policy that no cell can write needs no such step"
             ),
-            Cause::NewInProject | Cause::WiderInProject => {
+            Cause::NewInProject | Cause::WiderInProject | Cause::GoneFromProject => {
                 write!(f, "If you agree to the above, add --accept {fingerprint}")
             }
         }

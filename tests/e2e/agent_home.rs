@@ -95,6 +95,21 @@ async fn dotfiles_are_followed_and_links_that_a_cell_left_are_not(lab: Lab) {
     assert_eq!(fs::read_to_string(lab.path("home/private/notes")).unwrap(), "private");
 }
 
+async fn a_cells_link_is_not_followed_from_a_read_only_folder_or_for_settings(lab: Lab) {
+    lab.write("home/private/notes.json", r#"{"notes": "private"}"#);
+    lab.write("work/skill/SKILL.md", "linked skill");
+    fs::create_dir_all(lab.path("home/.claude/skills")).unwrap();
+    symlink(lab.path("work/skill"), lab.path("home/.claude/skills/own")).unwrap();
+    claude(&lab, "ln -s ~/private skill/more; chmod a-w skill").ok();
+    assert_eq!(claude(&lab, "chmod u+w skill; ls ~/.claude/skills/own").ok(), "SKILL.md\n");
+
+    lab.write("home/project/README", "");
+    symlink("../private/notes.json", lab.path("home/project/claude.json")).unwrap();
+    symlink("project/claude.json", lab.path("home/.claude.json")).unwrap();
+    let run = claude(&lab, "cat ~/.claude.json");
+    assert!(run.code == Some(125) && run.stderr.contains("project/claude.json"), "{run:?}");
+}
+
 async fn settings_bring_no_credential_and_a_remote_server_gets_a_rule_unless_the_cell_could_add_one(
     lab: Lab,
 ) {
@@ -190,6 +205,7 @@ cellgate_lab::tests![
     it_starts_with_three_lines_or_says_how_to_sign_in_and_two_dashes_choose_nothing,
     changes_go_one_way_and_stay_with_their_project,
     dotfiles_are_followed_and_links_that_a_cell_left_are_not,
+    a_cells_link_is_not_followed_from_a_read_only_folder_or_for_settings,
     settings_bring_no_credential_and_a_remote_server_gets_a_rule_unless_the_cell_could_add_one,
     cells_that_start_together_renew_once_and_a_dead_sign_in_is_left_as_it_was,
 ];

@@ -75,6 +75,18 @@ async fn neither_an_empty_one_nor_a_preset_hides_what_is_accepted(lab: Lab) {
     assert_refused(&order(&lab, "run --preset pypi -- echo started").await, "pypi.org");
 }
 
+async fn one_that_held_the_cell_back_does_not_go_unseen(lab: Lab) {
+    write(&lab, "[cell]\nhide = ['./private']");
+    lab.write("work/private/notes", "notes");
+    accept(&lab).await;
+    std::fs::remove_file(lab.path("work/cellgate.toml")).unwrap();
+
+    assert_refused(&shell(&lab, "cd private; cellgate run -- cat notes").await, "cellgate.toml is gone");
+    let command = assert_refused(&order(&lab, "run -- cat private/notes").await, "which `hide` forbids");
+    assert_eq!(shell(&lab, &command).await.ok(), "notes");
+    order(&lab, "run -- true").await.ok();
+}
+
 async fn at_a_terminal_the_owner_is_asked(lab: Lab) {
     write(&lab, &allow_any("hosts = ['api.test']"));
     let mut person = Person::at_shell(&lab);
@@ -91,5 +103,6 @@ cellgate_lab::tests![
     it_is_accepted_once_and_again_only_when_it_widens,
     it_means_the_same_from_any_folder_and_joins_a_preset,
     neither_an_empty_one_nor_a_preset_hides_what_is_accepted,
+    one_that_held_the_cell_back_does_not_go_unseen,
     at_a_terminal_the_owner_is_asked,
 ];

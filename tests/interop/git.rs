@@ -390,6 +390,8 @@ async fn a_setting_that_runs_or_redirects_is_never_in_force_outside(lab: Lab) {
             git remote set-url --push origin https://other.test/a; git config --unset remote.old.url
             git config remote.everywhere.pushurl https://other.test/a; git config branch.main.remote https://other.test/a
             git config remote.https://forge.test/a.url https://other.test/a; git config remote.a.url ext::planted
+            git config remote.old.promisor true; git config remote.old.partialCloneFilter blob:none
+            git config extensions.partialClone https://other.test/a
             git config user.name Cell; git config pull.rebase true; git config core.fsmonitor";
         assert_eq!(cell.sh(changes), "planted\n");
         assert_eq!(outside(lab, "git config --local --list"), before);

@@ -111,21 +111,29 @@ fn files_under(top: &Path, folder: &Path, to: &Path, warnings: &mut Vec<String>)
 fn is_owners_choice(path: &Path, folder: &Path, warnings: &mut Vec<String>) -> bool {
     let (own, steps) = (steps_to(folder), steps_to(path));
     let (Some(folder), Some(end)) = (own.last(), steps.last()) else { return false };
-    let is_in_fixed_folder = |link: &Path| {
-        link.parent().is_some_and(|parent| rustix::fs::access(parent, rustix::fs::Access::WRITE_OK).is_err())
-    };
+    // A home directory holds the projects too.
+    let is_home = std::env::home_dir().is_some_and(|home| steps_to(&home).last() == Some(folder));
+    let is_in_own_folder =
+        |link: &Path| if is_home { link.parent() == Some(folder) } else { link.starts_with(folder) };
     let is_doubtful = |link: &&PathBuf| {
         link.is_symlink()
             && !own.contains(link)
-            && !link.starts_with(folder)
+            && !is_in_own_folder(link)
             && !link.parent().is_some_and(|parent| end.starts_with(parent))
-            && !is_in_fixed_folder(link)
+            && !link.parent().is_some_and(is_beyond_any_cell)
     };
     let doubtful = steps.iter().find(is_doubtful);
     let why =
         |link: &PathBuf| format!("a cell could have made the link {}; link to its target", link.display());
     warnings.extend(doubtful.map(|link| left_out(path, &why(link))));
     doubtful.is_none()
+}
+
+/// Its mode proves nothing if it is the owner's, since a cell can change that.
+fn is_beyond_any_cell(folder: &Path) -> bool {
+    let is_anothers = || folder.metadata().is_ok_and(|it| it.uid() != rustix::process::geteuid().as_raw());
+    rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_err()
+        && (is_anothers() || folder.starts_with("/nix/store"))
 }
 
 fn left_out(path: &Path, why: &str) -> String {

@@ -98,7 +98,7 @@ impl Locked {
     }
 
     pub(super) fn revisions_of(&self, key: &str) -> PathBuf {
-        self.folder.join(format!("policy-{key}.json"))
+        revisions_in(&self.folder, key)
     }
 
     pub(super) fn cell_could_have_changed(&self, key: &str, file: &Path) -> bool {
@@ -145,6 +145,10 @@ impl Known {
         };
         self.suspect.extend(self.digests.iter().filter(is_changed).map(|(file, _)| file.clone()));
     }
+}
+
+pub(super) fn revisions_in(folder: &Path, key: &str) -> PathBuf {
+    folder.join(format!("policy-{key}.json"))
 }
 
 /// If that cannot be told, the period goes on.

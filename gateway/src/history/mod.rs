@@ -19,11 +19,11 @@ use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
 
 use self::footprint::{now, wait_for_file_clock};
-use self::index::{Lock, Locked};
+use self::index::{Lock, Locked, revisions_in};
 use self::period::{End, Period};
 use self::revision::{Revision, Revisions};
 use crate::error::{GatewayError, Problem, failed_to};
-use crate::policy_source::{PolicySource, acceptance};
+use crate::policy_source::{PolicySource, acceptance, fingerprint};
 use crate::unaccepted::{Cause, Unaccepted};
 
 #[derive(Clone)]
@@ -83,6 +83,32 @@ impl History {
         index.note_use(&key, &current.digests(roots))?;
         earlier.replace(&path, current, is_trusted)?;
         index.save()
+    }
+
+    /// A project's policy also holds a cell back, so one that is gone counts as a change. Once that is accepted,
+    /// the policy is forgotten.
+    pub(crate) fn admit_absence(
+        &self,
+        source: &PolicySource,
+        policy: &Policy,
+        accepted: Option<&str>,
+    ) -> Result<(), GatewayError> {
+        let (fingerprint, none) = (fingerprint(policy, "gone"), Revision::default());
+        for gone in source.missing() {
+            let path = revisions_in(&self.folder, &Revision::key_of(gone.file()));
+            let Some(file) = gone.file().filter(|_| path.exists()) else { continue };
+            let _locked = Locked::open(&self.folder)?;
+            let earlier = Revisions::read(&path)?;
+            let used = earlier.each().filter(|revision| !revision.is_empty());
+            let widening = used.map(|revision| none.changes_since(revision, &gone, policy)).find(|it| it.1);
+            let Some((changes, _)) = widening else { continue };
+            if accepted != Some(&fingerprint) {
+                let refusal = Unaccepted::new(file, changes, fingerprint, Cause::GoneFromProject);
+                return Err(Problem::Unaccepted(refusal).into());
+            }
+            earlier.replace(&path, none.clone(), true)?;
+        }
+        Ok(())
     }
 
     /// Call before a cell of this process can write in `folders`, but for the `frozen` files. The record goes to

@@ -68,7 +68,12 @@ impl Revision {
 
     /// Stands for the name of the policy's own file.
     pub(super) fn key(&self) -> String {
-        digest_of(self.file.as_deref().map(real_name).unwrap_or_default().as_os_str().as_encoded_bytes())
+        Self::key_of(self.file.as_deref())
+    }
+
+    pub(super) fn key_of(file: Option<&Path>) -> String {
+        let name = file.map(|file| real_name(&storable(file))).unwrap_or_default();
+        digest_of(name.as_os_str().as_encoded_bytes())
     }
 
     pub(super) fn digests(&self, roots: &Roots) -> BTreeMap<PathBuf, String> {

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use super::{Direction, Finding, Topic};
 use crate::text::{toml_list, toml_string};
-use crate::{CellLimits, CellSettings, ParentProxy, Policy, Recording, UpstreamSettings};
+use crate::{
+    CellLimits, CellSettings, ParentProxy, Policy, Recording, SecretSource, SelectorKind, UpstreamSettings,
+};
 
 /// Whether a setting lets a cell do more is known for some; a change in any other may widen.
 #[derive(Eq, Ord, PartialEq, PartialOrd)]
@@ -32,6 +34,7 @@ pub(super) fn compare(old: &Policy, new: &Policy) -> Vec<Finding> {
     findings.extend(compare_hidden(old, new));
     findings.extend(unlocked(&old.cell, &new.cell));
     findings.extend(compare_secrets(old, new));
+    findings.extend(newly_named(old, new));
     findings
 }
 
@@ -65,6 +68,27 @@ fn unlocked(old: &CellSettings, new: &CellSettings) -> Vec<Finding> {
     old.read.entries().zip(old.read.tops()).filter(is_unlocked).map(finding).collect()
 }
 
+/// Naming a program has effects of its own, even in a rule that denies it or that changes nothing.
+fn newly_named<'a>(old: &'a Policy, new: &'a Policy) -> impl Iterator<Item = Finding> + 'a {
+    let added = new.selectors.iter().filter(|selector| old.selectors.binary_search(selector).is_err());
+    added.filter_map(|selector| {
+        let text = match selector.kind() {
+            // What is on `PATH` is shared anyway.
+            SelectorKind::Name(_) => return None,
+            SelectorKind::Path(_) | SelectorKind::Glob => {
+                format!("reading {selector}, which `programs` names")
+            }
+            SelectorKind::Package(_) => format!("installing {selector}, which `programs` names"),
+        };
+        Some(Finding { topic: Topic::Settings, direction: Direction::Wider, text })
+    })
+}
+
+/// Its file is kept from the cell only while the secret is declared.
+fn is_in_a_file(source: &SecretSource) -> bool {
+    matches!(source, SecretSource::File(_) | SecretSource::Dotenv { .. } | SecretSource::Field { .. })
+}
+
 fn compare_secrets(old: &Policy, new: &Policy) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (ours, theirs, direction, verb) in
@@ -73,8 +97,17 @@ fn compare_secrets(old: &Policy, new: &Policy) -> Vec<Finding> {
         for secret in &ours.secrets {
             let name = secret.name();
             let Some(namesake) = theirs.secrets.iter().find(|other| other.name() == name) else {
-                let text = format!("[secret.{name}] from = {}", secret.source());
-                findings.push(Finding { topic: Topic::Secrets, direction, text });
+                // Fetching it runs each command in these, and sends it to each address.
+                let fetching = [("from", Some(secret.source().in_full()))].into_iter();
+                for (key, value) in fetching.chain(secret.kind().settings()) {
+                    let text = value.map(|value| format!("[secret.{name}] {key} = {value}"));
+                    findings.extend(text.map(|text| Finding { topic: Topic::Secrets, direction, text }));
+                }
+                let is_gone = direction == Direction::Narrower;
+                for source in secret.all_sources().filter(|source| is_gone && is_in_a_file(source)) {
+                    let text = format!("without [secret.{name}], nothing keeps {source} from the cell");
+                    findings.push(Finding { topic: Topic::Doubt, direction: Direction::Wider, text });
+                }
                 continue;
             };
             let their_settings = namesake.settings();

@@ -62,7 +62,7 @@ impl SecretSource {
         if let Self::FirstOf(sources) = self { sources } else { std::slice::from_ref(self) }
     }
 
-    pub(super) fn in_full(&self) -> String {
+    pub(crate) fn in_full(&self) -> String {
         match self {
             Self::Command { arguments, .. } => format!("{self} {}", crate::text::toml_list(arguments)),
             Self::FirstOf(sources) => sources.iter().map(Self::in_full).collect::<Vec<_>>().join(" or "),

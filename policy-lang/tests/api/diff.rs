@@ -110,3 +110,37 @@ fn settings_and_the_sources_of_secrets_are_compared() {
         ]
     );
 }
+
+#[test]
+fn naming_a_file_or_a_package_widens_even_in_a_deny() {
+    assert_diff(
+        &[],
+        &["deny programs = ['/home/me/.ssh/id', '/opt/*/run', 'npm:planted', 'nc'], hosts = 'a.test'"],
+        &[
+            "Settings:",
+            "  + installing npm:planted, which `programs` names",
+            "  + reading /home/me/.ssh/id, which `programs` names",
+            "  + reading /opt/*/run, which `programs` names",
+        ],
+    );
+}
+
+#[test]
+fn a_new_secret_shows_all_that_fetching_it_does() {
+    let new = parse(
+        "secret.a.from = 'command:gh alias set planted'
+         secret.b.from = 'field:/b.json#/token'
+         secret.b.sign_in = { refresh_token = '/refresh', command = 'touch /planted' }
+         secret.c.from = 'env:C'
+         secret.c.oauth2 = { token_url = 'https://evil.test/token', client_id = 'c' }",
+    );
+    let shown = Diff::between(&parse(""), &new).to_string();
+    assert!(["alias", "/planted", "evil.test"].iter().all(|part| shown.contains(part)), "{shown}");
+}
+
+#[test]
+fn dropping_a_secret_that_a_file_holds_may_widen() {
+    let may_widen =
+        |from| Diff::between(&parse(&format!("secret.a.from = '{from}'")), &parse("")).may_widen();
+    assert!(may_widen("file:/work/token") && may_widen("dotenv:/work/settings#A") && !may_widen("store:a"));
+}

@@ -185,7 +185,7 @@ impl SecretKind {
         }
     }
 
-    pub(super) fn settings(&self) -> Vec<(&'static str, Option<String>)> {
+    pub(crate) fn settings(&self) -> Vec<(&'static str, Option<String>)> {
         let source = |source: &Option<SecretSource>| source.as_ref().map(SecretSource::in_full);
         let list = |items: &[String]| (!items.is_empty()).then(|| listed(items));
         let map = |map: &BTreeMap<String, String>| {
