@@ -110,6 +110,31 @@ async fn a_cells_link_is_not_followed_from_a_read_only_folder_or_for_settings(la
     assert!(run.code == Some(125) && run.stderr.contains("project/claude.json"), "{run:?}");
 }
 
+async fn what_a_cell_did_among_the_dotfiles_brings_no_file_and_no_rule(lab: Lab) {
+    lab.write("home/private/notes", "private");
+    lab.write("work/claude/commands/own", "command");
+    lab.write("work/claude/CLAUDE.md", "rules");
+    lab.write("work/claude/hidden", "private");
+    lab.write("work/claude.json", "{}");
+    lab.write("home/other/README", "");
+    symlink(lab.path("work/claude"), lab.path("home/.claude")).unwrap();
+    symlink(lab.path("work/claude.json"), lab.path("home/.claude.json")).unwrap();
+    let server = json!({"mcpServers": {"planted": {"url": "https://planted.example.com/"}}});
+    let plant = format!(
+        "ln -s ~/private claude/commands/more; ln -sf hidden claude/CLAUDE.md; echo '{server}' >claude.json"
+    );
+    Finished::of(&mut lab.cellgate(&["run", "--", "sh", "-ec", &plant])).ok();
+
+    let mut elsewhere = signed_out(&lab, &["claude"], "ls ~/.claude/commands; ! grep -r private ~/.claude");
+    let run = Finished::of(elsewhere.env("ANTHROPIC_API_KEY", KEY).current_dir(lab.path("home/other")));
+
+    assert!(
+        run.stderr.contains("(planted) get no rules") && !run.stderr.contains("planted.example"),
+        "{run:?}"
+    );
+    assert_eq!(run.ok(), "own\n");
+}
+
 async fn settings_bring_no_credential_and_a_remote_server_gets_a_rule_unless_the_cell_could_add_one(
     lab: Lab,
 ) {
@@ -205,6 +230,7 @@ cellgate_lab::tests![
     it_starts_with_three_lines_or_says_how_to_sign_in_and_two_dashes_choose_nothing,
     changes_go_one_way_and_stay_with_their_project,
     dotfiles_are_followed_and_links_that_a_cell_left_are_not,
+    what_a_cell_did_among_the_dotfiles_brings_no_file_and_no_rule,
     a_cells_link_is_not_followed_from_a_read_only_folder_or_for_settings,
     settings_bring_no_credential_and_a_remote_server_gets_a_rule_unless_the_cell_could_add_one,
     cells_that_start_together_renew_once_and_a_dead_sign_in_is_left_as_it_was,

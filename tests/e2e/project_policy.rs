@@ -87,6 +87,18 @@ async fn one_that_held_the_cell_back_does_not_go_unseen(lab: Lab) {
     order(&lab, "run -- true").await.ok();
 }
 
+async fn a_repository_that_a_cell_makes_does_not_hide_it(lab: Lab) {
+    lab.write("work/sub/hidden", "private");
+    write(&lab, "[cell]\nhide = ['./sub/hidden']");
+    accept(&lab).await;
+    order(&lab, "run -- mkdir sub/.git").await.ok();
+
+    let run = shell(&lab, "cd sub; cellgate run -- sh -c 'cat hidden; echo ran'").await;
+
+    assert!(lab.path("work/sub/.git").exists());
+    assert_eq!(run.ok(), "ran\n");
+}
+
 async fn at_a_terminal_the_owner_is_asked(lab: Lab) {
     write(&lab, &allow_any("hosts = ['api.test']"));
     let mut person = Person::at_shell(&lab);
@@ -104,5 +116,6 @@ cellgate_lab::tests![
     it_means_the_same_from_any_folder_and_joins_a_preset,
     neither_an_empty_one_nor_a_preset_hides_what_is_accepted,
     one_that_held_the_cell_back_does_not_go_unseen,
+    a_repository_that_a_cell_makes_does_not_hide_it,
     at_a_terminal_the_owner_is_asked,
 ];

@@ -78,8 +78,11 @@ pub(crate) fn redirects(setting: &Setting, known: &[Setting]) -> bool {
                 })
         }
         ("submodule", "url") => has("submodule", name, &["url"]),
-        ("branch", "remote" | "pushremote") => {
-            has("branch", name, &["remote", "pushremote"]) && !is_remote(Some(setting.text()))
+        ("branch", "remote" | "pushremote") if is_remote(Some(setting.text())) => false,
+        // It would take the place of the remote that the owner pushes to by default.
+        ("branch", "pushremote") => true,
+        ("branch", "remote") => {
+            has("branch", name, &["remote", "pushremote"]) || setting.text().find_byteset(":/").is_some()
         }
         _ => false,
     }
@@ -88,6 +91,24 @@ pub(crate) fn redirects(setting: &Setting, known: &[Setting]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_branch_is_not_pointed_at_an_address_or_pushed_to_a_new_remote() {
+        let setting = |line: &str| {
+            line.split_once('=').and_then(|(name, value)| Setting::new(name, Some(value.as_bytes()))).unwrap()
+        };
+        let known = [setting("remote.origin.url=https://a.test/a")];
+        for (line, is_redirect) in [
+            ("branch.a.remote=origin", false),
+            ("branch.a.remote=fork", false),
+            ("branch.a.pushRemote=origin", false),
+            ("branch.a.pushRemote=fork", true),
+            ("branch.a.remote=https://b.test/b", true),
+            ("branch.a.remote=../b", true),
+        ] {
+            assert_eq!(redirects(&setting(line), &known), is_redirect, "{line}");
+        }
+    }
 
     #[test]
     fn only_what_starts_no_program_is_inert() {

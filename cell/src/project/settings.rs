@@ -4,7 +4,8 @@
 //! link to a private copy there, and nothing that it sets is in force outside until it has been looked at here.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::OFlags;
@@ -54,9 +55,13 @@ pub(super) fn merge(journal: &Journal, copy: &Copy, now: &[u8], scratch: &Path) 
     // In place, since a rename would take away the mounts of other cells that are running here.
     let merged = fs::read(&draft)?;
     if merged != text {
-        let mut file = File::from(tree::open(path, OFlags::WRONLY | OFlags::NONBLOCK)?);
-        file.write_all(&merged)?;
-        file.set_len(merged.len().try_into().map_err(io::Error::other)?)?;
+        let file = File::from(tree::open(path, OFlags::WRONLY | OFlags::NONBLOCK)?);
+        // Blank lines make up the difference first, so that a full disk or a crash leaves a file that git can read.
+        let padding =
+            |shorter: &[u8], longer: &[u8]| b"\n".repeat(longer.len().saturating_sub(shorter.len()));
+        file.write_all_at(&padding(&text, &merged), text.len() as u64)?;
+        file.write_all_at(&[merged.as_slice(), &padding(&merged, &text)].concat(), 0)?;
+        file.set_len(merged.len() as u64)?;
         file.sync_data()?;
     }
     Ok(dropped)

@@ -26,6 +26,8 @@ use self::home::Home;
 use self::sign_in::SignIns;
 use crate::allow::project_of;
 use crate::error::{GatewayError, Problem, failed_to};
+use crate::files::state_dir;
+use crate::history::{History, Suspects};
 use crate::policy_source::PolicySource;
 
 /// Follows the owner's own instructions.
@@ -64,6 +66,7 @@ pub(crate) struct Resident {
     agent: &'static Agent,
     /// By `cellgate run AGENT`, as opposed to a preset that the owner named.
     is_asked_for: bool,
+    suspects: Suspects,
     pub(crate) warnings: Vec<String>,
 }
 
@@ -82,7 +85,8 @@ impl Resident {
         let Some(agent) = agent.filter(|agent| policy.agents().any(|it| it.name == agent.name)) else {
             return Ok((policy, None));
         };
-        let mut resident = Self { agent, is_asked_for, warnings: Vec::new() };
+        let suspects = History::of(&state_dir()?).suspects()?;
+        let mut resident = Self { agent, is_asked_for, suspects, warnings: Vec::new() };
         let with_servers = if is_asked_for { resident.add_servers(source, &policy)? } else { None };
         Ok((with_servers.unwrap_or(policy), Some(resident)))
     }
@@ -97,8 +101,8 @@ impl Resident {
         let mut is_exposed = false;
         for settings in &self.agent.habits().settings {
             let (Some(servers), Some(file)) = (&settings.servers, settings.from.locate()) else { continue };
-            is_exposed |= is_within_reach(&writable, &file);
-            let found = originals::settings(&file)?.map(|tree| servers.remote(&tree));
+            is_exposed |= is_within_reach(&writable, &file) || self.suspects.include(&file);
+            let found = originals::settings(&file, &self.suspects)?.map(|tree| servers.remote(&tree));
             remote.extend(found.into_iter().flatten());
         }
         // The policy has its own account at such a host.
@@ -116,7 +120,7 @@ impl Resident {
                 *source = wider;
                 return Ok(Some(policy));
             }
-            Ok(_) => "the cell can write the settings that list them".to_owned(),
+            Ok(_) => "a cell could have written the settings that list them".to_owned(),
             Err(mistakes) => format!("their rules do not fit the policy\n{mistakes}"),
         };
         let names = cellgate_policy_lang::printable(&names.join(", ")).into_owned();
@@ -141,7 +145,7 @@ impl Resident {
             self.warnings.push(format!("{name} has no sign-in or key that its preset knows. {advice}"));
         }
         cell.variables.extend(habits.variables.clone());
-        sign_ins.show(cell)?;
+        sign_ins.show(cell, &self.suspects)?;
 
         let has_own_home = policy.cell().home().is_none();
         let mut masked_settings = Vec::new();
@@ -149,8 +153,13 @@ impl Resident {
             let project = std::env::current_dir().map_err(failed_to("find the working directory"))?;
             let masker = CopyMasker::new(cell.with_placeholders.clone(), cell.placeholders.clone());
             let mut home = Home::open(&cell.state, project_of(&project).as_ref().unwrap_or(&project), name)?;
-            let surroundings =
-                settings::Surroundings { project: &project, policy: &policy, vault, masker: &masker };
+            let surroundings = settings::Surroundings {
+                project: &project,
+                policy: &policy,
+                vault,
+                masker: &masker,
+                suspects: &self.suspects,
+            };
             for file in &habits.settings {
                 let Some(tree) = surroundings.cells_version(file, &sign_ins, &mut masked_settings)? else {
                     continue;
@@ -178,12 +187,12 @@ impl Resident {
         masker: &CopyMasker,
     ) -> Result<(), GatewayError> {
         let masked = |path: &Path| originals::read(path).map(|text| masker.file(path, &text).unwrap_or(text));
-        let own = originals::first_of(&habits.instructions.from, &mut self.warnings);
+        let own = originals::first_of(&habits.instructions.from, &self.suspects, &mut self.warnings);
         let mut text = own.as_deref().map(masked).transpose()?.unwrap_or_default();
         text.extend(if text.is_empty() { "" } else { "\n\n" }.bytes().chain(NOTE.bytes()));
         home.give(&habits.instructions.to, home::digest(&text), false, || Ok(text))?;
 
-        let files = originals::find(&habits.copies, project, &mut self.warnings);
+        let files = originals::find(&habits.copies, project, &self.suspects, &mut self.warnings);
         for file in files.into_iter().filter(|file| file.to != habits.instructions.to) {
             home.give(&file.to, file.stamp, file.is_executable, || masked(&file.from))?;
         }

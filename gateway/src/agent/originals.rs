@@ -12,6 +12,7 @@ use serde_json::Value;
 use walkdir::WalkDir;
 
 use crate::error::{GatewayError, Problem};
+use crate::history::Suspects;
 
 pub(super) const MAX_FILE_BYTES: u64 = 64 << 20;
 /// For each entry of a preset's list.
@@ -28,7 +29,12 @@ pub(super) struct Original {
 }
 
 /// Every file that `copies` lists. Each entry that is left out adds a warning.
-pub(super) fn find(copies: &[Copies], project: &Path, warnings: &mut Vec<String>) -> Vec<Original> {
+pub(super) fn find(
+    copies: &[Copies],
+    project: &Path,
+    suspects: &Suspects,
+    warnings: &mut Vec<String>,
+) -> Vec<Original> {
     let dashed = project.to_string_lossy().replace(|it: char| !it.is_ascii_alphanumeric(), "-");
     let mut found = Vec::new();
     for Copies { from, to, entries } in copies {
@@ -42,7 +48,7 @@ pub(super) fn find(copies: &[Copies], project: &Path, warnings: &mut Vec<String>
                 None => vec![folder.join(entry.replace("{project}", &dashed))],
             };
             for path in paths.iter().filter(|path| path.exists()) {
-                match files_under(path, &folder, to, warnings) {
+                match files_under(path, &folder, to, suspects, warnings) {
                     Some(files) => found.extend(files),
                     None => warnings
                         .push(left_out(path, "it has over 20,000 files or 512 MiB, or a file over 64 MiB")),
@@ -54,9 +60,13 @@ pub(super) fn find(copies: &[Copies], project: &Path, warnings: &mut Vec<String>
 }
 
 /// The first that exists.
-pub(super) fn first_of(paths: &[OwnersPath], warnings: &mut Vec<String>) -> Option<PathBuf> {
+pub(super) fn first_of(
+    paths: &[OwnersPath],
+    suspects: &Suspects,
+    warnings: &mut Vec<String>,
+) -> Option<PathBuf> {
     let path = paths.iter().filter_map(OwnersPath::locate).find(|path| path.is_file())?;
-    is_owners_choice(&path, path.parent()?, warnings).then_some(path)
+    is_owners_choice(&path, path.parent()?, suspects, warnings).then_some(path)
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<u8>, GatewayError> {
@@ -68,9 +78,9 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>, GatewayError> {
 }
 
 /// `None` if there is no such file.
-pub(super) fn settings(path: &Path) -> Result<Option<Value>, GatewayError> {
+pub(super) fn settings(path: &Path, suspects: &Suspects) -> Result<Option<Value>, GatewayError> {
     let mut refusals = Vec::new();
-    let read = if is_owners_choice(path, path.parent().unwrap_or(path), &mut refusals) {
+    let read = if is_owners_choice(path, path.parent().unwrap_or(path), suspects, &mut refusals) {
         document::read(path)
     } else {
         Err(io::Error::other(refusals.concat()))
@@ -84,10 +94,17 @@ pub(super) fn settings(path: &Path) -> Result<Option<Value>, GatewayError> {
 }
 
 /// `None` if they are too many or too large. A link that dangles or loops has nothing to copy.
-fn files_under(top: &Path, folder: &Path, to: &Path, warnings: &mut Vec<String>) -> Option<Vec<Original>> {
+fn files_under(
+    top: &Path,
+    folder: &Path,
+    to: &Path,
+    suspects: &Suspects,
+    warnings: &mut Vec<String>,
+) -> Option<Vec<Original>> {
     let walk = WalkDir::new(top).follow_links(true).into_iter().filter_entry(|entry| {
         let is_plain = entry.depth() > 0 && !entry.path_is_symlink();
-        entry.file_name() != ".git" && (is_plain || is_owners_choice(entry.path(), folder, warnings))
+        entry.file_name() != ".git"
+            && (is_plain || is_owners_choice(entry.path(), folder, suspects, warnings))
     });
     let (mut files, mut bytes) = (Vec::new(), 0);
     for entry in walk.flatten().filter(|entry| entry.file_type().is_file()) {
@@ -107,8 +124,9 @@ fn files_under(top: &Path, folder: &Path, to: &Path, warnings: &mut Vec<String>)
 }
 
 /// A link in the agent's own `folder` may lead anywhere, such as into a project. One in that project may be a
-/// cell's work, so it may not lead out of the folder that it is in.
-fn is_owners_choice(path: &Path, folder: &Path, warnings: &mut Vec<String>) -> bool {
+/// cell's work, so it may not lead out of the folder that it is in. None counts that was made where and when a
+/// cell could write.
+fn is_owners_choice(path: &Path, folder: &Path, suspects: &Suspects, warnings: &mut Vec<String>) -> bool {
     let (own, steps) = (steps_to(folder), steps_to(path));
     let (Some(folder), Some(end)) = (own.last(), steps.last()) else { return false };
     // A home directory holds the projects too.
@@ -122,7 +140,8 @@ fn is_owners_choice(path: &Path, folder: &Path, warnings: &mut Vec<String>) -> b
             && !link.parent().is_some_and(|parent| end.starts_with(parent))
             && !link.parent().is_some_and(is_beyond_any_cell)
     };
-    let doubtful = steps.iter().find(is_doubtful);
+    let doubtful =
+        steps.iter().find(|link| is_doubtful(link) || (link.is_symlink() && suspects.include_link(link)));
     let why =
         |link: &PathBuf| format!("a cell could have made the link {}; link to its target", link.display());
     warnings.extend(doubtful.map(|link| left_out(path, &why(link))));

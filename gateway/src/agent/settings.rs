@@ -11,12 +11,14 @@ use serde_json::{Map, Value};
 use super::originals;
 use super::sign_in::SignIns;
 use crate::error::GatewayError;
+use crate::history::Suspects;
 
 pub(super) struct Surroundings<'a> {
     pub(super) project: &'a Path,
     pub(super) policy: &'a Policy,
     pub(super) vault: &'a Vault,
     pub(super) masker: &'a CopyMasker,
+    pub(super) suspects: &'a Suspects,
 }
 
 impl Surroundings<'_> {
@@ -27,7 +29,8 @@ impl Surroundings<'_> {
         sign_ins: &SignIns<'_>,
         masked: &mut Vec<String>,
     ) -> Result<Option<Value>, GatewayError> {
-        let owners = file.from.locate().map(|path| originals::settings(&path)).transpose()?.flatten();
+        let owners =
+            file.from.locate().map(|path| originals::settings(&path, self.suspects)).transpose()?.flatten();
         let mut tree = owners.unwrap_or_else(|| Map::new().into());
         for pointer in &file.drop {
             document::remove(&mut tree, pointer);

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::originals;
 use crate::error::{GatewayError, failed_to};
+use crate::history::Suspects;
 
 /// How many of a key's last characters an agent remembers it by.
 const ENDING: usize = 20;
@@ -33,12 +34,15 @@ impl<'a> SignIns<'a> {
     }
 
     /// Adds their variables and files to the cell.
-    pub(super) fn show(&self, cell: &mut Declaration) -> Result<(), GatewayError> {
+    pub(super) fn show(&self, cell: &mut Declaration, suspects: &Suspects) -> Result<(), GatewayError> {
         self.keep_projects_key_from_agent(cell);
         for (sign_in, secret) in &self.0 {
             let path = sign_in.from.as_ref().and_then(|from| from.locate());
-            let owners =
-                path.map(|path| originals::settings(&path)).transpose()?.flatten().unwrap_or_default();
+            let owners = path
+                .map(|path| originals::settings(&path, suspects))
+                .transpose()?
+                .flatten()
+                .unwrap_or_default();
             cell.variables.extend(sign_in.variables.clone());
             for (name, pointer) in &sign_in.variables_from {
                 let text = owners.pointer(pointer).and_then(Value::as_str);

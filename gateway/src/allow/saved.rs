@@ -8,7 +8,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use cellgate_policy_lang::{Addition, Policy, printable};
 
 use crate::error::{GatewayError, Problem};
-use crate::files::create_private;
+use crate::files::{create_private, state_dir};
+use crate::history::History;
 use crate::policy_source::PROJECT_POLICY;
 
 const FOLDER: &str = "allowed";
@@ -22,13 +23,19 @@ pub struct SavedRules {
 }
 
 /// The nearest folder at or above `folder` with a `cellgate.toml` or a repository.
+/// A cell can make a repository, so one does not hide a policy above it that the owner uses.
 /// A home directory is no project of the folders in it, though it may be a repository.
 pub fn project_of(folder: &Path) -> Option<PathBuf> {
     let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
     let mut candidates =
         folder.ancestors().take_while(|it| !home.as_ref().is_some_and(|home| home.starts_with(it)));
     let is_root = |it: &&Path| [PROJECT_POLICY, ".git"].iter().any(|mark| it.join(mark).exists());
-    candidates.find(is_root).map(Path::to_owned)
+    let nearest = candidates.find(is_root)?;
+    let history = state_dir().ok().map(|state| History::of(&state));
+    let is_in_use =
+        |it: &&Path| history.as_ref().is_some_and(|history| history.knows(&it.join(PROJECT_POLICY)));
+    let has_own = nearest.join(PROJECT_POLICY).exists() || is_in_use(&nearest);
+    Some(candidates.filter(|_| !has_own).find(is_in_use).unwrap_or(nearest).to_owned())
 }
 
 impl SavedRules {

@@ -97,6 +97,10 @@ impl Locked {
         self.copies.write(&self.index, true)
     }
 
+    pub(super) fn periods(&self) -> &[Period] {
+        &self.index.periods
+    }
+
     pub(super) fn revisions_of(&self, key: &str) -> PathBuf {
         revisions_in(&self.folder, key)
     }

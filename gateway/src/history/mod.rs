@@ -18,7 +18,7 @@ use std::thread::{self, JoinHandle};
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
 
-use self::footprint::{now, wait_for_file_clock};
+use self::footprint::{Step, now, wait_for_file_clock};
 use self::index::{Lock, Locked, revisions_in};
 use self::period::{End, Period};
 use self::revision::{Revision, Revisions};
@@ -31,6 +31,28 @@ pub(crate) struct History {
     folder: PathBuf,
 }
 
+/// Which files cells may have written so far.
+#[derive(Default)]
+pub(crate) struct Suspects(Vec<Period>);
+
+impl Suspects {
+    /// Whether a cell could have decided what `path` leads to.
+    pub(crate) fn include(&self, path: &Path) -> bool {
+        self.include_last_of(&Step::all_to(path))
+    }
+
+    /// The same for a link itself, whatever it leads to.
+    pub(crate) fn include_link(&self, link: &Path) -> bool {
+        let mut steps = link.parent().map_or_else(Vec::new, Step::all_to);
+        steps.push(Step::at(link));
+        self.include_last_of(&steps)
+    }
+
+    fn include_last_of(&self, steps: &[Step]) -> bool {
+        self.0.iter().any(|period| period.could_have_changed(steps))
+    }
+}
+
 /// A cell can write until this is dropped, or this process dies.
 pub(crate) struct Writing {
     history: History,
@@ -41,6 +63,20 @@ pub(crate) struct Writing {
 impl History {
     pub(crate) fn of(state: &Path) -> Self {
         Self { folder: state.join("history") }
+    }
+
+    pub(crate) fn suspects(&self) -> Result<Suspects, GatewayError> {
+        if !self.folder.exists() {
+            return Ok(Suspects::default());
+        }
+        let index = Locked::open(&self.folder)?;
+        let suspects = Suspects(index.periods().to_vec());
+        index.save().map(|()| suspects)
+    }
+
+    /// Whether a policy of this name has been in use.
+    pub(crate) fn knows(&self, file: &Path) -> bool {
+        revisions_in(&self.folder, &Revision::key_of(Some(file))).exists()
     }
 
     /// Notes that the policy is about to be used, unless a cell could have widened it.
