@@ -255,8 +255,8 @@ async fn neither_the_cell_nor_typing_meant_for_it_answers(lab: Lab) {
 
 async fn a_full_screen_program_is_not_drawn_over_and_is_asked_to_draw_again(lab: Lab) {
     let mut person = at_a_shell_in_a_cell(&lab, "");
-    let program = "trap 'echo re''drawn' WINCH; stty raw -echo; printf '\\033[?1049h\\033[3;'; get a.test >/dev/null; sleep 1; \
-                   printf '4Hmid''dle'; for i in $(seq 300); do sleep .1; done\n";
+    let program = "(trap 'echo re''drawn' WINCH; stty raw -echo; printf '\\033[?1049h\\033[3;'; get a.test >/dev/null; sleep 1; \
+                   printf '4Hmid''dle'; for i in $(seq 300); do sleep .1; done)\n";
 
     person.types(program).sees("\x1b[?1049h");
 

@@ -130,7 +130,7 @@ async fn approving_a_host_for_good_covers_that_program_and_port_alone(lab: Lab) 
     assert_eq!(origin.lines(), ["POST /z"]);
 }
 
-async fn unmatched_traffic_is_asked_about_up_to_a_bound_and_approval_opens_no_private_address(lab: Lab) {
+async fn unmatched_traffic_is_asked_about_up_to_a_bound_and_no_private_address_opens_unasked(lab: Lab) {
     let origin = lab.https(443).await;
     let cell = start(&lab, "unmatched = 'ask'", &["--ask-timeout", "0"]);
     for number in 0..64 {
@@ -141,8 +141,10 @@ async fn unmatched_traffic_is_asked_about_up_to_a_bound_and_approval_opens_no_pr
     }
     assert_eq!(cell.fetch("GET https://late.test/").await.verdict(), "403 limit_exceeded");
 
-    answer(&lab, 0, "approve").await;
-    assert_eq!(cell.fetch("GET http://host0.test/").await.verdict(), "403 private_address");
+    let first = until(&lab, "pending --json", Value::is_array).await[0]["id"].clone();
+    assert!(order(&lab, &format!("approve {}", first.as_str().unwrap())).await.stderr.contains("--private"));
+    assert_eq!(cell.fetch("GET http://host0.test/").await.verdict(), "403 awaiting_approval");
+    answer(&lab, 0, "reject").await;
     assert_eq!(cell.fetch("GET https://late.test/").await.verdict(), "403 awaiting_approval");
     assert_eq!(origin.connections(), 0);
 }
@@ -200,7 +202,7 @@ cellgate_lab::tests![
     with_no_answer_in_time_the_question_stays_and_one_retry_passes,
     a_client_that_gives_up_is_logged_and_its_retry_gets_the_approval,
     approving_a_host_for_good_covers_that_program_and_port_alone,
-    unmatched_traffic_is_asked_about_up_to_a_bound_and_approval_opens_no_private_address,
+    unmatched_traffic_is_asked_about_up_to_a_bound_and_no_private_address_opens_unasked,
     what_is_held_follows_a_reload_and_is_cut_by_a_revocation,
     the_owner_is_notified_by_a_program_that_the_cell_cannot_change,
 ];

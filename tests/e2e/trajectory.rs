@@ -165,7 +165,7 @@ async fn on_request_each_change_has_the_program_that_made_it(mut lab: Lab) {
         );
     }
     assert_eq!(file_stories(&lab, "[cell]\nrecord_changes = false", "touch unseen"), [""; 0]);
-    assert_eq!(file_stories(&lab, "[cell]\nhome = '../home/kept'", "touch ~/kept"), ["created kept by "]);
+    assert_eq!(file_stories(&lab, "[cell]\nhome = '../home/kept'", "mkdir ~/kept"), ["created kept by "]);
 }
 
 async fn reads_come_on_request(lab: Lab) {

@@ -85,7 +85,8 @@ async fn a_program_may_start_an_exact_copy_of_itself(mut lab: Lab) {
         lab.owner = owner;
         for (program, script, expected) in [
             ("tool", "tool ~/copy", ALLOWED),
-            ("tool", "cp ~/copy /tmp/next; tool ~/copy ~/copy /tmp/next", ALLOWED),
+            ("tool", "cp ~/copy ~/next; tool ~/copy ~/copy ~/next", ALLOWED),
+            ("tool", "cp ~/copy next; tool ./next", OTHER),
             ("tool", "~/copy", OTHER),
             ("tool", "echo >> ~/copy; tool ~/copy", OTHER),
             ("tool", "printf 1 | dd of=$HOME/copy bs=1 seek=12 conv=notrunc; tool ~/copy", OTHER),

@@ -158,11 +158,14 @@ impl<'a> Case<'a> {
             .and(self.helper_claims(file))
     }
 
-    /// A program may copy itself to where the cell can write, and start the copy. The kernel lets
+    /// A program may install a copy of itself in its home, and start that. The kernel lets
     /// nobody write to a file that is running, so it stays what it is found to be here.
     fn copy(&self) -> Option<Copied> {
         let (file, launcher) = (&self.start.executable, self.launcher);
-        if launcher.as_executable.is_empty() || !self.layout.is_changeable(&file.path) {
+        let (home, project) = (self.layout.home(), self.layout.start());
+        let is_in_home =
+            file.path.starts_with(home) && (home.starts_with(project) || !file.path.starts_with(project));
+        if launcher.as_executable.is_empty() || !is_in_home || !self.layout.is_changeable(&file.path) {
             return None;
         }
         if let Some(same) = launcher.copy.as_ref().filter(|copy| copy.id == file.id) {
