@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::copies::{Copies, Written};
-use super::footprint::{Nanoseconds, Step, digest_of_file, now, real_name};
+use super::footprint::{Nanoseconds, Step, digest_of_file, now, real_name, wait_for_file_clock};
 use super::period::{End, Period};
 use crate::error::{GatewayError, Problem};
 use crate::files::{self, create_private};
@@ -67,6 +67,10 @@ impl Locked {
         for period in &mut over {
             period.end = End::At(opened.max(period.from));
             index.policies.iter_mut().for_each(|policy| policy.note_changes_in(period));
+        }
+        if !over.is_empty() {
+            // Files get their times from a slower clock, so the owner's next save could seem to fall in the period.
+            wait_for_file_clock(opened);
         }
         index.merge_oldest();
         Ok(Self { opened, folder: folder.to_owned(), index, on_disk, copies, _lock: lock })
@@ -179,7 +183,6 @@ fn lock(path: &Path) -> Result<Lock, GatewayError> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::history::footprint::wait_for_file_clock;
 
     #[test]
     fn an_index_in_format_1_still_opens() {

@@ -165,7 +165,7 @@ impl Session {
             tokio::time::sleep(BEFORE_CUT).await;
             // The connection's own task holds the session, and so does each request until it has a transfer.
             if Arc::strong_count(self) == 2 && self.connection.under_way().is_empty() {
-                self.connection.tasks.cut();
+                self.hang_up.notify_one();
                 std::future::pending::<()>().await;
             }
         }

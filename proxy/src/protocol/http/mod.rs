@@ -26,6 +26,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::AsyncBufReadExt;
+use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
 
@@ -63,6 +64,8 @@ struct Session {
     window: Option<u32>,
     spare: Mutex<Option<Spare>>,
     opened: Instant,
+    /// Drops an HTTP/2 connection, with no last word on any stream.
+    hang_up: Notify,
 }
 
 enum Channel {
@@ -97,6 +100,7 @@ impl Http {
             window: is_http2.then_some(window),
             spare: Mutex::new(spare),
             opened,
+            hang_up: Notify::new(),
         };
         let fault = match Box::pin(timeout(FIRST_BYTES, client.opening())).await.unwrap_or(Opening::Other) {
             Opening::Nothing | Opening::Reset => return,
@@ -156,7 +160,14 @@ impl Session {
                 .initial_stream_window_size(window)
                 // Each stream's window is reserved, so one that is stalled need not stall the others.
                 .initial_connection_window_size(window * MAX_STREAMS);
-            Box::pin(server.serve_connection(stream, service)).await
+            Box::pin(async {
+                tokio::select! {
+                    biased;
+                    () = self.hang_up.notified() => Ok(()),
+                    ended = server.serve_connection(stream, service) => ended,
+                }
+            })
+            .await
         } else {
             let may_be_held =
                 || self.http.checkpoint.snapshot().policy.may_ask_about(&self.connection.origin);
