@@ -56,8 +56,8 @@ pub use reason::Reason;
 pub use rule::UploadLimit;
 pub use rule_id::RuleId;
 pub use secret::{
-    AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, OAuth2, OAuth2Grant,
-    PlaceholderFile, Renewal, Secret, SecretKind, SecretSource, SignIn,
+    AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, LoginProtocol, OAuth2,
+    OAuth2Grant, PlaceholderFile, Renewal, Secret, SecretKind, SecretSource, SignIn,
 };
 pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, SharedPaths, UpstreamSettings};
 pub use source::Source;

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cellgate_certs::Authority;
-use cellgate_policy_lang::Inspection;
+use cellgate_policy_lang::{Inspection, LoginProtocol, Reason};
 use tokio::time::timeout;
 
-use crate::checkpoint::{Checkpoint, Connection, Refusal};
+use crate::checkpoint::{Checkpoint, Connection, Fault, Kind, Refusal};
 use crate::net::{Client, Dialler, Flow, Opening, wait_for_first_bytes};
 use crate::protocol::about;
 use crate::protocol::http::Http;
@@ -64,6 +64,7 @@ impl Pipeline {
         inspection: Result<Inspection, Refusal>,
     ) {
         let served = match inspection {
+            Ok(Inspection::Login(protocol)) => return self.log_in(protocol, &connection, client).await,
             Ok(inspection) => match Box::pin(self.classify(&connection, &mut client, inspection)).await {
                 Protocol::Http => Ok(Relayed::NeedsRequests(None)),
                 Protocol::Tcp => {
@@ -79,6 +80,22 @@ impl Pipeline {
             }
             Err(refusal) => Box::pin(self.http.explain(&connection, client, refusal)).await,
         }
+    }
+
+    /// Each protocol refuses in its own words.
+    async fn log_in(&self, protocol: LoginProtocol, connection: &Arc<Connection>, _client: Client) {
+        match protocol {
+            LoginProtocol::Postgres | LoginProtocol::MySql | LoginProtocol::Redis => {
+                self.lacks(protocol, connection)
+            }
+
+            LoginProtocol::Ssh => self.lacks(protocol, connection),
+        }
+    }
+
+    fn lacks(&self, protocol: LoginProtocol, connection: &Arc<Connection>) {
+        let why = format!("This version of cellgate cannot log in to {}.", protocol.name());
+        self.checkpoint.refuse(connection, Kind::Connect, Fault::new(Reason::ProtocolNotAllowed, why));
     }
 
     /// A client that is silent may be waiting for its server, so it is relayed. If it then speaks HTTP after

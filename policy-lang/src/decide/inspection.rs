@@ -1,8 +1,9 @@
 //! How much of a connection cellgate reads.
 
 use super::Denial;
+use crate::rule::Rule;
 use crate::rule_set::Candidate;
-use crate::{Caller, Origin, Policy};
+use crate::{Caller, LoginProtocol, Origin, Policy};
 
 /// What is read of a connection, from least to most. Plain HTTP always is.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
@@ -14,18 +15,29 @@ pub enum Inspection {
     Https,
     /// Some rule can be enforced only on requests, so nothing but HTTP passes.
     Required,
+    /// Some rule has a login in this protocol, so nothing else passes.
+    Login(LoginProtocol),
 }
 
 impl Inspection {
-    /// A rule that needs to see requests beats `inspect = false`, which beats a rule that says neither.
+    /// A login beats a rule that needs to see requests, which beats `inspect = false`, which beats one that says none.
     pub(crate) fn under(rules: &[Candidate<'_>]) -> Self {
-        if rules.iter().any(|found| found.rule.needs_inspection()) {
+        if let Some(protocol) = rules.iter().find_map(|found| found.rule.login_protocol()) {
+            Self::Login(protocol)
+        } else if rules.iter().any(|found| found.rule.needs_inspection()) {
             Self::Required
         } else if rules.iter().any(|found| found.rule.treatment.inspect == Some(false)) {
             Self::Off
         } else {
             Self::Https
         }
+    }
+}
+
+impl Rule {
+    /// The protocol in which its secret logs in, if it does.
+    pub(crate) fn login_protocol(&self) -> Option<LoginProtocol> {
+        Some(self.treatment.grant.as_ref()?.inject().login()?.0)
     }
 }
 

@@ -37,7 +37,7 @@ impl Policy {
     /// Decides an action, before anything is resolved or dialled. A request repeats its connection's checks.
     pub fn decide(&self, caller: &Caller, origin: &Origin, action: Action<'_>) -> Decision {
         let decided = self.rules_for(caller, origin).and_then(|rules| match action {
-            Action::Connect if Inspection::under(&rules) == Inspection::Required => {
+            Action::Connect if Inspection::under(&rules) >= Inspection::Required => {
                 Ok(Decision::NeedsRequests)
             }
             Action::Connect => {
@@ -125,6 +125,7 @@ impl Policy {
         origin: &Origin,
         request: &Request<'_>,
     ) -> Result<Terms, Cause> {
+        allowing.retain(|found| found.rule.login_protocol().is_none());
         let first = allowing.first().ok_or_else(|| Cause::request_not_allowed(request))?.rule;
         allowing.retain(|found| {
             request.encrypted || found.rule.treatment.grant.is_none() || found.rule.treatment.plaintext

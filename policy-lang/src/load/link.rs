@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::draft::Draft;
 use super::rules::{RuleDraft, SecretUse};
 use crate::diagnostic::Mistake;
+use crate::pattern::PortRange;
 use crate::rule::{Rule, Treatment};
 use crate::rule_set::RuleSet;
 use crate::source::Location;
@@ -72,19 +73,31 @@ impl Linker<'_> {
     /// `None` only if a mistake was reported.
     fn rule(&mut self, draft: RuleDraft) -> Option<Rule> {
         let name = self.unique_name(&draft);
+        let has_ports = draft.secret.as_ref().is_some_and(|used| used.has_ports);
         let grant = match draft.secret {
             Some(used) => Some(self.grant(used)?),
             None => None,
         };
         let treatment = Treatment { grant, ..draft.treatment };
-        Some(Rule {
+        let mut rule = Rule {
             name: name.into(),
             is_named: draft.name.is_some(),
             place: draft.place,
             effect: draft.effect,
             covers: draft.covers?,
             treatment,
-        })
+        };
+        if let Some(protocol) = rule.login_protocol() {
+            if !has_ports {
+                rule.covers.ports = vec![PortRange::only(protocol.usual_port())];
+            }
+            if !rule.covers.methods.is_empty() || !rule.covers.paths.is_empty() {
+                let cause =
+                    format!("this rule logs in to {}, which has no methods or paths", protocol.name());
+                self.report.push(Mistake::new(cause, "remove them").error_at(&rule.place));
+            }
+        }
+        Some(rule)
     }
 
     fn unmatched(&self) -> Option<Rule> {
@@ -112,7 +125,7 @@ impl Linker<'_> {
         name
     }
 
-    fn grant(&self, SecretUse { name, place, inject }: SecretUse) -> Option<Grant> {
+    fn grant(&self, SecretUse { name, place, inject, .. }: SecretUse) -> Option<Grant> {
         let secret = self.secret(&name, &place)?;
         let inject = match inject {
             Some(written) => Some(written?),

@@ -31,6 +31,8 @@ pub(super) struct SecretUse {
     pub(super) place: Location,
     /// The rule's own `inject`: `Some(None)` if it had a mistake.
     pub(super) inject: Option<Option<Inject>>,
+    /// Whether the rule lists its `ports`. If not, a login has its protocol's.
+    pub(super) has_ports: bool,
 }
 
 pub(super) fn read(mut table: Table<'_>, effect: Effect) -> RuleDraft {
@@ -126,6 +128,7 @@ fn treatment(table: &mut Table<'_>) -> (Treatment, Option<SecretUse>) {
             name: value.text()?.to_owned(),
             place: value.place(),
             inject: inject.map(secret::read::inject),
+            has_ports: table.keys().any(|key| key == "ports"),
         })
     });
     let mut addresses: Vec<_> =

@@ -14,6 +14,10 @@ impl PortRange {
     pub(crate) const HTTPS: Self = Self { first: 443, last: 443 };
     pub(crate) const ALL: Self = Self { first: 0, last: u16::MAX };
 
+    pub(crate) fn only(port: u16) -> Self {
+        Self { first: port, last: port }
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self, Mistake> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         match (first.trim().parse(), last.trim().parse()) {

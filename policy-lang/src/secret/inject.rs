@@ -1,15 +1,16 @@
-//! Where in a request a secret goes: the `inject` key of a secret or a rule.
+//! Where a secret goes: the `inject` key of a secret or a rule.
 
 use std::fmt;
 
-use super::literal;
+use super::{LoginProtocol, literal};
 use crate::diagnostic::Mistake;
 use crate::syntax::document::Value;
 use crate::syntax::words;
 
 const FORMS: &str = concat!(
     r#"write "bearer", "basic-user", "sigv4", { header = "x-api-key" }, { basic = "USER" }, "#,
-    r#"{ query = "key" } or { path = "/bot{secret}" }"#
+    r#"{ query = "key" }, { path = "/bot{secret}" }, "client-certificate", "#,
+    r#"or a login: { postgres = "USER" }, { mysql = "USER" }, { redis = "USER" } or { ssh = "USER" }"#
 );
 
 /// Headers that frame or route a request, which a secret must not overwrite.
@@ -25,7 +26,7 @@ const RESERVED_HEADERS: [&str; 9] = [
     "upgrade",
 ];
 
-/// Where in a request a secret goes. Displays as the policy spells it.
+/// Where a secret goes. Displays as the policy spells it.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Inject {
     /// `Authorization: Bearer SECRET`.
@@ -56,22 +57,41 @@ pub enum Inject {
     },
     /// An AWS Signature Version 4 over the request.
     SigV4,
+    /// A PEM key and chain, presented in the TLS handshake with the origin.
+    ClientCertificate,
+    /// The login of a protocol other than HTTP. Such a secret never goes in a request.
+    Login {
+        /// The protocol.
+        protocol: LoginProtocol,
+        /// Whom cellgate logs in as.
+        user: String,
+    },
 }
 
 impl Inject {
+    /// The protocol and the user, if it is a login.
+    pub fn login(&self) -> Option<(LoginProtocol, &str)> {
+        let Self::Login { protocol, user } = self else { return None };
+        Some((*protocol, user))
+    }
+
     /// The header that it fills, if it fills one, in lower case.
     pub fn header(&self) -> Option<&str> {
         match self {
             Self::Bearer | Self::Basic { .. } | Self::BasicUser | Self::SigV4 => Some("authorization"),
             Self::Header { name, .. } => Some(name),
-            Self::Query { .. } | Self::Path { .. } => None,
+            Self::Query { .. } | Self::Path { .. } | Self::ClientCertificate | Self::Login { .. } => None,
         }
     }
 
     pub(super) fn shares_slot_with(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Query { name }, Self::Query { name: other }) => name.eq_ignore_ascii_case(other),
-            (Self::Path { .. }, Self::Path { .. }) => true,
+            (Self::Path { .. }, Self::Path { .. }) | (Self::ClientCertificate, Self::ClientCertificate) => {
+                true
+            }
+            // A login takes the whole connection.
+            (Self::Login { .. }, _) | (_, Self::Login { .. }) => true,
             _ => self.header().is_some() && self.header() == other.header(),
         }
     }
@@ -92,6 +112,8 @@ impl fmt::Display for Inject {
             Self::Query { name } => write!(formatter, "{{ query = {name:?} }}"),
             Self::Path { prefix } => write!(formatter, r#"{{ path = "{prefix}{{secret}}" }}"#),
             Self::SigV4 => formatter.write_str("sigv4"),
+            Self::ClientCertificate => formatter.write_str("client-certificate"),
+            Self::Login { protocol, user } => write!(formatter, "{{ {protocol} = {user:?} }}"),
         }
     }
 }
@@ -102,13 +124,22 @@ pub(crate) fn read(value: Value<'_>) -> Option<Inject> {
             kind if kind.eq_ignore_ascii_case("bearer") => Some(Inject::Bearer),
             kind if kind.eq_ignore_ascii_case("basic-user") => Some(Inject::BasicUser),
             kind if kind.eq_ignore_ascii_case("sigv4") => Some(Inject::SigV4),
+            kind if kind.eq_ignore_ascii_case("client-certificate") => Some(Inject::ClientCertificate),
             kind => value.reject(Mistake::new(format!("`{kind}` is not a way to inject"), FORMS)),
         };
     }
     let mut table = value.table()?;
     let keys = ["header", "prefix", "basic", "query", "path"].map(|key| table.take(key));
+    let logins = LoginProtocol::ALL.map(|protocol| Some((protocol, table.take(protocol.key())?)));
     if !table.finish() {
         return None;
+    }
+    let mut logins = logins.into_iter().flatten();
+    if let Some((protocol, user)) = logins.next() {
+        if logins.next().is_some() || keys.iter().any(Option::is_some) {
+            return value.reject(Mistake::new("`inject` must name exactly one place", FORMS));
+        }
+        return user.parse(|text| protocol.user(text)).map(|user| Inject::Login { protocol, user });
     }
     match keys {
         [Some(name), prefix, None, None, None] => {

@@ -3,6 +3,7 @@
 mod inject;
 mod kind;
 mod literal;
+mod login;
 mod placeholder;
 pub(crate) mod read;
 mod source;
@@ -17,6 +18,7 @@ pub use self::inject::Inject;
 pub use self::kind::{
     AwsSigning, ClientAuth, GitHubApp, GoogleAccount, OAuth2, OAuth2Grant, Renewal, SecretKind, SignIn,
 };
+pub use self::login::LoginProtocol;
 pub use self::placeholder::PlaceholderFile;
 pub use self::source::SecretSource;
 use crate::diagnostic::Mistake;

@@ -9,6 +9,7 @@ mod decisions;
 mod diagnostics;
 mod diff;
 mod files;
+mod logins;
 mod paths;
 mod presets;
 mod properties;

@@ -174,7 +174,7 @@ pub(crate) fn fill(head: &mut Parts, inject: &Inject, value: &SecretString) -> R
         }
         Inject::Query { name } => return query::set(&mut head.uri, name, Some(value)),
         Inject::Path { prefix } => return path::set(&mut head.uri, prefix, value),
-        Inject::SigV4 => return Err(Problem::WrongKind),
+        Inject::SigV4 | Inject::ClientCertificate | Inject::Login { .. } => return Err(Problem::WrongKind),
     };
     head.headers.insert(name, rendered);
     Ok(())

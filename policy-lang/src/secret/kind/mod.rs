@@ -5,7 +5,7 @@ mod read;
 use std::collections::BTreeMap;
 
 pub(super) use self::read::read;
-use super::{Inject, SecretSource};
+use super::{Inject, LoginProtocol, SecretSource};
 use crate::diagnostic::Mistake;
 use crate::text::{listed, toml_string};
 
@@ -165,6 +165,12 @@ impl SecretKind {
     }
 
     pub(super) fn admits(&self, inject: &Inject) -> Result<(), Mistake> {
+        let is_key =
+            matches!(inject, Inject::ClientCertificate | Inject::Login { protocol: LoginProtocol::Ssh, .. });
+        if is_key && *self != Self::Token {
+            let fix = "declare a secret of its own for the key";
+            return Err(Mistake::new(format!("`{inject}` takes a key, and this secret signs or mints"), fix));
+        }
         match (matches!(self, Self::Aws(_)), *inject == Inject::SigV4) {
             (true, false) => {
                 Err(Mistake::new("AWS keys sign a request and are never sent", "remove `inject`"))
