@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use cellgate_gateway::{Attachment, CellName, Control, Listen, Netns, PolicySource, Source};
+use cellgate_gateway::{Attachment, CellName, Control, Labels, Listen, Netns, PolicySource, Source};
 
 use crate::accept::accepting_command;
 use crate::output::{Outcome, conclude, print, say};
@@ -31,6 +31,9 @@ pub(crate) struct Args {
     /// With --listen: serve whoever has the cell's token, in place of this user and root
     #[arg(long, requires = "listen")]
     token: bool,
+    /// For finding the cell, and for adding up what it uses
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<String>,
     /// A domain that the cell's resolver appends to names
     #[arg(long, value_name = "DOMAIN")]
     search_domain: Vec<String>,
@@ -96,6 +99,7 @@ fn attach(args: Args) -> Outcome {
     let (name, policy) = (args.cell, PolicySource::new(args.policy, args.preset));
     let mut attachment = Attachment::new(name.clone(), policy, source.ok_or("name the cell's source")?);
     attachment.log = args.log;
+    attachment.labels = Labels::parse(&args.label)?;
     attachment.accepted = args.accept;
     attachment.search_domains = args.search_domain;
     attachment.max_connections = args.max_connections;

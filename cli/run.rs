@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use cellgate_gateway::{CellName, PolicySource, Run, RunOptions, RunReport, project_of};
+use cellgate_gateway::{CellName, Labels, PolicySource, Run, RunOptions, RunReport, project_of};
 use cellgate_pairing::PairingUrl;
 use cellgate_policy_lang::{Publication, printable};
 
@@ -38,6 +38,9 @@ pub(crate) struct Args {
     /// The cell's name, for the log [default: the command, the time and the process id]
     #[arg(long, value_name = "CELL")]
     name: Option<CellName>,
+    /// For finding the cell, and for adding up what it uses
+    #[arg(long, value_name = "KEY=VALUE", conflicts_with = "gateway")]
+    label: Vec<String>,
     /// Append the records here [default: logs/CELL.jsonl in the state directory]
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
@@ -106,6 +109,7 @@ fn prepare(args: Args, source: PolicySource) -> Result<Run, Box<dyn Error>> {
     options.approvals = args.approvals.into();
     options.adds_agents_preset = agent::is_asked_for(&options.command);
     options.name = args.name;
+    options.labels = Labels::parse(&args.label)?;
     options.log = args.log;
     options.accepted = args.accept;
     options.observes = args.observe;

@@ -6,6 +6,7 @@ use cellgate_policy_lang::{DnsName, Host};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{GatewayError, Problem};
+use crate::labels::Labels;
 use crate::name::CellName;
 use crate::policy_source::PolicySource;
 use crate::source::Source;
@@ -28,6 +29,9 @@ pub struct Attachment {
     /// By default, a share of the gateway's descriptors.
     #[serde(rename = "max_connections")]
     pub max_connections: Option<u32>,
+    /// For finding it, and for adding up what it uses.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
     /// The fingerprint that an earlier refusal of the policy gave.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub accepted: Option<String>,
@@ -60,6 +64,7 @@ impl Attachment {
             log: None,
             search_domains: Vec::new(),
             max_connections: None,
+            labels: Labels::default(),
             accepted: None,
         }
     }

@@ -123,6 +123,8 @@ pub(crate) enum Problem {
     Secret(#[from] VaultError),
     #[error("a cell's name is 1 to 64 letters, digits, `-`, `_` or `.`, and begins with a letter or digit")]
     BadName,
+    #[error("`{label}` cannot be a label: {why}")]
+    BadLabel { label: String, why: &'static str },
     #[error("there is no home directory to keep state in. Set CELLGATE_HOME to a folder that you can write")]
     NoStateDirectory,
     #[error("cannot create {}: {cause}. Set CELLGATE_HOME to a folder that you can write, or give --log", path.display())]

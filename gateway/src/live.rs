@@ -24,6 +24,7 @@ use crate::events::{EventKind, Events};
 use crate::exposure::Exposure;
 use crate::files::create_private;
 use crate::history::History;
+use crate::labels::Labels;
 use crate::name::CellName;
 use crate::policy_source::{NEW_ROOTS, PolicySource, acceptance};
 use crate::process::blocking;
@@ -41,6 +42,7 @@ pub(crate) type Adopt = Arc<dyn Fn(&Arc<Policy>) -> Vec<String> + Send + Sync>;
 /// What a cell is made from.
 pub(crate) struct CellSpec {
     pub(crate) name: CellName,
+    pub(crate) labels: Labels,
     pub(crate) source: PolicySource,
     pub(crate) policy: Arc<Policy>,
     pub(crate) log: Option<PathBuf>,
@@ -74,6 +76,7 @@ pub(crate) struct Wiring<'a> {
 /// One cell, or all the cells of one paired machine. Its proxy holds the only snapshot of the terms in force.
 pub struct LiveCell {
     pub(crate) name: CellName,
+    pub(crate) labels: Labels,
     pub(crate) proxy: Arc<Proxy>,
     pub(crate) log: CellLog,
     events: Events,
@@ -121,13 +124,14 @@ impl PreparedCell {
     /// Records the start. Call it inside the runtime that is to serve the cell. It blocks.
     pub(crate) fn start(self, wiring: Wiring<'_>, events: &Events) -> Result<Arc<LiveCell>, GatewayError> {
         let Self {
-            spec: CellSpec { name, source, policy, state, authority, exposure, additions, .. },
+            spec: CellSpec { name, labels, source, policy, state, authority, exposure, additions, .. },
             snapshot,
             log,
             ..
         } = self;
         let Wiring { kind, mut settings, adopt, program, machine } = wiring;
-        log.start(program, machine, &snapshot, &Handle::current())?;
+        let start = NewRecord::start(program, machine).labelled((*labels).clone());
+        log.start(start, &snapshot, &Handle::current())?;
         settings.on_question = Some(publish_questions(name.clone(), events.clone()));
         let (swapping, flushing) = Default::default();
         Ok(Arc::new(LiveCell {
@@ -135,6 +139,7 @@ impl PreparedCell {
             events: events.clone(),
             started: Timestamp::now(),
             name,
+            labels,
             log,
             kind,
             source,
@@ -318,7 +323,7 @@ impl LiveCell {
             pending: self.proxy.pending().len(),
             counts: self.proxy.counts(),
             project: self.project.clone(),
-            ..CellStatus::closed(&self.name, self.kind.clone(), &self.source, String::new())
+            ..CellStatus::closed(&self.name, &self.labels, self.kind.clone(), &self.source, String::new())
         }
     }
 

@@ -94,8 +94,7 @@ impl CellLog {
     /// Writes `start` and the `policy` records, and begins to ship the log if a collector is named.
     pub(crate) fn start(
         &self,
-        program: Option<&str>,
-        machine: Option<&str>,
+        start: NewRecord<'_>,
         snapshot: &Snapshot,
         runtime: &Handle,
     ) -> Result<(), GatewayError> {
@@ -108,7 +107,7 @@ impl CellLog {
         *self.shipper.lock() =
             shipper.inspect_err(|cause| tell_owner(format_args!("warning: {cause}"))).ok().flatten();
 
-        self.log.defer(NewRecord::start(program, machine))?;
+        self.log.defer(start)?;
         self.record_policy(policy)
     }
 

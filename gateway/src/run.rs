@@ -23,6 +23,7 @@ use crate::exposure::Exposure;
 use crate::files::state_dir;
 use crate::history::{History, Writing};
 use crate::intake::Intake;
+use crate::labels::Labels;
 use crate::live::{Adopt, CellSpec, LiveCell, PreparedCell, Wiring, may_allow_a_browser};
 use crate::name::CellName;
 use crate::notify::{ApprovalOptions, Notifier};
@@ -46,6 +47,8 @@ pub struct RunOptions {
     pub command: Vec<OsString>,
     /// By default, made from the command and the time.
     pub name: Option<CellName>,
+    /// For finding it, and for adding up what it uses.
+    pub labels: Labels,
     /// By default, named after the cell, in the state directory.
     pub log: Option<PathBuf>,
     /// How the cell's questions reach the owner.
@@ -65,6 +68,7 @@ impl RunOptions {
             policy,
             command,
             name: None,
+            labels: Labels::default(),
             log: None,
             approvals: ApprovalOptions::default(),
             accepted: None,
@@ -132,6 +136,7 @@ impl Run {
             policy: mut source,
             command,
             name,
+            labels,
             log,
             approvals,
             accepted,
@@ -154,6 +159,7 @@ impl Run {
             Additions::new(Some(SavedRules::of_project(&state, &project)), Some(project), observes);
         let spec = CellSpec {
             name,
+            labels,
             source,
             policy,
             log,

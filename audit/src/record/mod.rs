@@ -4,6 +4,7 @@ mod new;
 mod traffic;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -157,6 +158,9 @@ pub struct Record<'a> {
     /// In `start`, the paired machine that the cell is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub machine: Option<Cow<'a, str>>,
+    /// In `start`, the cell's labels.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
     /// In an event that a paired machine reported, a random id of the `run` that it belongs to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<Cow<'a, str>>,

@@ -1,6 +1,7 @@
 //! Records that can be written. Each constructor takes what its event needs, and nothing else can make one.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::time::Duration;
@@ -162,6 +163,11 @@ impl<'a> NewRecord<'a> {
     /// Names the cell, in a log that holds several. `None` leaves it the log's own.
     pub fn in_cell(self, cell: Option<&'a str>) -> Self {
         Self(Record { cell: cell.unwrap_or_default().into(), ..self.0 })
+    }
+
+    /// Gives a `start` the cell's labels.
+    pub fn labelled(self, labels: BTreeMap<String, String>) -> Self {
+        Self(Record { labels, ..self.0 })
     }
 
     /// Marks it as event `number` of a paired machine's `run`.

@@ -116,8 +116,8 @@ impl AttachedCell {
         match live {
             Ok(live) => live.status().await,
             Err(why) => {
-                let Attachment { source, policy, .. } = self.stored().attachment;
-                CellStatus::closed(&self.name, source.to_string(), &policy, why)
+                let Attachment { source, policy, labels, .. } = self.stored().attachment;
+                CellStatus::closed(&self.name, &labels, source.to_string(), &policy, why)
             }
         }
     }
@@ -330,7 +330,7 @@ fn specify(
     cause: OpenCause<'_>,
 ) -> Result<(CellSpec, Settings), GatewayError> {
     let StoredCell { attachment, authority, .. } = stored;
-    let Attachment { name, policy: source, log, .. } = attachment.clone();
+    let Attachment { name, labels, policy: source, log, .. } = attachment.clone();
     let policy = Arc::new(source.load()?);
     let accepted = match cause {
         OpenCause::Restart if fingerprint(&policy, "") != stored.fingerprint => {
@@ -355,7 +355,10 @@ fn specify(
         None => Authority::new(name.as_str())?,
     };
     let state = service.state.clone();
-    Ok((CellSpec { name, source, policy, log, state, authority, exposure, accepted, additions }, settings))
+    Ok((
+        CellSpec { name, labels, source, policy, log, state, authority, exposure, accepted, additions },
+        settings,
+    ))
 }
 
 /// A warning for each part of `policy` that cannot apply to an attached cell.

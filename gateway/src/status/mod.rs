@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::machine::{MachineState, MachineStatus};
 pub use self::question::{JoinRequest, Question};
+use crate::labels::Labels;
 use crate::name::CellName;
 use crate::policy_source::PolicySource;
 
@@ -35,6 +36,9 @@ pub struct Status {
 pub struct CellStatus {
     /// Its name.
     pub name: String,
+    /// What it was given when it was made.
+    #[serde(default)]
+    pub labels: Labels,
     /// `run`, or how it is attached.
     pub source: String,
     /// Whether traffic can pass.
@@ -87,9 +91,16 @@ impl CellState {
 }
 
 impl CellStatus {
-    pub(crate) fn closed(name: &CellName, source: String, policy: &PolicySource, why: String) -> Self {
+    pub(crate) fn closed(
+        name: &CellName,
+        labels: &Labels,
+        source: String,
+        policy: &PolicySource,
+        why: String,
+    ) -> Self {
         Self {
             name: name.to_string(),
+            labels: labels.clone(),
             source,
             state: CellState::Closed,
             message: Some(why),
