@@ -16,7 +16,7 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::server::{ServerSessionMemoryCache, StoresServerSessions};
 use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 
-use crate::{CertError, PROVIDER, Problem, new_key, to_pem};
+use crate::{CertError, PROVIDER, Problem, names_of, new_key, to_pem};
 
 const DAY: Duration = Duration::from_hours(24);
 const AUTHORITY_LIFE: Duration = DAY.saturating_mul(3650);
@@ -111,7 +111,7 @@ impl Authority {
     }
 
     fn mint(&self, host: &str) -> Result<ServerConfig, CertError> {
-        let mut params = params(vec![host.to_owned()], host, LEAF_LIFE)?;
+        let mut params = params(names_of(host).map(str::to_owned).collect(), host, LEAF_LIFE)?;
         // Strict verifiers, such as Python's, ask for each of these.
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;

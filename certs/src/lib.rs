@@ -28,6 +28,15 @@ pub use verifier::Flaw;
 static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
+/// A cell's name for the owner's loopback, and then the names that it has there, and through a forwarded port.
+const LOOPBACK_NAMES: [&str; 4] = ["host.cellgate.internal", "localhost", "127.0.0.1", "::1"];
+
+/// `host`, and any other names of the same machine.
+fn names_of(host: &str) -> impl Iterator<Item = &str> {
+    let [own, others @ ..] = LOOPBACK_NAMES;
+    std::iter::once(host).chain(others.into_iter().filter(move |_| host == own).map(|name| -> &str { name }))
+}
+
 /// Every client takes P-256, and it signs several times as fast as rcgen's default, P-384.
 fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)

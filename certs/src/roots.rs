@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use rustls::client::WantsClientCert;
+use rustls::client::{Resumption, WantsClientCert};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
 
 use crate::verifier::Verifier;
@@ -69,6 +70,14 @@ impl Roots {
     /// A TLS client that verifies against these roots, and offers no ALPN.
     pub fn client(&self) -> Arc<ClientConfig> {
         Arc::clone(self.client.get_or_init(|| Arc::new(self.verifier().with_no_client_auth())))
+    }
+
+    /// The same, presenting `identity`. It shares no session with any other, since a resumed one keeps its identity.
+    pub(crate) fn client_as(&self, identity: Arc<CertifiedKey>) -> Arc<ClientConfig> {
+        let mut config = ClientConfig::clone(&self.client());
+        config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
+        config.resumption = Resumption::disabled();
+        Arc::new(config)
     }
 
     fn verifier(&self) -> ConfigBuilder<ClientConfig, WantsClientCert> {

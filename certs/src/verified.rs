@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
+use rustls::sign::CertifiedKey;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -23,14 +24,17 @@ impl Verified {
 
 impl Roots {
     /// Starts TLS on `stream`, offering the protocols in `alpn`. It fails unless the peer is `name`.
+    /// Only a peer that has passed that check is shown `identity`.
     pub async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
         stream: S,
         name: ServerName<'static>,
         alpn: &[&str],
+        identity: Option<Arc<CertifiedKey>>,
     ) -> io::Result<(TlsStream<S>, Verified)> {
         let alpn = alpn.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
-        let stream = TlsConnector::from(self.client()).with_alpn(alpn).connect(name.clone(), stream).await?;
+        let client = identity.map_or_else(|| self.client(), |identity| self.client_as(identity));
+        let stream = TlsConnector::from(client).with_alpn(alpn).connect(name.clone(), stream).await?;
         Ok((stream, Verified(Arc::new(name))))
     }
 }

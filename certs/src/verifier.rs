@@ -10,7 +10,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use crate::PROVIDER;
+use crate::{PROVIDER, names_of};
 
 /// The usual checks, except that a certificate which the owner has listed needs no issuer.
 #[derive(Debug)]
@@ -38,7 +38,11 @@ impl ServerCertVerifier for Verifier {
                     && self.listed.contains(certificate) => {}
             chained => chained?,
         }
-        verify_server_name(&parsed, name)?;
+        let is_named = |other: &str| {
+            ServerName::try_from(other).is_ok_and(|it| verify_server_name(&parsed, &it).is_ok())
+        };
+        verify_server_name(&parsed, name)
+            .or_else(|error| if names_of(&name.to_str()).any(is_named) { Ok(()) } else { Err(error) })?;
         Ok(ServerCertVerified::assertion())
     }
 

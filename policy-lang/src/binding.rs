@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::pattern::HostPattern;
 use crate::rule::wildcard_opens;
-use crate::{Host, Policy, Secret};
+use crate::{Grant, Host, Inject, Policy, Secret};
 
 /// The hosts that a secret is bound to, for any program and port.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,13 @@ impl Binding {
 }
 
 impl Policy {
+    /// Each way in which `secret` is used: its own `inject`, and that of every rule that adds it.
+    pub fn injections_of<'a>(&'a self, secret: &'a Secret) -> impl Iterator<Item = &'a Inject> {
+        let grants = self.rules.iter().filter_map(|rule| rule.treatment.grant.as_ref());
+        let own = grants.filter(|grant| grant.secret().name() == secret.name());
+        secret.inject().into_iter().chain(own.map(Grant::inject))
+    }
+
     /// The hosts to which some rule can send `secret`.
     pub fn binding_of(&self, secret: &Secret) -> Binding {
         let granting = self.rules.iter().filter(|rule| {

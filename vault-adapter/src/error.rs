@@ -8,6 +8,7 @@ use std::sync::Arc;
 use cellgate_policy_lang::Secret;
 use http::StatusCode;
 
+use crate::certificate::Unusable;
 use crate::{BoxError, Flaw, StoreError};
 
 /// A secret could not be obtained or used. The message is for the owner, not for the cell.
@@ -144,7 +145,13 @@ pub(crate) enum Problem {
         "the value is not JSON with AccessKeyId and SecretAccessKey; supply that, or set `sigv4.access_key_id`"
     )]
     NotAwsKeys,
-    #[error("AWS keys can only sign, and nothing else can; use another secret here")]
+    #[error(transparent)]
+    NotCertificate(#[from] Unusable),
+    #[error("the URL has no password; add one, or allow the database with a rule that has no secret")]
+    UrlWithoutPassword,
+    #[error("the URL can be read in several ways; percent-encode each / ? # @ and % in its password")]
+    UnescapedUrl,
+    #[error("its value cannot be used in this way; declare another secret for this rule")]
     WrongKind,
 
     // The request cannot take it.

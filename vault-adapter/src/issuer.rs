@@ -8,19 +8,21 @@ use std::time::Duration;
 use cellgate_policy_lang::{
     AwsSigning, Inject, OAuth2, OAuth2Grant, Secret, SecretKind, SecretSource, SignIn,
 };
+use rustls::sign::CertifiedKey;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use crate::Flaw;
 use crate::error::Problem;
 use crate::expiry::time_until;
+use crate::login::url::{self, DatabaseUrl};
 use crate::mint::refresh::RefreshTokens;
 use crate::mint::sign_in::SignInFile;
 use crate::mint::{self, Minted};
 use crate::scrub::KnownValues;
 use crate::sigv4::{AwsKeys, TokenHeader};
 use crate::store::{Stored, Stores};
+use crate::{Flaw, certificate};
 
 const DEFAULT_TTL: Duration = Duration::from_secs(300);
 /// Its program may renew it at any time, and its issuer then revoke the old token.
@@ -45,6 +47,8 @@ pub(crate) struct Issuer {
 pub(crate) enum Credential {
     Token(SecretString),
     Aws(AwsKeys),
+    /// Its key is never sent, so no origin can echo it.
+    Certificate(Arc<CertifiedKey>),
 }
 
 /// What `aws configure export-credentials` and any other credential process print.
@@ -116,7 +120,22 @@ impl Issuer {
         if self.secret.inject() == Some(&Inject::BasicUser) && value.expose_secret().contains(':') {
             return Err(Problem::ColonInUser);
         }
+        if self.injections().any(|inject| *inject == Inject::ClientCertificate) {
+            return Ok(Credential::Certificate(certificate::read(value.expose_secret())?));
+        }
+        if self.injections().any(|inject| inject.login().is_some())
+            && let Some(url) = url::read(value.expose_secret(), self.secret.placeholder())
+        {
+            let DatabaseUrl { password, stand_in } = url?;
+            let password = self.admit(password)?;
+            self.ledger.remember_url(&self.secret, &value, &password, stand_in);
+            return Ok(Credential::Token(password));
+        }
         self.admit(value).map(Credential::Token)
+    }
+
+    fn injections(&self) -> impl Iterator<Item = &Inject> {
+        self.ledger.policy().injections_of(&self.secret)
     }
 
     async fn aws_keys(
@@ -209,14 +228,14 @@ impl Credential {
     pub(crate) fn token(&self) -> Result<&SecretString, Problem> {
         match self {
             Self::Token(token) => Ok(token),
-            Self::Aws(_) => Err(Problem::WrongKind),
+            _ => Err(Problem::WrongKind),
         }
     }
 
     pub(crate) fn aws_keys(&self) -> Result<&AwsKeys, Problem> {
         match self {
             Self::Aws(keys) => Ok(keys),
-            Self::Token(_) => Err(Problem::WrongKind),
+            _ => Err(Problem::WrongKind),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A secret's source to a live value, into a request and out of a response.
 //!
-//! No function here returns a secret, other than inside a request that an [`Injector`] was given.
+//! No function here returns a secret, other than an [`Injector`]'s: inside a request, or as a connection's login.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -13,18 +13,23 @@
 //! | `issuer` | Goes through those to a credential. |
 //! | `lease` | Caches it, and renews it when it expires or is rejected. |
 //! | `slot` | Decides where it goes in a request, and finds other people's credentials. |
+//! | `login` | Proves it to a database. |
+//! | `certificate` | Reads it as a TLS client's key and chain. |
 //! | `sigv4` | Signs a request with it, for AWS, and keeps the session keys that AWS issues. |
 //! | `scrub` | Masks it in responses. |
 //! | `vault` | Joins these for one cell. |
 
 #![forbid(unsafe_code)]
 
+mod certificate;
 mod client;
 mod embedded;
 mod error;
+mod escape;
 mod expiry;
 mod issuer;
 mod lease;
+mod login;
 mod mint;
 mod owner;
 mod saved;
@@ -37,6 +42,7 @@ mod vault;
 
 pub use embedded::{EmbeddedStore, StoreError};
 pub use error::{ForeignCredential, VaultError};
+pub use login::{Channel, Password, Scram};
 pub use owner::{OwnerClient, OwnerDialler, Tls, retry_after};
 pub use saved::{Flaw, credential_in};
 pub use scrub::{ScrubStream, Scrubber};

@@ -7,17 +7,19 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use cellgate_policy_lang::{Host, Policy, Secret, SecretKind, Terms};
+use cellgate_policy_lang::{Grant, Host, Inject, Policy, Secret, SecretKind, Terms};
 use http::request::Parts;
 use http::{HeaderValue, Request};
 use http_body::Body;
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use rustls::sign::CertifiedKey;
 
 use crate::client::Client;
 use crate::error::{ForeignCredential, Problem, VaultError};
-use crate::issuer::Issuer;
+use crate::issuer::{Credential, Issuer};
 use crate::lease::Lease;
+use crate::login::{Channel, Password, url};
 use crate::owner::{Login, OwnerDialler};
 use crate::scrub::{KnownValues, Scrubber, Speaker};
 use crate::sigv4::Resigning;
@@ -105,7 +107,7 @@ impl Vault {
         let short = self.policy.secrets().iter().filter(|secret| self.ledger.has_short_value(secret));
         let warning = |secret: &Arc<Secret>| {
             format!(
-                "secret `{}` is very short, so unrelated text in responses may be masked too",
+                "secret `{}` is very short or a plain word, so unrelated text in responses may be masked too",
                 secret.name()
             )
         };
@@ -140,8 +142,12 @@ impl Vault {
     /// The variables to set in the cell, with their placeholders.
     pub fn placeholder_variables(&self) -> Vec<(String, String)> {
         let secrets = self.leases.values().map(|lease| lease.secret());
+        let value = |name: &str, secret: &Secret| {
+            let url = self.ledger.stand_in_url(secret).filter(|_| url::belongs_in(name, secret));
+            url.unwrap_or_else(|| secret.placeholder().into())
+        };
         secrets
-            .flat_map(|secret| secret.env().iter().map(|name| (name.clone(), secret.placeholder().into())))
+            .flat_map(|secret| secret.env().iter().map(|name| (name.clone(), value(name, secret))))
             .collect()
     }
 
@@ -231,6 +237,14 @@ impl Vault {
         claims
     }
 
+    /// `None` for an optional secret that is absent.
+    async fn credential_of(&self, grant: &Grant) -> Result<Option<Arc<Credential>>, VaultError> {
+        if grant.secret().is_optional() && !self.holds(grant.secret()) {
+            return Ok(None);
+        }
+        self.lease_of(grant.secret())?.credential().await.map(Some)
+    }
+
     /// A secret of the same name in another policy may be bound to other hosts, so a name is not enough.
     fn lease_of(&self, secret: &Secret) -> Result<&Arc<Lease>, VaultError> {
         let lease = self.leases.get(secret.name()).filter(|lease| std::ptr::eq(lease.secret(), secret));
@@ -247,6 +261,28 @@ impl Injector {
     /// The rest of the vault, which gives no secret to any origin.
     pub fn vault(&self) -> &Arc<Vault> {
         &self.0
+    }
+
+    /// The password that `grant` logs in to a database with, over `channel`.
+    pub async fn password(&self, grant: &Grant, channel: Channel) -> Result<Password, VaultError> {
+        let value = match self.0.credential_of(grant).await? {
+            Some(credential) => credential.token().map_err(|it| VaultError::new(grant.secret(), it))?.clone(),
+            None => "".into(),
+        };
+        Ok(Password::new(value, channel))
+    }
+
+    /// The client certificate that `terms` grant, if any.
+    pub async fn client_certificate(&self, terms: &Terms) -> Result<Option<Arc<CertifiedKey>>, VaultError> {
+        let mut grants = terms.grants().iter();
+        let Some(grant) = grants.find(|grant| *grant.inject() == Inject::ClientCertificate) else {
+            return Ok(None);
+        };
+        match self.0.credential_of(grant).await?.as_deref() {
+            None => Ok(None),
+            Some(Credential::Certificate(key)) => Ok(Some(Arc::clone(key))),
+            Some(_) => Err(VaultError::new(grant.secret(), Problem::WrongKind)),
+        }
     }
 
     /// Adds the secrets that `terms` grant. The request must be in origin form, with a `Host` header,

@@ -13,7 +13,7 @@ use crate::rule_set::RuleSet;
 use crate::source::Location;
 use crate::syntax::document::Report;
 use crate::text::closest;
-use crate::{Diagnostics, Grant, Policy, Secret, Source};
+use crate::{Diagnostics, Grant, Inject, Policy, Secret, Source};
 
 pub(super) fn link(
     mut draft: Draft,
@@ -87,6 +87,12 @@ impl Linker<'_> {
             covers: draft.covers?,
             treatment,
         };
+        let grant = rule.treatment.grant.as_ref();
+        if rule.treatment.plaintext && grant.is_some_and(|it| *it.inject() == Inject::ClientCertificate) {
+            let mistake =
+                Mistake::new("a client certificate cannot be presented without TLS", "remove `plaintext`");
+            self.report.push(mistake.error_at(&rule.place));
+        }
         if let Some(protocol) = rule.login_protocol() {
             if !has_ports {
                 rule.covers.ports = vec![PortRange::only(protocol.usual_port())];

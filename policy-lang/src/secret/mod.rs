@@ -167,6 +167,12 @@ impl Grant {
             )
         })?;
         secret.kind.admits(&inject)?;
+        if inject.login().is_some() && secret.foreign == Foreign::Pass {
+            return Err(Mistake::new(
+                format!("cellgate makes this login itself, so secret `{name}` cannot let another pass"),
+                r#"remove `foreign`, or write foreign = "replace""#,
+            ));
+        }
         let separator = match inject {
             Inject::Path { .. } => Some('/'),
             Inject::BasicUser => Some(':'),

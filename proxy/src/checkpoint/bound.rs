@@ -1,6 +1,8 @@
 //! The promise "Bound", as types. A secret is added only when the name that was dialled, the SNI, the `Host` and
 //! the origin's verified certificate all name one host. Each check gives a proof, and [`Bound`] takes all four.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use cellgate_certs::Verified;
 use cellgate_policy_lang::Host;
@@ -8,6 +10,7 @@ use cellgate_vault_adapter::Outgoing;
 use http::Request;
 use http_body::Body;
 use rustls::pki_types::ServerName;
+use rustls::sign::CertifiedKey;
 
 use super::{Checkpoint, Clearance, Fault, HostHeader, Sni};
 use crate::BoxError;
@@ -38,6 +41,13 @@ impl<'a> Bound<'a> {
     pub(crate) fn in_plaintext(clearance: &'a Clearance, host: &HostHeader) -> Result<Self, Fault> {
         let is_plain = clearance.attempt.request().is_some_and(|request| !request.encrypted);
         Self::provided(is_plain && *host.host() == clearance.origin().host, clearance)
+    }
+
+    /// For the handshake with the cleared origin. Its key never leaves, and signs only once that origin is verified.
+    pub(crate) async fn client_certificate(
+        clearance: &Clearance,
+    ) -> Result<Option<Arc<CertifiedKey>>, Fault> {
+        Ok(clearance.snapshot().injector.client_certificate(clearance.terms()).await?)
     }
 
     fn provided(all_agree: bool, clearance: &'a Clearance) -> Result<Self, Fault> {

@@ -16,10 +16,11 @@ impl Sni {
         &self.0
     }
 
-    /// `None` if the client named no host. TLS has no way to name an address, so there none is needed.
+    /// `None` if the client named no host. TLS has no way to name an address, so there none is needed,
+    /// nor through a forwarded port, which may have been dialled as 127.0.0.1.
     pub(crate) fn check(server_name: Option<&str>, origin: &Origin) -> Result<Option<Self>, Fault> {
         match server_name {
-            None if matches!(origin.host, Host::Name(_)) => Ok(None),
+            None if matches!(origin.host, Host::Name(_)) && !origin.host.is_owner_loopback() => Ok(None),
             Some(name) if is_forwarded_name(name, origin) => Ok(Some(Self(origin.host.clone()))),
             Some(name) if name.parse::<Host>().ok().as_ref() != Some(&origin.host) => {
                 Err(Fault::host_mismatch(origin, &format!("TLS server name, {name},")))

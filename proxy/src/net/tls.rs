@@ -10,12 +10,15 @@ use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 
 use super::Watched;
-use crate::checkpoint::{Clearance, Fault, PASS_THROUGH, causes, root_cause};
+use crate::checkpoint::{Bound, Clearance, Fault, PASS_THROUGH, causes, root_cause};
 
 const OLD_CIPHERS: &str = "it offers only old ciphers or TLS before 1.2. cellgate needs TLS 1.3, or TLS 1.2 with \
     ECDHE and AES-GCM or ChaCha20";
 
-/// Starts TLS, and fails unless the origin's certificate names the cleared host.
+const GIVE_ONE: &str = r#"which a secret with inject = "client-certificate" supplies"#;
+
+/// Starts TLS, and fails unless the origin's certificate names the cleared host. It presents the client
+/// certificate of the clearance, if that has one.
 pub(crate) async fn verify(
     clearance: &Clearance,
     stream: TcpStream,
@@ -27,7 +30,8 @@ pub(crate) async fn verify(
         Host::Name(name) => ServerName::try_from(name.as_str().to_owned())
             .map_err(|cause| Fault::unreachable(origin, cause))?,
     };
-    clearance.snapshot().roots.connect(Watched::new(stream), name, alpn).await.map_err(|error| {
+    let identity = Bound::client_certificate(clearance).await?;
+    clearance.snapshot().roots.connect(Watched::new(stream), name, alpn, identity).await.map_err(|error| {
         tls_fault(origin, &error).unwrap_or_else(|| match error.kind() {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
                 no_agreement(origin, &format!("it hung up during the handshake. Perhaps {OLD_CIPHERS}"))
@@ -52,12 +56,24 @@ pub(crate) fn tls_fault(origin: &Origin, error: &(dyn std::error::Error + 'stati
         | Error::AlertReceived(Alert::ProtocolVersion | Alert::InsufficientSecurity) => {
             no_agreement(origin, OLD_CIPHERS)
         }
-        Error::AlertReceived(Alert::HandshakeFailure) => {
-            no_agreement(origin, &format!("either it wants a client certificate, or {OLD_CIPHERS}"))
-        }
+        Error::AlertReceived(Alert::HandshakeFailure) => no_agreement(
+            origin,
+            &format!("either it wants a client certificate, {GIVE_ONE}, or {OLD_CIPHERS}"),
+        ),
         Error::AlertReceived(Alert::CertificateRequired) => {
-            no_agreement(origin, "it wants a client certificate")
+            no_agreement(origin, &format!("it wants a client certificate, {GIVE_ONE}"))
         }
+        Error::AlertReceived(
+            alert @ (Alert::BadCertificate
+            | Alert::CertificateExpired
+            | Alert::CertificateRevoked
+            | Alert::CertificateUnknown
+            | Alert::UnknownCA
+            | Alert::UnsupportedCertificate),
+        ) => Fault::unreachable(
+            origin,
+            format_args!("it wants a client certificate that it trusts ({alert:?}), {GIVE_ONE}"),
+        ),
         Error::InvalidMessage(InvalidMessage::InvalidContentType) => {
             Fault::unreachable(origin, "it does not speak TLS on that port. Try `http://`")
         }

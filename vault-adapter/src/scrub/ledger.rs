@@ -8,11 +8,14 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Weak};
 
 use bstr::ByteSlice;
-use cellgate_policy_lang::{Binding, Host, Policy, Secret};
+use cellgate_policy_lang::{Binding, Host, Inject, Policy, Secret};
 use parking_lot::RwLock;
+use percent_encoding::utf8_percent_encode;
+use secrecy::zeroize::Zeroizing;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::Scrubber;
+use crate::escape::RESERVED;
 
 /// A rotated value may still be valid, and an origin may still echo it.
 const VALUES_PER_SECRET: usize = 12;
@@ -60,6 +63,10 @@ struct Value {
     /// Under any policy that held it.
     sent_to: Binding,
     is_parent_login: bool,
+    /// Its own text needs no mask, even in a log.
+    is_public: bool,
+    /// For a URL with the password in it: what the cell sees in its place. No origin is sent it.
+    stand_in: Option<String>,
 }
 
 /// How a scrubber learns of values that came after it, while its response is still open.
@@ -81,6 +88,10 @@ impl KnownValues {
         Self { policy, book: RwLock::default() }
     }
 
+    pub(crate) fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
     /// Must be called before `value` is first sent anywhere.
     pub(crate) fn remember(&self, secret: &Secret, value: &SecretString) {
         self.remember_as(secret.name(), secret, value);
@@ -91,11 +102,39 @@ impl KnownValues {
         self.remember_as(&format!("{}\nsessions", secret.name()), secret, token);
     }
 
+    /// A URL that holds `password`, wherever a cell could come upon it.
+    pub(crate) fn remember_url(
+        &self,
+        secret: &Secret,
+        url: &SecretString,
+        password: &SecretString,
+        stand_in: String,
+    ) {
+        let text = if self.is_users_name(secret, password) { stand_in.as_str().into() } else { url.clone() };
+        let (sent_to, stand_in) = (Binding::default(), Some(stand_in));
+        let value = Value { text, sent_to, is_parent_login: false, is_public: true, stand_in };
+        self.book.read().write().enter(&urls_of(secret), value);
+    }
+
+    /// The latest URL that was this secret's value, with the placeholder for its password.
+    pub(crate) fn stand_in_url(&self, secret: &Secret) -> Option<String> {
+        self.book.read().read().values.get(&urls_of(secret))?.front()?.stand_in.clone()
+    }
+
+    /// As in `postgres:postgres`. The cell knows it, so a mask would hide nothing and spoil its results.
+    fn is_users_name(&self, secret: &Secret, value: &SecretString) -> bool {
+        let mut users = self.policy.injections_of(secret).filter_map(Inject::login);
+        users.any(|(_, user)| user == value.expose_secret())
+    }
+
     fn remember_as(&self, name: &str, secret: &Secret, value: &SecretString) {
         let parent = self.policy.upstream().proxy().and_then(|proxy| proxy.secret());
+        let is_public = self.is_users_name(secret, value);
         let value = Value {
             text: value.clone(),
-            sent_to: self.policy.binding_of(secret),
+            is_public,
+            sent_to: if is_public { Binding::default() } else { self.policy.binding_of(secret) },
+            stand_in: None,
             is_parent_login: parent.is_some_and(|parent| parent.name() == secret.name()),
         };
         self.book.read().write().enter(name, value);
@@ -117,7 +156,15 @@ impl KnownValues {
     }
 
     pub(crate) fn has_short_value(&self, secret: &Secret) -> bool {
-        let is_short = |value: &Value| value.text.expose_secret().len() < SHORT_VALUE;
+        // A database's password is often a plain word, such as `password`, which may name a column too.
+        let is_login = self.policy.injections_of(secret).any(|inject| inject.login().is_some());
+        let is_word =
+            |text: &str| text.len() < DISTINCTIVE_VALUE && text.bytes().all(|it| it.is_ascii_lowercase());
+        let is_short = |Value { text, .. }: &Value| {
+            let is_common =
+                text.expose_secret().len() < SHORT_VALUE || (is_login && is_word(text.expose_secret()));
+            is_common && !self.is_users_name(secret, text)
+        };
         self.book.read().read().values.get(secret.name()).is_some_and(|values| values.iter().any(is_short))
     }
 
@@ -126,17 +173,25 @@ impl KnownValues {
     pub(crate) fn with_placeholders(&self, text: &[u8]) -> Option<Vec<u8>> {
         let shared = self.book.read();
         let book = shared.read();
-        let mut found: Vec<(&str, &str)> = Vec::new();
+        let (mut found, mut text_with_urls) = (Vec::<(&str, &str)>::new(), text.to_vec());
         for (name, values) in &book.values {
             let secret = self.policy.secrets().iter().find(|secret| secret.name() == name);
-            let values = values.iter().map(|value| value.text.expose_secret().trim());
-            let counted = values.filter(|value| value.len() >= DISTINCTIVE_VALUE || value.as_bytes() == text);
-            found.extend(counted.map(|value| (value, secret.map_or("********", |it| it.placeholder()))));
+            for Value { text: value, stand_in, .. } in values {
+                let value = value.expose_secret().trim();
+                if let Some(stand_in) = stand_in {
+                    text_with_urls = text_with_urls.replace(value, stand_in);
+                } else if value.len() >= DISTINCTIVE_VALUE || value.as_bytes() == text {
+                    found.push((value, secret.map_or("********", |it| it.placeholder())));
+                }
+            }
         }
         // One value may be part of another.
         found.sort_unstable_by_key(|(value, _)| std::cmp::Reverse(value.len()));
-        let replace = |text: Vec<u8>, (value, placeholder): &(&str, &str)| text.replace(value, placeholder);
-        let replaced = found.iter().fold(text.to_vec(), replace);
+        let replace = |text: Vec<u8>, (value, placeholder): &(&str, &str)| {
+            let in_url = Zeroizing::new(format!(":{}@", utf8_percent_encode(value, RESERVED)));
+            text.replace(&*in_url, format!(":{placeholder}@")).replace(value, placeholder)
+        };
+        let replaced = found.iter().fold(text_with_urls, replace);
         let encoded = (!found.is_empty()).then(|| Scrubber::new(found.iter().map(|(value, _)| *value)));
         let masked = encoded.and_then(|scrubber| scrubber.mask(&replaced)).unwrap_or(replaced);
         (masked != text).then_some(masked)
@@ -146,6 +201,10 @@ impl KnownValues {
     pub(crate) fn scrubber_for(&self, speaker: &Speaker) -> Option<Arc<Scrubber>> {
         scrubber_in(&self.book.read(), speaker)
     }
+}
+
+fn urls_of(secret: &Secret) -> String {
+    format!("{}\nurls", secret.name())
 }
 
 fn scrubber_in(shared: &Arc<RwLock<Book>>, speaker: &Speaker) -> Option<Arc<Scrubber>> {
@@ -175,7 +234,9 @@ impl Book {
         if let Some(mut known) = place.and_then(|place| values.remove(place)) {
             is_news =
                 known.sent_to.widen(&value.sent_to) || (value.is_parent_login && !known.is_parent_login);
-            value = Value { is_parent_login: value.is_parent_login || known.is_parent_login, ..known };
+            let is_parent_login = value.is_parent_login || known.is_parent_login;
+            let is_public = value.is_public && known.is_public;
+            value = Value { is_parent_login, is_public, stand_in: value.stand_in, ..known };
         }
         values.push_front(value);
         values.truncate(VALUES_PER_SECRET);
@@ -191,7 +252,7 @@ impl Value {
         let (was_sent, is_login) = match speaker {
             Speaker::Host(host) => (self.sent_to.covers(host), false),
             Speaker::HostViaParent(host) => (self.sent_to.covers(host), self.is_parent_login),
-            Speaker::Anyone => (true, false),
+            Speaker::Anyone => (!self.is_public, false),
         };
         let text = self.text.expose_secret();
         let password = text.split_once(':').filter(|_| is_login).map(|(_, password)| password);

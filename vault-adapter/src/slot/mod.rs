@@ -9,17 +9,14 @@ use std::fmt;
 use cellgate_policy_lang::{Foreign, Inject, Secret, SecretKind};
 use http::request::Parts;
 use http::{HeaderName, Uri};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::error::{ForeignCredential, Problem};
+pub(crate) use crate::escape::RESERVED;
 use crate::scrub::is_mask;
 
 /// Comes between the placeholder and a session's number, in the key ID that a cell gets for an AWS session.
 pub(crate) const SESSION_MARK: &str = "SESSION";
-
-/// Everything but the unreserved characters of RFC 3986.
-pub(crate) const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// A secret that the policy grants to a request, and where it goes.
 #[derive(Clone, Copy)]
@@ -127,9 +124,12 @@ impl Injection {
         Ok(())
     }
 
-    /// Whether the claim's slot is to be filled, rather than left to the client's own credential.
+    /// Whether the claim's slot is to be filled, rather than left to the client's own credential. A certificate
+    /// has none, but keeps other credentials out like any secret.
     pub(crate) fn fills(&self, claim: &Claim<'_>) -> bool {
-        !claim.is_absent && !self.passed.iter().any(|slot| slot.is_filled_by(claim.inject))
+        !claim.is_absent
+            && *claim.inject != Inject::ClientCertificate
+            && !self.passed.iter().any(|slot| slot.is_filled_by(claim.inject))
     }
 
     pub(crate) fn clear(&self, head: &mut Parts) -> Result<(), Problem> {
