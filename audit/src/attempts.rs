@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_policy_lang::{Attempt, Caller, Origin, Policy, Program, Reason, Request, Selector, Target};
+use cellgate_policy_lang::{
+    Attempt, Caller, Operation, Origin, Policy, Program, Reason, Request, Selector, Target,
+};
 
 use crate::chain::Link;
 use crate::{Decision, Event, Record};
@@ -135,11 +137,12 @@ impl Logged {
         let mut secrets: Vec<_> =
             record.secret.iter().flat_map(|names| names.split(',')).map(str::to_owned).collect();
         secrets.sort();
+        let operations = record.action.as_deref().and_then(|action| Operation::parse_action(action).ok());
         Some(Self {
             is_unread: request.is_none() && record.rule.is_some(),
             was_asked: record.question.is_some(),
             was_observed: record.observed,
-            target: Target::new(origin, request),
+            target: Target::new(origin, request).doing(operations.unwrap_or_default()),
             program: LoggedProgram::of(record),
             address: record.address,
             denied,

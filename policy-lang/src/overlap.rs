@@ -15,6 +15,7 @@ impl Coverage {
             && any_pair(&self.methods, &other.methods, String::eq)
             && any_pair(&self.paths, &other.paths, PathPattern::overlaps)
             && any_pair(&self.hosts, &other.hosts, HostPattern::overlaps)
+            && !self.conditions.as_ref().zip(other.conditions.as_ref()).is_some_and(|(a, b)| a.exclude(b))
     }
 
     /// Whether every request under `other` plainly falls under this too.
@@ -25,10 +26,14 @@ impl Coverage {
             && each_within(&self.hosts, &other.hosts, HostPattern::contains)
     }
 
-    /// Like [`Self::contains`], for methods and paths alone.
+    /// Like [`Self::contains`], for methods, paths and conditions alone.
     pub(crate) fn contains_requests(&self, other: &Self) -> bool {
         each_within(&self.methods, &other.methods, String::eq)
             && each_within(&self.paths, &other.paths, PathPattern::contains)
+            && self
+                .conditions
+                .as_ref()
+                .is_none_or(|ours| other.conditions.as_ref().is_some_and(|it| ours.contain(it)))
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::pattern::readings::Reading;
+use crate::condition::Conditions;
+use crate::pattern::readings::{Reading, Readings};
 use crate::pattern::{HostPattern, PathPattern, PortRange};
 use crate::source::Location;
 use crate::{Caller, Grant, Host, Program, Selector, special_addresses};
@@ -40,6 +41,7 @@ pub(crate) struct Coverage {
     pub(crate) methods: Vec<String>,
     /// Empty for any path.
     pub(crate) paths: Vec<PathPattern>,
+    pub(crate) conditions: Option<Arc<Conditions>>,
 }
 
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -89,6 +91,7 @@ impl Rule {
             ports: vec![PortRange::ALL],
             methods: Vec::new(),
             paths: Vec::new(),
+            conditions: None,
         };
         Some(Self {
             name: name.into(),
@@ -162,7 +165,17 @@ pub(crate) fn wildcard_opens(pattern: &HostPattern, host: &Host, has_secret: boo
 
 impl Coverage {
     pub(crate) fn filters_requests(&self) -> bool {
-        !self.methods.is_empty() || !self.paths.is_empty()
+        !self.methods.is_empty() || !self.paths.is_empty() || self.conditions.is_some()
+    }
+
+    /// Whether an origin could read a request's method and path as ones that are covered.
+    pub(crate) fn could_cover<'p>(&self, method: &str, readings: impl Fn() -> Option<Readings<'p>>) -> bool {
+        let could_be_read_so = |all: Readings<'_>| {
+            let mut patterns = self.paths.iter();
+            patterns.any(|pattern| all.iter().any(|one| pattern.matches(one) || pattern.matches_loosely(one)))
+        };
+        (self.methods.is_empty() || self.methods.iter().any(|listed| listed.eq_ignore_ascii_case(method)))
+            && (self.paths.is_empty() || readings().is_none_or(could_be_read_so))
     }
 
     pub(crate) fn port(&self, port: u16) -> bool {

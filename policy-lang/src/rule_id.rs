@@ -22,6 +22,8 @@ struct Covers {
     ports: Vec<String>,
     methods: Vec<String>,
     paths: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    conditions: Option<String>,
 }
 
 impl RuleId {
@@ -44,6 +46,7 @@ impl RuleId {
             ports: sorted(&rule.covers.ports),
             methods: sorted(&rule.covers.methods),
             paths: sorted(&rule.covers.paths),
+            conditions: rule.covers.conditions.as_ref().map(ToString::to_string),
         };
         Self { name: rule.is_named.then(|| rule.name.to_string()), covers }
     }

@@ -138,6 +138,7 @@ fn precedence(rule: &Rule) -> impl Ord + use<> {
     let Rule { covers, treatment: terms, .. } = rule;
     let breadth = (
         covers.hosts.iter().map(HostPattern::breadth).max(),
+        covers.conditions.is_none(),
         covers.paths.is_empty(),
         covers.methods.is_empty(),
         covers.programs == Programs::Any,

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use crate::diagnostic::Mistake;
 use crate::source::Location;
 use crate::syntax::words;
-use crate::{Host, Origin, Reason, printable};
+use crate::{Host, Operation, Origin, Reason, printable};
 
 /// What rules can see of an HTTP request.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,15 @@ pub struct Request<'a> {
 pub struct Target {
     origin: Origin,
     http: Option<Http>,
+    pub(crate) stated: Stated,
+}
+
+/// What is known of a target beyond its method and path. A log has no query and no body.
+#[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Stated {
+    pub(crate) query: Option<String>,
+    pub(crate) body: Option<String>,
+    pub(crate) operations: Vec<Operation>,
 }
 
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -61,7 +70,26 @@ impl Target {
             method: method.into(),
             encrypted,
         });
-        Self { origin, http }
+        Self { origin, http, stated: Stated::default() }
+    }
+
+    /// With the body that the request has.
+    #[must_use]
+    pub fn with_body(mut self, body: Option<String>) -> Self {
+        self.stated.body = body;
+        self
+    }
+
+    /// With the names of what the request or the login does, in place of a body.
+    #[must_use]
+    pub fn doing(mut self, operations: Vec<Operation>) -> Self {
+        self.stated.operations = operations;
+        self
+    }
+
+    /// What [`Self::doing`] gave.
+    pub fn operations(&self) -> &[Operation] {
+        &self.stated.operations
     }
 
     /// Reads a URL, whose method is GET unless one is given, or `HOST:PORT`.
@@ -73,7 +101,8 @@ impl Target {
     pub(crate) fn read(method: Option<&str>, text: &str) -> Result<Self, Mistake> {
         let (scheme, rest) =
             text.split_once("://").map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
-        let rest = rest.split(['?', '#']).next().unwrap_or_default();
+        let rest = rest.split('#').next().unwrap_or_default();
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let encrypted = match scheme.map(str::to_ascii_lowercase).as_deref() {
             None | Some("https" | "wss") => true,
@@ -91,7 +120,11 @@ impl Target {
         let is_request = scheme.is_some() || method.is_some() || !path.is_empty();
         let method = words::method(method.unwrap_or("GET"))?;
         let path = if path.is_empty() { "/" } else { path };
-        Ok(Self::new(origin, is_request.then_some(Request { method: &method, path, encrypted })))
+        let stated = Stated { query: Some(query.to_owned()), ..Stated::default() };
+        Ok(Self {
+            stated,
+            ..Self::new(origin, is_request.then_some(Request { method: &method, path, encrypted }))
+        })
     }
 
     /// The host and port.
@@ -120,10 +153,13 @@ fn origin(authority: &str, default_port: u16) -> Option<Origin> {
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(Http { method, path, encrypted }) = &self.http else { return self.origin.fmt(f) };
+        let action = Operation::action(self.operations()).map(|it| format!(" [{it}]")).unwrap_or_default();
+        let Some(Http { method, path, encrypted }) = &self.http else {
+            return write!(f, "{}{action}", self.origin);
+        };
         let (scheme, default_port) = if *encrypted { ("https", ":443") } else { ("http", ":80") };
         let origin = self.origin.to_string();
         let authority = origin.strip_suffix(default_port).unwrap_or(&origin);
-        write!(f, "{} {scheme}://{authority}{}", printable(method), printable(path))
+        write!(f, "{} {scheme}://{authority}{}{action}", printable(method), printable(path))
     }
 }

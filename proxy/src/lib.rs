@@ -18,6 +18,8 @@ mod dns;
 mod net;
 mod pipeline;
 mod protocol;
+#[expect(dead_code, reason = "no protocol reads a push yet")]
+mod read;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;

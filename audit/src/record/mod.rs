@@ -116,6 +116,9 @@ pub struct Record<'a> {
     /// The request's path, without its query.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<Cow<'a, str>>,
+    /// The names of what it does, where a rule looked: refs, GraphQL fields, an MCP tool, a database. Never a value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Option<Cow<'a, str>>,
     /// The request was not under TLS.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub plaintext: bool,
@@ -146,6 +149,12 @@ pub struct Record<'a> {
     /// How many echoes of a secret were masked in the response.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scrubbed: Option<u64>,
+    /// The tokens that a model read, as its answer counts them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_in: Option<u64>,
+    /// The tokens that a model wrote, its reasoning included.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_out: Option<u64>,
     /// The stream did not reach its proper end.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub broken: bool,
@@ -173,6 +182,9 @@ pub struct Record<'a> {
     /// In `approval`: `asked`, `approved_once`, `approved`, `rejected_once`, `rejected` or `revoked`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answer: Option<Cow<'a, str>>,
+    /// In `approval`, who answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approver: Option<Cow<'a, str>>,
     /// In `exec`, the process's id in the cell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,

@@ -76,6 +76,11 @@ impl<'a> Traffic<'a> {
         NewRecord(Record { decision, rule, secret: secrets, question, ..self.0 })
     }
 
+    /// With the names of what it does.
+    pub fn doing(self, action: Option<String>) -> Self {
+        Self(Record { action: action.map(Cow::from), ..self.0 })
+    }
+
     /// Marks it if no rule covers it.
     pub fn observed_if(self, observed: bool) -> Self {
         Self(Record { observed, ..self.0 })

@@ -4,7 +4,11 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Action, Caller, Decision, Host, Inspection, Policy, Program, Reason, Target, Terms};
+use crate::target::Stated;
+use crate::{
+    Action, Body, Caller, Content, Decision, Findings, Host, Inspection, Operation, Origin, Policy, Program,
+    Reason, Request, Target, Terms, Verb, Wanted,
+};
 
 /// Finds the installed program that a name or a path stands for, and the selectors that it matches.
 pub type Identify<'a> = &'a dyn Fn(&str) -> Option<Program>;
@@ -26,6 +30,8 @@ pub struct Verdict {
     pub(super) outcome: Decision,
     pub(super) inspection: Option<Inspection>,
     inspected: bool,
+    pub(super) findings: Findings,
+    is_assumed: bool,
 }
 
 impl Policy {
@@ -37,7 +43,18 @@ impl Policy {
         let is_https = target.request().map_or(origin.has_https_port(), |request| request.encrypted);
         let inspected =
             inspection == Some(Inspection::Required) || (inspection == Some(Inspection::Https) && is_https);
-        let decision = self.decide(caller, origin, target.request().map_or(Action::Connect, Action::Request));
+        let action = match (target.request(), target.operations()) {
+            (Some(request), _) => Action::Request(request),
+            (None, []) => Action::Connect,
+            (None, operations) => Action::Login(operations),
+        };
+        let (mut decision, mut findings, mut is_assumed) =
+            (self.decide(caller, origin, action), Findings::default(), false);
+        if let (Decision::NeedsContent(wanted), Some(request)) = (&decision, target.request()) {
+            findings = target.stated.examine(wanted, request);
+            is_assumed = findings.assume_the_best();
+            decision = self.decide(caller, origin, Action::Examined(request, &findings));
+        }
         let address = match &origin.host {
             Host::Address(address) => Some(address.ip()),
             // A parent proxy is sent the name, and resolves it itself.
@@ -48,10 +65,16 @@ impl Policy {
         let denial = address.and_then(|ip| match &decision {
             Decision::Allow(permit) => permit.terms().admit(ip, false).err(),
             Decision::NeedsRequests => self.admit_some_request(caller, origin, ip).err(),
-            Decision::Ask(_) | Decision::Deny(_) => None,
+            Decision::Ask(_) | Decision::Deny(_) | Decision::NeedsContent(_) => None,
         });
         let outcome = denial.map_or(decision, Decision::Deny);
-        Verdict { outcome, inspection, inspected }
+        Verdict { outcome, inspection, inspected, findings, is_assumed }
+    }
+
+    /// Whether some call of an MCP tool could pass, if need be with the owner's approval.
+    pub fn may_call_tool(&self, caller: &Caller, origin: &Origin, request: Request<'_>, tool: &str) -> bool {
+        let target = Target::new(origin.clone(), Some(request)).doing(vec![Operation::new(Verb::Tool, tool)]);
+        self.judge(&Attempt { caller: caller.clone(), target, resolves_to: None }).outcome.terms().is_some()
     }
 
     /// The caller that `program` would be, if started by `launchers`. One that is not installed is taken
@@ -76,7 +99,29 @@ impl Policy {
     }
 }
 
+impl Stated {
+    fn examine(&self, wanted: &Wanted, request: Request<'_>) -> Findings {
+        let Some(query) = self.query.as_deref().filter(|_| self.operations.is_empty()) else {
+            return wanted.examine_names(request, self.query.as_deref(), &self.operations);
+        };
+        // The headers that a client of any of the protocols would send.
+        let header = |name: &str| match name {
+            "content-type" => Some("application/json".to_owned()),
+            "accept" => Some("text/event-stream".to_owned()),
+            "mcp-session-id" => Some(String::new()),
+            _ => None,
+        };
+        let body = Body::Whole(self.body.as_deref().unwrap_or_default().as_bytes());
+        wanted.examine(request, &Content { query, header: &header, body }).findings
+    }
+}
+
 impl Verdict {
+    /// Whether it turns on values that were not given, and were taken to be in the attempt's favour.
+    pub fn is_assumed(&self) -> bool {
+        self.is_assumed
+    }
+
     /// Whether the attempt would go ahead.
     pub fn is_allowed(&self) -> bool {
         matches!(self.outcome, Decision::Allow(_) | Decision::NeedsRequests)
@@ -87,7 +132,7 @@ impl Verdict {
         match &self.outcome {
             Decision::Allow(_) | Decision::NeedsRequests => "allow",
             Decision::Ask(_) => "ask",
-            Decision::Deny(_) => "deny",
+            Decision::Deny(_) | Decision::NeedsContent(_) => "deny",
         }
     }
 
@@ -105,6 +150,7 @@ impl Verdict {
                 Some((Reason::AwaitingApproval, why))
             }
             Decision::Deny(denial) => Some((denial.reason(), denial.why())),
+            Decision::NeedsContent(_) => Some((Reason::AmbiguousRequest, "Its content is not known".into())),
         }
     }
 
@@ -114,7 +160,7 @@ impl Verdict {
             Decision::Allow(permit) => Some(permit.terms().rule()),
             Decision::Ask(question) => Some(question.rule()),
             Decision::Deny(denial) => denial.rule(),
-            Decision::NeedsRequests => None,
+            Decision::NeedsRequests | Decision::NeedsContent(_) => None,
         }
     }
 

@@ -11,7 +11,9 @@ use crate::pattern::{HostPattern, PortRange};
 use crate::rule::{Effect, Programs, Rule};
 use crate::syntax::words;
 use crate::text::{listed, toml_string};
-use crate::{Attempt, Caller, Decision, Inspection, Policy, Proposal, Reason, Selector, Terms, Verdict};
+use crate::{
+    Attempt, Caller, Decision, Inspection, Operation, Policy, Proposal, Reason, Selector, Terms, Verdict,
+};
 
 /// Displays a [`Verdict`] for a person.
 #[derive(Debug)]
@@ -46,7 +48,7 @@ impl Explanation<'_> {
     pub fn change(&self) -> Option<String> {
         let new_rule = self.new_rule();
         Some(match &self.verdict.outcome {
-            Decision::Allow(_) | Decision::NeedsRequests => return None,
+            Decision::Allow(_) | Decision::NeedsRequests | Decision::NeedsContent(_) => return None,
             Decision::Ask(_) => {
                 let answer = "answer it with `cellgate pending` and `cellgate approve`";
                 match new_rule {
@@ -237,10 +239,17 @@ fn edit(rule: &Rule, gaps: &[Gap]) -> Option<String> {
 
 impl fmt::Display for Explanation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lines = match self.verdict.obstacle() {
+        let mut lines = match self.verdict.obstacle() {
             None => self.allowed_lines(self.verdict.outcome.terms()),
             Some((reason, why)) => self.denied_lines(reason, &why),
         };
+        let action = Operation::action(self.verdict.findings.operations());
+        lines.extend(action.filter(|_| self.attempt.target.operations().is_empty()).map(|it| ("action", it)));
+        lines.extend(
+            self.verdict
+                .is_assumed()
+                .then(|| ("assumes", "that its values fit; give its body to be sure".into())),
+        );
         write!(f, "{}: {} {}", self.verdict.decision(), self.attempt.caller, self.attempt.target)?;
         for (label, text) in lines {
             write!(f, "\n  {label:<8} {}", text.trim_end().replace('\n', "\n           "))?;

@@ -41,6 +41,7 @@ fn line(Rule { covers, treatment, .. }: &Rule) -> String {
         vec![listed(&covers.hosts), format!("port {}", listed(&covers.ports)), format!("by {programs}")];
     parts.extend((!covers.methods.is_empty()).then(|| listed(&covers.methods)));
     parts.extend((!covers.paths.is_empty()).then(|| listed(&covers.paths)));
+    parts.extend(covers.conditions.as_ref().map(ToString::to_string));
     parts.extend(
         treatment.grant.as_ref().map(|grant| format!("secret `{}` is added for you", grant.secret().name())),
     );

@@ -17,7 +17,7 @@ impl Policy {
         let verdict = self.judge_with(exact_rule(attempt)?, attempt);
         let remedy = match &verdict.outcome {
             Decision::Allow(_) | Decision::NeedsRequests => return None,
-            Decision::Ask(_) => "narrow or remove that rule".to_owned(),
+            Decision::Ask(_) | Decision::NeedsContent(_) => "narrow or remove that rule".to_owned(),
             Decision::Deny(denial) => denial.remedy(),
         };
         Some(format!("{}, so {remedy}", verdict.obstacle()?.1))
@@ -71,6 +71,7 @@ fn exact_rule(attempt: &Attempt) -> Option<Rule> {
         ports: vec![PortRange { first: origin.port, last: origin.port }],
         methods: request.iter().map(|request| request.method.to_owned()).collect(),
         paths: request.map_or(Some(Vec::new()), |request| exact_paths(request.path))?,
+        conditions: None,
     };
     Some(Rule {
         name: "the new rule".into(),

@@ -18,18 +18,10 @@ pub(crate) fn about_request<'a, 'p>(
     method: &str,
     readings: impl Fn() -> Option<Readings<'p>>,
 ) -> Option<&'a Rule> {
-    let could_cover = |rule: &&Rule| {
-        let (methods, paths) = (&rule.covers.methods, &rule.covers.paths);
-        let could_be_read_so = |all: Readings<'_>| {
-            paths
-                .iter()
-                .any(|pattern| all.iter().any(|one| pattern.matches(one) || pattern.matches_loosely(one)))
-        };
-        (methods.is_empty() || methods.iter().any(|listed| listed.eq_ignore_ascii_case(method)))
-            && (paths.is_empty() || readings().is_none_or(could_be_read_so))
-    };
     let asking = rules.iter().map(|found| found.rule).filter(|rule| rule.is_ask());
-    asking.filter(could_cover).min_by_key(|rule| !rule.covers.filters_requests())
+    asking
+        .filter(|rule| rule.covers.could_cover(method, &readings))
+        .min_by_key(|rule| !rule.covers.filters_requests())
 }
 
 pub(super) fn allow_unless(asking: Option<&Rule>, terms: Terms) -> Decision {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Denial, Terms};
+use crate::Wanted;
 
 /// What a policy says about an [`Action`](super::Action).
 #[derive(Debug)]
@@ -16,6 +17,8 @@ pub enum Decision {
     Deny(Denial),
     /// The rules look at what is inside it, so each request must be decided instead.
     NeedsRequests,
+    /// The rules look at its query or its body, which must be examined first.
+    NeedsContent(Wanted),
 }
 
 /// Proof that the policy allows one connection or request without asking. It cannot be cloned.
@@ -36,7 +39,7 @@ impl Decision {
         match self {
             Self::Allow(permit) => Some(permit.terms()),
             Self::Ask(question) => Some(question.terms()),
-            Self::Deny(_) | Self::NeedsRequests => None,
+            Self::Deny(_) | Self::NeedsRequests | Self::NeedsContent(_) => None,
         }
     }
 }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::{Caller, Origin, Reason, Request, printable};
+use crate::condition::Conditions;
+use crate::{Caller, Flaw, Operation, Origin, Reason, Request, printable};
 
 /// The policy's refusal of a connection, a request or an address.
 #[derive(Debug)]
@@ -24,7 +25,10 @@ pub(crate) enum Cause {
     Unmarked,
     ProgramTainted,
     RequestNotAllowed { method: Box<str> },
+    ContentNotAllowed { culprits: Vec<Operation>, allowed: Vec<Arc<Conditions>> },
     Denied { rule: Arc<str> },
+    DeniedContent { rule: Arc<str>, culprits: Vec<Operation>, conditions: Arc<Conditions> },
+    Unreadable { rule: Arc<str>, flaw: Flaw },
     DeniedAddress { rule: Arc<str>, ip: IpAddr },
     PrivateAddress { rule: Arc<str>, ip: IpAddr, purpose: &'static str },
     AmbiguousPath { rule: Option<Arc<str>> },
@@ -49,14 +53,17 @@ impl Denial {
 
     /// The reason to log.
     pub fn reason(&self) -> Reason {
-        match self.cause {
+        match &self.cause {
             Cause::HostNotAllowed => Reason::HostNotAllowed,
             Cause::PortNotAllowed => Reason::PortNotAllowed,
             Cause::ProgramNotAllowed => Reason::ProgramNotAllowed,
             Cause::ProgramUnknown | Cause::Unmarked => Reason::ProgramUnknown,
             Cause::ProgramTainted => Reason::ProgramTainted,
-            Cause::RequestNotAllowed { .. } => Reason::RequestNotAllowed,
-            Cause::Denied { .. } | Cause::DeniedAddress { .. } => Reason::DeniedByRule,
+            Cause::RequestNotAllowed { .. } | Cause::ContentNotAllowed { .. } => Reason::RequestNotAllowed,
+            Cause::Denied { .. } | Cause::DeniedContent { .. } | Cause::DeniedAddress { .. } => {
+                Reason::DeniedByRule
+            }
+            Cause::Unreadable { flaw, .. } => flaw.reason,
             Cause::PrivateAddress { .. } => Reason::PrivateAddress,
             Cause::AmbiguousPath { .. } | Cause::RivalSecrets { .. } => Reason::AmbiguousRequest,
             Cause::SecretInPlaintext { .. } => Reason::ProtocolNotAllowed,
@@ -67,12 +74,22 @@ impl Denial {
     pub fn rule(&self) -> Option<&str> {
         match &self.cause {
             Cause::Denied { rule }
+            | Cause::DeniedContent { rule, .. }
+            | Cause::Unreadable { rule, .. }
             | Cause::DeniedAddress { rule, .. }
             | Cause::PrivateAddress { rule, .. }
             | Cause::AmbiguousPath { rule: Some(rule) }
             | Cause::RivalSecrets { rule, .. }
             | Cause::SecretInPlaintext { rule } => Some(rule),
             _ => None,
+        }
+    }
+
+    /// Those of the operations that were refused for their own sake. The others only went with them.
+    pub fn culprits(&self) -> &[Operation] {
+        match &self.cause {
+            Cause::ContentNotAllowed { culprits, .. } | Cause::DeniedContent { culprits, .. } => culprits,
+            _ => &[],
         }
     }
 
@@ -110,7 +127,18 @@ impl Denial {
             Cause::RequestNotAllowed { method } => {
                 format!("No rule allows {caller} to send {} to this path on {origin}", printable(method))
             }
+            Cause::ContentNotAllowed { culprits, allowed } => {
+                let what = Operation::action(culprits).map_or("this".to_owned(), |it| format!("`{it}`"));
+                let allowed: Vec<_> = allowed.iter().map(ToString::to_string).collect();
+                let only = if allowed.is_empty() { "" } else { ", only " };
+                format!("No rule allows {caller} {what} on {origin}{only}{}", allowed.join(" or "))
+            }
             Cause::Denied { rule } => format!("Rule `{rule}` denies this"),
+            Cause::DeniedContent { rule, culprits, conditions } => match Operation::action(culprits) {
+                Some(what) => format!("Rule `{rule}` denies `{what}`"),
+                None => format!("Rule `{rule}` denies a request with any of {conditions}"),
+            },
+            Cause::Unreadable { rule, flaw } => format!("Rule `{rule}` must examine this request. {flaw}"),
             Cause::DeniedAddress { rule, ip } => {
                 format!("{host} resolves to {ip}, which rule `{rule}` denies")
             }
@@ -140,7 +168,11 @@ impl Denial {
             Cause::Unmarked => "have the program make an ordinary connect call",
             Cause::ProgramTainted => return self.taint().unwrap_or_default(),
             Cause::RequestNotAllowed { .. } => "extend a rule's `methods` or `paths`",
-            Cause::Denied { .. } | Cause::DeniedAddress { .. } => "narrow or remove that rule",
+            Cause::ContentNotAllowed { .. } => "add a rule for it",
+            Cause::Denied { .. } | Cause::DeniedContent { .. } | Cause::DeniedAddress { .. } => {
+                "narrow or remove that rule"
+            }
+            Cause::Unreadable { .. } => "keep that rule from such requests with `paths`",
             Cause::PrivateAddress { ip: IpAddr::V4(ip), .. } if ip.is_link_local() => {
                 "open it with `addresses`, but a cloud's metadata service hands out credentials there"
             }

@@ -1,6 +1,7 @@
 //! The evaluator. Deny beats ask, ask beats allow, and no step looks at the order of rules.
 
 pub(crate) mod ask;
+pub(crate) mod conditions;
 mod decision;
 mod denial;
 mod inspection;
@@ -11,6 +12,7 @@ use std::net::IpAddr;
 
 use smallvec::SmallVec;
 
+use self::conditions::Unmet;
 pub use self::decision::{Decision, Permit, Question};
 use self::denial::Cause;
 pub use self::denial::Denial;
@@ -19,7 +21,7 @@ pub use self::terms::{Destination, Scope, Terms};
 use crate::pattern::readings::{Reading, Readings, readings};
 use crate::rule::Rule;
 use crate::rule_set::Candidate;
-use crate::{Caller, Origin, Policy, Request};
+use crate::{Caller, Findings, Operation, Origin, Policy, Request};
 
 /// Sorted by rank, with no rule twice.
 pub(crate) type Candidates<'a> = SmallVec<[Candidate<'a>; 8]>;
@@ -31,6 +33,11 @@ pub enum Action<'a> {
     Connect,
     /// Send one HTTP request.
     Request(Request<'a>),
+    /// The same, once it has been examined as [`Decision::NeedsContent`] asked.
+    Examined(Request<'a>, &'a Findings),
+    /// Do these things under a login that cellgate makes: open a database, or an SSH channel. With none, it is the
+    /// login alone. Whether the way to the origin is encrypted is for the protocol to check.
+    Login(&'a [Operation]),
 }
 
 impl Policy {
@@ -43,17 +50,54 @@ impl Policy {
             Action::Connect => {
                 Ok(ask::allow_unless(ask::about_connection(&rules), Terms::new(&self.rules, origin, &rules)?))
             }
-            Action::Request(request) => {
-                let asking = ask::about_request(&rules, request.method, || readings(request.path));
-                match self.decide_request(rules, origin, &request, || readings(request.path)) {
-                    Err(cause) if cause.is_for_want_of_a_rule() => {
-                        self.unmatched_request(origin, asking, cause)
-                    }
-                    decided => Ok(ask::allow_unless(asking, decided?)),
-                }
-            }
+            Action::Request(request) => self.decide_http(rules, origin, request, None),
+            Action::Examined(request, findings) => self.decide_http(rules, origin, request, Some(findings)),
+            Action::Login(operations) => self.decide_login(rules, origin, operations),
         });
         decided.unwrap_or_else(|cause| Decision::Deny(Denial::new(cause, caller, origin)))
+    }
+
+    fn decide_http(
+        &self,
+        mut rules: Candidates<'_>,
+        origin: &Origin,
+        request: Request<'_>,
+        findings: Option<&Findings>,
+    ) -> Result<Decision, Cause> {
+        let (readings, has_fallback) = (|| readings(request.path), self.rules.for_unmatched().is_some());
+        let miss = match conditions::keep_for_request(
+            &mut rules,
+            has_fallback,
+            request.method,
+            readings,
+            findings,
+        ) {
+            Ok(miss) => miss,
+            Err(Unmet::Wanted(wanted)) => return Ok(Decision::NeedsContent(wanted)),
+            Err(Unmet::Denied(cause)) => return Err(cause),
+        };
+        let asking = ask::about_request(&rules, request.method, readings);
+        match self.decide_request(rules, origin, &request, readings) {
+            Err(cause) if cause.is_for_want_of_a_rule() => {
+                self.unmatched_request(origin, asking, miss.unwrap_or(cause))
+            }
+            decided => Ok(ask::allow_unless(asking, decided?)),
+        }
+    }
+
+    fn decide_login(
+        &self,
+        mut rules: Candidates<'_>,
+        origin: &Origin,
+        operations: &[Operation],
+    ) -> Result<Decision, Cause> {
+        let miss = conditions::keep_for_login(&mut rules, operations)?;
+        if rules.is_empty() {
+            return Err(miss
+                .unwrap_or(Cause::ContentNotAllowed { culprits: operations.to_vec(), allowed: Vec::new() }));
+        }
+        let asking = ask::about_request(&rules, "", || None);
+        Ok(ask::allow_unless(asking, Terms::new(&self.rules, origin, &rules)?))
     }
 
     /// Whether any allow rule for an inspected connection admits `ip`.

@@ -1,9 +1,10 @@
 //! Compares what two policies mean.
 //!
 //! Patterns cut each part of a request (host, port, program, method, path) into a few sorts, within which
-//! no rule can tell one value from another. `hosts` and `samples` find a value of each sort, and `traffic`
+//! no rule can tell one value from another. `hosts`, `samples` and `contents` find a value of each sort, and `traffic`
 //! puts every combination to both evaluators.
 
+mod contents;
 mod hosts;
 mod outcome;
 mod samples;

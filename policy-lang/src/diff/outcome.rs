@@ -9,10 +9,10 @@ use smallvec::smallvec;
 
 use super::samples::Sample;
 use super::{Direction, Topic};
-use crate::decide::{allows_some, applicable, ask};
+use crate::decide::{allows_some, applicable, ask, conditions};
 use crate::pattern::readings::Reading;
 use crate::rule_set::Candidate;
-use crate::{Caller, Grant, Host, Inspection, Origin, Policy, Request, UploadLimit};
+use crate::{Caller, Findings, Grant, Host, Inspection, Origin, Policy, Request, UploadLimit};
 
 pub(super) struct Probe<'a> {
     pub(super) caller: &'a Caller,
@@ -20,6 +20,7 @@ pub(super) struct Probe<'a> {
     pub(super) method: &'a str,
     pub(super) path: Option<&'a Reading<'a>>,
     pub(super) encrypted: bool,
+    pub(super) findings: &'a Findings,
     pub(super) addresses: &'a [Sample<IpAddr>],
 }
 
@@ -51,7 +52,7 @@ pub(super) struct Change {
 impl Outcome {
     /// `rules` are those that `policy` has for the host.
     pub(super) fn of(policy: &Policy, rules: &[Candidate<'_>], probe: &Probe<'_>) -> Self {
-        let &Probe { caller, origin, method, path, encrypted, addresses } = probe;
+        let &Probe { caller, origin, method, path, encrypted, findings, addresses } = probe;
         let bare_address = match &origin.host {
             Host::Address(address) => Some(address.ip()),
             Host::Name(_) => None,
@@ -69,6 +70,10 @@ impl Outcome {
         let inspection = Inspection::under(&rules);
         let (request, readings) =
             (Request { method, path: "", encrypted }, || Some(smallvec![path?.clone()]));
+        let has_fallback = policy.rules.for_unmatched().is_some();
+        if conditions::keep_for_request(&mut rules, has_fallback, method, readings, Some(findings)).is_err() {
+            return Self { connects: true, ..Self::default() };
+        }
         let is_held = ask::about_request(&rules, method, readings).is_some();
         let terms = match policy.decide_request(rules, origin, &request, readings) {
             Ok(terms) => terms,

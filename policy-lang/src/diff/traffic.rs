@@ -1,12 +1,16 @@
 //! Puts a request of every sort to both policies, and words the differences.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+
+use smallvec::smallvec;
 
 use super::hosts::{self, HostSort};
 use super::outcome::{Change, Outcome, Probe};
 use super::samples::{Sample, Samples};
-use super::{Direction, Finding, Topic};
+use super::{Direction, Finding, Topic, contents};
+use crate::decide::conditions::wanted;
 use crate::grouping::{Row, merged};
 use crate::rule::Rule;
 use crate::rule_set::Candidate;
@@ -16,9 +20,9 @@ use crate::{Host, Origin, Policy};
 /// Roughly, how many patterns may be tried in all before the rest is given up on.
 const BUDGET: usize = 500_000_000;
 
-/// Columns: program, port, method, path, encryption, host. An empty one stands for any value.
-type Traffic = Row<6>;
-const HOST: usize = 5;
+/// Columns: program, port, method, path, encryption, content, host. An empty one stands for any value.
+type Traffic = Row<7>;
+const HOST: usize = 6;
 
 struct Comparison<'a> {
     policies: [&'a Policy; 2],
@@ -57,10 +61,7 @@ impl Comparison<'_> {
             return Some(());
         }
         let samples = Samples::telling_apart(&rules)?;
-        let patterns = rules.iter().map(|rule| 1 + rule.covers.paths.len()).sum();
-        self.budget = self.budget.checked_sub(samples.combinations().saturating_mul(patterns))?;
-
-        let mut changes = self.try_all(sort, &samples);
+        let mut changes = self.try_all(sort, &samples, &rules)?;
         let is_certain =
             |direction| changes.keys().any(|(change, doubtful)| change.direction == direction && !doubtful);
         let (widens, narrows) = (is_certain(Direction::Wider), is_certain(Direction::Narrower));
@@ -69,7 +70,7 @@ impl Comparison<'_> {
         });
         for (change, rows) in changes {
             let rows =
-                merged(rows, &[4, 3, 2, 1, 0]).into_iter().map(|row| without_full_columns(row, &samples));
+                merged(rows, &[5, 4, 3, 2, 1, 0]).into_iter().map(|row| without_full_columns(row, &samples));
             self.changes.entry(change).or_default().extend(rows);
         }
         if old != new && !widens && addresses_depend_on_grouping(&rules) {
@@ -78,36 +79,76 @@ impl Comparison<'_> {
         Some(())
     }
 
-    fn try_all(&mut self, sort: &HostSort<'_>, samples: &Samples) -> BTreeMap<(Change, bool), Vec<Traffic>> {
-        let mut changes: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (caller, port) in pairs(&samples.callers, &samples.ports) {
-            let origin = Origin { host: sort.example.clone(), port: port.value };
-            for ((method, path), encrypted) in pairs(&samples.methods, &samples.paths)
+    fn try_all(
+        &mut self,
+        sort: &HostSort<'_>,
+        samples: &Samples,
+        rules: &[&Rule],
+    ) -> Option<BTreeMap<(Change, bool), Vec<Traffic>>> {
+        let patterns = rules.iter().map(|rule| 1 + rule.covers.paths.len()).sum();
+        let cost = samples.combinations().saturating_mul(patterns);
+        self.budget = self.budget.checked_sub(cost)?;
+        let cost_of_line = cost / (samples.methods.len() * samples.paths.len());
+
+        let (mut changes, mut known_ways) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+        for (method, path) in pairs(&samples.methods, &samples.paths) {
+            let readings = || Some(smallvec![path.value.clone()?]);
+            let ways = match known_ways.entry(wanted(rules.iter().copied(), &method.value, readings)) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let ways = contents::ways(new.key())?;
+                    new.insert(ways)
+                }
+            };
+            self.budget = self.budget.checked_sub(cost_of_line.saturating_mul(ways.len() - 1))?;
+            for ((caller, port), encrypted) in pairs(&samples.callers, &samples.ports)
                 .flat_map(|pair| samples.encryption.iter().map(move |one| (pair, one)))
             {
-                let probe = Probe {
+                let origin = Origin { host: sort.example.clone(), port: port.value };
+                let is_doubtful =
+                    sort.is_doubtful || caller.is_doubtful || method.is_doubtful || path.is_doubtful;
+                let probe = |findings| Probe {
                     caller: &caller.value,
                     origin: &origin,
                     method: &method.value,
                     path: path.value.as_ref(),
                     encrypted: encrypted.value,
+                    findings,
                     addresses: &samples.addresses,
                 };
-                let ([old_policy, new_policy], [old_rules, new_rules]) = (self.policies, &sort.rules);
-                let (old, new) =
-                    (Outcome::of(old_policy, old_rules, &probe), Outcome::of(new_policy, new_rules, &probe));
-                let is_doubtful =
-                    sort.is_doubtful || caller.is_doubtful || method.is_doubtful || path.is_doubtful;
-                self.meters.extend(old.meter().zip(new.meter()));
-                let labels =
-                    [&caller.label, &port.label, &method.label, &path.label, &encrypted.label, &sort.label];
-                for change in old.changes_to(&new) {
-                    let key = (change.clone(), is_doubtful || change.topic == Topic::Doubt);
-                    changes.entry(key).or_default().push(labels.map(|label| BTreeSet::from([label.clone()])));
+                let mut contents = BTreeMap::<_, BTreeSet<String>>::new();
+                for way in ways.iter() {
+                    for change in self.changes_for(sort, &probe(&way.value)) {
+                        let is_doubtful = is_doubtful || way.is_doubtful || change.topic == Topic::Doubt;
+                        contents.entry((change, is_doubtful)).or_default().insert(way.label.clone());
+                    }
+                }
+                for (key, mut content) in contents {
+                    if ways.iter().all(|way| way.is_doubtful || content.contains(&way.label)) {
+                        content.clear();
+                    }
+                    let labels = [
+                        &caller.label,
+                        &port.label,
+                        &method.label,
+                        &path.label,
+                        &encrypted.label,
+                        &sort.label,
+                    ];
+                    let [a, b, c, d, e, host] = labels.map(|label| BTreeSet::from([label.clone()]));
+                    changes.entry(key).or_default().push([a, b, c, d, e, content, host]);
                 }
             }
         }
-        changes
+        Some(changes)
+    }
+
+    fn changes_for(&mut self, sort: &HostSort<'_>, probe: &Probe<'_>) -> Vec<Change> {
+        let ([old_policy, new_policy], [old_rules, new_rules]) = (self.policies, &sort.rules);
+        let (old, new) =
+            (Outcome::of(old_policy, old_rules, probe), Outcome::of(new_policy, new_rules, probe));
+        self.meters.extend(old.meter().zip(new.meter()));
+        old.changes_to(&new)
     }
 
     /// A limit that is split in two lets twice as much through.
@@ -161,6 +202,7 @@ fn meaning<'a>(rules: &[Candidate<'a>], host: &Host) -> BTreeSet<impl Ord + use<
             &covers.ports,
             &covers.methods,
             &covers.paths,
+            &covers.conditions,
             grant,
             treatment,
         )
@@ -193,7 +235,7 @@ fn without_full_columns(mut row: Traffic, samples: &Samples) -> Traffic {
             column.clear();
         }
     }
-    let [programs, ports, methods, paths, encryption, _] = &mut row;
+    let [programs, ports, methods, paths, encryption, ..] = &mut row;
     clear_if_full(programs, &samples.callers);
     clear_if_full(ports, &samples.ports);
     clear_if_full(methods, &samples.methods);
@@ -212,10 +254,10 @@ fn name_exceptions<T>(column: &mut BTreeSet<String>, samples: &[Sample<T>], any:
     }
 }
 
-fn describe([programs, ports, methods, paths, encryption, hosts]: &Traffic) -> String {
+fn describe([programs, ports, methods, paths, encryption, content, hosts]: &Traffic) -> String {
     let programs = if programs.is_empty() { "any program".to_owned() } else { listed(programs) };
     let ports = if ports.is_empty() { "any port".to_owned() } else { format!("port {}", listed(ports)) };
-    let request: String = [methods, paths, encryption]
+    let request: String = [methods, paths, encryption, content]
         .into_iter()
         .filter(|column| !column.is_empty())
         .map(|column| format!("  {}", listed(column)))

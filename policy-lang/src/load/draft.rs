@@ -134,3 +134,18 @@ fn effect(unmatched: &str) -> Result<Effect, Mistake> {
         )),
     }
 }
+
+/// A list, sorted and without repeats. An empty one is refused: it could be read as "none" or as "all".
+pub(super) fn set<'a, T: Ord>(list: Value<'a>, read: impl FnMut(Value<'a>) -> Option<T>) -> Option<Vec<T>> {
+    let entries: Vec<_> = list.items().into_iter().map(read).collect();
+    if entries.is_empty() {
+        return list.reject(Mistake::new(
+            "this list is empty, so the rule matches nothing",
+            "add an entry, or remove the rule",
+        ));
+    }
+    let mut entries: Vec<T> = entries.into_iter().collect::<Option<_>>()?;
+    entries.sort();
+    entries.dedup();
+    Some(entries)
+}

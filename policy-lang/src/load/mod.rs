@@ -1,5 +1,6 @@
 //! Text to policy: `files` finds the sources, `draft` gathers their tables, and `link` joins them.
 
+mod conditions;
 mod draft;
 mod files;
 mod link;

@@ -2,7 +2,8 @@
 
 use bytesize::ByteSize;
 
-use super::draft::items;
+use super::conditions;
+use super::draft::{items, set};
 use crate::diagnostic::Mistake;
 use crate::pattern::{HostPattern, PathPattern, PortRange, parse_network};
 use crate::rule::{Coverage, Effect, Programs, Treatment};
@@ -12,7 +13,8 @@ use crate::syntax::words;
 use crate::{Inject, Selector, secret};
 
 const ALLOW_ONLY: [&str; 6] = ["secret", "inject", "plaintext", "addresses", "inspect", "upload_limit"];
-const NEED_INSPECTION: [&str; 4] = ["secret", "methods", "paths", "upload_limit"];
+const NEED_INSPECTION: [&str; 10] =
+    ["secret", "methods", "paths", "upload_limit", "query", "json", "git", "graphql", "mcp", "databases"];
 
 /// A rule whose secret is still only a name.
 pub(super) struct RuleDraft {
@@ -88,7 +90,16 @@ fn coverage(
         table.take("methods").map_or(Some(Vec::new()), |list| set(list, |item| item.parse(words::method)));
     let paths =
         table.take("paths").map_or(Some(Vec::new()), |list| set(list, |item| item.parse(PathPattern::parse)));
-    Some(Coverage { programs: programs?, hosts: hosts?, ports: ports?, methods: methods?, paths: paths? })
+    let has_paths = paths.as_ref().is_some_and(|paths| !paths.is_empty());
+    let conditions = conditions::read(table, effect != Effect::Allow, has_paths)?;
+    Some(Coverage {
+        programs: programs?,
+        hosts: hosts?,
+        ports: ports?,
+        methods: methods?,
+        paths: paths?,
+        conditions,
+    })
 }
 
 fn host(item: Value<'_>, secret: Option<&SecretUse>) -> Option<HostPattern> {
@@ -149,7 +160,7 @@ fn inspect(value: Value<'_>, opened_for: Option<&str>) -> Option<bool> {
     match (value.flag()?, opened_for) {
         (false, Some(key)) => value.reject(Mistake::new(
             format!("`inspect = false` cannot hold beside `{key}`, which takes opening TLS"),
-            "remove it, or remove the rule's `secret`, `methods`, `paths` and `upload_limit`",
+            format!("remove it, or remove `{key}` and any other key that looks at requests"),
         )),
         (inspects, _) => Some(inspects),
     }
@@ -162,19 +173,4 @@ pub(super) fn byte_count(text: &str) -> Result<u64, Mistake> {
             "write a number of bytes, or one such as \"256 KiB\" or \"10 MB\"",
         )
     })
-}
-
-/// A list, sorted and without repeats. An empty one is refused: it could be read as "none" or as "all".
-fn set<'a, T: Ord>(list: Value<'a>, read: impl FnMut(Value<'a>) -> Option<T>) -> Option<Vec<T>> {
-    let entries: Vec<_> = list.items().into_iter().map(read).collect();
-    if entries.is_empty() {
-        return list.reject(Mistake::new(
-            "this list is empty, so the rule matches nothing",
-            "add an entry, or remove the rule",
-        ));
-    }
-    let mut entries: Vec<T> = entries.into_iter().collect::<Option<_>>()?;
-    entries.sort();
-    entries.dedup();
-    Some(entries)
 }

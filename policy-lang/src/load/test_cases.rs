@@ -9,7 +9,7 @@ use crate::diagnostic::Mistake;
 use crate::syntax::document::{Table, Value};
 use crate::syntax::words;
 use crate::target::TestCase;
-use crate::{Reason, Target};
+use crate::{Operation, Reason, Target};
 
 pub(super) fn read(mut table: Table<'_>) -> Option<TestCase> {
     let text = |value: Value<'_>| value.text().map(str::to_owned);
@@ -20,6 +20,9 @@ pub(super) fn read(mut table: Table<'_>) -> Option<TestCase> {
     let target = table
         .require("request", r#"add request = "GET https://example.com/path", or "HOST:PORT""#)
         .and_then(|value| value.parse(target));
+    let body = table.take("body").and_then(text);
+    let action = table.take("action").and_then(|value| value.parse(action)).unwrap_or_default();
+    let target = target.map(|target| target.with_body(body).doing(action));
     let resolves_to = table.take("resolves_to").and_then(|value| value.parse(address));
     let decision = table
         .require("expect", r#"add expect = "allow" or expect = "deny""#)
@@ -48,6 +51,10 @@ fn target(text: &str) -> Result<Target, Mistake> {
         Some((method, url)) => Target::read(Some(method), url.trim()),
         None => Target::read(None, text.trim()),
     }
+}
+
+fn action(text: &str) -> Result<Vec<Operation>, Mistake> {
+    Operation::parse_action(text).map_err(|error| Mistake::new("`action` cannot be read", error.to_string()))
 }
 
 fn address(text: &str) -> Result<IpAddr, Mistake> {

@@ -6,6 +6,7 @@ mod path;
 mod port;
 pub(crate) mod readings;
 mod shared;
+mod text;
 mod wildcard;
 
 pub use self::shared::PathGlob;
@@ -13,4 +14,5 @@ pub(crate) use file::FilePattern;
 pub(crate) use host::{HostPattern, NamePattern, parents, parse_network};
 pub(crate) use path::PathPattern;
 pub(crate) use port::PortRange;
+pub(crate) use text::TextPattern;
 pub(crate) use wildcard::{Wildcard, samples};

@@ -37,6 +37,13 @@ pub(crate) struct Value<'a> {
     report: &'a Report,
 }
 
+pub(crate) enum Scalar<'a> {
+    Text(&'a str),
+    Flag(bool),
+    /// In decimal digits.
+    Number(&'a str),
+}
+
 impl Report {
     pub(crate) fn push(&self, diagnostic: Diagnostic) {
         self.0.borrow_mut().push(diagnostic);
@@ -185,6 +192,16 @@ impl<'a> Value<'a> {
             DeValue::Integer(number) if number.radix() == 10 => self.check(parse(number.as_str())),
             DeValue::String(text) => self.check(parse(text)),
             _ => self.wrong_type("a whole decimal number"),
+        }
+    }
+
+    pub(crate) fn scalar(self) -> Option<Scalar<'a>> {
+        match self.node.get_ref() {
+            DeValue::String(text) => Some(Scalar::Text(text)),
+            DeValue::Boolean(flag) => Some(Scalar::Flag(*flag)),
+            DeValue::Integer(number) if number.radix() == 10 => Some(Scalar::Number(number.as_str())),
+            DeValue::Float(number) => Some(Scalar::Number(number.as_str())),
+            _ => self.wrong_type("text in quotes, a decimal number, true or false"),
         }
     }
 

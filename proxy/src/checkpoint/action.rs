@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cellgate_policy_lang::{self as policy, Decision, Policy, Request, Terms};
+use cellgate_policy_lang::{self as policy, Decision, Findings, Operation, Policy, Request, Terms};
 use cellgate_vault_adapter::Vault;
 use http::{Method, Uri};
 
@@ -43,6 +43,9 @@ pub(crate) trait Action {
 pub(crate) enum Kind {
     Connect,
     Request(RequestLine),
+    /// What is done under a login that cellgate makes: a database, or an SSH channel. With none, the login alone.
+    #[expect(dead_code, reason = "no protocol logs in yet")]
+    Login(Arc<[Operation]>),
     /// A request whose first line could not be read. It is only ever refused.
     Unparsed,
     /// It is only ever refused.
@@ -70,11 +73,13 @@ pub(crate) struct Demand {
 pub(super) struct Attempt {
     pub(super) connection: Arc<Connection>,
     pub(super) kind: Kind,
+    /// Present once a request has been examined.
+    pub(super) findings: Option<Arc<Findings>>,
 }
 
 impl Attempt {
     pub(super) fn new(connection: &Arc<Connection>, kind: Kind) -> Self {
-        Self { connection: Arc::clone(connection), kind }
+        Self { connection: Arc::clone(connection), kind, findings: None }
     }
 
     pub(super) fn request(&self) -> Option<Request<'_>> {
@@ -82,9 +87,27 @@ impl Attempt {
         Some(Request { method: method.as_str(), path: target.path(), encrypted: *encrypted })
     }
 
+    /// The names of what it does.
+    pub(super) fn operations(&self) -> &[Operation] {
+        match (&self.kind, &self.findings) {
+            (Kind::Login(operations), _) => operations,
+            (_, findings) => findings.as_deref().map_or(&[], Findings::operations),
+        }
+    }
+
     pub(super) fn decide(&self, policy: &Policy) -> Decision {
-        let action = self.request().map_or(policy::Action::Connect, policy::Action::Request);
+        let action = match (&self.kind, self.request()) {
+            (Kind::Login(operations), _) => policy::Action::Login(operations),
+            (_, Some(request)) => self.as_action(request),
+            (_, None) => policy::Action::Connect,
+        };
         policy.decide(&self.connection.caller, &self.connection.origin, action)
+    }
+
+    fn as_action<'a>(&'a self, request: Request<'a>) -> policy::Action<'a> {
+        self.findings
+            .as_deref()
+            .map_or(policy::Action::Request(request), |it| policy::Action::Examined(request, it))
     }
 
     /// An origin that honours a second method and one that ignores it must both be within the policy.
@@ -101,6 +124,9 @@ impl Attempt {
             policy::Action::Request(Request { method, ..request }),
         ) {
             Decision::Deny(denial) => Err(denial.into()),
+            Decision::NeedsContent(_) => {
+                Err(Fault::second_method("and rules that examine it would read only one"))
+            }
             Decision::Ask(question) if !question.is_about_connection() => {
                 Err(Fault::second_method("and the owner would be asked about only one"))
             }

@@ -5,12 +5,12 @@ use std::fmt::Display;
 use std::iter;
 use std::net::IpAddr;
 
-use cellgate_policy_lang::{Denial, Origin, Reason};
+use cellgate_policy_lang::{Denial, Flaw, Operation, Origin, Reason};
 use cellgate_vault_adapter::VaultError;
 
 /// The remedy for whatever cannot work while cellgate reads it.
 pub(crate) const PASS_THROUGH: &str = "To pass it through unopened, the owner could add `inspect = false` to its \
-    rule, provided that no rule for it has `secret`, `methods`, `paths` or `upload_limit`.";
+    rule, provided that no rule for it has a `secret`, or a key that looks at requests.";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fault {
@@ -24,6 +24,15 @@ pub(crate) struct Fault {
     pub(crate) address: Option<IpAddr>,
     /// The id of the question that the owner was asked about it.
     pub(crate) question: Option<Box<str>>,
+    /// Boxed, since few faults have one and every `Result` has room for it.
+    pub(crate) hint: Option<Box<Hint>>,
+}
+
+/// What a protocol may put in its own form for a refusal.
+#[derive(Clone, Debug)]
+pub(crate) enum Hint {
+    /// These operations were refused for their own sake, and the others only went with them.
+    Culprits(Vec<Operation>),
 }
 
 impl Fault {
@@ -35,6 +44,7 @@ impl Fault {
             for_owner: None,
             address: None,
             question: None,
+            hint: None,
         }
     }
 
@@ -77,8 +87,15 @@ impl From<&Denial> for Fault {
         Self {
             rule: denial.rule().map(str::to_owned),
             for_owner: Some(denial.to_string()),
+            hint: Some(Box::new(Hint::Culprits(denial.culprits().to_vec()))),
             ..Self::new(denial.reason(), denial.explanation())
         }
+    }
+}
+
+impl From<Flaw> for Fault {
+    fn from(flaw: Flaw) -> Self {
+        Self::new(flaw.reason(), format!("{flaw}."))
     }
 }
 

@@ -35,7 +35,7 @@ pub(crate) use self::clearance::Clearance;
 use self::clearance::Unwritten;
 use self::connection::Connections;
 pub(crate) use self::connection::{Connection, Slot};
-pub(crate) use self::fault::{Fault, PASS_THROUGH, causes, root_cause};
+pub(crate) use self::fault::{Fault, Hint, PASS_THROUGH, causes, root_cause};
 pub use self::inbound::{Report, Reported, Visit};
 use self::journal::Journal;
 pub use self::journal::{Counts, Refused, RefusedSummary};
@@ -172,6 +172,12 @@ impl Checkpoint {
         let basis = match decision {
             Decision::NeedsRequests => return Ok(Step::NeedsRequests),
             Decision::Deny(denial) => return Err(refuse(denial.into())),
+            Decision::NeedsContent(_) => {
+                return Err(refuse(Fault::new(
+                    Reason::AmbiguousRequest,
+                    "Its content has not been examined.",
+                )));
+            }
             Decision::Allow(permit) => Basis::Permit(permit),
             Decision::Ask(question) => match self.approvals.consult(&attempt, question, approval)? {
                 Consulted::Approved(approved) => Basis::Approved(Box::new(approved)),

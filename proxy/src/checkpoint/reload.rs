@@ -78,6 +78,9 @@ impl Review<'_> {
                 });
             }
             Decision::NeedsRequests => return Err(changed("reads the requests on this connection")),
+            Decision::NeedsContent(_) => {
+                return Err(changed("examines this request, which has already been sent"));
+            }
             Decision::Deny(denial) => return Err(denial.into()),
         };
         let (old, is_request) = (transfer.terms(), transfer.attempt.request().is_some());

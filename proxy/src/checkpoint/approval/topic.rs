@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 
 use cellgate_audit::Record;
-use cellgate_policy_lang::{Caller, Origin, Question};
+use cellgate_policy_lang::{Caller, Operation, Origin, Question};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::action::Attempt;
@@ -71,6 +71,7 @@ pub(super) struct Topic {
     program: Option<(PathBuf, Option<PathBuf>, bool)>,
     origin: Origin,
     request: Option<(String, String)>,
+    operations: Vec<Operation>,
     secrets: Vec<String>,
 }
 
@@ -86,11 +87,12 @@ impl Topic {
             program,
             origin: attempt.connection.origin.clone(),
             request: attempt.request().map(|request| (request.method.to_owned(), request.path.to_owned())),
+            operations: attempt.operations().to_vec(),
             secrets: question.terms().grants().iter().map(|grant| grant.secret().name().to_owned()).collect(),
         }
     }
 
     pub(super) fn whole_connection(&self) -> Self {
-        Self { request: None, ..self.clone() }
+        Self { request: None, operations: Vec::new(), ..self.clone() }
     }
 }

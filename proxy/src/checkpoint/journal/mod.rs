@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cellgate_audit::{Deferred, Log, LogError, NewRecord, Outcome, Reply, Traffic};
-use cellgate_policy_lang::{Question, Reason, Terms};
+use cellgate_policy_lang::{Operation, Question, Reason, Terms};
 use cellgate_vault_adapter::Vault;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -26,7 +26,7 @@ pub(super) use self::writer::Receipt;
 use self::writer::Writer;
 use super::action::Attempt;
 use super::snapshot::InForce;
-use super::{Connection, Fault, Kind, Pending, Tasks, Transfer};
+use super::{Connection, Fault, Hint, Kind, Pending, Tasks, Transfer};
 
 pub(super) struct Journal {
     writer: Writer,
@@ -48,6 +48,7 @@ struct Recorded {
     receipt: Receipt,
     reason: Reason,
     explanation: String,
+    hint: Option<Box<Hint>>,
     /// Slows a cell that floods its log.
     delay: Duration,
 }
@@ -57,7 +58,18 @@ pub(crate) struct Explained {
     /// Its reason and its record's number. `None` if the log could not take it.
     pub(crate) recorded: Option<(Reason, u64)>,
     pub(crate) explanation: String,
+    pub(crate) hint: Option<Box<Hint>>,
     pub(crate) delay: Duration,
+}
+
+impl Explained {
+    #[expect(dead_code, reason = "no protocol reads a push yet")]
+    pub(crate) fn culprits(&self) -> &[Operation] {
+        match self.hint.as_deref() {
+            Some(Hint::Culprits(culprits)) => culprits,
+            _ => &[],
+        }
+    }
 }
 
 impl Refusal {
@@ -67,18 +79,19 @@ impl Refusal {
 
     /// Waits for its record.
     pub(crate) async fn explained(&self) -> Explained {
-        if let Some(Recorded { journal, receipt, reason, explanation, delay }) = self.0.as_deref()
+        if let Some(Recorded { journal, receipt, reason, explanation, hint, delay }) = self.0.as_deref()
             && let Ok(seq) = journal.writer.written(receipt).await
         {
             return Explained {
                 recorded: Some((*reason, seq)),
                 explanation: explanation.clone(),
+                hint: hint.clone(),
                 delay: *delay,
             };
         }
         let explanation = "The log cannot be written, and nothing passes without its record. \
                            The owner has been told why. If the disk is full, a retry passes once it has room.";
-        Explained { recorded: None, explanation: explanation.into(), delay: Duration::ZERO }
+        Explained { recorded: None, explanation: explanation.into(), hint: None, delay: Duration::ZERO }
     }
 }
 
@@ -149,7 +162,7 @@ impl Journal {
         if after.is_none() && self.writer.is_full() {
             return Refusal::unrecorded();
         }
-        let (reason, explanation) = (fault.reason, fault.explanation.clone());
+        let (reason, explanation, hint) = (fault.reason, fault.explanation.clone(), fault.hint.clone());
         // A datagram's sender has had its answer from the kernel, and cannot be made to wait.
         let is_paced = !reason.is_error() && !matches!(attempt.kind, Kind::Datagram);
         let delay = if is_paced { self.pace.charge(Instant::now()) } else { Duration::ZERO };
@@ -157,7 +170,14 @@ impl Journal {
         let receipt = self
             .writer
             .write(move |log| log.defer(journal.refusal(&attempt, &fault, after.and_then(|seq| seq()))));
-        Refusal(Some(Arc::new(Recorded { journal: Arc::clone(self), receipt, reason, explanation, delay })))
+        Refusal(Some(Arc::new(Recorded {
+            journal: Arc::clone(self),
+            receipt,
+            reason,
+            explanation,
+            hint,
+            delay,
+        })))
     }
 
     pub(super) async fn refuse_as_reported(
@@ -250,14 +270,17 @@ impl Journal {
 
 fn traffic<'a>(attempt: &'a Attempt, vault: &Vault) -> Traffic<'a> {
     let Connection { caller, origin, .. } = &*attempt.connection;
-    match &attempt.kind {
+    let traffic = match &attempt.kind {
         Kind::Request(line) => {
             let path = vault.loggable_path(line.target.path());
             Traffic::request(caller, origin, line.method.as_str(), path, line.encrypted)
         }
         Kind::Unparsed => Traffic::unparsed_request(caller, origin),
-        Kind::Connect | Kind::Datagram => Traffic::connection(caller, origin),
-    }
+        Kind::Connect | Kind::Login(_) | Kind::Datagram => Traffic::connection(caller, origin),
+    };
+    traffic.doing(
+        Operation::action(attempt.operations()).map(|action| vault.loggable_path(&action).into_owned()),
+    )
 }
 
 /// An optional secret that is absent is not added, and so not named.

@@ -1,0 +1,4 @@
+//! Readers of what passes through, for any protocol that carries it: bytes in, names and numbers out. They are pure.
+//! Those that a policy's own tests need too are in the policy's crate.
+
+pub(crate) mod git;
