@@ -3,10 +3,12 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use percent_encoding::percent_decode_str;
+
 use crate::diagnostic::Mistake;
 use crate::source::Location;
 use crate::syntax::words;
-use crate::{Host, Operation, Origin, Reason, printable};
+use crate::{Host, LoginProtocol, Operation, Origin, Reason, Verb, printable};
 
 /// What rules can see of an HTTP request.
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +106,9 @@ impl Target {
         let rest = rest.split('#').next().unwrap_or_default();
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        if let Some(protocol) = scheme.and_then(LoginProtocol::of_scheme).filter(|_| method.is_none()) {
+            return Self::login(protocol, authority, path);
+        }
         let encrypted = match scheme.map(str::to_ascii_lowercase).as_deref() {
             None | Some("https" | "wss") => true,
             Some("http" | "ws") => false,
@@ -125,6 +130,25 @@ impl Target {
             stated,
             ..Self::new(origin, is_request.then_some(Request { method: &method, path, encrypted }))
         })
+    }
+
+    /// A URL that names no database means the one that its client would open.
+    fn login(protocol: LoginProtocol, authority: &str, path: &str) -> Result<Self, Mistake> {
+        let origin = origin(authority, protocol.usual_port()).ok_or_else(|| {
+            Mistake::new(
+                "this URL has no host, or a bad port",
+                format!("write {protocol}://example.com/NAME"),
+            )
+        })?;
+        let user = authority.rsplit_once('@').and_then(|(login, _)| login.split(':').next());
+        let database = match (protocol, path.trim_start_matches('/')) {
+            (LoginProtocol::Ssh, _) => None,
+            (LoginProtocol::Postgres, "") => user,
+            (LoginProtocol::Redis, "") => Some("0"),
+            (_, named) => Some(named),
+        };
+        let opening = |name| Operation::new(Verb::Database, percent_decode_str(name).decode_utf8_lossy());
+        Ok(Self::new(origin, None).doing(database.map(opening).into_iter().collect()))
     }
 
     /// The host and port.

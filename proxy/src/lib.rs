@@ -3,7 +3,8 @@
 //! | Module | Job | Uses |
 //! |---|---|---|
 //! | `pipeline` | Classifies a flow, and hands it to a protocol | all below |
-//! | `protocol` | Speaks to the cell and to the origin | `net`, `checkpoint` |
+//! | `protocol` | Speaks to the cell and to the origin | `database`, `net`, `checkpoint` |
+//! | `database` | The steps of a login, and the relay after it, that three protocols share | `net`, `checkpoint` |
 //! | `net` | From a `Clearance` to a verified stream | `checkpoint` |
 //! | `checkpoint` | Decides, asks, charges and records | |
 //! | `dns` | Gives each name an address, and forwards nothing | |
@@ -14,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 mod checkpoint;
+mod database;
 mod dns;
 mod net;
 mod pipeline;

@@ -9,19 +9,24 @@ use cellgate_policy_lang::{Inspection, LoginProtocol, Reason};
 use tokio::time::timeout;
 
 use crate::checkpoint::{Checkpoint, Connection, Fault, Kind, Refusal};
+use crate::database::Session;
 use crate::net::{Client, Dialler, Flow, Opening, wait_for_first_bytes};
-use crate::protocol::about;
 use crate::protocol::http::Http;
+use crate::protocol::postgres::Postgres;
 use crate::protocol::tcp::{self, Relayed};
+use crate::protocol::{about, mysql, redis};
 
 /// How long a silent client on an HTTPS port is waited for, before its server is taken to speak first.
 const WAIT_FOR_HELLO: Duration = Duration::from_secs(1);
 const BRIEF_WAIT: Duration = Duration::from_millis(300);
+/// How long a database's client that is refused may take to hear why.
+const REFUSED_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Pipeline {
     checkpoint: Arc<Checkpoint>,
     dialler: Arc<Dialler>,
     pub(crate) http: Arc<Http>,
+    postgres: Postgres,
 }
 
 enum Protocol {
@@ -33,7 +38,7 @@ impl Pipeline {
     pub(crate) fn new(checkpoint: Arc<Checkpoint>, authority: Authority) -> Arc<Self> {
         let dialler = Arc::new(Dialler::new());
         let http = Http::new(Arc::clone(&checkpoint), Arc::clone(&dialler), authority);
-        Arc::new(Self { checkpoint, dialler, http })
+        Arc::new(Self { checkpoint, dialler, http, postgres: Postgres::default() })
     }
 
     /// A denial is recorded before this returns, and the rest happens in the background.
@@ -64,14 +69,22 @@ impl Pipeline {
         inspection: Result<Inspection, Refusal>,
     ) {
         let served = match inspection {
-            Ok(Inspection::Login(protocol)) => return self.log_in(protocol, &connection, client).await,
+            Ok(Inspection::Login(protocol)) => {
+                return Box::pin(self.log_in(protocol, &connection, client, None)).await;
+            }
             Ok(inspection) => match Box::pin(self.classify(&connection, &mut client, inspection)).await {
                 Protocol::Http => Ok(Relayed::NeedsRequests(None)),
                 Protocol::Tcp => {
                     Box::pin(tcp::serve(&self.checkpoint, &self.dialler, &connection, &mut client)).await
                 }
             },
-            Err(refusal) => Err(refusal),
+            Err(refusal) => match Box::pin(self.refused_database(&connection, &mut client)).await {
+                Some(protocol) => {
+                    let telling = Box::pin(self.log_in(protocol, &connection, client, Some(refusal)));
+                    return timeout(REFUSED_PATIENCE, telling).await.unwrap_or_default();
+                }
+                None => Err(refusal),
+            },
         };
         match served {
             Ok(Relayed::Ended) => {}
@@ -82,14 +95,39 @@ impl Pipeline {
         }
     }
 
-    /// Each protocol refuses in its own words.
-    async fn log_in(&self, protocol: LoginProtocol, connection: &Arc<Connection>, _client: Client) {
+    /// Each protocol refuses in its own words. With a `refusal`, that is all that it does.
+    async fn log_in(
+        &self,
+        protocol: LoginProtocol,
+        connection: &Arc<Connection>,
+        mut client: Client,
+        refusal: Option<Refusal>,
+    ) {
+        let (checkpoint, dialler, authority) = (&self.checkpoint, &*self.dialler, &self.http.authority);
+        let session = Session { protocol, checkpoint, dialler, authority, connection, refusal };
         match protocol {
-            LoginProtocol::Postgres | LoginProtocol::MySql | LoginProtocol::Redis => {
-                self.lacks(protocol, connection)
-            }
-
+            LoginProtocol::Postgres => Box::pin(self.postgres.serve(&session, &mut client)).await,
+            LoginProtocol::MySql => Box::pin(mysql::serve(&session, &mut client)).await,
+            LoginProtocol::Redis => Box::pin(redis::serve(&session, &mut client)).await,
             LoginProtocol::Ssh => self.lacks(protocol, connection),
+        }
+        Box::pin(client.delivered()).await;
+    }
+
+    /// The database whose client a refused connection is, going by the rules or the port, and by its first byte.
+    async fn refused_database(&self, connection: &Connection, client: &mut Client) -> Option<LoginProtocol> {
+        connection.is_refused.store(true, Relaxed);
+        let protocol = self.checkpoint.snapshot().policy.likely_login_at(&connection.origin)?;
+        let wait = match protocol {
+            LoginProtocol::Ssh => return None,
+            LoginProtocol::MySql => BRIEF_WAIT,
+            LoginProtocol::Postgres | LoginProtocol::Redis => WAIT_FOR_HELLO,
+        };
+        match (protocol, timeout(wait, client.first_byte()).await) {
+            (LoginProtocol::Postgres, Ok(Some(0)))
+            | (LoginProtocol::MySql, Err(_))
+            | (LoginProtocol::Redis, Ok(Some(b'*'))) => Some(protocol),
+            _ => None,
         }
     }
 

@@ -15,6 +15,7 @@ mod git;
 #[cfg(target_arch = "x86_64")]
 mod linux_5;
 mod log;
+mod logins;
 mod naming;
 mod packages;
 mod parent_proxy;
@@ -41,6 +42,7 @@ fn main() -> std::process::ExitCode {
         #[cfg(target_arch = "x86_64")]
         linux_5::tests(),
         log::tests(),
+        logins::tests(),
         naming::tests(),
         packages::tests(),
         parent_proxy::tests(),

@@ -45,7 +45,7 @@ impl Policy {
             inspection == Some(Inspection::Required) || (inspection == Some(Inspection::Https) && is_https);
         let action = match (target.request(), target.operations()) {
             (Some(request), _) => Action::Request(request),
-            (None, []) => Action::Connect,
+            (None, []) if !matches!(inspection, Some(Inspection::Login(_))) => Action::Connect,
             (None, operations) => Action::Login(operations),
         };
         let (mut decision, mut findings, mut is_assumed) =

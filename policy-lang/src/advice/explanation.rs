@@ -12,7 +12,8 @@ use crate::rule::{Effect, Programs, Rule};
 use crate::syntax::words;
 use crate::text::{listed, toml_string};
 use crate::{
-    Attempt, Caller, Decision, Inspection, Operation, Policy, Proposal, Reason, Selector, Terms, Verdict,
+    Attempt, Caller, Decision, Inspection, LoginProtocol, Operation, Policy, Proposal, Reason, Selector,
+    Terms, Verdict,
 };
 
 /// Displays a [`Verdict`] for a person.
@@ -194,7 +195,14 @@ impl Explanation<'_> {
     }
 
     fn tls(&self) -> &'static str {
+        let terms = self.verdict.outcome.terms();
+        let login = terms.and_then(Terms::login).map(|(_, protocol, _)| protocol);
         match self.attempt.target.request() {
+            _ if login == Some(LoginProtocol::Ssh) => "none: SSH, to a host whose key is known",
+            _ if login.is_some() && terms.is_some_and(Terms::is_plaintext) => {
+                "none: the rule says `plaintext`"
+            }
+            _ if login.is_some() => "required of the server, and verified before the login",
             Some(request) if !request.encrypted => "none: plain HTTP is always read",
             _ if self.verdict.is_inspected() => "opened, so that each request can be read",
             _ if self.verdict.inspection == Some(Inspection::Https) => {

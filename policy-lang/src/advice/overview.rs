@@ -42,9 +42,10 @@ fn line(Rule { covers, treatment, .. }: &Rule) -> String {
     parts.extend((!covers.methods.is_empty()).then(|| listed(&covers.methods)));
     parts.extend((!covers.paths.is_empty()).then(|| listed(&covers.paths)));
     parts.extend(covers.conditions.as_ref().map(ToString::to_string));
-    parts.extend(
-        treatment.grant.as_ref().map(|grant| format!("secret `{}` is added for you", grant.secret().name())),
-    );
+    parts.extend(treatment.grant.as_ref().map(|grant| match grant.inject().login() {
+        Some((protocol, user)) => format!("you are logged in to {} as `{user}`", protocol.name()),
+        None => format!("secret `{}` is added for you", grant.secret().name()),
+    }));
     parts.extend(treatment.upload_limit.map(|bytes| format!("at most {bytes} bytes sent")));
     format!("- {}\n", parts.join("; "))
 }

@@ -57,12 +57,7 @@ pub(super) fn keep_for_login(
     rules: &mut Candidates<'_>,
     operations: &[Operation],
 ) -> Result<Option<Cause>, Cause> {
-    rules.retain(|found| {
-        let covers = &found.rule.covers;
-        covers.methods.is_empty()
-            && covers.paths.is_empty()
-            && !covers.conditions.as_ref().is_some_and(|conditions| conditions.are_about_http())
-    });
+    rules.retain(|found| !is_about_http(found.rule));
     let facts = Facts { operations: Some(Ok(Some(operations))), ..Facts::default() };
     keep_fitting(rules, operations, |conditions| Some(conditions.fit(facts.clone(), &mut Vec::new())))
 }
@@ -107,4 +102,10 @@ fn culprits(conditions: &Conditions, operations: &[Operation]) -> Vec<Operation>
         .iter()
         .flat_map(|protocol| protocol.culprits(operations, conditions.is_loose))
         .collect()
+}
+
+pub(crate) fn is_about_http(Rule { covers, .. }: &Rule) -> bool {
+    !covers.methods.is_empty()
+        || !covers.paths.is_empty()
+        || covers.conditions.as_ref().is_some_and(|conditions| conditions.are_about_http())
 }

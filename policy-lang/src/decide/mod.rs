@@ -5,6 +5,7 @@ pub(crate) mod conditions;
 mod decision;
 mod denial;
 mod inspection;
+pub(crate) mod login;
 mod near_miss;
 mod terms;
 
@@ -83,21 +84,6 @@ impl Policy {
             }
             decided => Ok(ask::allow_unless(asking, decided?)),
         }
-    }
-
-    fn decide_login(
-        &self,
-        mut rules: Candidates<'_>,
-        origin: &Origin,
-        operations: &[Operation],
-    ) -> Result<Decision, Cause> {
-        let miss = conditions::keep_for_login(&mut rules, operations)?;
-        if rules.is_empty() {
-            return Err(miss
-                .unwrap_or(Cause::ContentNotAllowed { culprits: operations.to_vec(), allowed: Vec::new() }));
-        }
-        let asking = ask::about_request(&rules, "", || None);
-        Ok(ask::allow_unless(asking, Terms::new(&self.rules, origin, &rules)?))
     }
 
     /// Whether any allow rule for an inspected connection admits `ip`.

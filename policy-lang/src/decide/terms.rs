@@ -34,7 +34,7 @@ pub struct Scope(SmallVec<[u64; 2]>);
 
 impl Terms {
     /// `allowing` holds every allow rule that matched, by rank.
-    pub(super) fn new(
+    pub(crate) fn new(
         rules: &Arc<RuleSet>,
         origin: &Origin,
         allowing: &[Candidate<'_>],
@@ -165,7 +165,7 @@ impl Terms {
         self.scope() == other.scope() && self.upload_limit == other.upload_limit
     }
 
-    fn deciding_rules(&self) -> impl Iterator<Item = &Rule> {
+    pub(super) fn deciding_rules(&self) -> impl Iterator<Item = &Rule> {
         self.ranks.iter().filter_map(|rank| self.rules.get(*rank))
     }
 }

@@ -9,10 +9,10 @@ use smallvec::smallvec;
 
 use super::samples::Sample;
 use super::{Direction, Topic};
-use crate::decide::{allows_some, applicable, ask, conditions};
+use crate::decide::{allows_some, applicable, ask, conditions, login};
 use crate::pattern::readings::Reading;
 use crate::rule_set::Candidate;
-use crate::{Caller, Findings, Grant, Host, Inspection, Origin, Policy, Request, UploadLimit};
+use crate::{Caller, Findings, Grant, Host, Inspection, Origin, Policy, Request, Terms, UploadLimit};
 
 pub(super) struct Probe<'a> {
     pub(super) caller: &'a Caller,
@@ -31,6 +31,8 @@ pub(super) struct Outcome {
     /// Only once the owner has approved.
     is_held: bool,
     inspection: Inspection,
+    /// It is a login that is made without TLS.
+    lacks_tls: bool,
     secrets: BTreeSet<String>,
     /// The private ranges that the name may resolve into.
     addresses: BTreeSet<String>,
@@ -70,12 +72,21 @@ impl Outcome {
         let inspection = Inspection::under(&rules);
         let (request, readings) =
             (Request { method, path: "", encrypted }, || Some(smallvec![path?.clone()]));
+        let is_login = matches!(inspection, Inspection::Login(_));
+        rules.retain(|found| !is_login || !conditions::is_about_http(found.rule));
         let has_fallback = policy.rules.for_unmatched().is_some();
         if conditions::keep_for_request(&mut rules, has_fallback, method, readings, Some(findings)).is_err() {
             return Self { connects: true, ..Self::default() };
         }
         let is_held = ask::about_request(&rules, method, readings).is_some();
-        let terms = match policy.decide_request(rules, origin, &request, readings) {
+        let decided = if is_login {
+            let terms = login::has_login(&rules).then(|| Terms::new(&policy.rules, origin, &rules));
+            let Some(Ok(terms)) = terms else { return Self { connects: true, ..Self::default() } };
+            Ok(terms)
+        } else {
+            policy.decide_request(rules, origin, &request, readings)
+        };
+        let terms = match decided {
             Ok(terms) => terms,
             Err(cause) => {
                 let unmatched = unmatched.filter(|_| cause.is_for_want_of_a_rule());
@@ -89,6 +100,7 @@ impl Outcome {
             allowed: true,
             is_held,
             inspection,
+            lacks_tls: is_login && terms.is_plaintext(),
             secrets: terms.grants().iter().map(describe_grant).collect(),
             addresses: addresses
                 .iter()
@@ -145,12 +157,22 @@ impl Outcome {
         let now = if is_wider { "now" } else { "no longer" };
         let mut terms = Vec::new();
         let unread = match (self.inspection, other.inspection) {
-            (Inspection::Off, Inspection::Required) => Some("TLS and other protocols"),
+            (Inspection::Off, Inspection::Required | Inspection::Login(_)) => Some("TLS and other protocols"),
             (Inspection::Off, Inspection::Https) => Some("HTTPS requests"),
-            (Inspection::Https, Inspection::Required) => Some("protocols other than HTTP"),
+            (Inspection::Https, Inspection::Required | Inspection::Login(_)) => {
+                Some("protocols other than HTTP")
+            }
             _ => None,
         };
         terms.extend(unread.map(|what| format!("{what} {now} pass unread for: ")));
+        if matches!(other.inspection, Inspection::Login(_))
+            && !matches!(self.inspection, Inspection::Login(_))
+        {
+            terms.push(format!("HTTP {now} passes for: "));
+        }
+        if self.lacks_tls && !other.lacks_tls {
+            terms.push(format!("the login is {now} made without TLS for: "));
+        }
         if self.is_listed && !other.is_listed {
             terms.push(format!("private addresses are {now} included in: "));
         }

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use super::open_hosts;
-use crate::Selector;
 use crate::diagnostic::Mistake;
+use crate::pattern::HostPattern;
 use crate::rule::{Programs, Rule};
 use crate::text::closest;
+use crate::{LoginProtocol, Selector, special_addresses};
 
 const INTERPRETERS: [&str; 16] = [
     "bash", "bun", "dash", "deno", "java", "lua", "node", "nodejs", "perl", "php", "pwsh", "pypy", "python",
@@ -16,7 +17,14 @@ const INTERPRETERS: [&str; 16] = [
 const METHODS: [&str; 9] = ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"];
 
 pub(super) fn check(rule: &Rule) -> impl Iterator<Item = Mistake> {
-    let checks = [secret_for_any_code, secret_on_port_80, own_loopback, misspelt_method, open_hosts::check];
+    let checks = [
+        secret_for_any_code,
+        secret_on_port_80,
+        login_in_the_open,
+        own_loopback,
+        misspelt_method,
+        open_hosts::check,
+    ];
     checks.into_iter().filter_map(|check| check(rule))
 }
 
@@ -32,7 +40,12 @@ fn secret_for_any_code(rule: &Rule) -> Option<Mistake> {
                 "`{}` is an interpreter, so any script can use secret `{secret}`",
                 selectors.iter().find(|one| is_interpreter(one))?
             ),
-            "name the script's own path instead, or narrow the rule with `methods` and `paths`",
+            match rule.login_protocol() {
+                Some(_) => {
+                    "name the script's own path instead, or give its user no more rights than it needs"
+                }
+                None => "name the script's own path instead, or narrow the rule with `methods` and `paths`",
+            },
         ),
     })
 }
@@ -51,6 +64,23 @@ fn secret_on_port_80(rule: &Rule) -> Option<Mistake> {
             "use https, or add plaintext = true to send the secret unencrypted",
         )
     })
+}
+
+/// A rule that lists private addresses, or the owner's loopback, stays on a network that its owner knows.
+fn login_in_the_open(rule: &Rule) -> Option<Mistake> {
+    let protocol = rule.login_protocol().filter(|protocol| *protocol != LoginProtocol::Ssh)?;
+    let is_far = |host: &&HostPattern| match host {
+        HostPattern::Network(network) => !special_addresses::is_deliberate(network),
+        name => rule.treatment.addresses.is_empty() && name.to_string() != "host.cellgate.internal",
+    };
+    let host = rule.covers.hosts.iter().find(is_far).filter(|_| rule.treatment.plaintext)?;
+    Some(Mistake::new(
+        format!(
+            "this logs in to {} at {host} without TLS, so anyone on the way can take the session",
+            protocol.name()
+        ),
+        "remove `plaintext`; if the server has a private CA, add that under [upstream] ca_files",
+    ))
 }
 
 fn own_loopback(rule: &Rule) -> Option<Mistake> {

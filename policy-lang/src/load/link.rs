@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use super::draft::Draft;
 use super::rules::{RuleDraft, SecretUse};
+use crate::decide::conditions::is_about_http;
 use crate::diagnostic::Mistake;
 use crate::pattern::PortRange;
-use crate::rule::{Rule, Treatment};
+use crate::rule::{Effect, Rule, Treatment};
 use crate::rule_set::RuleSet;
 use crate::source::Location;
 use crate::syntax::document::Report;
 use crate::text::closest;
-use crate::{Diagnostics, Grant, Inject, Policy, Secret, Source};
+use crate::{Diagnostics, Grant, Inject, LoginProtocol, Policy, Secret, Source};
 
 pub(super) fn link(
     mut draft: Draft,
@@ -87,22 +88,10 @@ impl Linker<'_> {
             covers: draft.covers?,
             treatment,
         };
-        let grant = rule.treatment.grant.as_ref();
-        if rule.treatment.plaintext && grant.is_some_and(|it| *it.inject() == Inject::ClientCertificate) {
-            let mistake =
-                Mistake::new("a client certificate cannot be presented without TLS", "remove `plaintext`");
-            self.report.push(mistake.error_at(&rule.place));
+        if let Some(protocol) = rule.login_protocol().filter(|_| !has_ports) {
+            rule.covers.ports = vec![PortRange::only(protocol.usual_port())];
         }
-        if let Some(protocol) = rule.login_protocol() {
-            if !has_ports {
-                rule.covers.ports = vec![PortRange::only(protocol.usual_port())];
-            }
-            if !rule.covers.methods.is_empty() || !rule.covers.paths.is_empty() {
-                let cause =
-                    format!("this rule logs in to {}, which has no methods or paths", protocol.name());
-                self.report.push(Mistake::new(cause, "remove them").error_at(&rule.place));
-            }
-        }
+        check_login(&rule).unwrap_or_else(|mistake| self.report.push(mistake.error_at(&rule.place)));
         Some(rule)
     }
 
@@ -181,6 +170,32 @@ impl Linker<'_> {
                 }
             }
         }
+    }
+}
+
+/// Keys that could never hold beside the rule's way to log in, or its lack of one.
+fn check_login(rule: &Rule) -> Result<(), Mistake> {
+    let inject = rule.treatment.grant.as_ref().map(Grant::inject);
+    let is_database = rule.login_protocol().is_some_and(|protocol| protocol != LoginProtocol::Ssh);
+    let has_other_conditions = rule.covers.conditions.is_some() && !rule.lists_databases();
+    match rule.login_protocol() {
+        _ if rule.treatment.plaintext && inject == Some(&Inject::ClientCertificate) => {
+            Err(Mistake::new("a client certificate cannot be presented without TLS", "remove `plaintext`"))
+        }
+        _ if rule.lists_databases() && !is_database && (inject.is_some() || rule.effect == Effect::Allow) => {
+            Err(Mistake::new(
+                "`databases` narrows a login that cellgate makes to a database, and this rule has none",
+                r#"add a secret with inject = { postgres = "USER" }, { mysql = "USER" } or { redis = "USER" }"#,
+            ))
+        }
+        Some(protocol) if is_about_http(rule) || (is_database && has_other_conditions) => Err(Mistake::new(
+            format!(
+                "this rule logs in to {}, which has no methods or paths, and no HTTP to examine",
+                protocol.name()
+            ),
+            "remove the keys that are about requests",
+        )),
+        _ => Ok(()),
     }
 }
 

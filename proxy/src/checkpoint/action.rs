@@ -6,7 +6,7 @@ use cellgate_policy_lang::{self as policy, Decision, Findings, Operation, Policy
 use cellgate_vault_adapter::Vault;
 use http::{Method, Uri};
 
-use super::{Connection, Fault};
+use super::{Connection, Fault, Transfer};
 
 /// All that the checkpoint needs to know of it. The defaults are those of a connection that is only relayed.
 pub(crate) trait Action {
@@ -16,6 +16,11 @@ pub(crate) trait Action {
     /// The methods that an origin could take a request for, besides its own.
     fn other_methods(&self) -> Result<Vec<String>, Fault> {
         Ok(Vec::new())
+    }
+
+    /// The step that it follows, such as a greeting before a login. An approval of that one's connection covers it.
+    fn continues(&self) -> Option<&Transfer> {
+        None
     }
 
     /// The checks that no rule and no approval lifts.

@@ -179,7 +179,12 @@ impl Checkpoint {
                 )));
             }
             Decision::Allow(permit) => Basis::Permit(permit),
-            Decision::Ask(question) => match self.approvals.consult(&attempt, question, approval)? {
+            Decision::Ask(question) => match self.approvals.consult(
+                &attempt,
+                question,
+                approval,
+                action.continues().and_then(Transfer::approved),
+            )? {
                 Consulted::Approved(approved) => Basis::Approved(Box::new(approved)),
                 Consulted::Held(waiter) => return Ok(Step::Held(waiter)),
             },

@@ -93,6 +93,9 @@ impl Review<'_> {
         if !old.grants().iter().all(|grant| is_kept(grant.secret().name())) {
             return Err(changed("no longer adds the secret that this request carried"));
         }
+        if !new.keeps_login_of(old) {
+            return Err(changed("would not make the login that this connection has"));
+        }
         let has_secret = |policy: &Policy| !policy.secrets_bound_to(&old.origin().host).is_empty();
         if is_request && has_secret(self.policy) && !has_secret(self.earlier) {
             return Err(changed("gives this host a secret, which this response is not searched for"));

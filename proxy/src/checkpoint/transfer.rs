@@ -117,6 +117,11 @@ impl Transfer {
         self.journal.await_allowed(receipt).await.map_err(|_| Refusal::unrecorded())
     }
 
+    pub(super) fn approved(&self) -> Option<&Approved> {
+        let Basis::Approved(approved) = &self.basis else { return None };
+        Some(approved)
+    }
+
     pub(crate) fn terms(&self) -> &Terms {
         self.basis.terms()
     }

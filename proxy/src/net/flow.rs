@@ -89,6 +89,15 @@ impl Client {
         opening::read(self.stream.either(), &mut self.held).await
     }
 
+    /// Leaves it to be read. `None` if the client goes without a word.
+    pub(crate) async fn first_byte(&mut self) -> Option<u8> {
+        if self.held.is_empty() {
+            self.held.reserve(1024);
+            self.stream.either().read_buf(&mut self.held).await.ok()?;
+        }
+        self.held.first().copied()
+    }
+
     /// Await this before a reset, which discards what the client has not yet received.
     pub(crate) async fn delivered(&mut self) {
         match &mut self.stream {

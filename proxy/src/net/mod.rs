@@ -24,7 +24,7 @@ pub(crate) use self::liveness::{Watch, Watched, keep_alive};
 pub(crate) use self::opening::{Opening, read as read_opening, wait_for_first_bytes};
 pub(crate) use self::parent::refused as refused_by_parent;
 pub(crate) use self::throttle::Throttled;
-pub(crate) use self::tls::{tls_fault, verify};
+pub(crate) use self::tls::{no_tls_for_login, tls_fault, verify};
 use crate::checkpoint::{Clearance, Fault, Transfer};
 
 /// For the lookup, the connection and the TLS handshake together. Nothing after them has a time limit.

@@ -15,6 +15,7 @@ use crate::checkpoint::{Bound, Clearance, Fault, PASS_THROUGH, causes, root_caus
 const OLD_CIPHERS: &str = "it offers only old ciphers or TLS before 1.2. cellgate needs TLS 1.3, or TLS 1.2 with \
     ECDHE and AES-GCM or ChaCha20";
 
+const WITHOUT_TLS: &str = "if the way to it is trusted, add plaintext = true to the rule";
 const GIVE_ONE: &str = r#"which a secret with inject = "client-certificate" supplies"#;
 
 /// Starts TLS, and fails unless the origin's certificate names the cleared host. It presents the client
@@ -32,6 +33,9 @@ pub(crate) async fn verify(
     };
     let identity = Bound::client_certificate(clearance).await?;
     clearance.snapshot().roots.connect(Watched::new(stream), name, alpn, identity).await.map_err(|error| {
+        if clearance.terms().login().is_some() {
+            return login_fault(origin, &error);
+        }
         tls_fault(origin, &error).unwrap_or_else(|| match error.kind() {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
                 no_agreement(origin, &format!("it hung up during the handshake. Perhaps {OLD_CIPHERS}"))
@@ -79,6 +83,25 @@ pub(crate) fn tls_fault(origin: &Origin, error: &(dyn std::error::Error + 'stati
         }
         _ => return None,
     })
+}
+
+/// A login cannot be passed through, so its remedies are others.
+fn login_fault(origin: &Origin, error: &io::Error) -> Fault {
+    let Some(Error::InvalidCertificate(error)) = causes(error).find_map(|cause| cause.downcast_ref()) else {
+        return no_tls_for_login(origin, &format!("failed at TLS ({})", root_cause(error)));
+    };
+    let why = format!(
+        "The certificate of {origin} could not be verified, so no login was sent: {}. Or, {WITHOUT_TLS}.",
+        Flaw::from(error)
+    );
+    Fault::new(Reason::UpstreamUntrusted, why)
+}
+
+pub(crate) fn no_tls_for_login(origin: &Origin, trouble: &str) -> Fault {
+    let why = format!(
+        "{origin} {trouble}, so no login was sent. The owner could turn TLS on there or, {WITHOUT_TLS}."
+    );
+    Fault::new(Reason::UpstreamUntrusted, why)
 }
 
 fn no_agreement(origin: &Origin, cause: &str) -> Fault {

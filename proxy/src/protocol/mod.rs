@@ -1,5 +1,8 @@
-//! One folder for each protocol. Each sees the checkpoint and `net`, and neither the proxy nor another protocol.
+//! One folder for each protocol. Each sees the checkpoint, `net` and `database`, and neither the proxy nor another protocol.
 
 pub(crate) mod about;
 pub(crate) mod http;
+pub(crate) mod mysql;
+pub(crate) mod postgres;
+pub(crate) mod redis;
 pub(crate) mod tcp;

@@ -92,15 +92,23 @@ impl Approvals {
         Arc::new(Self { journal, on_question, policy_changed, answering, state })
     }
 
-    /// Finds the owner's answer to a question, or asks it. `held` is one that was given to this very attempt.
+    /// Finds the owner's answer to a question, or asks it. `held` is one that was given to this very attempt,
+    /// and `earlier` to the step before it.
     pub(super) fn consult(
         self: &Arc<Self>,
         attempt: &Attempt,
         question: Question,
         held: Option<Approval>,
+        earlier: Option<&Approved>,
     ) -> Result<Consulted, Refusal> {
         let topic = Arc::new(Topic::of(attempt, &question));
-        if let Some(approval) = held.filter(|approval| approval.topic == topic) {
+        let covers = |Approved { question: asked, approval }: &&Approved| {
+            let is_wide = asked.is_about_connection() && question.is_about_connection();
+            approval.topic == topic
+                || (is_wide && approval.topic.whole_connection() == topic.whole_connection())
+        };
+        let carried = earlier.filter(covers).map(|earlier| earlier.approval.clone());
+        if let Some(approval) = held.filter(|approval| approval.topic == topic).or(carried) {
             return Ok(Consulted::Approved(Approved { question, approval }));
         }
         let mut state = self.state.lock();
