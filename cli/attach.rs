@@ -63,6 +63,9 @@ pub(crate) struct CaArgs {
     /// Add every root that the gateway trusts, for clients that replace their own list with the file
     #[arg(long)]
     bundle: bool,
+    /// Print the lines for the cell's known_hosts instead, so that ssh takes cellgate for the policy's hosts
+    #[arg(long, conflicts_with = "bundle")]
+    ssh: bool,
 }
 
 #[derive(clap::Args)]
@@ -116,6 +119,9 @@ fn attach(args: Args) -> Outcome {
 
 pub(crate) fn ca(args: &CaArgs) -> Outcome {
     let config = Control::new()?.guest_config(&args.cell)?;
+    if args.ssh {
+        return print(config.known_hosts);
+    }
     print(if args.bundle { config.bundle } else { config.ca })
 }
 

@@ -12,6 +12,7 @@ import latency
 import memory
 import project
 import soak
+import ssh
 import startup
 from lab import Lab
 
@@ -22,6 +23,7 @@ PARTS = {
     "latency": latency.report,
     "memory": memory.report,
     "forward-proxies": cost.report_forward_proxies,
+    "ssh": ssh.report,
     "growth": growth.report,
     "fleet": fleet.report,
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use cellgate_policy_lang::Policy;
+use cellgate_policy_lang::{Policy, SshSetup};
 
 use crate::masking::WithPlaceholders;
 
@@ -32,6 +32,8 @@ pub struct Declaration {
     pub frozen: Vec<PathBuf>,
     /// Read-only files in the cell's view: over an existing file or link, or new under `/run/cellgate`.
     pub files: Vec<(PathBuf, Vec<u8>)>,
+    /// Present if cellgate logs in over SSH for the cell.
+    pub ssh: Option<SshSetup>,
     /// An existing folder of the state directory, which is the cell's home unless `[cell] home` names one.
     pub home: Option<PathBuf>,
     /// Writable files, relative to the cell's home.

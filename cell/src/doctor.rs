@@ -122,6 +122,7 @@ fn trial_cell(state: &Path) -> Result<(Cell, Network), CellError> {
             frozen: Vec::new(),
             files: Vec::new(),
             home_files: Vec::new(),
+            ssh: None,
         })
     };
     match create("version = 1") {

@@ -38,6 +38,7 @@ mod raw_path;
 mod remedy;
 mod seccomp;
 mod session;
+mod ssh;
 mod step;
 #[expect(unsafe_code, reason = "the one home of system calls that have no safe wrapper")]
 mod sys;

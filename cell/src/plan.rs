@@ -4,7 +4,7 @@ use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_policy_lang::{CellLimits, Policy, printable};
+use cellgate_policy_lang::{CellLimits, Policy, SshSetup, printable};
 
 use crate::account::Account;
 use crate::error::During;
@@ -14,6 +14,7 @@ use crate::init::{self, InitConfig};
 use crate::masking::Masker;
 use crate::programs::{Packages, Startable};
 use crate::session::Streams;
+use crate::ssh::CellSsh;
 use crate::view::{self, Layout, Protected, Trail};
 use crate::{CellError, Declaration, Programs, Step, environment, limits, project, tool_settings};
 
@@ -59,6 +60,7 @@ impl Plan {
         warnings.extend(limits::review(limits, &account)?);
 
         let masker = Masker::new(declaration.with_placeholders.take(), take(&mut declaration.placeholders));
+        let ssh = declaration.ssh.as_ref().map(|setup| CellSsh::new(setup, &policy));
         let mut project = project::Protection::draw(project::Inputs {
             cell: &declaration.name,
             policy: &policy,
@@ -66,6 +68,7 @@ impl Plan {
             layout: &layout,
             masker: masker.clone(),
             git: owners_git(&layout),
+            ssh: ssh.as_ref(),
             protected: Protected { hidden, frozen, ..Protected::default() },
             programs: tools().map(Path::to_owned).collect(),
             other_ids: account.other_ids(),
@@ -88,7 +91,8 @@ impl Plan {
         let masked: Vec<String> = project.masked().into_iter().chain(variables).collect();
 
         let host_name = host_name(&declaration.name);
-        let files = [declaration.files, take(&mut project.files)].concat();
+        let for_ssh = ssh.iter().flat_map(CellSsh::system_files).collect();
+        let files = [declaration.files, take(&mut project.files), for_ssh].concat();
         let settings = tool_settings::files(&policy, &layout, &masker, &environment.variables);
         let home_files = [settings, take(&mut project.home_files), declaration.home_files].concat();
         let config = InitConfig {
@@ -99,6 +103,7 @@ impl Plan {
                 files,
                 home_files,
                 git_settings,
+                declaration.ssh.as_ref().map(SshSetup::known_hosts),
             )?,
             ids: account.inside,
             prepared: account.prepared.iter().map(|(path, _)| path.clone()).collect(),

@@ -2,14 +2,17 @@
 //! must outlive its gateway.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use aws_lc_rs::hmac;
 use parking_lot::Mutex;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose, SerialNumber,
 };
+use russh::keys::PrivateKey;
+use russh::keys::ssh_key::private::Ed25519Keypair;
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
@@ -36,6 +39,7 @@ pub struct Authority {
     leaf_signer: Arc<dyn SigningKey>,
     sessions: Arc<dyn StoresServerSessions>,
     leaves: Mutex<HashMap<String, Leaf>>,
+    ssh_host_key: OnceLock<Box<PrivateKey>>,
 }
 
 struct Leaf {
@@ -82,6 +86,7 @@ impl Authority {
             leaf_key,
             sessions: ServerSessionMemoryCache::new(MAX_SESSIONS),
             leaves: Mutex::default(),
+            ssh_host_key: OnceLock::new(),
         })
     }
 
@@ -92,6 +97,21 @@ impl Authority {
     /// The authority's own certificate, which is public.
     pub fn certificate_pem(&self) -> String {
         to_pem([&self.certificate].into_iter())
+    }
+
+    /// What the cell's SSH clients are shown for every host. It is derived, so it lasts as long as the authority.
+    pub fn ssh_host_key(&self) -> &PrivateKey {
+        self.ssh_host_key.get_or_init(|| {
+            let own = hmac::Key::new(hmac::HMAC_SHA256, self.issuer.key().serialized_der());
+            let (derived, mut seed) = (hmac::sign(&own, b"ssh host key"), [0; 32]);
+            seed.copy_from_slice(derived.as_ref());
+            Box::new(Ed25519Keypair::from_seed(&seed).into())
+        })
+    }
+
+    /// Its public half, as `known_hosts` has it.
+    pub fn ssh_public_key(&self) -> String {
+        self.ssh_host_key().public_key().to_string().trim_end().to_owned()
     }
 
     /// A TLS server for one name or address, offering HTTP/2 and HTTP/1.

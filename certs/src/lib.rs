@@ -4,6 +4,7 @@
 
 mod authority;
 mod java;
+mod known_hosts;
 mod nss;
 mod peer;
 mod roots;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 pub use authority::Authority;
+pub use known_hosts::{HostKeyFlaw, HostKeys, KnownHost, KnownHosts};
 pub use peer::PeerKey;
 use pem::{EncodeConfig, LineEnding, Pem};
 use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256};
@@ -67,6 +69,8 @@ enum Problem {
         path.display()
     )]
     NotPem { path: PathBuf },
+    #[error("cannot read the host keys in {}: {why}", path.display())]
+    KnownHosts { path: PathBuf, why: String },
     #[error("the saved authority is not a certificate and its key")]
     NotAnAuthority,
     #[error("cannot make a certificate: {0}")]

@@ -12,7 +12,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier};
 
 use crate::verifier::Verifier;
-use crate::{CertError, PROVIDER, Problem};
+use crate::{CertError, KnownHosts, PROVIDER, Problem};
 
 /// Where distributions keep their bundle of roots. The first that exists is the system's.
 pub(crate) const SYSTEM_BUNDLES: [&str; 6] = [
@@ -30,6 +30,7 @@ pub struct Roots {
     pub(crate) system: Arc<[u8]>,
     pub(crate) private: Vec<CertificateDer<'static>>,
     files: Vec<PathBuf>,
+    known_hosts: KnownHosts,
     builder: ConfigBuilder<ClientConfig, WantsVerifier>,
     client: OnceLock<Arc<ClientConfig>>,
 }
@@ -54,7 +55,24 @@ impl Roots {
         let builder = ClientConfig::builder_with_provider(Arc::clone(&PROVIDER))
             .with_safe_default_protocol_versions()?;
         let system = shared(bundle.map(read).transpose()?.unwrap_or_default());
-        Ok(Self { system, private, files, builder, client: OnceLock::new() })
+        Ok(Self {
+            system,
+            private,
+            files,
+            known_hosts: KnownHosts::default(),
+            builder,
+            client: OnceLock::new(),
+        })
+    }
+
+    /// With the SSH host keys in these files.
+    pub fn with_known_hosts(self, files: &[PathBuf]) -> Result<Self, CertError> {
+        Ok(Self { known_hosts: KnownHosts::load(files)?, ..self })
+    }
+
+    /// What SSH origins are verified against.
+    pub fn known_hosts(&self) -> &KnownHosts {
+        &self.known_hosts
     }
 
     /// The owner's files that were read. A cell that could change one could impersonate any origin.

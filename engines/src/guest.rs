@@ -12,6 +12,7 @@ use crate::error::{Problem, at};
 /// Where a container finds the files.
 pub(crate) const INSIDE: &str = "/run/cellgate";
 pub(crate) const BUNDLE: &str = "ca-bundle.pem";
+pub(crate) const KNOWN_HOSTS: &str = "known_hosts";
 
 pub(crate) fn variables(config: &GuestConfig) -> Vec<(String, String)> {
     let trust = config.bundle_variables.iter().map(|name| (name.clone(), format!("{INSIDE}/{BUNDLE}")));
@@ -23,7 +24,7 @@ pub(crate) fn write(config: &GuestConfig, folder: &Path) -> Result<(), Problem> 
     let export =
         |(name, value): (String, String)| format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
     let script: String = variables(config).into_iter().map(export).collect();
-    [("ca.pem", &config.ca), (BUNDLE, &config.bundle), ("env", &script)]
+    [("ca.pem", &config.ca), (BUNDLE, &config.bundle), (KNOWN_HOSTS, &config.known_hosts), ("env", &script)]
         .into_iter()
         .try_for_each(|(name, text)| write_readable(&folder.join(name), text.as_bytes()))
 }

@@ -224,6 +224,10 @@ impl OciRuntime {
                 config.show(&files.join(guest::BUNDLE), bundle);
             }
         }
+        // ssh reads this file beside the usual one, which the image may have a use for.
+        if !guest_config.known_hosts.is_empty() && config.image_has("/etc/ssh/ssh_config".as_ref()) {
+            config.show(&files.join(guest::KNOWN_HOSTS), "/etc/ssh/ssh_known_hosts2".as_ref());
+        }
         // A pod keeps its search domains, by which it finds services.
         if !self.options.kubernetes {
             let resolver = files.join("resolv.conf");

@@ -71,8 +71,9 @@ impl Exposure {
             chosen.map(|(path, _)| path.clone()).collect()
         };
         let exposure = Self { writable: paths(true), mounted: paths(false), ..Self::default() };
-        let ca_files = policy.upstream().ca_files().iter().map(PathBuf::as_path);
-        refuse_any_within(&exposure.writable, policy.paths().chain(ca_files), "change")?;
+        let known_hosts = policy.known_hosts_files();
+        let trusted = policy.upstream().ca_files().iter().chain(&known_hosts).map(PathBuf::as_path);
+        refuse_any_within(&exposure.writable, policy.paths().chain(trusted), "change")?;
         Ok(exposure)
     }
 
@@ -139,5 +140,6 @@ fn refuse_any_within<'a>(
 }
 
 fn deciding_files<'a>(policy: &'a Policy, roots: &'a Roots) -> impl Iterator<Item = &'a Path> {
-    policy.paths().chain(roots.files().iter().map(PathBuf::as_path))
+    let known_hosts = roots.known_hosts().files().map(|(path, _)| path);
+    policy.paths().chain(roots.files().iter().map(PathBuf::as_path)).chain(known_hosts)
 }

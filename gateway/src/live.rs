@@ -26,7 +26,7 @@ use crate::files::create_private;
 use crate::history::History;
 use crate::labels::Labels;
 use crate::name::CellName;
-use crate::policy_source::{NEW_ROOTS, PolicySource, acceptance};
+use crate::policy_source::{NEW_HOST_KEYS, NEW_ROOTS, PolicySource, acceptance, load_roots};
 use crate::process::blocking;
 use crate::record::CellLog;
 use crate::status::{CellState, CellStatus, GuestConfig, Question, Reloaded};
@@ -97,7 +97,7 @@ pub struct LiveCell {
 
 impl PreparedCell {
     pub(crate) async fn new(mut spec: CellSpec) -> Result<Self, GatewayError> {
-        let roots = Arc::new(block_in_place(|| Roots::load(spec.policy.upstream().ca_files()))?);
+        let roots = Arc::new(block_in_place(|| load_roots(&spec.policy))?);
         let history = match block_in_place(|| create_private(&spec.state)) {
             Ok(()) => Some(History::of(&spec.state)),
             // Only the history can say that a project's policy was accepted.
@@ -273,7 +273,7 @@ impl LiveCell {
         accepted: Option<&str>,
     ) -> Result<(Arc<Policy>, Arc<Roots>), GatewayError> {
         let policy = Arc::new(self.source.load()?);
-        let roots = Arc::new(Roots::load(policy.upstream().ca_files())?);
+        let roots = Arc::new(load_roots(&policy)?);
         let (changes, may_widen) = changes_between((earlier, earlier_roots), (&policy, &roots));
         if may_widen && accepted != Some(&acceptance(&policy, &roots)) {
             self.exposure.refuse_if_cell_wrote(&policy, &roots, changes)?;
@@ -337,13 +337,15 @@ impl LiveCell {
     }
 
     pub(crate) fn guest_config(&self) -> GuestConfig {
-        let Snapshot { roots, vault, .. } = &*self.proxy.snapshot();
+        let Snapshot { policy, roots, vault, .. } = &*self.proxy.snapshot();
+        let ssh = policy.ssh_setup(|| self.proxy.authority().ssh_public_key());
         GuestConfig {
             ca: self.proxy.authority().certificate_pem(),
             bundle: block_in_place(|| Trust::bundle(self.proxy.authority(), roots)),
             bundle_variables: Trust::variable_names().map(str::to_owned).collect(),
             variables: vault.placeholder_variables(),
             home_files: vault.placeholder_files(),
+            known_hosts: ssh.map(|ssh| ssh.known_hosts()).unwrap_or_default(),
         }
     }
 }
@@ -352,7 +354,9 @@ impl LiveCell {
 fn changes_between(earlier: (&Policy, &Roots), now: (&Policy, &Roots)) -> (String, bool) {
     let diff = Diff::between(earlier.0, now.0);
     let adds_roots = now.1.private().any(|root| !earlier.1.private().any(|known| known == root));
-    (format!("{diff}{}", if adds_roots { NEW_ROOTS } else { "" }), diff.may_widen() || adds_roots)
+    let host_keys = (now.1.known_hosts() != earlier.1.known_hosts()).then_some(NEW_HOST_KEYS);
+    let trust: String = adds_roots.then_some(NEW_ROOTS).into_iter().chain(host_keys).collect();
+    (format!("{diff}{trust}"), diff.may_widen() || !trust.is_empty())
 }
 
 async fn open_snapshot(
@@ -395,7 +399,11 @@ fn unapplied(earlier: &Snapshot, now: &Snapshot) -> impl Iterator<Item = String>
     let placeholders = (placeholders(earlier) != placeholders(now)).then_some(
         "the cell keeps the placeholders that it was given; a new secret fills a slot that is left empty",
     );
-    settings.into_iter().chain(placeholders).map(str::to_owned)
+    let hosts = |snapshot: &Snapshot| snapshot.policy.ssh_setup(String::new);
+    let ssh = hosts(now).filter(|now| Some(now) != hosts(earlier).as_ref()).map(|_| {
+        "the cell keeps the known_hosts that it was given; http://cellgate.internal/known_hosts has the new lines"
+    });
+    settings.into_iter().chain(placeholders).chain(ssh).map(str::to_owned)
 }
 
 /// Whether the cell needs its authority in the store that browsers read.

@@ -19,6 +19,7 @@ const PIPED: &str = "(piped)";
 /// More than a policy may have, so that its loader is the one to refuse it.
 const MAX_PIPED: u64 = 9 << 20;
 /// A change that `policy diff` cannot see, worded as it would.
+pub(crate) const NEW_HOST_KEYS: &str = "Roots of trust:\n  + a change in a known_hosts file\n";
 pub(crate) const NEW_ROOTS: &str = "Roots of trust:\n  + a new certificate in ca_files or SSL_CERT_FILE\n";
 
 /// A policy file and presets. With neither, the policy denies everything.
@@ -151,7 +152,13 @@ pub(crate) fn fingerprint(policy: &Policy, more: &str) -> String {
 
 /// What `--accept` must say. It stands for every file that decides, so a later change needs another.
 pub(crate) fn acceptance(policy: &Policy, roots: &Roots) -> String {
-    fingerprint(policy, &roots.private().map(hex::encode).collect::<Vec<_>>().join(" "))
+    let host_keys = roots.known_hosts().files().map(|(_, text)| text.to_owned());
+    fingerprint(policy, &roots.private().map(hex::encode).chain(host_keys).collect::<Vec<_>>().join(" "))
+}
+
+/// What the origins of `policy` are verified against.
+pub(crate) fn load_roots(policy: &Policy) -> Result<Roots, GatewayError> {
+    Ok(Roots::load(policy.upstream().ca_files())?.with_known_hosts(&policy.known_hosts_files())?)
 }
 
 /// Stands for the programs that a policy names. A paired machine must have told its own apart by the same list.

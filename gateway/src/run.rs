@@ -352,6 +352,7 @@ fn declare(command: Vec<OsString>, prepared: &mut PreparedCell) -> Result<Declar
         frozen: spec.exposure.guard(snapshot, &hidden),
         hidden,
         files: trust.files,
+        ssh: snapshot.policy.ssh_setup(|| spec.authority.ssh_public_key()),
         home: None,
         home_files: [trust.home_files, snapshot.vault.placeholder_files()].concat(),
     })

@@ -23,7 +23,12 @@ impl Policy {
         let (files, presets): (Vec<_>, Vec<_>) = self.sources().partition(|source| source.path().is_some());
         let settings = files.into_iter().chain(presets).filter_map(|source| {
             let mut tables: toml::Table = source.text().trim_start_matches('\u{feff}').parse().ok()?;
-            Some(toml::Table::from_iter([tables.remove_entry("cell")?]).to_string())
+            let (name, mut cell) = tables.remove_entry("cell")?;
+            // Which secret signs is the gateway's concern.
+            if let Some(key) = cell.get_mut("sign_commits").filter(|key| key.is_str()) {
+                *key = true.into();
+            }
+            Some(toml::Table::from_iter([(name, cell)]).to_string())
         });
         let programs =
             self.selectors.iter().map(|selector| (selector.to_string(), selector.as_written().to_owned()));

@@ -37,6 +37,7 @@ mod secret;
 mod settings;
 mod source;
 mod special_addresses;
+mod ssh;
 mod syntax;
 mod target;
 mod text;
@@ -67,6 +68,7 @@ pub use secret::{
 };
 pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, SharedPaths, UpstreamSettings};
 pub use source::Source;
+pub use ssh::{CommitKey, GIT_SIGNER, SshSetup};
 pub use target::{InvalidTarget, Request, Target};
 pub use text::{printable, toml_list, toml_string};
 

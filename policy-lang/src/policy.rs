@@ -25,6 +25,7 @@ pub struct Policy {
     pub(crate) mentions: Vec<(Selector, Location)>,
     pub(crate) secrets: Vec<Arc<Secret>>,
     pub(crate) secret_places: Vec<(String, Location)>,
+    pub(crate) known_hosts_place: Option<Location>,
     pub(crate) tests: Vec<TestCase>,
     pub(crate) cell: CellSettings,
     pub(crate) upstream: UpstreamSettings,

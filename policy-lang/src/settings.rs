@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::{FilePattern, HostPattern};
-use crate::{Host, Origin, PathGlob, Publication, Secret, Selector};
+use crate::{CommitKey, Host, Origin, PathGlob, Publication, Secret, Selector};
 
 /// What a cell may see and do, apart from its network rules.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -32,6 +32,7 @@ pub struct CellSettings {
     pub(crate) buffer_memory: u64,
     pub(crate) exec: Option<Vec<Selector>>,
     pub(crate) write_git_settings: bool,
+    pub(crate) sign_commits: Option<CommitKey>,
     pub(crate) limits: CellLimits,
     pub(crate) recording: Recording,
 }
@@ -99,6 +100,8 @@ pub struct Recording {
 #[derive(Clone, Debug)]
 pub struct UpstreamSettings {
     pub(crate) ca_files: Vec<PathBuf>,
+    /// `None` stands for the owner's.
+    pub(crate) known_hosts: Option<Vec<PathBuf>>,
     pub(crate) proxy: Option<ParentProxy>,
 }
 
@@ -209,6 +212,11 @@ impl CellSettings {
     /// Whether the cell may change the hooks and settings of a git repository.
     pub fn write_git_settings(&self) -> bool {
         self.write_git_settings
+    }
+
+    /// The key that its git signs with, if it may sign.
+    pub fn sign_commits(&self) -> Option<&CommitKey> {
+        self.sign_commits.as_ref()
     }
 
     /// How much it may use.

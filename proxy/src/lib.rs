@@ -20,7 +20,6 @@ mod dns;
 mod net;
 mod pipeline;
 mod protocol;
-#[expect(dead_code, reason = "no protocol reads a push yet")]
 mod read;
 
 use std::net::{IpAddr, SocketAddr};

@@ -14,7 +14,7 @@ use crate::net::{Client, Dialler, Flow, Opening, wait_for_first_bytes};
 use crate::protocol::http::Http;
 use crate::protocol::postgres::Postgres;
 use crate::protocol::tcp::{self, Relayed};
-use crate::protocol::{about, mysql, redis};
+use crate::protocol::{about, mysql, redis, ssh};
 
 /// How long a silent client on an HTTPS port is waited for, before its server is taken to speak first.
 const WAIT_FOR_HELLO: Duration = Duration::from_secs(1);
@@ -55,6 +55,11 @@ impl Pipeline {
             let about =
                 async move { about::serve(&pipeline.checkpoint, &pipeline.http.authority, client).await };
             connection.tasks.spawn(about);
+        } else if connection.origin.host.is_cellgate() && connection.origin.port == ssh::PORT {
+            // The same holds for the signer, which looks at the policy in force for each signature.
+            connection.is_refused.store(true, Relaxed);
+            let signer = Ok(Inspection::Login(LoginProtocol::Ssh));
+            connection.tasks.spawn(Arc::clone(self).dispatch(Arc::clone(&connection), client, signer));
         } else {
             let inspection = self.checkpoint.inspection(&connection);
             connection.tasks.spawn(Arc::clone(self).dispatch(Arc::clone(&connection), client, inspection));
@@ -109,7 +114,9 @@ impl Pipeline {
             LoginProtocol::Postgres => Box::pin(self.postgres.serve(&session, &mut client)).await,
             LoginProtocol::MySql => Box::pin(mysql::serve(&session, &mut client)).await,
             LoginProtocol::Redis => Box::pin(redis::serve(&session, &mut client)).await,
-            LoginProtocol::Ssh => self.lacks(protocol, connection),
+            LoginProtocol::Ssh => {
+ return Box::pin(ssh::serve(checkpoint, &self.dialler, authority, connection, client)).await;
+}
         }
         Box::pin(client.delivered()).await;
     }

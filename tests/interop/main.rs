@@ -23,6 +23,7 @@ mod presets;
 mod protocols;
 mod sandboxes;
 mod site;
+mod ssh;
 mod stand_in;
 mod tools;
 mod trust;
@@ -49,6 +50,7 @@ fn main() -> std::process::ExitCode {
         presets::tests(),
         protocols::tests(),
         sandboxes::tests(),
+        ssh::tests(),
         tools::tests(),
         trust::tests(),
         two_machines::tests(),

@@ -13,10 +13,11 @@ use crate::{BoxError, Flaw, StoreError};
 
 /// A secret could not be obtained or used. The message is for the owner, not for the cell.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("secret `{secret}` ({origin}): {problem}")]
+#[error("{subject}: {problem}")]
 pub struct VaultError {
     secret: Arc<str>,
-    origin: Arc<str>,
+    /// The secret and its source, or else the setting that is at fault.
+    subject: Arc<str>,
     problem: Arc<Problem>,
 }
 
@@ -147,6 +148,8 @@ pub(crate) enum Problem {
     NotAwsKeys,
     #[error(transparent)]
     NotCertificate(#[from] Unusable),
+    #[error(transparent)]
+    Ssh(#[from] SshProblem),
     #[error("the URL has no password; add one, or allow the database with a rule that has no secret")]
     UrlWithoutPassword,
     #[error("the URL can be read in several ways; percent-encode each / ? # @ and % in its password")]
@@ -177,13 +180,58 @@ pub(crate) enum Problem {
     Foreign(ForeignCredential),
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SshProblem {
+    #[error(
+        "the value is not an SSH private key, or not all of one; supply the whole file, such as ~/.ssh/id_ed25519"
+    )]
+    NotAKey,
+    #[error("the value is the public half of a key; supply the private one, in the file without `.pub`")]
+    PublicHalf,
+    #[error("the key is in PuTTY's format; convert it: puttygen FILE -O private-openssh -o NEW")]
+    Putty,
+    #[error("the key has a passphrase; load it with `ssh-add`, and write from = \"{0}\"")]
+    Passphrase(String),
+    #[error("only an agent can use a key of this type; load it with `ssh-add`, and write from = \"{0}\"")]
+    KeyType(String),
+    #[error("an RSA key must have 2048 to 8192 bits; make a new key with `ssh-keygen -t ed25519`")]
+    RsaSize,
+    #[error(
+        "no agent is running at $SSH_AUTH_SOCK; start one, or export the variable anew where cellgate starts"
+    )]
+    NoAgent,
+    #[error("the agent at $SSH_AUTH_SOCK does not list its keys: {0}; check that `ssh-add -l` works")]
+    AgentUnreachable(String),
+    #[error("the agent holds no key; run `ssh-add`")]
+    EmptyAgent,
+    #[error("the agent holds no key with that fingerprint; run `ssh-add` for it, or see `ssh-add -l`")]
+    NotInAgent,
+    #[error("the agent did not answer in 25 seconds; it may have been waiting for you to confirm")]
+    AgentSilent,
+    #[error("the agent refused to sign; it may be locked, or keep this key for other hosts")]
+    AgentRefused,
+    #[error(
+        "nothing says which key to sign with; set git's global `user.signingkey` to an SSH key, \
+         or write the name of a secret in place of `true`"
+    )]
+    NoCommitKey,
+    #[error("the server closed the connection")]
+    Disconnected,
+    #[error("the key cannot sign: {0}")]
+    Signing(#[from] russh::keys::ssh_key::Error),
+}
+
 impl VaultError {
     pub(crate) fn new(secret: &Secret, problem: Problem) -> Self {
         Self {
             secret: secret.name().into(),
-            origin: secret.source().to_string().into(),
+            subject: format!("secret `{}` ({})", secret.name(), secret.source()).into(),
             problem: Arc::new(problem),
         }
+    }
+
+    pub(crate) fn of_setting(setting: &str, problem: Problem) -> Self {
+        Self { secret: setting.into(), subject: format!("`{setting}`").into(), problem: Arc::new(problem) }
     }
 
     /// The name of the secret in the policy.
@@ -212,6 +260,7 @@ impl Problem {
             | Self::NoSuchDataPath
             | Self::NoneHoldsIt
             | Self::FieldWithinReach
+            | Self::Ssh(SshProblem::EmptyAgent | SshProblem::NotInAgent | SshProblem::NoAgent)
             | Self::Flawed(Flaw::Empty) => true,
             Self::Unreadable(cause) => cause.kind() == io::ErrorKind::NotFound,
             _ => false,

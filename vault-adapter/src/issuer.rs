@@ -21,6 +21,7 @@ use crate::mint::sign_in::SignInFile;
 use crate::mint::{self, Minted};
 use crate::scrub::KnownValues;
 use crate::sigv4::{AwsKeys, TokenHeader};
+use crate::ssh::SshKey;
 use crate::store::{Stored, Stores};
 use crate::{Flaw, certificate};
 
@@ -49,6 +50,7 @@ pub(crate) enum Credential {
     Aws(AwsKeys),
     /// Its key is never sent, so no origin can echo it.
     Certificate(Arc<CertifiedKey>),
+    Ssh(SshKey),
 }
 
 /// What `aws configure export-credentials` and any other credential process print.
@@ -78,6 +80,12 @@ impl Issuer {
     pub(crate) async fn issue(&self) -> Result<(Credential, Duration), Problem> {
         if let SecretKind::SignIn(settings) = self.secret.kind() {
             return self.sign_in(settings).await;
+        }
+        if self.ledger.policy().is_ssh_key(&self.secret) {
+            let (asked, remember) =
+                (Instant::now(), |text: &SecretString| self.ledger.remember(&self.secret, text));
+            let (key, lease) = SshKey::fetch(&self.stores, self.secret.source(), remember).await?;
+            return Ok((Credential::Ssh(key), self.lifetime(None, lease, asked)));
         }
         let Stored { value: root, lease } = self.read(self.secret.source()).await?;
         let (client, asked) = (&self.stores.client, Instant::now());
@@ -228,6 +236,13 @@ impl Credential {
     pub(crate) fn token(&self) -> Result<&SecretString, Problem> {
         match self {
             Self::Token(token) => Ok(token),
+            _ => Err(Problem::WrongKind),
+        }
+    }
+
+    pub(crate) fn ssh_key(&self) -> Result<&SshKey, Problem> {
+        match self {
+            Self::Ssh(key) => Ok(key),
             _ => Err(Problem::WrongKind),
         }
     }

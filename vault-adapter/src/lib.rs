@@ -15,6 +15,7 @@
 //! | `slot` | Decides where it goes in a request, and finds other people's credentials. |
 //! | `login` | Proves it to a database. |
 //! | `certificate` | Reads it as a TLS client's key and chain. |
+//! | `ssh` | Signs an SSH login or a git object with it, or has the owner's agent sign. |
 //! | `sigv4` | Signs a request with it, for AWS, and keeps the session keys that AWS issues. |
 //! | `scrub` | Masks it in responses. |
 //! | `vault` | Joins these for one cell. |
@@ -36,6 +37,7 @@ mod saved;
 mod scrub;
 mod sigv4;
 mod slot;
+mod ssh;
 mod store;
 mod surroundings;
 mod vault;
@@ -48,6 +50,7 @@ pub use saved::{Flaw, credential_in};
 pub use scrub::{ScrubStream, Scrubber};
 pub use sigv4::{KeyIssue, Outgoing};
 pub use slot::query::{decoded_parameters, headers_in_query};
+pub use ssh::ObjectSigner;
 pub use store::dotenv::dotenv_obstacle;
 pub use surroundings::{Surroundings, is_within_reach};
 pub use vault::{Injector, Vault};

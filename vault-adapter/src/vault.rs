@@ -13,6 +13,7 @@ use http::{HeaderValue, Request};
 use http_body::Body;
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use russh::client::{Handle, Handler};
 use rustls::sign::CertifiedKey;
 
 use crate::client::Client;
@@ -24,6 +25,7 @@ use crate::owner::{Login, OwnerDialler};
 use crate::scrub::{KnownValues, Scrubber, Speaker};
 use crate::sigv4::Resigning;
 use crate::slot::{self, Claim, Injection};
+use crate::ssh::{self, ObjectSigner};
 use crate::store::{Reach, Store, Stores};
 use crate::{BoxError, EmbeddedStore, KeyIssue, Outgoing, Surroundings};
 
@@ -37,6 +39,8 @@ pub struct Vault {
     /// By name. An optional secret that was absent at the start has none.
     leases: BTreeMap<String, Arc<Lease>>,
     parent_login: Option<Arc<Lease>>,
+    /// Present if the cell may sign.
+    commit_key: Option<Arc<Lease>>,
     stores: Arc<Stores>,
     ledger: Arc<KnownValues>,
     /// The vaults of the cell's earlier policies, which last while a request uses them.
@@ -48,21 +52,18 @@ impl Vault {
     pub async fn open(policy: Arc<Policy>, surroundings: Surroundings) -> Result<Injector, VaultError> {
         let ledger = Arc::new(KnownValues::new(Arc::clone(&policy)));
         let (stores, parent_login) = open_stores(&policy, surroundings, &ledger).await?;
-        let named = |lease: Arc<Lease>| (lease.secret().name().to_owned(), lease);
-        let mut leases: BTreeMap<_, _> = parent_login.clone().map(named).into_iter().collect();
-        for secret in policy.secrets().iter().filter(|secret| parent_secret(&policy) != Some(secret)) {
-            match lease(secret, Arc::clone(&stores), &ledger).await {
-                Ok(lease) => leases.extend(lease.map(named)),
-                Err(error) => {
-                    stores.close().await;
-                    return Err(error);
-                }
+        let (leases, commit_key) = match open_leases(&policy, &stores, parent_login.clone(), &ledger).await {
+            Ok(opened) => opened,
+            Err(error) => {
+                stores.close().await;
+                return Err(error);
             }
-        }
+        };
         Ok(Injector(Arc::new(Self {
             policy,
             leases,
             parent_login,
+            commit_key,
             stores,
             ledger,
             earlier: Mutex::default(),
@@ -252,7 +253,9 @@ impl Vault {
     }
 
     fn across_stores<T: Ord>(&self, list: impl Fn(&dyn Store) -> Vec<T>) -> impl Iterator<Item = T> {
-        let sources = self.policy.secrets().iter().flat_map(|secret| secret.all_sources());
+        let declared = self.policy.secrets().iter().map(|secret| &**secret);
+        let sources =
+            declared.chain(self.commit_key.as_ref().map(|key| key.secret())).flat_map(Secret::all_sources);
         sources.flat_map(|source| list(&*self.stores.open(source))).collect::<BTreeSet<_>>().into_iter()
     }
 }
@@ -270,6 +273,30 @@ impl Injector {
             None => "".into(),
         };
         Ok(Password::new(value, channel))
+    }
+
+    /// Logs in on `session` with the key that `grant` gives, as its user. False if the server does not take it.
+    pub async fn log_in_by_ssh<H: Handler>(
+        &self,
+        grant: &Grant,
+        session: &mut Handle<H>,
+    ) -> Result<bool, VaultError> {
+        let blame = |problem| VaultError::new(grant.secret(), problem);
+        let (_, user) = grant.inject().login().ok_or(Problem::WrongKind).map_err(blame)?;
+        let credential = self.0.credential_of(grant).await?.ok_or(Problem::NoneHoldsIt).map_err(blame)?;
+        let is_accepted = credential.ssh_key().map_err(blame)?.log_in(session, user).await.map_err(blame)?;
+        if !is_accepted {
+            self.0.lease_of(grant.secret())?.reject();
+        }
+        Ok(is_accepted)
+    }
+
+    /// `None` unless the cell may have git objects signed.
+    pub async fn object_signer(&self) -> Result<Option<ObjectSigner>, VaultError> {
+        let Some(lease) = &self.0.commit_key else { return Ok(None) };
+        let (credential, blame) =
+            (lease.credential().await?, |problem| VaultError::new(lease.secret(), problem));
+        credential.ssh_key().map_err(blame)?.for_objects(lease.secret()).await.map(Some).map_err(blame)
     }
 
     /// The client certificate that `terms` grant, if any.
@@ -374,6 +401,26 @@ async fn open_stores(
         None => None,
     };
     Ok((stores_with(login.clone()), login))
+}
+
+/// By name, and the one that signs commits.
+async fn open_leases(
+    policy: &Policy,
+    stores: &Arc<Stores>,
+    parent_login: Option<Arc<Lease>>,
+    ledger: &Arc<KnownValues>,
+) -> Result<(BTreeMap<String, Arc<Lease>>, Option<Arc<Lease>>), VaultError> {
+    let named = |lease: Arc<Lease>| (lease.secret().name().to_owned(), lease);
+    let mut leases: BTreeMap<_, _> = parent_login.map(named).into_iter().collect();
+    for secret in policy.secrets().iter().filter(|secret| parent_secret(policy) != Some(secret)) {
+        leases.extend(lease(secret, Arc::clone(stores), ledger).await?.map(named));
+    }
+    let commit_key = match ssh::commit_key(policy, stores).await? {
+        Some(secret) if policy.secrets().contains(&secret) => leases.get(secret.name()).cloned(),
+        Some(secret) => lease(&secret, Arc::clone(stores), ledger).await?,
+        None => None,
+    };
+    Ok((leases, commit_key))
 }
 
 fn parent_secret(policy: &Policy) -> Option<&Arc<Secret>> {

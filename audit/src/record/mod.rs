@@ -39,6 +39,8 @@ pub enum Event {
     Datagram,
     /// A connection from the host to a port that the policy publishes.
     Inbound,
+    /// A git commit or tag was signed for the cell.
+    Signature,
     /// A program ran in the cell.
     Exec,
     /// The cell created, changed, removed or read a file.
@@ -198,7 +200,7 @@ pub struct Record<'a> {
     /// In `policy`, the file or preset. In `file`, its path.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<Cow<'a, str>>,
-    /// In `policy`, the SHA-256 of its text.
+    /// In `policy`, the SHA-256 of its text. In `signature`, that of what was signed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sha256: Option<Cow<'a, str>>,
     /// In `stop`, the status that `run` exited with. In `exec`, the program's, or 128 + its signal.

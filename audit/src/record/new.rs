@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::time::Duration;
 
-use cellgate_policy_lang::Reason;
+use cellgate_policy_lang::{Caller, Origin, Reason};
 
 use super::{Decision, Event, MISSED, Record};
 use crate::chain::Link;
@@ -112,6 +112,26 @@ impl<'a> NewRecord<'a> {
     pub fn inbound_refused(port: u16, reason: Reason, detail: String) -> Self {
         let (decision, reason, detail) = (Some(Decision::Deny), Some(reason), Some(detail.into()));
         Self(Record { decision, reason, detail, ..Self::inbound(port).0 })
+    }
+
+    /// `secret` signs the git object `object`. `detail` says which that is, and with which key.
+    pub fn signature(
+        caller: &'a Caller,
+        origin: &'a Origin,
+        secret: &'a str,
+        object: &[u8],
+        detail: String,
+    ) -> Self {
+        let sha256 = Some(Link::after(object).as_str().to_owned().into());
+        let record = Record::of_attempt(Event::Signature, caller, origin);
+        Self(Record {
+            host: None,
+            port: None,
+            secret: Some(secret.into()),
+            sha256,
+            detail: Some(detail.into()),
+            ..record
+        })
     }
 
     /// A program started, ended or was refused. `detail` says what is uncertain, or why.

@@ -87,6 +87,7 @@ fn words<'a>(entry: &'a Entry<'_>) -> (&'a str, Option<String>, Option<String>) 
         }
         Event::Outcome => ("done", entry.answers.map(|seq| format!("record {seq}")), outcome(entry)),
         Event::Inbound => ("inbound", entry.port.map(|port| format!("port {port}")), None),
+        Event::Signature => ("signed", detail(), labelled("secret", entry.secret.as_deref())),
         Event::Exec => {
             let arguments: Vec<&str> = entry.arguments.iter().map(|argument| &**argument).collect();
             let verb = entry.change.as_deref().filter(|change| *change != "started").unwrap_or("exec");

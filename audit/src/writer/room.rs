@@ -37,7 +37,7 @@ impl Share {
         match record.event {
             Event::Exec => Some(Self::Programs),
             Event::File => Some(Self::Files),
-            Event::Connection | Event::Request | Event::Datagram | Event::Inbound => {
+            Event::Connection | Event::Request | Event::Datagram | Event::Inbound | Event::Signature => {
                 record.answers.is_none().then_some(Self::Decisions)
             }
             Event::Approval => (record.answer.as_deref() == Some(ASKED)).then_some(Self::Decisions),

@@ -9,10 +9,12 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use bstr::ByteSlice;
+use cellgate_policy_lang::GIT_SIGNER;
 
 use super::config::{SettingsFile, in_own_folder};
 use super::{OwnerSettings, Setting, to_text};
 use crate::masking::{Format, Masker};
+use crate::ssh::CellSsh;
 
 const FOLDER: &str = "/run/cellgate/git";
 /// Those that give git an identity.
@@ -21,8 +23,9 @@ pub(crate) const PASSED_VARIABLES: &[&str] =
 
 /// Stands in for gpg and ssh-keygen, so that a commit that should be signed fails, and says why.
 const NO_SIGNER: &str = "#!/bin/sh
-echo 'cellgate: your git settings ask for a signature, and the cell holds no key. To commit unsigned, add \
---no-gpg-sign; afterwards you can sign outside the cell, with: git rebase --force-rebase --gpg-sign BASE' >&2
+echo 'cellgate: your git settings ask for a signature, and the cell holds no key. With an SSH key, \
+the owner can add `[cell] sign_commits = true`. To commit unsigned, add --no-gpg-sign; afterwards you can sign \
+outside the cell, with: git rebase --force-rebase --gpg-sign BASE' >&2
 exit 1
 ";
 /// Gives git the version that it has already, so that it never stores the masked one.
@@ -54,6 +57,7 @@ impl MaskedFile {
 
 pub(crate) struct CellSettings<'a> {
     masker: &'a Masker,
+    ssh: Option<&'a CellSsh<'a>>,
     /// Read-only, under [`FOLDER`].
     pub(crate) files: Vec<(PathBuf, Vec<u8>)>,
     /// Those among them that are ignore files, and attributes files.
@@ -67,9 +71,14 @@ impl<'a> CellSettings<'a> {
     /// It holds [`Self::text`], and takes the place of the system's file, which may name a helper.
     pub(crate) const SYSTEM_FILE: &'static str = "/run/cellgate/git/config";
 
-    pub(crate) fn new(owner: &OwnerSettings, masker: &'a Masker, masks_tracked_files: bool) -> Self {
+    pub(crate) fn new(
+        owner: &OwnerSettings,
+        masker: &'a Masker,
+        ssh: Option<&'a CellSsh<'a>>,
+        masks_tracked_files: bool,
+    ) -> Self {
         let (files, ignore_files, attribute_files, text) = Default::default();
-        let mut cell = Self { masker, files, ignore_files, attribute_files, text };
+        let mut cell = Self { masker, ssh, files, ignore_files, attribute_files, text };
         let mut settings = Vec::new();
         for (name, default) in [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")] {
             let path = in_own_folder(default).unwrap_or_default();
@@ -94,6 +103,22 @@ impl<'a> CellSettings<'a> {
         let settings = names.map(|name| Setting::new(name, Some(program.as_os_str().as_bytes())));
         self.text.extend(to_text(settings.iter().flatten()));
         self.files.extend([(program, NO_SIGNER.into()), (Self::SYSTEM_FILE.into(), self.text.clone())]);
+    }
+
+    /// Makes git sign every commit, with the key that cellgate keeps. It stays unable to sign in other formats.
+    pub(crate) fn sign_through_cellgate(&mut self) {
+        self.explain_signing();
+        let program = format!("{FOLDER}/signer");
+        let settings = [
+            ("gpg.format", "ssh"),
+            ("gpg.ssh.program", &program),
+            ("user.signingkey", "cellgate"),
+            ("commit.gpgsign", "true"),
+        ];
+        let settings = settings.map(|(name, value)| Setting::new(name, Some(value.as_bytes())));
+        self.text.extend(to_text(settings.iter().flatten()));
+        self.files
+            .extend([(program.into(), GIT_SIGNER.into()), (Self::SYSTEM_FILE.into(), self.text.clone())]);
     }
 
     /// The cell's version of a file that a repository's own settings include.
@@ -128,7 +153,10 @@ impl<'a> CellSettings<'a> {
 
     fn passed(&mut self, setting: &Setting) -> Option<Setting> {
         match setting.name() {
-            ("core", "excludesfile" | "attributesfile") | ("commit", "template") | ("mailmap", "file") => {
+            ("core", "excludesfile" | "attributesfile")
+            | ("commit", "template")
+            | ("mailmap", "file")
+            | ("gpg", "allowedsignersfile" | "revocationfile") => {
                 return self.with_copy(setting);
             }
             // Programs of the owner's desk, and ways to log in.
@@ -138,8 +166,12 @@ impl<'a> CellSettings<'a> {
             | ("init", "templatedir")
             | ("gpg", "program" | "defaultkeycommand") => return None,
             ("lfs", _) if setting.subsection.is_some() => return None,
-            // A cell has no SSH key, so a remote that works over HTTPS must stay there.
-            ("url", _) if is_ssh(setting.subsection.as_ref()?) => return None,
+            // A remote that works over HTTPS must stay there, unless cellgate logs in over SSH.
+            ("url", _)
+                if ssh_host(setting.subsection.as_ref()?).is_some_and(|host| !self.logs_in_to(host)) =>
+            {
+                return None;
+            }
             (
                 "add" | "advice" | "alias" | "am" | "apply" | "author" | "blame" | "branch" | "checkout"
                 | "clean" | "clone" | "color" | "column" | "commit" | "committer" | "core" | "diff"
@@ -157,6 +189,10 @@ impl<'a> CellSettings<'a> {
         let is_identity = matches!(setting.name(), ("user" | "author" | "committer", _) | ("core", _));
         let value = if is_identity { setting.value.clone() } else { setting.value.as_ref().map(masked) };
         Some(Setting { subsection: setting.subsection.as_ref().map(masked), value, ..setting.clone() })
+    }
+
+    fn logs_in_to(&self, host: &[u8]) -> bool {
+        self.ssh.is_some_and(|ssh| ssh.reaches(&host.to_str_lossy()))
     }
 
     /// A setting that names one of the owner's files, which the cell does not see, gets a copy of it.
@@ -209,6 +245,11 @@ fn absolute(condition: &[u8], file: &Path) -> Vec<u8> {
     rebased().unwrap_or(condition.to_vec())
 }
 
-fn is_ssh(url: &[u8]) -> bool {
-    url.split_once_str("://").map_or(url.contains(&b':'), |(scheme, _)| scheme.contains_str("ssh"))
+/// `None` unless git would reach `url` over SSH.
+fn ssh_host(url: &[u8]) -> Option<&[u8]> {
+    let rest = match url.split_once_str("://") {
+        Some((scheme, rest)) => scheme.contains_str("ssh").then_some(rest)?,
+        None => url.contains(&b':').then_some(url)?,
+    };
+    rest.split(|byte| b":/".contains(byte)).next()?.rsplit_str("@").next()
 }

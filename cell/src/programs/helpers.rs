@@ -27,6 +27,14 @@ impl Helpers {
                 ["ssh", "git-lfs"].iter().filter_map(|name| lookup.every(name).next()).map(|it| it.real),
             );
         }
+        if ["rsync", "scp", "sftp"].iter().any(|name| tool.real.ends_with(name)) {
+            // scp and sftp start the ssh beside them, and rsync the first on PATH.
+            places.extend(
+                [tool.real.with_file_name("ssh")]
+                    .into_iter()
+                    .chain(lookup.every("ssh").next().map(|it| it.real)),
+            );
+        }
         if name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '.') == "pip" {
             places.extend(pip_package(&tool.real, &lookup.root));
         }

@@ -1,10 +1,12 @@
 //! The files that a cell has in place of the host's.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use bstr::ByteSlice;
+use cellgate_policy_lang::SshSetup;
 use serde::{Deserialize, Serialize};
 
 use super::User;
@@ -12,6 +14,7 @@ use super::{Layout, Mount};
 use crate::OWN_ADDRESS;
 use crate::error::{At, During};
 use crate::raw_path::RawPath;
+use crate::ssh::{self, OWN_KNOWN_HOSTS};
 use crate::{CellError, Step};
 
 /// No daemon of the host is asked, so every name goes to the cell's own resolver.
@@ -36,21 +39,33 @@ pub(crate) enum Placement {
     Home,
     /// In the home, unless a kept one has such a file already.
     HomeDefault,
+    /// In the home, after those lines of a kept file that no earlier cell was given.
+    HomeKnownHosts,
 }
 
 impl OwnFile {
     pub(crate) fn write_if_in_home(&self) -> io::Result<()> {
-        match self.placement {
+        let kept = match self.placement {
             Placement::Over | Placement::New => return Ok(()),
             Placement::HomeDefault if self.path.symlink_metadata().is_ok() => return Ok(()),
-            Placement::Home | Placement::HomeDefault => {}
-        }
+            Placement::Home | Placement::HomeDefault => Vec::new(),
+            Placement::HomeKnownHosts => self.hosts_that_the_cell_added(),
+        };
         fs::create_dir_all(self.path.parent().unwrap_or(&self.path)).at(&self.path)?;
         // What an earlier cell left here may be a link or a pipe.
         let _ = fs::remove_file(&self.path);
         let mut file =
             fs::File::options().write(true).create_new(true).mode(0o600).open(&self.path).at(&self.path)?;
-        io::Write::write_all(&mut file, &self.content).at(&self.path)
+        io::Write::write_all(&mut file, &[&*kept, &self.content].concat()).at(&self.path)
+    }
+
+    fn hosts_that_the_cell_added(&self) -> Vec<u8> {
+        let is_file = self.path.symlink_metadata().is_ok_and(|file| file.is_file());
+        let text = is_file.then(|| fs::read(&self.path).ok()).flatten().unwrap_or_default();
+        text.lines()
+            .filter(|line| !line.ends_with_str(SshSetup::COMMENT))
+            .flat_map(|line| [line, b"\n"].concat())
+            .collect()
     }
 }
 
@@ -61,9 +76,10 @@ pub(crate) fn own_files(
     declared: Vec<(PathBuf, Vec<u8>)>,
     in_home: Vec<(PathBuf, Vec<u8>)>,
     git_settings: Option<Vec<u8>>,
+    known_hosts: Option<String>,
 ) -> Result<Vec<OwnFile>, CellError> {
     let mut files = BTreeMap::new();
-    let standard = system_files(layout, user, host_name).into_iter().chain(ssh_settings());
+    let standard = system_files(layout, user, host_name).into_iter().chain(ssh::included_settings());
     for (path, content) in standard.filter(|(path, _)| path.symlink_metadata().is_ok()).chain(declared) {
         if let Some((path, placement)) = place(layout, &path).at(&path).during(Step::Plan)? {
             files.insert(path, (placement, content));
@@ -71,6 +87,10 @@ pub(crate) fn own_files(
     }
     let home = layout.home();
     files.extend(git_settings.map(|content| (home.join(".gitconfig"), (Placement::HomeDefault, content))));
+    // The owner's own file is left alone, where the policy shares it.
+    let own = Some(home.join(OWN_KNOWN_HOSTS))
+        .filter(|path| !layout.covering(path).0.starts_with(home.join(".ssh")));
+    files.extend(own.zip(known_hosts).map(|(path, text)| (path, (Placement::HomeKnownHosts, text.into()))));
     files.extend(in_home.into_iter().map(|(path, content)| (home.join(path), (Placement::Home, content))));
     Ok(files
         .into_iter()
@@ -115,19 +135,4 @@ fn system_files(layout: &Layout, user: &User<'_>, host_name: &str) -> [(PathBuf,
         ("/etc/group", format!("root:x:0:\n{name}:x:{group}:\nnogroup:x:65534:\n")),
     ]
     .map(|(path, text)| (path.into(), text.into()))
-}
-
-/// ssh refuses included settings unless root or its user owns them, and in a cell root's files
-/// seem to be nobody's. These copies belong to the cell's user.
-fn ssh_settings() -> impl Iterator<Item = (PathBuf, Vec<u8>)> {
-    let included =
-        fs::read_dir("/etc/ssh/ssh_config.d").into_iter().flatten().flatten().map(|entry| entry.path());
-    // Fedora's settings include this one in turn.
-    let crypto_policy = Path::new("/etc/crypto-policies/back-ends/openssh.config").to_owned();
-    let is_public =
-        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.mode() & libc::S_IROTH != 0);
-    included
-        .chain([crypto_policy])
-        .filter(is_public)
-        .filter_map(|path| fs::read(&path).ok().map(|text| (path, text)))
 }

@@ -23,7 +23,7 @@ use self::index::{Lock, Locked, revisions_in};
 use self::period::{End, Period};
 use self::revision::{Revision, Revisions};
 use crate::error::{GatewayError, Problem, failed_to};
-use crate::policy_source::{PolicySource, acceptance, fingerprint};
+use crate::policy_source::{NEW_HOST_KEYS, PolicySource, acceptance, fingerprint, load_roots};
 use crate::unaccepted::{Cause, Unaccepted};
 
 #[derive(Clone)]
@@ -99,6 +99,14 @@ impl History {
         let mut is_trusted = true;
         let is_found = source.project().is_some();
         for revision in earlier.each().filter(|_| accepted != Some(&fingerprint)) {
+            // The owner's own ssh adds to these all the time, so only a cell's change needs accepting.
+            let mut host_keys = current.known_hosts_changed_since(revision, roots);
+            if let Some(file) = host_keys.find(|file| index.cell_could_have_changed(&key, file)) {
+                index.save()?;
+                let changes = current.changes_since(revision, source, policy).0 + NEW_HOST_KEYS;
+                let unaccepted = Unaccepted::new(file, changes, fingerprint, Cause::CellCouldWrite);
+                return Err(Problem::Unaccepted(unaccepted).into());
+            }
             let mut changed = current.files_changed_since(revision, source, policy, roots);
             let Some(file) = changed.find(|file| is_found || index.cell_could_have_changed(&key, file))
             else {
@@ -192,8 +200,7 @@ impl History {
 
 /// Notes that the owner agrees to `policy`, whose own file is `file`.
 pub fn accept_policy(state: &Path, file: &Path, policy: &Policy) -> Result<(), GatewayError> {
-    let (source, roots) =
-        (PolicySource::new(Some(file.into()), Vec::new()), Roots::load(policy.upstream().ca_files())?);
+    let (source, roots) = (PolicySource::new(Some(file.into()), Vec::new()), load_roots(policy)?);
     History::of(state).admit(&source, policy, &roots, Some(&acceptance(policy, &roots)))
 }
 

@@ -20,6 +20,9 @@ pub(super) struct Revision {
     texts: BTreeMap<PathBuf, Option<String>>,
     /// The digest of each certificate in `ca_files`.
     roots: BTreeSet<String>,
+    /// The digest of each file of SSH host keys.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    known_hosts: BTreeMap<PathBuf, String>,
 }
 
 #[derive(Default, Deserialize, PartialEq, Serialize)]
@@ -59,6 +62,9 @@ impl Revision {
             file: source.absolute().file().map(storable),
             texts,
             roots: roots.private().map(digest_of).collect(),
+            known_hosts: (roots.known_hosts().files())
+                .map(|(path, text)| (storable(path), digest_of(text.as_bytes())))
+                .collect(),
         }
     }
 
@@ -81,9 +87,9 @@ impl Revision {
             .texts
             .iter()
             .filter_map(|(path, text)| Some((path.clone(), digest_of(text.as_ref()?.as_bytes()))));
-        texts
-            .chain(roots.files().iter().filter_map(|path| Some((storable(path), digest_of_file(path)?))))
-            .collect()
+        let known_hosts = roots.known_hosts().files().map(|(path, _)| path);
+        let trusted = roots.files().iter().map(PathBuf::as_path).chain(known_hosts);
+        texts.chain(trusted.filter_map(|path| Some((storable(path), digest_of_file(path)?)))).collect()
     }
 
     pub(super) fn files_changed_since<'a>(
@@ -96,6 +102,16 @@ impl Revision {
         let differs = |path: &&Path| self.texts.get(&storable(path)) != earlier.texts.get(&storable(path));
         let root_files = roots.files().iter().map(PathBuf::as_path).filter(|_| self.adds_roots_to(earlier));
         policy.paths().filter(|path| !source.is_piped_as(path)).filter(differs).chain(root_files)
+    }
+
+    pub(super) fn known_hosts_changed_since<'a>(
+        &self,
+        earlier: &Self,
+        roots: &'a Roots,
+    ) -> impl Iterator<Item = &'a Path> {
+        let differs =
+            |path: &&Path| self.known_hosts.get(&storable(path)) != earlier.known_hosts.get(&storable(path));
+        roots.known_hosts().files().map(|(path, _)| path).filter(differs)
     }
 
     /// All the changes, and whether any of them may give a cell more.

@@ -142,4 +142,7 @@ pub struct GuestConfig {
     pub variables: Vec<(String, String)>,
     /// Placeholders in files, by their path in the cell's home.
     pub home_files: Vec<(PathBuf, Vec<u8>)>,
+    /// Lines for the cell's `known_hosts`, if cellgate logs in over SSH for it.
+    #[serde(default)]
+    pub known_hosts: String,
 }

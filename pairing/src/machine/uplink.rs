@@ -103,6 +103,7 @@ impl Uplink {
             hidden: vec![state.to_owned()],
             frozen: roots.files().to_vec(),
             files: trust.files,
+            ssh: config.ssh,
             home_files: [trust.home_files, config.home_files].concat(),
         };
         Ok((uplink, declaration))

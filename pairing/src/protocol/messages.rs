@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cellgate_cell::Activity;
 use cellgate_gateway::{CellName, VisitReport};
-use cellgate_policy_lang::{Caller, CellPart, Policy, Program, Selector};
+use cellgate_policy_lang::{Caller, CellPart, Policy, Program, Selector, SshSetup};
 use serde::{Deserialize, Serialize};
 
 /// What a machine needs to make a cell. It holds certificates and placeholders, and no key or secret.
@@ -19,6 +19,8 @@ pub(crate) struct CellConfig {
     pub(crate) for_browsers: bool,
     pub(crate) variables: Vec<(String, String)>,
     pub(crate) home_files: Vec<(PathBuf, Vec<u8>)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) ssh: Option<SshSetup>,
 }
 
 /// Events of one run, in order. It is sent again until it is acknowledged.

@@ -200,6 +200,7 @@ fn cell_config(live: &LiveCell) -> CellConfig {
         for_browsers: may_allow_a_browser(policy),
         variables: vault.placeholder_variables(),
         home_files: vault.placeholder_files(),
+        ssh: policy.ssh_setup(|| live.proxy().authority().ssh_public_key()),
     }
 }
 

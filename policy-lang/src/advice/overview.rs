@@ -21,6 +21,9 @@ impl Policy {
                 text += &format!("{heading}:\n{}\n", lines.concat());
             }
         }
+        if self.cell.sign_commits.is_some() {
+            text += "Its git commits and tags are signed for it.\n";
+        }
         text + match self.rules.for_unmatched().map(Rule::is_ask) {
             None => "Anything else is refused. If you need it, ask the owner to run `cellgate allow HOST`.\n",
             Some(true) => "Anything else waits for the owner's approval.\n",

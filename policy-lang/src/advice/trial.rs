@@ -56,6 +56,7 @@ impl Policy {
             mentions: Vec::new(),
             secrets: Vec::new(),
             secret_places: Vec::new(),
+            known_hosts_place: None,
             tests: Vec::new(),
             load_warnings: Diagnostics::default(),
         };

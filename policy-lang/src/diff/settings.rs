@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::{Direction, Finding, Topic};
 use crate::text::{toml_list, toml_string};
 use crate::{
-    CellLimits, CellSettings, ParentProxy, Policy, Recording, SecretSource, SelectorKind, UpstreamSettings,
+    CellLimits, CellSettings, CommitKey, ParentProxy, Policy, Recording, SecretSource, SelectorKind,
+    UpstreamSettings,
 };
 
 /// Whether a setting lets a cell do more is known for some; a change in any other may widen.
@@ -141,10 +142,11 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         buffer_memory,
         exec,
         write_git_settings,
+        sign_commits,
         limits,
         recording,
     } = &policy.cell;
-    let UpstreamSettings { ca_files, proxy } = &policy.upstream;
+    let UpstreamSettings { ca_files, known_hosts, proxy } = &policy.upstream;
     let mut permissions = Vec::new();
     for (key, shared) in [("read", read), ("write", write), ("devices", devices)] {
         permissions.extend(shared.entries().map(|entry| format!("[cell] {key} = {entry}")));
@@ -170,6 +172,10 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     permissions.extend(publish_to_all_users.then(|| "[cell] publish_to_all_users = true".to_owned()));
     permissions.extend(nested_sandbox.then(|| "[cell] nested_sandbox = true".to_owned()));
     permissions.extend(write_git_settings.then(|| "[cell] write_git_settings = true".to_owned()));
+    permissions.extend(sign_commits.iter().map(|key| match key {
+        CommitKey::Owners => "[cell] sign_commits = true".to_owned(),
+        CommitKey::Secret(name) => format!("[cell] sign_commits = {}", toml_string(name)),
+    }));
     permissions.extend(unrecorded(*recording));
 
     let mut others = vec![
@@ -178,6 +184,10 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     ];
     // Taking a variable away can turn a program's safeguard off, as giving one can.
     others.extend(set.iter().map(|(name, value)| format!("[cell] set.{name} = {}", toml_string(value))));
+    // Without it the owner's own files count, which may know other keys.
+    others.extend(
+        known_hosts.iter().flatten().map(|path| format!("[upstream] known_hosts = {}", path.display())),
+    );
     others.extend(policy.log.described());
     others.extend(exec.iter().map(|programs| format!("[cell] exec = {}", toml_list(programs))));
     others.extend(limits_set(*limits));

@@ -5,7 +5,7 @@ mod open_hosts;
 mod rule_pairs;
 
 use crate::diagnostic::Mistake;
-use crate::{Diagnostics, Policy, Selector};
+use crate::{CommitKey, Diagnostics, Policy, Selector};
 
 impl Policy {
     /// Every warning about the owner's files. `missing` holds the selectors that match nothing installed.
@@ -33,6 +33,11 @@ impl Policy {
                 found.push(Mistake::new(format!("secret `{name}` is never used"), fix).warning_at(place));
             }
         }
+        if let Some(place) = self.known_hosts_place.as_ref().filter(|_| self.known_hosts_files().is_empty()) {
+            let fix = r#"give a rule a secret with inject = { ssh = "USER" }, or remove this key"#;
+            found
+                .push(Mistake::new("no rule logs in over SSH, so this is never read", fix).warning_at(place));
+        }
         found
     }
 
@@ -41,5 +46,8 @@ impl Policy {
         by_rules
             .chain(self.upstream.proxy().and_then(|proxy| proxy.secret()))
             .any(|secret| secret.name() == name)
+            || self.signs_with(name)
+            || (self.cell.sign_commits == Some(CommitKey::Owners)
+                && self.secrets.iter().any(|secret| secret.name() == name && self.is_ssh_key(secret)))
     }
 }

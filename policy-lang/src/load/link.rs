@@ -14,7 +14,7 @@ use crate::rule_set::RuleSet;
 use crate::source::Location;
 use crate::syntax::document::Report;
 use crate::text::closest;
-use crate::{Diagnostics, Grant, Inject, LoginProtocol, Policy, Secret, Source};
+use crate::{CommitKey, Diagnostics, Grant, Inject, LoginProtocol, Policy, Secret, Source};
 
 pub(super) fn link(
     mut draft: Draft,
@@ -38,9 +38,11 @@ pub(super) fn link(
         Some(secret)
     });
     linker.check_placeholder_holders();
+    linker.check_commit_key(&rules);
     check_rival_secrets(&rules, &report);
 
     let cell = draft.cell.finish(working_directory, &report);
+    let known_hosts_place = draft.upstream.known_hosts_place.take();
     let upstream = draft.upstream.finish(proxy_secret, &report);
     let diagnostics = report.into_diagnostics();
     if diagnostics.errors() > 0 {
@@ -55,6 +57,7 @@ pub(super) fn link(
         selectors: selectors.into_iter().collect(),
         mentions: mentions.into_iter().filter(|(_, place)| !place.is_in_preset()).collect(),
         secret_places: draft.secrets.iter().map(|(name, (_, place))| (name.clone(), place.clone())).collect(),
+        known_hosts_place,
         tests: draft.tests,
         secrets: draft.secrets.into_values().filter_map(|(secret, _)| secret).collect(),
         cell,
@@ -149,6 +152,17 @@ impl Linker<'_> {
             self.report.push(Mistake::new(format!("unknown secret `{name}`"), fix).error_at(place));
         }
         None
+    }
+
+    fn check_commit_key(&self, rules: &RuleSet) {
+        let Some((Some(CommitKey::Secret(name)), place)) = &self.draft.cell.sign_commits else { return };
+        let Some(secret) = self.secret(name, place) else { return };
+        let grants = rules.iter().filter_map(|rule| rule.treatment.grant.as_ref());
+        let uses = grants.filter(|grant| grant.secret().name() == name).map(Grant::inject);
+        if uses.chain(secret.inject()).any(|inject| !inject.is_ssh()) {
+            let fix = "name a secret that holds one, or write sign_commits = true";
+            self.report.push(Mistake::new(format!("secret `{name}` is not an SSH key"), fix).error_at(place));
+        }
     }
 
     fn check_placeholder_holders(&self) {

@@ -17,8 +17,8 @@ use crate::source::Location;
 use crate::syntax::document::{Report, Table, Value};
 use crate::syntax::{paths, words};
 use crate::{
-    CellLimits, CellSettings, Origin, ParentProxy, PathGlob, Publication, Recording, Secret, Selector,
-    SharedPaths, UpstreamSettings,
+    CellLimits, CellSettings, CommitKey, Origin, ParentProxy, PathGlob, Publication, Recording, Secret,
+    Selector, SharedPaths, UpstreamSettings,
 };
 
 const DEFAULT_POOL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
@@ -53,6 +53,7 @@ pub(super) struct CellDraft {
     buffer_memory: Single<u64>,
     exec: Option<(Vec<Selector>, Location)>,
     write_git_settings: Single<bool>,
+    pub(super) sign_commits: Single<Option<CommitKey>>,
     memory: Single<u64>,
     processes: Single<u64>,
     cpus: Single<u64>,
@@ -67,6 +68,8 @@ pub(super) struct CellDraft {
 #[derive(Default)]
 pub(super) struct UpstreamDraft {
     ca_files: Vec<PathBuf>,
+    known_hosts: Option<Vec<PathBuf>>,
+    pub(super) known_hosts_place: Option<Location>,
     proxy: Single<Origin>,
     pub(super) proxy_secret: Single<String>,
     direct: Vec<HostPattern>,
@@ -81,7 +84,10 @@ pub(super) type Single<T> = Option<(T, Location)>;
 impl CellDraft {
     pub(super) fn read(&mut self, mut table: Table<'_>) {
         self.keys_for_run.extend(
-            table.keys().filter(|key| !["address_pool", "buffer_memory"].contains(key)).map(str::to_owned),
+            table
+                .keys()
+                .filter(|key| !["address_pool", "buffer_memory", "sign_commits"].contains(key))
+                .map(str::to_owned),
         );
         let path = |value: Value<'_>| value.parse(|text| paths::absolute(text, value.working_directory()));
         let pattern =
@@ -130,6 +136,7 @@ impl CellDraft {
             );
         }
         set_once(&mut self.write_git_settings, table.take("write_git_settings"), Value::flag);
+        set_once(&mut self.sign_commits, table.take("sign_commits"), commit_key);
         self.read_limits(&mut table);
         set_once(&mut self.record_arguments, table.take("record_arguments"), Value::flag);
         set_once(&mut self.record_changes, table.take("record_changes"), Value::flag);
@@ -212,6 +219,10 @@ impl CellDraft {
             let cause = "`exec` cannot hold in a cell that may mount files, as `nested_sandbox` lets it";
             report.push(Mistake::new(cause, "remove one of the two").error_at(place));
         }
+        if let (Some(_), Some((Some(_), place))) = (&self.exec, &self.sign_commits) {
+            let cause = "git signs through a shell script, which `exec` keeps from starting";
+            report.push(Mistake::new(cause, "remove one of the two").error_at(place));
+        }
         CellSettings {
             keys_for_run: distinct(self.keys_for_run),
             read: sorted(self.read),
@@ -231,6 +242,7 @@ impl CellDraft {
             buffer_memory: value_of(self.buffer_memory).unwrap_or(DEFAULT_BUFFER_MEMORY.as_u64()),
             exec: value_of(self.exec).map(distinct),
             write_git_settings: value_of(self.write_git_settings).unwrap_or(false),
+            sign_commits: value_of(self.sign_commits).flatten(),
             limits: CellLimits {
                 memory: value_of(self.memory),
                 processes: value_of(self.processes),
@@ -252,6 +264,14 @@ impl UpstreamDraft {
     pub(super) fn read(&mut self, mut table: Table<'_>) {
         let path = |value: Value<'_>| value.parse(|text| paths::absolute(text, value.directory()));
         self.ca_files.extend(items(&mut table, "ca_files").filter_map(path));
+        if let Some(list) = table.take("known_hosts") {
+            if list.items().is_empty() {
+                let fix = "name a file, or leave `known_hosts` out for your own";
+                list.reject::<()>(Mistake::new("this list is empty, so no host would be known", fix));
+            }
+            self.known_hosts_place = Some(list.place());
+            self.known_hosts.get_or_insert_default().extend(list.items().into_iter().filter_map(path));
+        }
         let (proxy, secret, direct) = (table.take("proxy"), table.take("proxy_secret"), table.take("direct"));
         self.names_proxy |= proxy.is_some();
         self.needing_proxy.extend([secret, direct].into_iter().flatten().map(Value::place));
@@ -270,6 +290,7 @@ impl UpstreamDraft {
         }
         UpstreamSettings {
             ca_files: distinct(self.ca_files),
+            known_hosts: self.known_hosts.map(distinct),
             proxy: self.proxy.map(|(origin, _)| ParentProxy {
                 origin,
                 secret,
@@ -300,6 +321,14 @@ pub(super) fn set_once<'a, T: PartialEq>(
 
 fn value_of<T>(setting: Single<T>) -> Option<T> {
     setting.map(|(value, _)| value)
+}
+
+/// `true`, `false` or a secret's name.
+fn commit_key(value: Value<'_>) -> Option<Option<CommitKey>> {
+    if value.is_text() {
+        return value.parse(words::label).map(|name| Some(CommitKey::Secret(name)));
+    }
+    value.flag().map(|signs| signs.then_some(CommitKey::Owners))
 }
 
 fn passed_variable(text: &str) -> Result<String, Mistake> {

@@ -75,6 +75,10 @@ impl Inject {
         Some((*protocol, user))
     }
 
+    pub(crate) fn is_ssh(&self) -> bool {
+        matches!(self, Self::Login { protocol: LoginProtocol::Ssh, .. })
+    }
+
     /// The header that it fills, if it fills one, in lower case.
     pub fn header(&self) -> Option<&str> {
         match self {

@@ -69,6 +69,22 @@ impl Foreign {
 }
 
 impl Secret {
+    /// Stands for the key that `[cell] sign_commits = true` has led to, which no table declares.
+    pub fn for_commits(source: SecretSource) -> Self {
+        Self {
+            name: "sign_commits".into(),
+            source,
+            kind: SecretKind::Token,
+            ttl: None,
+            is_optional: false,
+            inject: Some(Inject::Login { protocol: LoginProtocol::Ssh, user: "git".into() }),
+            foreign: Foreign::Deny,
+            placeholder: "cellgate-placeholder-sign_commits".into(),
+            env: Vec::new(),
+            file: None,
+        }
+    }
+
     /// The `NAME` of `[secret.NAME]`.
     pub fn name(&self) -> &str {
         &self.name
@@ -171,6 +187,13 @@ impl Grant {
             return Err(Mistake::new(
                 format!("cellgate makes this login itself, so secret `{name}` cannot let another pass"),
                 r#"remove `foreign`, or write foreign = "replace""#,
+            ));
+        }
+        let is_ssh_key = secret.source.is_ssh_agent() || secret.inject.as_ref().is_some_and(Inject::is_ssh);
+        if is_ssh_key && !inject.is_ssh() {
+            return Err(Mistake::new(
+                format!("secret `{name}` is an SSH key, which can only log in over SSH or sign commits"),
+                r#"write inject = { ssh = "USER" }"#,
             ));
         }
         let separator = match inject {

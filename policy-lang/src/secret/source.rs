@@ -54,12 +54,19 @@ pub enum SecretSource {
         /// A field of it, if it is a JSON object.
         field: Option<String>,
     },
+    /// The owner's SSH agent, which signs and gives no value. It uses the key with this fingerprint, or else any.
+    SshAgent(Option<String>),
 }
 
 impl SecretSource {
     /// The entries of a list, or else this one source.
     pub fn alternatives(&self) -> &[Self] {
         if let Self::FirstOf(sources) = self { sources } else { std::slice::from_ref(self) }
+    }
+
+    /// Whether it is the owner's SSH agent, or a list with that in it.
+    pub(crate) fn is_ssh_agent(&self) -> bool {
+        self.alternatives().iter().any(|source| matches!(source, Self::SshAgent(_)))
     }
 
     pub(crate) fn in_full(&self) -> String {
@@ -86,6 +93,8 @@ impl fmt::Display for SecretSource {
             Self::Vault { path, field } => write!(formatter, "vault:{path}#{field}"),
             Self::Aws { id, field: Some(field) } => write!(formatter, "aws:{id}#{field}"),
             Self::Aws { id, field: None } => write!(formatter, "aws:{id}"),
+            Self::SshAgent(Some(fingerprint)) => write!(formatter, "ssh-agent:{fingerprint}"),
+            Self::SshAgent(None) => formatter.write_str("ssh-agent"),
         }
     }
 }
@@ -110,10 +119,12 @@ fn read_one(value: Value<'_>) -> Option<SecretSource> {
         Some(("store", name)) => words::label(name).map(SecretSource::Store),
         Some(("vault", reference)) => vault(reference),
         Some(("aws", reference)) => aws(reference),
+        Some(("ssh-agent", fingerprint)) => agent_key(fingerprint),
+        None if value.text()? == "ssh-agent" => Ok(SecretSource::SshAgent(None)),
         _ => {
             return value.reject_unquoted(Mistake::new(
                 "this must say where the value is kept, and never holds the value itself",
-                "start it with env:, file:, dotenv:, field:, command:, store:, vault: or aws:",
+                "start it with env:, file:, dotenv:, field:, command:, store:, vault: or aws:, or write ssh-agent",
             ));
         }
     })
@@ -184,4 +195,15 @@ fn aws(reference: &str) -> Result<SecretSource, Mistake> {
         return Err(Mistake::new("this names no secret in AWS Secrets Manager", fix));
     }
     Ok(SecretSource::Aws { id: id.into(), field: field.map(Into::into) })
+}
+
+fn agent_key(fingerprint: &str) -> Result<SecretSource, Mistake> {
+    let digest = fingerprint.strip_prefix("SHA256:").unwrap_or(fingerprint).trim_end_matches('=');
+    if digest.len() != 43 || !digest.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(&byte))
+    {
+        let fix =
+            r#"copy it from `ssh-add -l`, as in "ssh-agent:SHA256:...", or write "ssh-agent" for any key"#;
+        return Err(Mistake::new("this is not the SHA256 fingerprint of a key", fix));
+    }
+    Ok(SecretSource::SshAgent(Some(format!("SHA256:{digest}"))))
 }

@@ -227,6 +227,10 @@ impl<'a> Value<'a> {
         }
     }
 
+    pub(crate) fn is_text(self) -> bool {
+        self.node.get_ref().is_str()
+    }
+
     pub(crate) fn is_table(self) -> bool {
         self.node.get_ref().is_table()
     }

@@ -15,5 +15,6 @@ mod presets;
 mod properties;
 mod schema;
 mod spellings;
+mod ssh;
 mod support;
 mod warnings;

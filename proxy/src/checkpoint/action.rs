@@ -49,7 +49,6 @@ pub(crate) enum Kind {
     Connect,
     Request(RequestLine),
     /// What is done under a login that cellgate makes: a database, or an SSH channel. With none, the login alone.
-    #[expect(dead_code, reason = "no protocol logs in yet")]
     Login(Arc<[Operation]>),
     /// A request whose first line could not be read. It is only ever refused.
     Unparsed,

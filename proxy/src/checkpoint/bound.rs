@@ -5,11 +5,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cellgate_certs::Verified;
+use cellgate_certs::{KnownHost, Verified};
 use cellgate_policy_lang::{Host, Reason};
 use cellgate_vault_adapter::{Channel, Outgoing, Password};
 use http::Request;
 use http_body::Body;
+use russh::client::{Handle, Handler};
 use rustls::pki_types::ServerName;
 use rustls::sign::CertifiedKey;
 
@@ -78,6 +79,17 @@ impl<'a> Bound<'a> {
         clearance: &Clearance,
     ) -> Result<Option<Arc<CertifiedKey>>, Fault> {
         Ok(clearance.snapshot().injector.client_certificate(clearance.terms()).await?)
+    }
+
+    /// For the SSH session on which `known` was shown.
+    pub(crate) fn over_ssh(clearance: &'a Clearance, known: &KnownHost) -> Result<Self, Fault> {
+        Self::provided(known.host() == clearance.origin().host.to_string(), clearance)
+    }
+
+    /// The one place where an SSH key logs in. False if the origin does not take it.
+    pub(crate) async fn log_in_by_ssh(self, session: &mut Handle<impl Handler>) -> Result<bool, Fault> {
+        let Some(grant) = self.clearance.terms().grants().first() else { return Ok(false) };
+        Ok(self.clearance.snapshot().injector.log_in_by_ssh(grant, session).await?)
     }
 
     fn provided(all_agree: bool, clearance: &'a Clearance) -> Result<Self, Fault> {

@@ -14,6 +14,7 @@ mod ledger;
 mod memory;
 mod names;
 mod reload;
+mod signature;
 mod snapshot;
 mod tasks;
 mod transfer;

@@ -5,4 +5,5 @@ pub(crate) mod http;
 pub(crate) mod mysql;
 pub(crate) mod postgres;
 pub(crate) mod redis;
+pub(crate) mod ssh;
 pub(crate) mod tcp;

@@ -27,22 +27,23 @@ pub(super) struct Command<'a> {
 
 impl Store for Command<'_> {
     fn read(&self) -> BoxFuture<'_, Result<Stored, Problem>> {
-        Box::pin(async {
-            let ran = tokio::time::timeout(TIME_LIMIT, self.run()).await;
-            ran.unwrap_or(Err(Problem::CommandTimedOut)).map(Stored::from)
-        })
+        // Tools read configuration from the working directory, which is usually the cell's.
+        Box::pin(async { self.run_in("/").await.map(Stored::from) })
     }
 }
 
 impl Command<'_> {
-    async fn run(&self) -> Result<SecretString, Problem> {
+    pub(super) async fn run_in(&self, folder: &str) -> Result<SecretString, Problem> {
+        tokio::time::timeout(TIME_LIMIT, self.run(folder)).await.unwrap_or(Err(Problem::CommandTimedOut))
+    }
+
+    async fn run(&self, folder: &str) -> Result<SecretString, Problem> {
         let search_path = self.safe_search_path();
         let program = self.locate(&search_path)?;
         let mut child = tokio::process::Command::new(program)
             .args(self.arguments)
             .env("PATH", search_path)
-            // Tools read configuration from the working directory, which is usually the cell's.
-            .current_dir("/")
+            .current_dir(folder)
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             // It could hold the secret, and a full-screen agent may have the terminal.

@@ -1,5 +1,6 @@
 //! The places a secret can be kept.
 
+pub(crate) mod agent;
 mod command;
 pub(crate) mod dotenv;
 mod field;
@@ -81,6 +82,15 @@ impl Stores {
         Field { path, pointer, reach: &self.reach }
     }
 
+    /// The output of one of the owner's programs, which is safe to run in the working directory.
+    pub(crate) async fn run_here(
+        &self,
+        program: &Path,
+        arguments: &[String],
+    ) -> Result<SecretString, Problem> {
+        command::Command { program, arguments, reach: &self.reach }.run_in(".").await
+    }
+
     pub(crate) fn open<'a>(&'a self, source: &'a SecretSource) -> Box<dyn Store + 'a> {
         let Self { client, embedded, reach, hashicorp } = self;
         match source {
@@ -92,6 +102,7 @@ impl Stores {
             SecretSource::Command { program, arguments } => {
                 Box::new(command::Command { program, arguments, reach })
             }
+            SecretSource::SshAgent(_) => Box::new(agent::Agent),
             SecretSource::Store(name) => Box::new(stored::Entry { embedded, name }),
             SecretSource::Vault { path, field } => {
                 Box::new(hashicorp::Field { client, session: hashicorp, path, field })

@@ -83,9 +83,12 @@ impl Protection {
             return Ok(());
         }
         let masks_tracked_files = self.credentials.masked.iter().any(|path| facts.tracked.contains(path));
-        let mut settings = CellSettings::new(owner, &self.credentials.masker, masks_tracked_files);
+        let mut settings =
+            CellSettings::new(owner, &self.credentials.masker, inputs.ssh, masks_tracked_files);
         let mut all = owner.settings().chain(git_files.settings.iter().flat_map(|file| &file.settings));
-        if all.any(|it| it.key == "gpgsign" && !it.text().eq_ignore_ascii_case(b"false")) {
+        if inputs.policy.cell().sign_commits().is_some() {
+            settings.sign_through_cellgate();
+        } else if all.any(|it| it.key == "gpgsign" && !it.text().eq_ignore_ascii_case(b"false")) {
             settings.explain_signing();
         }
         // A repository's own settings may take the owner's identity from a file in the home.

@@ -26,6 +26,7 @@ use crate::git::{Git, OwnerSettings, Repository};
 use crate::masking::{Format, Masker};
 use crate::obeyed::work_trees_in;
 use crate::raw_path::RawPath;
+use crate::ssh::CellSsh;
 use crate::step::Step;
 use crate::tree::Watch;
 use crate::view::{LINKED_COPIES, Layout, Mount, Protected, Substitute, real_once_made};
@@ -39,6 +40,7 @@ pub(crate) struct Inputs<'a> {
     pub(crate) shared: Vec<(RawPath, bool)>,
     pub(crate) masker: Masker,
     pub(crate) git: Option<Git>,
+    pub(crate) ssh: Option<&'a CellSsh<'a>>,
     /// What the declaration hides and freezes.
     pub(crate) protected: Protected,
     /// The programs that the policy names. They are known by inode, so no copy may stand in for one.

@@ -63,7 +63,6 @@ pub(crate) struct Explained {
 }
 
 impl Explained {
-    #[expect(dead_code, reason = "no protocol reads a push yet")]
     pub(crate) fn culprits(&self) -> &[Operation] {
         match self.hint.as_deref() {
             Some(Hint::Culprits(culprits)) => culprits,

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 
 use bytes::Bytes;
 use cellgate_certs::Authority;
+use cellgate_policy_lang::GIT_SIGNER;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::Full;
@@ -17,9 +18,11 @@ use crate::net::Client;
 
 pub(crate) const PORT: u16 = 80;
 const INDEX: &str = "\
-/policy   what this cell may reach
-/ca.pem   the certificate that its programs must trust
-/env      the placeholders that stand for its secrets, for a shell
+/policy       what this cell may reach
+/ca.pem       the certificate that its programs must trust
+/env          the placeholders that stand for its secrets, for a shell
+/known_hosts  the host key that its SSH clients must trust
+/git-signer   the program that has git's commits signed, if the cell may sign
 ";
 
 pub(crate) async fn serve(checkpoint: &Checkpoint, authority: &Authority, client: Client) {
@@ -34,6 +37,11 @@ pub(crate) async fn serve(checkpoint: &Checkpoint, authority: &Authority, client
             "/" => (StatusCode::OK, INDEX.to_owned()),
             "/policy" => (StatusCode::OK, snapshot.policy.overview()),
             "/ca.pem" => (StatusCode::OK, authority.certificate_pem()),
+            "/known_hosts" => {
+                let setup = snapshot.policy.ssh_setup(|| authority.ssh_public_key());
+                (StatusCode::OK, setup.map(|setup| setup.known_hosts()).unwrap_or_default())
+            }
+            "/git-signer" => (StatusCode::OK, GIT_SIGNER.to_owned()),
             "/env" => {
                 (StatusCode::OK, snapshot.vault.placeholder_variables().into_iter().map(export).collect())
             }
