@@ -9,7 +9,7 @@ use crate::question::Terminal;
 
 /// A yes stands for the very files that were shown, so a change made meanwhile is refused.
 pub(crate) fn prepare(mut options: RunOptions) -> Result<Run, Box<dyn Error>> {
-    let refusal = match Run::prepare(options.clone()) {
+    let refusal = match Run::prepare(options.clone(), cellgate_api::carry) {
         Ok(run) => return Ok(run),
         Err(refusal) => refusal,
     };
@@ -20,7 +20,7 @@ pub(crate) fn prepare(mut options: RunOptions) -> Result<Run, Box<dyn Error>> {
         return Err("the policy was not accepted, so nothing was started".into());
     }
     options.accepted = Some(policy.fingerprint().to_owned());
-    Ok(Run::prepare(options)?)
+    Ok(Run::prepare(options, cellgate_api::carry)?)
 }
 
 /// `None` unless that is what `error` is about.

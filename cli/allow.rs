@@ -2,7 +2,8 @@
 
 use std::error::Error;
 
-use cellgate_gateway::{Allow, Allowed, CellState, Consent, Control, SavedRules, project_of, state_dir};
+use cellgate_api::Control;
+use cellgate_gateway::{Allow, Allowed, CellState, Consent, SavedRules, project_of, state_dir};
 use cellgate_policy_lang::{Addition, Host, Target, printable};
 
 use crate::output::{Outcome, print, say};

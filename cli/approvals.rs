@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use cellgate_gateway::{Allow, Control, PolicySource, Question};
+use cellgate_api::{Control, Reply};
+use cellgate_gateway::{Allow, PolicySource, Question};
 
 use crate::allow::with_consent;
 use crate::output::{Outcome, print, print_json, print_table, say};
@@ -93,7 +94,7 @@ fn open_private_address(id: &str, is_private: bool) -> Outcome {
 }
 
 pub(crate) fn answer(args: &AnswerArgs, approves: bool) -> Outcome {
-    let question = Control::new()?.answer(&args.id, approves, args.always)?;
+    let question = Control::new()?.answer(&args.id, approves, &Reply { always: args.always })?;
     let extent = match &question {
         Question::Traffic { .. } if args.always => " for the cell's life",
         Question::Traffic { about, .. } if approves && about.waiting == 0 => " for the next attempt",

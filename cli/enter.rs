@@ -4,7 +4,8 @@ use std::error::Error;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use cellgate_gateway::{CellStatus, Control, project_of};
+use cellgate_api::Control;
+use cellgate_gateway::{CellStatus, project_of};
 use cellgate_policy_lang::{Publication, printable};
 
 use crate::output::{self, Outcome, print, say};

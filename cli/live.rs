@@ -1,6 +1,7 @@
 //! `cellgate status`, `reload` and `revoke`: the owner's hold on cells that are running.
 
-use cellgate_gateway::{CellStatus, Control, MachineStatus};
+use cellgate_api::Control;
+use cellgate_gateway::{CellStatus, Labels, MachineStatus};
 use cellgate_policy_lang::printable;
 
 use crate::output::{Outcome, counted, print, print_json, print_table, say};
@@ -9,7 +10,10 @@ use crate::output::{Outcome, counted, print, print_json, print_table, say};
 pub(crate) struct StatusArgs {
     /// Print one JSON object
     #[arg(long)]
-    json: bool,
+    pub(crate) json: bool,
+    /// Only the cells that have this label
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -20,6 +24,9 @@ pub(crate) struct ReloadArgs {
     /// Take a wider policy from a file that a cell could have written. The refusal gives this value
     #[arg(long, value_name = "FINGERPRINT")]
     accept: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(clap::Args)]
@@ -27,10 +34,15 @@ pub(crate) struct RevokeArgs {
     /// The name of a cell or of a paired machine
     #[arg(value_name = "CELL|MACHINE")]
     name: String,
+    /// Print one JSON object
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 pub(crate) fn status(args: &StatusArgs) -> Outcome {
-    let status = Control::new()?.status()?;
+    let (wanted, mut status) = (Labels::parse(&args.label)?, Control::new()?.status()?);
+    status.cells.retain(|cell| cell.labels.include(&wanted));
+    status.machines.retain(|_| wanted.is_empty());
     status.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     if args.json {
         return print_json(&status);
@@ -50,6 +62,7 @@ pub(crate) fn status(args: &StatusArgs) -> Outcome {
     }
     for cell in status.cells.iter().chain(status.machines.iter().flat_map(|machine| &machine.traffic)) {
         cell.message.iter().try_for_each(|why| print(format_args!("\n{} is closed: {why}\n", cell.name)))?;
+        cell.warning.iter().try_for_each(|warning| print(format_args!("\n{}: {warning}\n", cell.name)))?;
     }
     status.pairing_url.iter().try_for_each(|url| print(format_args!("\nMachines pair with {url}\n")))
 }
@@ -77,11 +90,18 @@ fn row(cell: &CellStatus) -> [String; 8] {
 pub(crate) fn reload(args: ReloadArgs) -> Outcome {
     let reloaded = Control::new()?.reload(&args.cell, args.accept)?;
     reloaded.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    if args.json {
+        return print_json(&reloaded);
+    }
     let cut = counted(reloaded.cut, "connection");
     print(format_args!("{}{} is reloaded; {cut} cut\n", reloaded.changes, args.cell))
 }
 
 pub(crate) fn revoke(args: &RevokeArgs) -> Outcome {
-    let cut = counted(Control::new()?.revoke(&args.name)?, "connection");
+    let cut = Control::new()?.revoke(&args.name)?;
+    if args.json {
+        return print_json(&serde_json::json!({"cut": cut}));
+    }
+    let cut = counted(cut, "connection");
     print(format_args!("{} is revoked; {cut} cut\n", args.name))
 }

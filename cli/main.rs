@@ -23,6 +23,7 @@ mod run;
 mod runtime;
 mod secret;
 mod serve;
+mod token;
 mod verdict;
 
 use std::process::ExitCode;
@@ -31,7 +32,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::output::conclude;
+use crate::output::{conclude, conclude_as};
 
 /// Runs an AI agent in a cell whose only way out is an allowlist that adds the API keys for it.
 #[derive(Parser)]
@@ -65,6 +66,8 @@ enum Command {
     Secret(secret::Args),
     /// Be the gateway of many cells: containers, virtual machines and paired machines
     Serve(serve::Args),
+    /// Make, list and revoke the tokens of the API
+    Token(token::Args),
     /// Make the gateway the way out of a sandbox that you made
     Attach(attach::Args),
     /// Print the certificate that a cell must trust
@@ -114,15 +117,16 @@ fn main() -> ExitCode {
             Command::Log(args) => log::run(args),
             Command::Secret(args) => secret::run(args),
             Command::Serve(args) => serve::run(args),
+            Command::Token(args) => conclude_as(args.json, token::run(&args)),
             Command::Attach(args) => attach::run(args),
-            Command::Ca(args) => conclude(attach::ca(&args)),
-            Command::Env(args) => conclude(attach::env(&args)),
-            Command::Detach(args) => conclude(attach::detach(&args)),
+            Command::Ca(args) => conclude_as(args.json, attach::ca(&args)),
+            Command::Env(args) => conclude_as(args.json, attach::env(&args)),
+            Command::Detach(args) => conclude_as(args.json, attach::detach(&args)),
             Command::Runtime(args) => runtime::run(args),
             Command::Pair(args) => conclude(pair::run(args)),
-            Command::Status(args) => conclude(live::status(&args)),
-            Command::Reload(args) => conclude(live::reload(args)),
-            Command::Revoke(args) => conclude(live::revoke(&args)),
+            Command::Status(args) => conclude_as(args.json, live::status(&args)),
+            Command::Reload(args) => conclude_as(args.json, live::reload(args)),
+            Command::Revoke(args) => conclude_as(args.json, live::revoke(&args)),
             Command::Pending(args) => conclude(approvals::pending(&args)),
             Command::Approve(args) => conclude(approvals::approve(args)),
             Command::Reject(args) => conclude(approvals::answer(&args, false)),

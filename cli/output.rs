@@ -19,10 +19,32 @@ pub(crate) fn conclude(outcome: Outcome) -> ExitCode {
     outcome.map_or_else(
         |error| {
             report(&*error);
-            ExitCode::from(UNUSABLE)
+            ExitCode::from(match kind_of(&*error) {
+                ErrorKind::Unavailable | ErrorKind::NoAnswer => 3,
+                ErrorKind::NotFound => 4,
+                ErrorKind::Conflict => 5,
+                ErrorKind::SecretUnavailable => 6,
+                ErrorKind::SourceUnusable => 7,
+                ErrorKind::UpgradeFailed => 8,
+                _ => UNUSABLE,
+            })
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+/// The same for a command that has `--json`, with which a failure is JSON on standard output too.
+pub(crate) fn conclude_as(json: bool, outcome: Outcome) -> ExitCode {
+    if let (true, Err(error)) = (json, &outcome) {
+        // The first failure is the one to report.
+        print_json(&serde_json::json!({"code": kind_of(&**error), "message": error.to_string()})).ok();
+    }
+    conclude(outcome)
+}
+
+fn kind_of(error: &(dyn Error + 'static)) -> ErrorKind {
+    let mut causes = std::iter::successors(Some(error), |&error| error.source());
+    causes.find_map(|cause| cause.downcast_ref().map(GatewayError::kind)).unwrap_or(ErrorKind::Failed)
 }
 
 pub(crate) fn print(text: impl Display) -> Outcome {
@@ -44,9 +66,7 @@ pub(crate) fn print_json(value: &impl serde::Serialize) -> Outcome {
 
 /// The mistakes in a policy come with their own heading.
 pub(crate) fn report(error: &(dyn Error + 'static)) {
-    let mut causes = std::iter::successors(Some(error), |&error| error.source());
-    let kind = causes.find_map(|cause| cause.downcast_ref().map(GatewayError::kind));
-    if kind == Some(ErrorKind::InvalidPolicy) || error.is::<OutputError>() {
+    if kind_of(error) == ErrorKind::InvalidPolicy || error.is::<OutputError>() {
         to_stderr(error);
     } else {
         say(error);

@@ -5,13 +5,32 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use cellgate_api::ApiPort;
 use cellgate_gateway::{ApprovalOptions, Gateway, ServeOptions};
 use cellgate_pairing::PairingPort;
 
-use crate::output::{UNUSABLE, say};
+use crate::output::{conclude, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// Offer the API here, to those with a token. Any address but loopback needs TLS
+    #[arg(long, value_name = "ADDR:PORT")]
+    api: Option<SocketAddr>,
+    /// The API's certificate chain, in PEM
+    #[arg(long, value_name = "FILE", requires_all = ["api", "api_key"])]
+    api_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "api_cert")]
+    api_key: Option<PathBuf>,
+    /// Keep the cells that this file declares attached
+    #[arg(long, value_name = "FILE")]
+    cells: Option<PathBuf>,
+    /// The most that a policy which is sent to the API may have [default: public hosts and supplied secrets]
+    #[arg(long, value_name = "FILE")]
+    ceiling: Option<PathBuf>,
+    /// Take a wider ceiling from a file that a cell could have written. The refusal gives this value
+    #[arg(long, value_name = "FINGERPRINT", requires = "ceiling")]
+    accept: Option<String>,
     /// Also accept paired machines here; `cellgate status` then shows the URL to pair with
     #[arg(long, value_name = "ADDR:PORT")]
     pairing: Option<SocketAddr>,
@@ -48,14 +67,14 @@ pub(crate) fn run(args: Args) -> ExitCode {
     let mut options = ServeOptions::default();
     options.approvals = args.approvals.into();
     options.frontends.extend(args.pairing.map(|address| Box::new(PairingPort(address)) as _));
+    let tls = args.api_cert.zip(args.api_key);
+    options.frontends.extend(args.api.map(|address| Box::new(ApiPort { address, tls }) as _));
+    (options.cells, options.ceiling, options.accepted) = (args.cells, args.ceiling, args.accept);
     options.metrics = args.metrics;
     options.grace = args.grace.unwrap_or(options.grace);
-    let gateway = match Gateway::start(options) {
+    let gateway = match Gateway::start(options, cellgate_api::carry) {
         Ok(gateway) => gateway,
-        Err(error) => {
-            say(error);
-            return ExitCode::from(UNUSABLE);
-        }
+        Err(error) => return conclude(Err(error.into())),
     };
     gateway.notices().iter().for_each(say);
     say("serving");

@@ -8,6 +8,7 @@
 //! | `lines`, `parse`, `reader`, `gaps` | Read one log back, through its parts, and notice what it lacks. |
 //! | `verify` | Checks the chain and the signatures. |
 //! | `review` | Merges and filters logs, and lists their records. |
+//! | `feed` | Numbers the records of all logs, so that a reader can resume. |
 //! | `summary`, `report` | Condense them, as text or as a page. |
 //! | `export` | CSV, OCSF and OTLP. |
 //! | `attempts`, `replay`, `suggest` | Put logged attempts to a policy. |
@@ -18,6 +19,7 @@ mod archive;
 mod attempts;
 mod chain;
 mod export;
+mod feed;
 mod gaps;
 mod key;
 mod lines;
@@ -37,6 +39,7 @@ mod writer;
 pub use archive::{Archive, logs_in};
 pub use attempts::{ADDED, Attempts};
 pub use export::{OtlpEncoding, OtlpRecord, write_csv, write_ocsf};
+pub use feed::{CursorError, Feed, FeedReader};
 pub use gaps::Gaps;
 pub use key::{InvalidKey, PublicKey, SigningKey};
 pub use lines::Position;
@@ -51,4 +54,4 @@ pub use review::{Filter, InvalidFilter, Listing, Moment, Pattern, Records, Revie
 pub use suggest::Suggestion;
 pub use summary::Summary;
 pub use verify::{Trust, Verification};
-pub use writer::{Deferred, Log, LogError, LogOptions, Observer, Written};
+pub use writer::{Deferred, Log, LogError, LogOptions, Observer, Relay, Written};

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::env;
 use std::path::{Path, PathBuf};
 
-use cellgate_gateway::{CellState, Control, Netns, Source};
+use cellgate_api::Control;
+use cellgate_gateway::{CellState, Netns, Source};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use aws_lc_rs::digest::{SHA256, digest};
-use cellgate_gateway::{Attachment, Control, GuestConfig, end_write_periods, files};
+use cellgate_api::Control;
+use cellgate_gateway::{Attachment, GuestConfig, end_write_periods, files};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Problem, at};
@@ -66,7 +67,7 @@ impl<'a> ContainerDir<'a> {
         // A namesake that makes the attachment fail is not this container's to detach.
         self.save(&ContainerRecord { id: record.id.clone(), ..ContainerRecord::default() })?;
         let policy = attachment.policy.to_string();
-        let attached = Control::at(self.state).attach(attachment).map_err(|error| {
+        let attached = Control::at(self.state).attach(attachment, Default::default()).map_err(|error| {
             match error.unaccepted().map(|it| it.fingerprint()) {
                 Some(fingerprint) => {
                     Problem::Unaccepted { policy, fingerprint: fingerprint.to_owned(), error }

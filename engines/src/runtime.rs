@@ -8,9 +8,10 @@ use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use cellgate_api::Control;
 use cellgate_cell::{OciConfig, OciProcess};
 use cellgate_certs::Roots;
-use cellgate_gateway::{Attachment, Container, Control, GuestConfig, Netns, PolicySource, Source, state_dir};
+use cellgate_gateway::{Attachment, Container, GuestConfig, Netns, PolicySource, Source, state_dir};
 use serde_json::json;
 
 use crate::container_dir::{ContainerDir, ContainerRecord};
@@ -140,7 +141,7 @@ impl OciRuntime {
             folder.attach(&record, attachment).map(|guest_config| (record, guest_config))?
         } else {
             let pod = ContainerDir::of(&self.state, &sandbox).record()?.ok_or(Problem::Unknown(sandbox))?;
-            let guest_config = Control::at(&self.state).guest_config(&pod.cell)?;
+            let guest_config = Control::at(&self.state).guest(&pod.cell)?.into();
             (
                 ContainerRecord { id: id.to_owned(), cell: pod.cell, ..ContainerRecord::default() },
                 guest_config,

@@ -1,8 +1,11 @@
 //! What the owner asks for in attaching a cell, and what they are told.
 
+use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use cellgate_policy_lang::{DnsName, Host};
+use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{GatewayError, Problem};
@@ -32,9 +35,42 @@ pub struct Attachment {
     /// For finding it, and for adding up what it uses.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
+    /// When it ends by itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<Expiry>,
+    /// It comes from the file of `serve --cells`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_declared: bool,
     /// The fingerprint that an earlier refusal of the policy gave.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub accepted: Option<String>,
+}
+
+/// The end of a cell's life, in milliseconds since 1970. It displays as RFC 3339.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub struct Expiry(i64);
+
+impl Expiry {
+    /// `lifetime` from now: a number of seconds, or a time such as `15m` or `7d`.
+    pub fn after(lifetime: &str) -> Result<Self, GatewayError> {
+        const ALLOWED: RangeInclusive<SignedDuration> =
+            SignedDuration::from_secs(1)..=SignedDuration::from_hours(24 * 3650);
+        let with_unit =
+            || lifetime.parse::<Span>().ok()?.to_duration(SpanRelativeTo::days_are_24_hours()).ok();
+        let length = lifetime.parse().ok().map(SignedDuration::from_secs).or_else(with_unit);
+        let length = length.filter(|length| ALLOWED.contains(length)).ok_or(Problem::BadLifetime)?;
+        Ok(Self((Timestamp::now() + length).as_millisecond()))
+    }
+
+    pub(crate) fn has_come(self) -> bool {
+        Timestamp::now().as_millisecond() >= self.0
+    }
+}
+
+impl fmt::Display for Expiry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.0}", Timestamp::from_millisecond(self.0).unwrap_or(Timestamp::MAX))
+    }
 }
 
 /// A cell that has been attached.
@@ -65,12 +101,14 @@ impl Attachment {
             search_domains: Vec::new(),
             max_connections: None,
             labels: Labels::default(),
+            expires: None,
+            is_declared: false,
             accepted: None,
         }
     }
 
     /// `serve` has a working directory and descriptors of its own.
-    pub(crate) fn for_gateway(self) -> Result<Self, GatewayError> {
+    pub fn for_gateway(self) -> Result<Self, GatewayError> {
         let log = self.log.map(|log| std::path::absolute(&log).unwrap_or(log));
         Ok(Self { policy: self.policy.for_gateway()?, log, ..self })
     }

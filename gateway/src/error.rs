@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use cellgate_audit::LogError;
 use cellgate_cell::{AttachError, CellError};
 use cellgate_certs::CertError;
-use cellgate_policy_lang::{Diagnostics, printable};
+use cellgate_policy_lang::{Diagnostics, Overreach, printable};
 use cellgate_vault_adapter::VaultError;
+use serde::{Deserialize, Serialize};
 
 use crate::unaccepted::Unaccepted;
 
@@ -23,30 +24,79 @@ impl<P: Into<Problem>> From<P> for GatewayError {
     }
 }
 
-/// The sorts of failure that callers act on. Each is the same on both sides of the control socket.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[non_exhaustive]
+/// The sorts of failure that callers act on. Each is the same on both sides of the API, where it is the `code`.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
-    /// No such cell, question or request to join.
+    /// No such cell, question, token or request to join.
     NotFound,
     /// The policy has mistakes. The message is their list, each with its own heading.
     InvalidPolicy,
+    /// A tenant's policy asks for more than the operator allows.
+    PolicyNotPermitted,
+    /// A cell may have widened the policy, and the owner has yet to see it.
+    PolicyNotAccepted,
+    /// A secret is not to be had.
+    SecretUnavailable,
+    /// The namespace, interface or port cannot be used.
+    SourceUnusable,
+    /// What was asked for makes no sense.
+    InvalidRequest,
+    /// The name or the sandbox is taken, or the cell is not in a state for this.
+    Conflict,
+    /// The caller may not do this.
+    Forbidden,
+    /// No gateway is running, or it is shutting down.
+    Unavailable,
     /// A process gave no answer at all, which says nothing about the others.
     NoAnswer,
+    /// The old gateway carries on.
+    UpgradeFailed,
     /// Anything else.
-    Other,
+    #[serde(other)]
+    Failed,
 }
 
 impl GatewayError {
+    /// One that another process reported, or that the way to it caused.
+    pub fn relayed(kind: ErrorKind, message: String, unaccepted: Option<Unaccepted>) -> Self {
+        unaccepted.map_or(Problem::Relayed(kind, message), Problem::Unaccepted).into()
+    }
+
     /// What sort of failure this is.
     pub fn kind(&self) -> ErrorKind {
+        use Problem as P;
         match *self.0 {
-            Problem::NoSuchCell(_) | Problem::NoSuchQuestion(_) | Problem::NoSuchMachineRequest(_) => {
-                ErrorKind::NotFound
-            }
-            Problem::Policy(_) => ErrorKind::InvalidPolicy,
-            Problem::Silent { .. } => ErrorKind::NoAnswer,
-            _ => ErrorKind::Other,
+            P::Relayed(kind, _) => kind,
+            P::NoSuchCell(_)
+            | P::NoSuchQuestion(_)
+            | P::NoSuchMachineRequest(_)
+            | P::NoSuchToken(_)
+            | P::NoSuchSupplied { .. } => ErrorKind::NotFound,
+            P::Policy(_) => ErrorKind::InvalidPolicy,
+            P::Overreach(_) => ErrorKind::PolicyNotPermitted,
+            P::Unaccepted(_) => ErrorKind::PolicyNotAccepted,
+            P::Secret(_) | P::WrongSealingKey => ErrorKind::SecretUnavailable,
+            P::Attach(_) | P::ProcessGone(_) | P::Listen { .. } => ErrorKind::SourceUnusable,
+            P::BadName
+            | P::BadTokenName
+            | P::BadLabel { .. }
+            | P::BadSearchDomain(_)
+            | P::BadLifetime
+            | P::Unwanted(_)
+            | P::MachineNeedsPolicy(_)
+            | P::Declaration { .. } => ErrorKind::InvalidRequest,
+            P::AlreadyAttached(_)
+            | P::AlreadyServing(_)
+            | P::SourceTaken { .. }
+            | P::OtherSandbox { .. }
+            | P::TokenExists(_)
+            | P::NotAttached(_)
+            | P::NotMadeHere(_)
+            | P::Ended(_)
+            | P::Closed(_) => ErrorKind::Conflict,
+            P::Stopping | P::NotServing(_) => ErrorKind::Unavailable,
+            _ => ErrorKind::Failed,
         }
     }
 
@@ -55,31 +105,10 @@ impl GatewayError {
         if let Problem::Unaccepted(policy) = &*self.0 { Some(policy) } else { None }
     }
 
-    pub(crate) fn into_relayed(self) -> Relayed {
-        match *self.0 {
-            Problem::Unaccepted(policy) => Relayed::Unaccepted(policy),
-            Problem::Policy(mistakes) => Relayed::Policy { mistakes },
-            other => Relayed::Text(other.to_string()),
-        }
-    }
-}
-
-/// An error on its way to another process.
-#[derive(serde::Deserialize, serde::Serialize)]
-#[serde(untagged)]
-pub(crate) enum Relayed {
-    Text(String),
-    Unaccepted(Unaccepted),
-    Policy { mistakes: String },
-}
-
-impl From<Relayed> for Problem {
-    fn from(relayed: Relayed) -> Self {
-        match relayed {
-            Relayed::Text(text) => Self::Relayed(text),
-            Relayed::Unaccepted(policy) => Self::Unaccepted(policy),
-            Relayed::Policy { mistakes } => Self::Policy(mistakes),
-        }
+    /// Whether a cell that this has closed might open later, with nothing asked of the gateway.
+    pub(crate) fn may_pass(&self) -> bool {
+        use Problem as P;
+        matches!(*self.0, P::Secret(_) | P::Listen { .. } | P::Attach(_) | P::Log(_) | P::Unsaved { .. })
     }
 }
 
@@ -142,14 +171,38 @@ pub(crate) enum Problem {
     #[error("{0}")]
     Policy(String),
     /// Another process's error, as its text.
-    #[error("{0}")]
-    Relayed(String),
+    #[error("{1}")]
+    Relayed(ErrorKind, String),
+    #[error(transparent)]
+    Overreach(#[from] Overreach),
+    #[error("a value was supplied for `{}`, but no secret of the policy has from = \"supplied\" under that name", printable(.0))]
+    Unwanted(String),
+    #[error("cell {cell} has no secret with from = \"supplied\" under the name `{}`", printable(secret))]
+    NoSuchSupplied { cell: String, secret: String },
+    #[error(
+        "its supplied secrets were encrypted under another key. Restore $CELLGATE_SUPPLIED_KEY or supplied-key.json, or supply them again"
+    )]
+    WrongSealingKey,
+    #[error("$CELLGATE_SUPPLIED_KEY is too short. Give it 32 random characters or more")]
+    ShortSealingKey,
+    #[error(
+        "cell {cell} is the way out of another sandbox ({source_name}). Remove it first, or choose another name"
+    )]
+    OtherSandbox { cell: String, source_name: String },
+    #[error("a lifetime is from a second to ten years, as in 90, 15m, 2h or 7d")]
+    BadLifetime,
+    #[error("a token's name is 1 to 64 letters, digits, `-`, `_` or `.`, and begins with a letter or digit")]
+    BadTokenName,
+    #[error("a token is named `{0}` already. Choose another name, or `cellgate token revoke {0}`")]
+    TokenExists(String),
+    #[error("no token is named `{}`. `cellgate token list` lists them", printable(.0))]
+    NoSuchToken(String),
+    #[error("{}: {why}", path.display())]
+    Declaration { path: PathBuf, why: String },
     #[error("`cellgate serve` is already running for {}. Use that one, or set CELLGATE_HOME to another folder", .0.display())]
     AlreadyServing(PathBuf),
     #[error("no gateway is running for {}. Start `cellgate serve` first, as this user and with the same CELLGATE_HOME", .0.display())]
     NotServing(PathBuf),
-    #[error("the process behind {socket} did not answer: {cause}. If it was suspended, resume it")]
-    Silent { socket: String, cause: io::Error },
     #[error("no cell is named `{}`. `cellgate status` lists them", printable(.0))]
     NoSuchCell(String),
     #[error("no question has the id `{}`. `cellgate pending` lists them", printable(.0))]

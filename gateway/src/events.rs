@@ -44,6 +44,8 @@ pub enum EndCause {
     Detached,
     /// Its namespace, interface or container has gone.
     SandboxGone,
+    /// Its lifetime is over, or it is no longer declared. Its sandbox stays closed.
+    Expired,
 }
 
 /// The events from the time of subscribing, in order.

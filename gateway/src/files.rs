@@ -47,14 +47,31 @@ pub fn write(path: &Path, content: &impl Serialize) -> Result<(), GatewayError> 
 
 /// Replaces the file whole or not at all. Only its owner can read it.
 pub(crate) fn write_version(path: &Path, v: u32, content: &impl Serialize) -> Result<(), GatewayError> {
+    write_then(path, v, content, |draft| Ok(draft.persist(path).map(drop)?))
+}
+
+/// As [`write`], unless there is such a file already. Says whether it wrote.
+pub(crate) fn write_new(path: &Path, content: &impl Serialize) -> Result<bool, GatewayError> {
+    write_then(path, FIRST_VERSION, content, |draft| match draft.persist_noclobber(path) {
+        Err(lost) if lost.error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        named => Ok(named.map(|_| true)?),
+    })
+}
+
+fn write_then<T>(
+    path: &Path,
+    v: u32,
+    content: &impl Serialize,
+    name: impl FnOnce(NamedTempFile) -> io::Result<T>,
+) -> Result<T, GatewayError> {
     let folder = path.parent().unwrap_or(path);
     create_private(folder)?;
     let write = || {
         let mut file = NamedTempFile::new_in(folder)?;
         writeln!(file, "{}", serde_json::to_string_pretty(&Versioned { v, content })?)?;
         file.as_file().sync_all()?;
-        file.persist(path)?;
-        fs::File::open(folder)?.sync_all()
+        let named = name(file)?;
+        fs::File::open(folder)?.sync_all().map(|()| named)
     };
     Ok(write().map_err(|cause| Problem::Unsaved { path: path.to_owned(), cause })?)
 }

@@ -4,10 +4,10 @@
 //! |---|---|
 //! | `run`, `serve` | The two kinds of process: one cell of its own making, or many that are attached |
 //! | `agent` | Makes a known agent in a cell the owner's own: its home, settings and sign-in |
-//! | `control` | Carries calls of the service over a Unix socket |
+//! | `control`, `gate` | The Unix socket that the API is served on, and what every call comes through |
 //! | `service` | Everything that can be done to cells, as typed methods. Start here. |
 //! | `events`, `notify` | What has happened to cells, and telling the owner |
-//! | `store` | Cells, machines and keys that outlast the process |
+//! | `store` | Cells, machines, tokens and keys that outlast the process |
 //! | `source`, `intake`, `publish` | Where a cell's traffic comes from. All of it goes to an [`Outlet`]. |
 //! | `live` | One cell's proxy and log: start, reload, revoke |
 //! | `allow`, `desk` | Rules that the owner adds as they work, and the screen on which they do |
@@ -20,11 +20,13 @@ mod agent;
 mod allow;
 mod attachment;
 mod control;
+mod declared;
 mod desk;
 mod error;
 mod events;
 mod exposure;
 pub mod files;
+mod gate;
 mod history;
 mod intake;
 mod labels;
@@ -43,17 +45,21 @@ mod service;
 mod source;
 mod status;
 mod store;
+mod token;
 mod trajectory;
 mod unaccepted;
 mod visitors;
 
 pub use agent::Introduction;
 pub use allow::{Allow, Allowed, Consent, SavedRules, project_of};
-pub use attachment::{Attached, Attachment};
-pub use control::Control;
+pub use attachment::{Attached, Attachment, Expiry};
+pub use cellgate_vault_adapter::Supplied;
+pub use control::{Call, Carrier, GATEWAY_SOCKET, SocketDir};
+pub use declared::read_secret;
 pub use error::{ErrorKind, GatewayError};
 pub use events::{EndCause, Event, EventKind, Subscription};
 pub use files::state_dir;
+pub use gate::{Gate, Pass};
 pub use history::{accept_policy, end_write_periods};
 pub use labels::Labels;
 pub use live::{LiveCell, may_allow_a_browser};
@@ -70,5 +76,6 @@ pub use status::{
     CellState, CellStatus, GuestConfig, JoinRequest, MachineState, MachineStatus, Question, Reloaded, Status,
 };
 pub use store::{MachineKey, Store};
+pub use token::{Role, Token};
 pub use unaccepted::Unaccepted;
 pub use visitors::{VisitRefusal, VisitReport};

@@ -10,7 +10,7 @@ use cellgate_cell::Activity;
 use cellgate_certs::{Authority, Roots, Trust};
 use cellgate_policy_lang::{Diff, Policy, Selector};
 use cellgate_proxy::{Answer, Pending, Proxy, Settings, Snapshot};
-use cellgate_vault_adapter::{Surroundings, Vault, is_within_reach};
+use cellgate_vault_adapter::{Supplied, Surroundings, Vault, is_within_reach};
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use tokio::runtime::Handle;
@@ -52,6 +52,28 @@ pub(crate) struct CellSpec {
     /// The fingerprint that an earlier refusal of the policy gave.
     pub(crate) accepted: Option<String>,
     pub(crate) additions: Additions,
+    pub(crate) supplied: Supplied,
+    /// The policy was in force before, and is not what its files now hold.
+    pub(crate) is_last_good: bool,
+}
+
+/// What a cell's snapshot is made from.
+struct Inputs {
+    source: PolicySource,
+    /// As its source has it.
+    base: Arc<Policy>,
+    additions: Additions,
+    supplied: Supplied,
+}
+
+/// What to make a new snapshot of.
+pub(crate) enum Change<'a> {
+    /// The policy's files as they are now. `accepted` is the fingerprint that an earlier refusal gave.
+    Files { accepted: Option<&'a str> },
+    /// Another tenant's policy, and all of its values.
+    Policy(PolicySource, Supplied),
+    /// The same policy, with these values.
+    Secrets(Supplied),
 }
 
 /// A cell whose secrets are fetched and whose log is open, and which has recorded nothing yet.
@@ -87,8 +109,8 @@ pub struct LiveCell {
     exposure: Exposure,
     adopt: Option<Adopt>,
     project: Option<PathBuf>,
-    /// The policy as its files have it, and what is added to that. Held for all of a change.
-    reloading: Mutex<(Arc<Policy>, Additions)>,
+    /// Held for all of a change.
+    reloading: Mutex<Inputs>,
     /// Held for writing while the snapshot is replaced.
     swapping: RwLock<()>,
     /// Held by the thread that flushes the log for `status`, so that a stalled disk ties up only one.
@@ -104,12 +126,12 @@ impl PreparedCell {
             Err(error) if spec.source.project().is_some() => return Err(error),
             Err(_) => None,
         };
-        if let Some(history) = &history {
+        if let Some(history) = history.as_ref().filter(|_| !spec.source.is_tenants() && !spec.is_last_good) {
             // Before any secret is fetched, since a policy can name commands to run.
             block_in_place(|| history.admit(&spec.source, &spec.policy, &roots, spec.accepted.as_deref()))?;
         }
         let policy = block_in_place(|| spec.additions.applied_to(&spec.policy))?;
-        let snapshot = open_snapshot(policy, roots, &spec.state, &spec.exposure).await?;
+        let snapshot = open_snapshot(policy, roots, &spec.state, &spec.exposure, &spec.supplied).await?;
         let log = block_in_place(|| CellLog::open(&spec.state, spec.log.take(), &spec.name, &spec.policy))?;
         Ok(Self { spec, snapshot, log, history })
     }
@@ -124,7 +146,8 @@ impl PreparedCell {
     /// Records the start. Call it inside the runtime that is to serve the cell. It blocks.
     pub(crate) fn start(self, wiring: Wiring<'_>, events: &Events) -> Result<Arc<LiveCell>, GatewayError> {
         let Self {
-            spec: CellSpec { name, labels, source, policy, state, authority, exposure, additions, .. },
+            spec:
+                CellSpec { name, labels, source, policy, state, authority, exposure, additions, supplied, .. },
             snapshot,
             log,
             ..
@@ -142,12 +165,12 @@ impl PreparedCell {
             labels,
             log,
             kind,
-            source,
+            source: source.clone(),
             state,
             exposure,
             adopt,
             project: additions.project.clone(),
-            reloading: Mutex::new((policy, additions)),
+            reloading: Mutex::new(Inputs { source, base: policy, additions, supplied }),
             swapping,
             flushing,
         }))
@@ -201,23 +224,31 @@ impl LiveCell {
         self.adopt.is_some()
     }
 
-    /// Reads the policy again. Nothing changes unless all of it, and every secret, can be read.
-    pub(crate) async fn reload(&self, accepted: Option<&str>) -> Result<Reloaded, GatewayError> {
-        let (base, additions) = &mut *self.reloading.lock().await;
+    /// Nothing changes unless all of the policy, and every secret, can be read.
+    pub(crate) async fn change(&self, change: Change<'_>) -> Result<Reloaded, GatewayError> {
+        let Inputs { source, base, additions, supplied } = &mut *self.reloading.lock().await;
         let earlier = self.proxy.snapshot();
+        let (new_source, new_supplied, accepted) = match &change {
+            Change::Files { accepted } => (source.clone(), supplied.clone(), *accepted),
+            Change::Policy(source, supplied) => (source.clone(), supplied.clone(), None),
+            Change::Secrets(supplied) => (source.clone(), supplied.clone(), None),
+        };
         // Before any secret is fetched, since a policy can name commands to run.
-        let (files, roots) = block_in_place(|| self.read_policy(base, &earlier.roots, accepted))?;
+        let (files, roots) = match change {
+            Change::Secrets(_) => (Arc::clone(base), Arc::clone(&earlier.roots)),
+            _ => block_in_place(|| self.read_policy(&new_source, base, &earlier.roots, accepted))?,
+        };
         let policy = block_in_place(|| additions.applied_to(&files))?;
         let changes =
             block_in_place(|| changes_between((&earlier.policy, &earlier.roots), (&policy, &roots))).0;
-        let snapshot = open_snapshot(policy, roots, &self.state, &self.exposure).await?;
+        let snapshot = open_snapshot(policy, roots, &self.state, &self.exposure, &new_supplied).await?;
         block_in_place(|| self.exposure.refuse_if_cell_sees(&snapshot.vault))?;
         snapshot.vault.succeed(&earlier.vault);
 
         let mut warnings = snapshot.vault.warnings();
         warnings.extend(unapplied(&earlier, &snapshot));
         let cut = self.put_in_force(snapshot, &mut warnings)?;
-        *base = files;
+        (*source, *base, *supplied) = (new_source, files, new_supplied);
         earlier.vault.settle().await;
         Ok(Reloaded { changes, cut, warnings })
     }
@@ -229,7 +260,7 @@ impl LiveCell {
             Ok(rule) => rule,
             Err(consent) => return Ok(Allowed::Needs(consent)),
         };
-        let (base, additions) = &mut *self.reloading.lock().await;
+        let Inputs { base, additions, .. } = &mut *self.reloading.lock().await;
         let (saved, more) = match (allow.is_saved, additions.saved.clone()) {
             (true, None) => return Err(Problem::NoStateDirectory.into()),
             (true, Some(saved)) => {
@@ -268,17 +299,21 @@ impl LiveCell {
     /// It refuses a policy that a cell may have widened.
     fn read_policy(
         &self,
+        source: &PolicySource,
         earlier: &Policy,
         earlier_roots: &Roots,
         accepted: Option<&str>,
     ) -> Result<(Arc<Policy>, Arc<Roots>), GatewayError> {
-        let policy = Arc::new(self.source.load()?);
+        let policy = Arc::new(source.load()?);
         let roots = Arc::new(load_roots(&policy)?);
+        if source.is_tenants() {
+            return Ok((policy, roots));
+        }
         let (changes, may_widen) = changes_between((earlier, earlier_roots), (&policy, &roots));
         if may_widen && accepted != Some(&acceptance(&policy, &roots)) {
             self.exposure.refuse_if_cell_wrote(&policy, &roots, changes)?;
         }
-        History::of(&self.state).admit(&self.source, &policy, &roots, accepted)?;
+        History::of(&self.state).admit(source, &policy, &roots, accepted)?;
         Ok((policy, roots))
     }
 
@@ -364,6 +399,7 @@ async fn open_snapshot(
     roots: Arc<Roots>,
     state: &Path,
     exposure: &Exposure,
+    supplied: &Supplied,
 ) -> Result<Snapshot, GatewayError> {
     let for_stores = Arc::clone(&roots);
     let surroundings = Surroundings {
@@ -371,7 +407,7 @@ async fn open_snapshot(
         cell_writable: exposure.writable().to_vec(),
         tls: Arc::new(move || for_stores.client()),
     };
-    let injector = Vault::open(Arc::clone(&policy), surroundings).await?;
+    let injector = Vault::open_with(Arc::clone(&policy), surroundings, supplied).await?;
     Ok(Snapshot::new(policy, roots, injector))
 }
 

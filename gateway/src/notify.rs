@@ -115,7 +115,9 @@ impl Notifier {
             EventKind::Ended(EndCause::SandboxGone) => {
                 self.print(Problem::Ended(cell.to_string()).to_string())
             }
-            EventKind::Ended(EndCause::Detached) | EventKind::Reloaded | EventKind::Revoked => {}
+            EventKind::Ended(EndCause::Detached | EndCause::Expired)
+            | EventKind::Reloaded
+            | EventKind::Revoked => {}
         }
     }
 

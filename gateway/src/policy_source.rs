@@ -1,9 +1,11 @@
 //! Where a cell's policy is read from, at its start and at each reload.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 
 use aws_lc_rs::digest::{Context, SHA256};
 use cellgate_certs::Roots;
@@ -30,6 +32,11 @@ pub struct PolicySource {
     /// The file's content, if it could be read only once, by the caller.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     text: Option<String>,
+    /// `text` was sent to the API, so it may use nothing of this machine's that `ceiling` does not grant.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_tenants: bool,
+    #[serde(skip)]
+    ceiling: Option<Arc<Policy>>,
     /// The project in which `file` was found. The owner did not name it, and must have accepted it.
     #[serde(skip)]
     project: Option<PathBuf>,
@@ -41,7 +48,21 @@ pub struct PolicySource {
 impl PolicySource {
     /// A relative `file` is read from the working directory of the process that loads it.
     pub fn new(file: Option<PathBuf>, presets: Vec<String>) -> Self {
-        Self { file, presets, text: None, project: None, sought_from: None }
+        Self { file, presets, ..Self::default() }
+    }
+
+    /// A text that was sent to the API.
+    pub fn of_tenant(text: String) -> Self {
+        Self { text: Some(text), is_tenants: true, ..Self::default() }
+    }
+
+    pub(crate) fn is_tenants(&self) -> bool {
+        self.is_tenants
+    }
+
+    /// With the ceiling of the gateway that is to load it.
+    pub(crate) fn under(self, ceiling: Option<&Arc<Policy>>) -> Self {
+        Self { ceiling: ceiling.cloned(), ..self }
     }
 
     /// The policy of `project`, which is the one around `folder`, if it has one, and `presets`.
@@ -79,6 +100,10 @@ impl PolicySource {
     /// The error holds every mistake found.
     pub fn load(&self) -> Result<Policy, GatewayError> {
         let policy = match (&self.file, &self.text, &self.project) {
+            (_, text, _) if self.is_tenants => {
+                let policy = Policy::of_tenant(text.as_deref().unwrap_or_default())?;
+                return Ok(policy.under_ceiling(self.ceiling.as_deref())?);
+            }
             (Some(name), Some(text), _) => Policy::from_text(name, text, &self.presets),
             (Some(file), _, Some(project)) => Policy::of_project(project, file, &self.presets),
             (file, ..) => Policy::from_sources(file.as_deref(), &self.presets),
@@ -87,7 +112,7 @@ impl PolicySource {
     }
 
     /// For another process to load. What only this one can read, such as its input, is read now.
-    pub(crate) fn for_gateway(&self) -> Result<Self, GatewayError> {
+    pub fn for_gateway(&self) -> Result<Self, GatewayError> {
         let Some(path) = self.file.as_ref().filter(|path| is_callers_own(path)) else {
             return Ok(self.absolute());
         };
@@ -124,6 +149,30 @@ impl PolicySource {
     }
 }
 
+/// A policy's files as they were when it was last put in force.
+#[derive(Clone, Deserialize, Serialize)]
+pub(crate) struct LastGood {
+    texts: BTreeMap<PathBuf, String>,
+    /// It stands for the roots too, which are not kept.
+    acceptance: String,
+}
+
+impl LastGood {
+    /// `None` if there is no file that could change.
+    pub(crate) fn of(source: &PolicySource, policy: &Policy, roots: &Roots) -> Option<Self> {
+        source.file()?;
+        let texts = policy.sources().filter_map(|it| Some((it.path()?.to_owned(), it.text().to_owned())));
+        Some(Self { texts: texts.collect(), acceptance: acceptance(policy, roots) })
+    }
+
+    /// `None` if it no longer loads, or its `ca_files` have changed too.
+    pub(crate) fn load(&self, source: &PolicySource) -> Option<Policy> {
+        let policy = Policy::from_snapshot(None, source.file(), source.presets(), self.texts.clone()).ok()?;
+        let roots = Roots::load(policy.upstream().ca_files()).ok()?;
+        (acceptance(&policy, &roots) == self.acceptance).then_some(policy)
+    }
+}
+
 fn has_policy(project: &Path) -> bool {
     project.join(PROJECT_POLICY).symlink_metadata().is_ok()
 }
@@ -139,6 +188,7 @@ fn is_callers_own(path: &Path) -> bool {
 impl fmt::Display for PolicySource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.file.iter().map(|file| file.display().to_string());
+        let file = file.chain(self.is_tenants.then(|| "(api)".to_owned()));
         let all: Vec<String> = file.chain(self.presets.iter().map(|name| format!("preset:{name}"))).collect();
         f.pad(&all.join(" "))
     }

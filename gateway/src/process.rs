@@ -38,3 +38,9 @@ pub(crate) fn tell_owner(message: impl Display) {
     // A closed standard error must not stop the gateway, and a full one must not stop a worker.
     tokio::task::block_in_place(|| writeln!(io::stderr().lock(), "cellgate: {message}").ok());
 }
+
+pub(crate) fn random<const N: usize>() -> Result<[u8; N], GatewayError> {
+    let mut bytes = [0; N];
+    let filled = aws_lc_rs::rand::fill(&mut bytes).map_err(|_| io::Error::other("there is no randomness"));
+    filled.map(|()| bytes).map_err(failed_to("make a key"))
+}

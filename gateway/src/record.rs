@@ -81,6 +81,10 @@ impl CellLog {
         &self.path
     }
 
+    pub(crate) fn is_in_state_directory(&self) -> bool {
+        self.path.parent() == Some(&Archive::new(&self.state).folder())
+    }
+
     /// What the cell must not see: the log, its rotated parts, and the state directory with the key.
     pub(crate) fn hidden(&self) -> &[PathBuf] {
         &self.hidden

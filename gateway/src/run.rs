@@ -11,11 +11,12 @@ use cellgate_cell::{Cell, Declaration, Ending, WithPlaceholders};
 use cellgate_certs::{Authority, Trust};
 use cellgate_policy_lang::Publication;
 use cellgate_proxy::RefusedSummary;
+use cellgate_vault_adapter::Supplied;
 use tokio::runtime::Runtime;
 
 use crate::agent::{Introduction, Resident};
 use crate::allow::{Additions, SavedRules, project_of};
-use crate::control::{ControlSocket, Serving};
+use crate::control::{Carrier, ControlSocket, Serving};
 use crate::desk::Desk;
 use crate::error::{GatewayError, failed_to};
 use crate::events::Events;
@@ -131,7 +132,7 @@ enum Backend {
 
 impl Run {
     /// Call on the main thread: the cell dies with the thread that made it.
-    pub fn prepare(options: RunOptions) -> Result<Self, GatewayError> {
+    pub fn prepare(options: RunOptions, carrier: Carrier) -> Result<Self, GatewayError> {
         let RunOptions {
             policy: mut source,
             command,
@@ -168,6 +169,8 @@ impl Run {
             exposure,
             accepted,
             additions,
+            supplied: Supplied::default(),
+            is_last_good: false,
         };
         let mut prepared = runtime.block_on(PreparedCell::new(spec))?;
 
@@ -204,6 +207,7 @@ impl Run {
             .map(|socket| {
                 socket.serve(
                     Service::new(state, approvals, events, Some(Arc::clone(&live))).with_entrances(entrances),
+                    carrier,
                 )
             })
             .inspect_err(|error| {

@@ -7,7 +7,7 @@ use cellgate_policy_lang::printable;
 use serde::{Deserialize, Serialize};
 
 /// Displays the changes, and how to accept them.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Unaccepted {
     file: String,
     changes: String,

@@ -40,6 +40,7 @@ mod special_addresses;
 mod ssh;
 mod syntax;
 mod target;
+mod tenant;
 mod text;
 
 pub use advice::{Addition, Attempt, Explanation, Identify, Proposal, TestOutcome, Verdict};
@@ -70,6 +71,7 @@ pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, SharedPaths
 pub use source::Source;
 pub use ssh::{CommitKey, GIT_SIGNER, SshSetup};
 pub use target::{InvalidTarget, Request, Target};
+pub use tenant::Overreach;
 pub use text::{printable, toml_list, toml_string};
 
 /// A JSON Schema of the policy file, for editors.

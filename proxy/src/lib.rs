@@ -32,6 +32,7 @@ use cellgate_policy_lang::{Caller, DnsName, Host, Origin, Reason};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
+pub use self::checkpoint::reserve;
 pub use self::checkpoint::{
     Answer, Counts, Ledger, Pending, Refused, RefusedSummary, Report, Reported, Snapshot, Visit,
 };

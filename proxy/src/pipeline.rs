@@ -138,11 +138,6 @@ impl Pipeline {
         }
     }
 
-    fn lacks(&self, protocol: LoginProtocol, connection: &Arc<Connection>) {
-        let why = format!("This version of cellgate cannot log in to {}.", protocol.name());
-        self.checkpoint.refuse(connection, Kind::Connect, Fault::new(Reason::ProtocolNotAllowed, why));
-    }
-
     /// A client that is silent may be waiting for its server, so it is relayed. If it then speaks HTTP after
     /// all, the relay hands it back before any of that has left.
     async fn classify(

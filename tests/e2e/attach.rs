@@ -26,7 +26,7 @@ pub(crate) async fn attach(lab: &Lab, name: &str, policy: &str, flags: &str) -> 
 pub(crate) async fn refusal(lab: &Lab, flags: &str) -> String {
     lab.policy("");
     let refused = order(lab, &format!("attach refused --policy policy.toml {flags}")).await;
-    assert_eq!(refused.code, Some(2), "{refused:?}");
+    assert!(matches!(refused.code, Some(5 | 7)), "{refused:?}");
     assert!(!lab.path(&format!("{STATE}/cells/refused.json")).exists());
     refused.stderr
 }

@@ -5,7 +5,7 @@ use std::process::{Child, ChildStderr, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_lab::{Answer, Connection, Finished, Http, Lab, allow};
+use cellgate_lab::{Answer, Connection, Finished, Http, Lab, allow, request};
 use rustix::process::{Pid, Signal, kill_process};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -181,4 +181,85 @@ impl Port {
     pub(crate) async fn get(&self, host: &str) -> Answer {
         self.connect(host).await.fetch(&format!("GET https://{host}/")).await
     }
+}
+
+/// Where the tests have `serve` offer its API.
+pub(crate) const API: &str = "127.0.0.1:7070";
+/// A tenant's policy that sends the supplied secret `key` to `api.test`.
+pub(crate) const TENANT: &str = "version = 1\n[secret.key]\nfrom = 'supplied'\ninject = 'bearer'\nenv = 'API_KEY'\n\
+    [[allow]]\nprograms = ['*']\nhosts = ['api.test']\naddresses = ['127.0.0.0/8']\nsecret = 'key'\n";
+
+/// The holder of a token.
+#[derive(Clone)]
+pub(crate) struct Api(pub(crate) String);
+
+impl Api {
+    /// A gateway whose ceiling opens `api.test` and has `more` besides, and its admin.
+    pub(crate) async fn start(lab: &Lab, more: &str) -> (Gateway, Self) {
+        let ceiling = lab.policy(&(allow_any("hosts = ['api.test']") + more));
+        std::fs::rename(ceiling, lab.path("work/ceiling.toml")).unwrap();
+        (Self::gateway(lab), Self::token(lab, "platform", "admin").await)
+    }
+
+    pub(crate) fn gateway(lab: &Lab) -> Gateway {
+        Gateway::start(lab, &["--api", API, "--ceiling", "ceiling.toml"])
+    }
+
+    pub(crate) async fn token(lab: &Lab, name: &str, role: &str) -> Self {
+        Self(order(lab, &format!("token create {name} --role {role}")).await.ok().trim_end().to_owned())
+    }
+
+    /// `line` is as in `GET /v1/cells`. A null body is none.
+    pub(crate) async fn begin(&self, line: &str, body: Value) -> http::Response<hyper::body::Incoming> {
+        let stream = Port { address: API.into(), ca: String::new() }.dial().await.unwrap();
+        let (line, login) = (line.replace(" /", " http://gateway/"), format!("Bearer {}", self.0));
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let mut connection = Connection::over(stream, Http::V1).await;
+        connection.begin(request(&line, &[("authorization", &login)], body)).await.unwrap()
+    }
+
+    pub(crate) async fn call(&self, line: &str, body: Value) -> Answer {
+        Answer::read(self.begin(line, body).await).await.unwrap()
+    }
+
+    /// `200`, or a failure as in `404 not_found`.
+    pub(crate) async fn verdict(&self, line: &str, body: Value) -> String {
+        let answer = self.call(line, body).await;
+        format!("{} {}", answer.status, answer.json()["code"].as_str().unwrap_or_default()).trim_end().into()
+    }
+
+    pub(crate) async fn ok(&self, line: &str, body: Value) -> Value {
+        let answer = self.call(line, body).await;
+        assert_eq!(answer.status, 200, "{line}: {}", answer.text());
+        answer.json()
+    }
+
+    /// Makes a cell on a free port. It is a [`TENANT`] with the key `key-of-NAME`, unless `fields` say otherwise.
+    pub(crate) async fn put(&self, name: &str, fields: Value) -> Port {
+        let made = self.ok(&format!("PUT /v1/cells/{name}"), cell_with(name, fields)).await;
+        let address = made["env"]["HTTPS_PROXY"].as_str().unwrap().trim_start_matches("http://").to_owned();
+        Port { address, ca: made["ca_pem"].as_str().unwrap().to_owned() }
+    }
+
+    /// Each event after a cursor, up to the present.
+    pub(crate) async fn events(&self, after: u64) -> Vec<(u64, Value)> {
+        let stream = self.call(&format!("GET /v1/events?after={after}&follow=false"), Value::Null).await;
+        let event = |text: &str| {
+            let (id, record) = text.strip_prefix("id: ").unwrap().split_once("\ndata: ").unwrap();
+            (id.parse().unwrap(), serde_json::from_str(record).unwrap())
+        };
+        stream.text().split_terminator("\n\n").map(event).collect()
+    }
+}
+
+pub(crate) fn cell_with(name: &str, fields: Value) -> Value {
+    let secrets = serde_json::json!({"key": format!("key-of-{name}")});
+    let mut cell = serde_json::json!({"policy": TENANT, "secrets": secrets, "listen": "127.0.0.1:0"});
+    cell.as_object_mut().unwrap().extend(fields.as_object().cloned().unwrap_or_default());
+    cell
+}
+
+/// The keys that an origin has been sent, in order.
+pub(crate) fn keys(origin: &cellgate_lab::Origin) -> Vec<String> {
+    origin.seen().iter().map(|seen| seen.header("authorization").replace("Bearer ", "")).collect()
 }

@@ -136,7 +136,8 @@ async fn a_policy_that_cannot_be_put_in_force_leaves_the_last_good_one(lab: Lab)
     ] {
         lab.policy(&policy);
         let refused = order(&lab, "reload lab").await;
-        assert!(refused.code == Some(2) && refused.stderr.contains(complaint), "{refused:?}");
+        let status = if complaint == "UNSET" { 6 } else { 2 };
+        assert!(refused.code == Some(status) && refused.stderr.contains(complaint), "{refused:?}");
         assert_eq!(cell.fetch("GET https://api.test/").await.verdict(), "200");
     }
     assert!(origin.seen().iter().all(|seen| seen.header("authorization") == format!("Bearer {KEY}")));

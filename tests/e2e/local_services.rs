@@ -81,11 +81,11 @@ async fn a_running_cell_gets_a_port_until_it_is_revoked(lab: Lab) {
     }
     assert_leads_to(&serde_json::json!({"host": 4000}), &server).await;
     assert!(lab.log().iter().any(|record| record["event"] == "inbound" && record["port"] == 3000));
-    for (line, cause) in
-        [("5432", "forward"), ("3000 --cell other", "no cell is named"), ("a:b", "HOST:CELL")]
+    for (line, status, cause) in
+        [("5432", 2, "forward"), ("3000 --cell other", 4, "no cell is named"), ("a:b", 2, "HOST:CELL")]
     {
         let refused = order(&lab, &format!("publish {line}")).await;
-        assert!(refused.code == Some(2) && refused.stderr.contains(cause), "{refused:?}");
+        assert!(refused.code == Some(status) && refused.stderr.contains(cause), "{refused:?}");
     }
     order(&lab, "revoke lab").await.ok();
     assert!(order(&lab, "publish 3001").await.stderr.contains("revoked"));

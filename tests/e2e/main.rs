@@ -5,6 +5,7 @@
 
 mod agent_home;
 mod allowing;
+mod api;
 mod asking;
 mod attach;
 mod attach_identity;
@@ -47,6 +48,7 @@ mod secret_store;
 mod secret_vault;
 mod serve;
 mod streams;
+mod tenants;
 mod trajectory;
 mod unseen_policy;
 mod wire;
@@ -55,6 +57,7 @@ fn main() -> std::process::ExitCode {
     let modules = [
         agent_home::tests(),
         allowing::tests(),
+        api::tests(),
         asking::tests(),
         attach::tests(),
         attach_identity::tests(),
@@ -95,6 +98,7 @@ fn main() -> std::process::ExitCode {
         secret_vault::tests(),
         serve::tests(),
         streams::tests(),
+        tenants::tests(),
         trajectory::tests(),
         unseen_policy::tests(),
     ];

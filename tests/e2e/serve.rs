@@ -107,7 +107,7 @@ async fn attach_warns_of_rules_that_cannot_match_and_detach_leaves_only_the_log(
     let attach = "attach one --policy policy.toml --listen 127.0.0.1:3128";
     let refused = order(&lab, attach).await;
     assert!(
-        refused.code == Some(2) && refused.stderr.contains("Start `cellgate serve` first"),
+        refused.code == Some(3) && refused.stderr.contains("Start `cellgate serve` first"),
         "{refused:?}"
     );
 
@@ -142,23 +142,22 @@ async fn cells_come_back_after_a_crash_or_say_why_not(lab: Lab) {
     order(&lab, "revoke revoked").await.ok();
     fs::rename(lab.policy(&allow_any("hosts = ['**']\ninspect = true")), lab.path("work/edited.toml"))
         .unwrap();
-    lab.write(&format!("{STATE}/cells/later.json"), "{\"v\": 3}");
+    lab.write(&format!("{STATE}/cells/later.json"), "{\"v\": 99}");
     drop(gateway);
     assert!(ports[0].dial().await.is_err());
 
     let gateway = Gateway::start(&lab, &[]);
     assert_eq!(ports[0].get("api.test").await.verdict(), "200");
     assert_eq!(ports[1].get("api.test").await.verdict(), "403 revoked");
-    assert!(ports[2].dial().await.is_err());
-    assert!(gateway.notices.contains("cell edited is closed: its policy has changed"), "{}", gateway.notices);
-    assert!(
-        gateway.notices.contains("`cellgate reload edited`")
-            && gateway.notices.contains("version 3, is newer")
-    );
+    assert_eq!(ports[2].get("api.test").await.verdict(), "200");
+    assert_eq!(ports[2].get("other.test").await.verdict(), "403 host_not_allowed");
+    for notice in ["keeps the last good one until `cellgate reload edited`", "version 99, is newer"] {
+        assert!(gateway.notices.contains(notice), "{}", gateway.notices);
+    }
     order(&lab, "reload edited").await.ok();
     assert_eq!(ports[2].get("other.test").await.verdict(), "200");
 
-    assert_eq!(origin.seen().len(), 3);
+    assert_eq!(origin.seen().len(), 4);
     let log = records(&lab, "kept");
     assert_eq!(log.iter().filter(|record| record["event"] == "start").count(), 2);
     assert!(log.iter().zip(1..).all(|(record, seq)| record["seq"] == seq));

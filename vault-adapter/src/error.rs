@@ -37,6 +37,10 @@ pub(crate) enum Problem {
     // The source holds nothing.
     #[error("${0} is not set; export it where cellgate starts")]
     Unset(String),
+    #[error(
+        "no value was supplied; put `{0}` in the API's `secrets`, or add `--secret {0}=FILE` to `attach`"
+    )]
+    NotSupplied(String),
     #[error("it is not in the store; run `cellgate secret set {0}`")]
     NotStored(String),
     #[error("the store has no such secret; check its name")]
@@ -254,6 +258,7 @@ impl Problem {
         match self {
             Self::Unset(_)
             | Self::NotStored(_)
+            | Self::NotSupplied(_)
             | Self::NoSuchSecret
             | Self::NoSuchField
             | Self::NoSuchVariable

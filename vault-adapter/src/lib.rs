@@ -51,6 +51,7 @@ pub use scrub::{ScrubStream, Scrubber};
 pub use sigv4::{KeyIssue, Outgoing};
 pub use slot::query::{decoded_parameters, headers_in_query};
 pub use ssh::ObjectSigner;
+pub use store::Supplied;
 pub use store::dotenv::dotenv_obstacle;
 pub use surroundings::{Surroundings, is_within_reach};
 pub use vault::{Injector, Vault};

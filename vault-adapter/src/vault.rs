@@ -26,7 +26,7 @@ use crate::scrub::{KnownValues, Scrubber, Speaker};
 use crate::sigv4::Resigning;
 use crate::slot::{self, Claim, Injection};
 use crate::ssh::{self, ObjectSigner};
-use crate::store::{Reach, Store, Stores};
+use crate::store::{Reach, Store, Stores, Supplied};
 use crate::{BoxError, EmbeddedStore, KeyIssue, Outgoing, Surroundings};
 
 /// The only way to put a vault's secrets in a request. Each vault has one, which the checkpoint keeps to itself.
@@ -50,8 +50,17 @@ pub struct Vault {
 impl Vault {
     /// Fetches every secret once, so that one that is missing stops the cell from starting.
     pub async fn open(policy: Arc<Policy>, surroundings: Surroundings) -> Result<Injector, VaultError> {
+        Self::open_with(policy, surroundings, &Supplied::default()).await
+    }
+
+    /// The same, for a cell that was given values.
+    pub async fn open_with(
+        policy: Arc<Policy>,
+        surroundings: Surroundings,
+        supplied: &Supplied,
+    ) -> Result<Injector, VaultError> {
         let ledger = Arc::new(KnownValues::new(Arc::clone(&policy)));
-        let (stores, parent_login) = open_stores(&policy, surroundings, &ledger).await?;
+        let (stores, parent_login) = open_stores(&policy, surroundings, supplied, &ledger).await?;
         let (leases, commit_key) = match open_leases(&policy, &stores, parent_login.clone(), &ledger).await {
             Ok(opened) => opened,
             Err(error) => {
@@ -76,7 +85,7 @@ impl Vault {
         surroundings: Surroundings,
     ) -> Result<OwnerDialler, VaultError> {
         let ledger = Arc::new(KnownValues::new(Arc::clone(&policy)));
-        Ok(open_stores(&policy, surroundings, &ledger).await?.0.client.dialler.clone())
+        Ok(open_stores(&policy, surroundings, &Supplied::default(), &ledger).await?.0.client.dialler.clone())
     }
 
     /// The owner's dialler under this vault's policy.
@@ -380,6 +389,7 @@ impl fmt::Debug for Vault {
 async fn open_stores(
     policy: &Policy,
     Surroundings { state_dir, cell_writable, tls }: Surroundings,
+    supplied: &Supplied,
     ledger: &Arc<KnownValues>,
 ) -> Result<(Arc<Stores>, Option<Arc<Lease>>), VaultError> {
     let embedded = Arc::new(EmbeddedStore::new(&state_dir));
@@ -394,7 +404,7 @@ async fn open_stores(
             dialler: OwnerDialler::of_policy(policy.upstream().proxy(), login),
             tls: Arc::clone(&tls),
         };
-        Arc::new(Stores::new(client, Arc::clone(&embedded), Reach::new(&cell_writable)))
+        Arc::new(Stores::new(client, Arc::clone(&embedded), Reach::new(&cell_writable), supplied.clone()))
     };
     let login = match parent_secret(policy) {
         Some(secret) => lease(secret, stores_with(None), ledger).await?,

@@ -31,7 +31,7 @@ use crate::archive::Archive;
 use crate::key::SigningKey;
 use crate::lines::Position;
 use crate::parts::Parts;
-use crate::record::NewRecord;
+use crate::record::{NewRecord, Record};
 
 /// Deferred records are written once they fill this much.
 const MAX_BACKLOG: usize = 1 << 16;
@@ -75,6 +75,9 @@ pub struct LogOptions {
     /// Follows the writes.
     pub observer: Option<Observer>,
 }
+
+/// Has the process that took a log over write a record, and gives the record's number.
+pub type Relay = Box<dyn Fn(&Record<'_>) -> std::io::Result<u64> + Send + Sync>;
 
 /// One cell's log, locked against other writers while it is open.
 pub struct Log(Arc<Shared>);
@@ -180,6 +183,9 @@ impl Log {
 
     /// Writes `stop`, and settles. It blocks, since the process may end as soon as it returns.
     pub fn close(&self, exit: Option<u8>) -> Result<(), LogError> {
+        if self.0.tail.lock().relay.is_some() {
+            return Ok(());
+        }
         // So that `stop` can state what is to be removed.
         let settled = if self.parts_folder().is_some() { self.settle() } else { Ok(()) };
         let closed = settled.and_then(|()| self.write(NewRecord::stop(exit))).and_then(|_| self.settle());
@@ -188,6 +194,18 @@ impl Log {
             tail.give_up();
             tail.failure.clone().map_or(error, |problem| self.0.error(problem))
         })
+    }
+
+    /// Lets another process open the log and go on with its chain. Later records go to `relay`. It blocks.
+    pub fn hand_over(&self, relay: Relay) {
+        self.0.is_dropped.store(true, SeqCst);
+        let _interrupted = self.0.tidying.lock();
+        let mut tail = self.0.tail.lock();
+        if tail.failure.is_some() || tail.flush().is_err() {
+            tail.give_up();
+        }
+        tail.relay = Some(relay);
+        tail.file.file.unlock().ok();
     }
 
     /// Why no decision can be recorded at present.

@@ -47,6 +47,8 @@ pub(super) struct Tail {
     /// There may be a part to make, compress or remove.
     pub(super) is_untidy: bool,
     pub(super) is_stopped: bool,
+    /// Present once the file is another process's.
+    pub(super) relay: Option<super::Relay>,
     has_written: bool,
     trajectory_bytes: u64,
     link: Link,
@@ -102,6 +104,7 @@ impl Tail {
             removable: None,
             is_untidy: !numbers.is_empty(),
             is_stopped: false,
+            relay: None,
             has_written: false,
             trajectory_bytes: last.trajectory_bytes,
             link: last.link,
@@ -113,6 +116,11 @@ impl Tail {
 
     /// Gives the record's `seq`, or `None` if it was left out because the trajectory's share is spent.
     pub(super) fn append(&mut self, record: NewRecord<'_>) -> Result<Option<u64>, Problem> {
+        if let Some(relay) = &self.relay {
+            self.seq = relay(&record).map_err(Problem::unwritable)?;
+            self.written = self.seq;
+            return Ok(Some(self.seq));
+        }
         let share = Share::of(&record);
         match self.resume().and_then(|()| self.rotate_if_due().map_err(|cause| self.stall_on(cause))) {
             // The end of traffic under way is kept, and there is only so much of that.

@@ -5,20 +5,25 @@ mod metrics;
 use std::error::Error;
 use std::fs::{File, TryLockError};
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cellgate_certs::Roots;
+use cellgate_policy_lang::Policy;
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 
-use crate::control::{ControlSocket, GATEWAY_SOCKET, Serving};
+use crate::control::{Carrier, ControlSocket, GATEWAY_SOCKET, Serving};
+use crate::declared::Declared;
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::events::Events;
 use crate::files::{create_private, state_dir};
+use crate::history::History;
 use crate::notify::{ApprovalOptions, Notifier};
+use crate::policy_source::PolicySource;
 use crate::service::Service;
 use crate::{port, process};
 
@@ -36,6 +41,12 @@ pub struct ServeOptions {
     pub metrics: Option<SocketAddr>,
     /// How long open connections may take to end at shutdown.
     pub grace: Duration,
+    /// The file of cells that are to exist.
+    pub cells: Option<PathBuf>,
+    /// The most that a policy which is sent to the API may have.
+    pub ceiling: Option<PathBuf>,
+    /// The fingerprint that an earlier refusal of the ceiling gave.
+    pub accepted: Option<String>,
 }
 
 impl Default for ServeOptions {
@@ -45,6 +56,9 @@ impl Default for ServeOptions {
             frontends: Vec::new(),
             metrics: None,
             grace: Duration::from_secs(10),
+            cells: None,
+            ceiling: None,
+            accepted: None,
         }
     }
 }
@@ -77,7 +91,7 @@ pub struct Gateway {
 
 impl Gateway {
     /// Only one can use a state directory at a time.
-    pub fn start(options: ServeOptions) -> Result<Self, GatewayError> {
+    pub fn start(options: ServeOptions, carrier: Carrier) -> Result<Self, GatewayError> {
         let state = state_dir()?;
         let lock = lock(&state)?;
         process::adjust_limits()?;
@@ -90,7 +104,10 @@ impl Gateway {
 
         let control = ControlSocket::bind(&state, GATEWAY_SOCKET.to_owned())?;
         let approvals = options.approvals.resolved(&[])?;
-        let service = Service::new(state, approvals.clone(), Events::new(), None);
+        let service = Service::new(state.clone(), approvals.clone(), Events::new(), None);
+        if let Some(file) = options.ceiling {
+            service.set_ceiling(ceiling(&state, file, options.accepted.as_deref())?);
+        }
         let (mut tasks, mut notices) = (JoinSet::new(), Vec::new());
         if let Some((listener, address)) = options.metrics.map(port::listen).transpose()? {
             notices.push(format!("metrics are at http://{address}/metrics"));
@@ -99,13 +116,14 @@ impl Gateway {
         let frontends = options.frontends.iter().map(|frontend| frontend.bind(&service));
         let frontends: Vec<_> = frontends.collect::<Result<_, _>>().map_err(Problem::Frontend)?;
         notices.extend(frontends.iter().map(|frontend| frontend.notice.clone()));
-        notices.extend(runtime.block_on(service.load())?);
+        notices.extend(service.load()?);
+        service.declare(options.cells.as_deref().map(Declared::read).transpose()?.unwrap_or_default())?;
         Notifier::spawn(&approvals, service.subscribe(), true);
         notices.extend(runtime.block_on(service.resume()));
         // Only now, or a machine that has not yet been restored would be told that it is unknown.
         tasks.extend(frontends.into_iter().map(|frontend| frontend.serve));
-        tasks.spawn(Arc::clone(&service).watch_sandboxes());
-        let control = control.serve(Arc::clone(&service));
+        tasks.spawn(Arc::clone(&service).watch_cells());
+        let control = control.serve(Arc::clone(&service), carrier);
         drop(inside);
         Ok(Self {
             service,
@@ -150,6 +168,14 @@ impl Gateway {
         process::stop_threads(runtime);
         failures
     }
+}
+
+/// It decides what every tenant may have, so no cell may have widened it.
+fn ceiling(state: &Path, file: PathBuf, accepted: Option<&str>) -> Result<Policy, GatewayError> {
+    let source = PolicySource::new(Some(file), Vec::new()).absolute();
+    let policy = source.load()?;
+    History::of(state).admit(&source, &policy, &Roots::load(policy.upstream().ca_files())?, accepted)?;
+    Ok(policy)
 }
 
 fn lock(state: &Path) -> Result<File, GatewayError> {

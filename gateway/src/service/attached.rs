@@ -2,26 +2,23 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use cellgate_certs::Authority;
-use cellgate_policy_lang::Policy;
-use cellgate_proxy::Settings;
+use cellgate_proxy::Snapshot;
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 
+use super::Service;
 use super::claims::Claims;
-use super::{Service, fair_share};
-use crate::allow::Additions;
-use crate::attachment::{Attached, Attachment};
+use super::spec::{specify, without_effect};
+use crate::attachment::{Attached, Attachment, Expiry};
 use crate::error::{GatewayError, Problem};
 use crate::events::EndCause;
-use crate::exposure::Exposure;
 use crate::files;
 use crate::history::History;
-use crate::live::{CellSpec, LiveCell, PreparedCell, Wiring};
+use crate::live::{CellSpec, Change, LiveCell, PreparedCell, Wiring};
 use crate::name::CellName;
-use crate::policy_source::fingerprint;
+use crate::policy_source::{LastGood, fingerprint};
 use crate::source::{Check, Presence, Reported, Running, Source, SourceId};
 use crate::status::{CellStatus, GuestConfig, Reloaded};
 use crate::store::{EndedCell, Store, StoredCell};
@@ -29,9 +26,12 @@ use crate::store::{EndedCell, Store, StoredCell};
 /// How long what a sandbox sent just before it ended may take to reach its origin.
 const LAST_BYTES_TIME: Duration = Duration::from_secs(2);
 
+/// The shortest and the longest wait between attempts to open a closed cell.
+const RETRY_PAUSES: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(15));
+
 #[derive(Clone, Copy)]
 pub(super) enum OpenCause<'a> {
-    /// The gateway has started, so the cell opens only if nothing has changed.
+    /// Nobody has asked, so the cell opens only as it last was.
     Restart,
     /// The owner asks for it, with the policy and the sandbox as they are now.
     Command { accepted: Option<&'a str> },
@@ -59,10 +59,15 @@ struct State {
     last_seen: Option<PathBuf>,
     /// For a container, until its namespace is in `stored`.
     reported: Option<Reported>,
+    /// It runs on a policy that its files no longer hold.
+    is_last_good: bool,
+    /// When to try opening it again, and how long it was last left.
+    retry: (Option<Instant>, Duration),
 }
 
 impl AttachedCell {
-    pub(super) fn new(attachment: Attachment) -> Self {
+    /// `supplied` is sealed.
+    pub(super) fn new(attachment: Attachment, supplied: Option<String>) -> Self {
         let fingerprint = String::new();
         Self::from_stored(StoredCell {
             attachment,
@@ -70,12 +75,23 @@ impl AttachedCell {
             fingerprint,
             revoked: false,
             source_id: None,
+            supplied,
+            last_good: None,
         })
     }
 
     pub(super) fn from_stored(stored: StoredCell) -> Self {
         let (name, live) = (stored.attachment.name.clone(), Err("it is being attached".to_owned()));
-        let state = State { stored, live, ending: None, is_removed: false, last_seen: None, reported: None };
+        let state = State {
+            stored,
+            live,
+            ending: None,
+            is_removed: false,
+            last_seen: None,
+            reported: None,
+            is_last_good: false,
+            retry: (None, Duration::ZERO),
+        };
         let (running, saving) = Default::default();
         Self { name, state: Mutex::new(state), running, saving }
     }
@@ -107,19 +123,49 @@ impl AttachedCell {
         self.state.lock().live.clone().ok()
     }
 
-    fn stored(&self) -> StoredCell {
+    pub(super) fn stored(&self) -> StoredCell {
         self.state.lock().stored.clone()
     }
 
     pub(super) async fn status(&self) -> CellStatus {
-        let live = self.state.lock().live.clone();
-        match live {
-            Ok(live) => live.status().await,
+        let (live, expires, is_last_good) = {
+            let state = self.state.lock();
+            (state.live.clone(), state.stored.attachment.expires, state.is_last_good)
+        };
+        let status = match live {
+            Ok(live) => {
+                CellStatus { warning: is_last_good.then(|| self.last_good_warning()), ..live.status().await }
+            }
             Err(why) => {
                 let Attachment { source, policy, labels, .. } = self.stored().attachment;
                 CellStatus::closed(&self.name, &labels, source.to_string(), &policy, why)
             }
-        }
+        };
+        CellStatus { expires: expires.map(|expiry| expiry.to_string()), ..status }
+    }
+
+    fn last_good_warning(&self) -> String {
+        format!(
+            "its policy has changed, and it keeps the last good one until `cellgate reload {}`",
+            self.name
+        )
+    }
+
+    /// Whether it is closed, and due for another try. It says so once for each failure.
+    pub(super) fn is_due_for_retry(&self) -> bool {
+        self.state.lock().retry.0.take_if(|due| *due <= Instant::now()).is_some()
+    }
+
+    pub(super) fn has_expired(&self) -> bool {
+        let stored = &self.state.lock().stored;
+        stored.authority.is_some() && stored.attachment.expires.is_some_and(Expiry::has_come)
+    }
+
+    /// What the owner is told of a cell that is open.
+    pub(super) fn attached(&self, warnings: Vec<String>) -> Result<Attached, GatewayError> {
+        let live = self.state.lock().live.clone().map_err(Problem::Closed)?;
+        let (name, source) = (self.name.to_string(), self.stored().attachment.source.to_string());
+        Ok(Attached { name, source, log: live.log.path().to_owned(), guest: self.guest_config()?, warnings })
     }
 
     pub(super) fn guest_config(&self) -> Result<GuestConfig, GatewayError> {
@@ -139,11 +185,15 @@ impl AttachedCell {
             return Err(Problem::Closed("another command has just changed it".to_owned()).into());
         }
         let opened = Box::pin(self.try_to_open(service, cause, &mut running)).await;
+        let state = &mut *self.state.lock();
+        state.retry.0 = None;
         if let Err(error) = &opened {
             let (name, cause) = (&self.name, error.to_string());
-            let remedy =
-                format!("`cellgate reload {name}` tries again, and `cellgate detach {name}` gives it up");
-            self.state.lock().live = Err(format!("{}. {remedy}", cause.trim_end().trim_end_matches('.')));
+            let again = if error.may_pass() { "It is tried again by itself, or by" } else { "To try again:" };
+            let remedy = format!("{again} `cellgate reload {name}`. `cellgate detach {name}` gives it up");
+            state.live = Err(format!("{}. {remedy}", cause.trim_end().trim_end_matches('.')));
+            let pause = (state.retry.1 * 2).clamp(RETRY_PAUSES.0, RETRY_PAUSES.1);
+            state.retry = (error.may_pass().then(|| Instant::now() + pause), pause);
         }
         opened
     }
@@ -178,14 +228,16 @@ impl AttachedCell {
         let (source, mut warnings, adopt) =
             (attachment.source.to_string(), prepared.warnings(), wired.adopt());
         warnings.extend(without_effect(policy, adopt.is_some()));
+        let last_good = LastGood::of(&attachment.policy, &prepared.spec.policy, &prepared.snapshot.roots);
+        self.state.lock().is_last_good = prepared.spec.is_last_good;
         let change = |stored: &mut StoredCell| {
-            (stored.attachment, stored.source_id) = (attachment, source_id);
+            (stored.attachment, stored.source_id, stored.last_good) = (attachment, source_id, last_good);
             (stored.authority, stored.fingerprint) = (Some(authority.save()), fingerprint(policy, ""));
         };
         self.save(&service.store, change).await?;
 
         let machine = self.paired_key().map(|_| self.name.as_str());
-        let wiring = Wiring { kind: source.clone(), settings, adopt, program: None, machine };
+        let wiring = Wiring { kind: source, settings, adopt, program: None, machine };
         let live = block_in_place(|| prepared.start(wiring, &service.events))?;
         // Traffic starts under the lock, so a revocation either finds the live cell or is found here.
         loop {
@@ -200,27 +252,56 @@ impl AttachedCell {
             }
             live.revoke().await;
         }
-        let (name, log) = (self.name.to_string(), live.log.path().to_owned());
-        Ok(Attached { name, source, log, guest: self.guest_config()?, warnings })
+        if !live.log.is_in_state_directory() {
+            block_in_place(|| service.feed.include(live.log.path())).unwrap_or_else(|cause| {
+                warnings.push(format!("its records will not be among the events: {cause}"))
+            });
+        }
+        self.attached(warnings)
     }
 
-    /// Opens the cell if it is closed.
-    pub(super) async fn reload(
+    /// Puts a change in force and stores it, with `more`. A closed cell is opened.
+    pub(super) async fn change(
         &self,
         service: &Service,
-        accepted: Option<&str>,
+        change: Change<'_>,
+        more: impl FnOnce(&mut Attachment),
     ) -> Result<Reloaded, GatewayError> {
         let one_at_a_time = self.running.lock().await;
+        let (source, sealed, accepted) = match &change {
+            Change::Files { accepted } => (None, None, *accepted),
+            Change::Policy(source, values) => {
+                (Some(source.clone()), Some(service.store.seal(&self.name, values)?), None)
+            }
+            Change::Secrets(values) => (None, Some(service.store.seal(&self.name, values)?), None),
+        };
+        let is_asked = !matches!(change, Change::Secrets(_));
+        let note = |stored: &mut StoredCell| {
+            source.into_iter().for_each(|source| stored.attachment.policy = source);
+            sealed.into_iter().for_each(|sealed| stored.supplied = sealed);
+            more(&mut stored.attachment);
+        };
         let Some(live) = self.live() else {
+            if !self.was_opened() {
+                return Err(Problem::Closed("it could not be attached".to_owned()).into());
+            }
+            self.save(&service.store, note).await?;
             drop(one_at_a_time);
-            let Attached { warnings, .. } = self.open(service, OpenCause::Command { accepted }).await?;
+            let cause = if is_asked { OpenCause::Command { accepted } } else { OpenCause::Restart };
+            let Attached { warnings, .. } = self.open(service, cause).await?;
             return Ok(Reloaded { warnings, ..Reloaded::default() });
         };
-        let mut reloaded = live.reload(accepted).await?;
-        let policy = Arc::clone(&live.proxy.snapshot().policy);
-        reloaded.warnings.extend(without_effect(&policy, live.knows_programs()));
-        if let Err(error) = self.save(&service.store, |it| it.fingerprint = fingerprint(&policy, "")).await {
-            reloaded.warnings.push(format!("the cell will stay closed after a restart: {error}"));
+        let mut reloaded = live.change(change).await?;
+        let Snapshot { policy, roots, .. } = &*live.proxy.snapshot();
+        reloaded.warnings.extend(without_effect(policy, live.knows_programs()));
+        self.state.lock().is_last_good &= !is_asked;
+        let note_all = |stored: &mut StoredCell| {
+            note(stored);
+            stored.fingerprint = fingerprint(policy, "");
+            stored.last_good = LastGood::of(&stored.attachment.policy, policy, roots);
+        };
+        if let Err(error) = self.save(&service.store, note_all).await {
+            reloaded.warnings.push(format!("a restart will undo this: {error}"));
         }
         Ok(reloaded)
     }
@@ -288,12 +369,22 @@ impl AttachedCell {
             return None;
         }
         // Detaching takes the mark off an interface, which then only seems to have gone.
-        if *self.state.lock().ending.get_or_insert(EndCause::SandboxGone) == EndCause::Detached {
+        if *self.state.lock().ending.get_or_insert(EndCause::SandboxGone) != EndCause::SandboxGone {
             return None;
         }
-        Some(EndedCell {
-            interface: source.interface().map(str::to_owned).zip(id.and_then(|id| id.interface())),
-        })
+        Some(self.remains())
+    }
+
+    /// Marks it as ending, unless it is already, and gives what to keep of it.
+    pub(super) fn expire(&self) -> Option<EndedCell> {
+        let is_first = *self.state.lock().ending.get_or_insert(EndCause::Expired) == EndCause::Expired;
+        is_first.then(|| self.remains())
+    }
+
+    fn remains(&self) -> EndedCell {
+        let StoredCell { attachment, source_id, .. } = self.stored();
+        let id = source_id.and_then(|id| id.interface());
+        EndedCell { interface: attachment.source.interface().map(str::to_owned).zip(id) }
     }
 
     /// A container's namespace is known only once its runtime has reported it.
@@ -305,6 +396,11 @@ impl AttachedCell {
         self.save(store, |stored| stored.source_id = Some(SourceId::Namespace(id.clone()))).await.ok();
     }
 
+    /// For a cell that is closed. Opening it stores the change.
+    pub(super) fn amend(&self, stored: StoredCell) {
+        self.state.lock().stored = stored;
+    }
+
     /// Takes up the claim that it had before a restart.
     pub(super) fn reclaim(&self, claims: &Claims) {
         if let StoredCell { attachment, source_id: Some(id), .. } = self.stored() {
@@ -313,7 +409,11 @@ impl AttachedCell {
         }
     }
 
-    async fn save(&self, store: &Store, change: impl FnOnce(&mut StoredCell)) -> Result<(), GatewayError> {
+    pub(super) async fn save(
+        &self,
+        store: &Store,
+        change: impl FnOnce(&mut StoredCell),
+    ) -> Result<(), GatewayError> {
         change(&mut self.state.lock().stored);
         let _saving = self.saving.lock().await;
         if self.state.lock().is_removed {
@@ -321,61 +421,4 @@ impl AttachedCell {
         }
         store.with(|store| store.save_cell(&self.stored()))
     }
-}
-
-/// Reads all that the cell is made from, short of its secrets. It blocks.
-fn specify(
-    service: &Service,
-    stored: &StoredCell,
-    cause: OpenCause<'_>,
-) -> Result<(CellSpec, Settings), GatewayError> {
-    let StoredCell { attachment, authority, .. } = stored;
-    let Attachment { name, labels, policy: source, log, .. } = attachment.clone();
-    let policy = Arc::new(source.load()?);
-    let accepted = match cause {
-        OpenCause::Restart if fingerprint(&policy, "") != stored.fingerprint => {
-            return Err(Problem::PolicyChanged.into());
-        }
-        OpenCause::Restart => None,
-        OpenCause::Command { accepted } => accepted.map(str::to_owned),
-    };
-    let mut settings = service.approvals.proxy_settings();
-    settings.search_domains = attachment.search_domains()?;
-    settings.max_connections = attachment.max_connections.unwrap_or_else(fair_share);
-    settings.is_resumed = authority.is_some();
-    settings.log_may_stall = log.is_some();
-    settings.ledger = Arc::new(service.store.with(|store| store.ledger(&name, authority.is_some()))?);
-    let saved = service.store.with(|store| store.saved_rules(&name, authority.is_some()))?;
-    let additions = Additions::new(Some(saved), None, false);
-    let exposure = Exposure::of_mounts(attachment.source.mounts(), &policy)?;
-    // The notifier runs as the owner, so a container must not be able to replace it.
-    service.approvals.clone().resolved(exposure.writable())?;
-    let authority = match authority {
-        Some(saved) => Authority::restore(name.as_str(), saved)?,
-        None => Authority::new(name.as_str())?,
-    };
-    let state = service.state.clone();
-    Ok((
-        CellSpec { name, labels, source, policy, log, state, authority, exposure, accepted, additions },
-        settings,
-    ))
-}
-
-/// A warning for each part of `policy` that cannot apply to an attached cell.
-fn without_effect(policy: &Policy, knows_programs: bool) -> Vec<String> {
-    let unmatchable = |rule| {
-        format!(
-            "rule `{rule}` can never match: it names programs, and this cell's cannot be known. \
-             Write programs = [\"*\"]"
-        )
-    };
-    let mut warnings: Vec<_> =
-        policy.rules_naming_programs().filter(|_| !knows_programs).map(unmatchable).collect();
-    if let keys @ [_, ..] = policy.cell().keys_for_run() {
-        warnings.push(format!(
-            "only `cellgate run` applies these keys of [cell]: {}. Set the same in the sandbox itself",
-            keys.join(", ")
-        ));
-    }
-    warnings
 }

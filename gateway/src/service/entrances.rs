@@ -35,7 +35,8 @@ impl Service {
         Err(Problem::System { step: "publish the port", cause: io::Error::other(obstacle) }.into())
     }
 
-    pub(crate) fn way_in(&self, name: &str) -> Result<Inbound, GatewayError> {
+    /// For `cellgate shell`.
+    pub fn way_in(&self, name: &str) -> Result<Inbound, GatewayError> {
         Ok(self.entrances_of(name)?.1.inbound.clone())
     }
 

@@ -1,27 +1,33 @@
-//! What happens to attached cells without a command: at start-up, at shutdown, and when a sandbox goes.
+//! What happens to attached cells without a command: at start-up, at shutdown, and when their time or sandbox goes.
 
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use tokio::task::JoinSet;
+use tokio::task::{JoinHandle, JoinSet, block_in_place};
 use tokio_util::task::TaskTracker;
 
 use super::Service;
 use super::attached::{AttachedCell, OpenCause};
 use crate::error::{GatewayError, Problem};
 use crate::events::{EndCause, EventKind};
+use crate::gate::Pass;
+use crate::live::LiveCell;
 use crate::process::tell_owner;
 use crate::source::Check;
+use crate::status::CellStatus;
+use crate::store::EndedCell;
 
 /// A cell whose secret store is slow goes on opening after this, while the gateway takes commands.
 const RESTORING_TIME: Duration = Duration::from_secs(10);
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+/// A declared cell that cannot be attached is tried this much less often.
+const ROUNDS_PER_DECLARATION: usize = 4;
 
 impl Service {
-    /// Reads the stored cells, and says which cannot be read or have ended.
-    pub(crate) async fn load(self: &Arc<Self>) -> Result<Vec<String>, GatewayError> {
+    /// Reads the stored cells, and says which cannot be read. It changes nothing.
+    pub(crate) fn load(&self) -> Result<Vec<String>, GatewayError> {
         let mut notices = Vec::new();
         for cell in self.store.with(|store| store.cells())? {
             match cell.map(AttachedCell::from_stored) {
@@ -29,26 +35,37 @@ impl Service {
                 Ok(cell) => drop(self.attached.lock().insert(cell.name.to_string(), cell.into())),
             }
         }
-        let cells = self.all();
-        self.end_if_gone(cells.clone(), Check::ByEntering).await.wait().await;
-        let ended = cells.iter().filter(|cell| self.named(cell.name.as_str()).is_none());
-        notices.extend(ended.map(|cell| Problem::Ended(cell.name.to_string()).to_string()));
         Ok(notices)
     }
 
-    /// Opens the cells that were loaded, and says which stay closed.
+    /// Opens the cells that were loaded and are not yet open, and says which have ended or stay closed.
     pub(crate) async fn resume(self: &Arc<Self>) -> Vec<String> {
+        let cells = self.all();
+        self.end_if_over(cells.clone(), Check::ByEntering).await.wait().await;
+        let ended =
+            cells.iter().filter(|cell| self.named(cell.name.as_str()).is_none() && !cell.has_expired());
+        let mut notices: Vec<_> =
+            ended.map(|cell| Problem::Ended(cell.name.to_string()).to_string()).collect();
+        self.follow_declarations().await;
+
         let opening = TaskTracker::new();
-        for cell in self.all() {
+        for cell in self.all().into_iter().filter(|cell| cell.live().is_none()) {
             cell.reclaim(&self.claims);
-            let service = Arc::clone(self);
-            opening.spawn(async move { cell.open(&service, OpenCause::Restart).await.is_ok() });
+            self.reopen(cell, &opening);
         }
-        opening.close();
+        self.attach_declared(&opening);
         // Those that fail, or take longer, say so in their status.
-        tokio::time::timeout(RESTORING_TIME, opening.wait()).await.ok();
-        let closed = self.totals().await.1.into_iter().filter_map(|cell| Some((cell.name, cell.message?)));
-        closed.map(|(name, why)| format!("cell {name} is closed: {why}")).collect()
+        tokio::time::timeout(RESTORING_TIME, hold_until_done(self.gate.enter().await, opening)).await.ok();
+        for CellStatus { name, message, warning, .. } in self.totals().await.1 {
+            notices.extend(message.map(|why| format!("cell {name} is closed: {why}")));
+            notices.extend(warning.map(|warning| format!("cell {name}: warning: {warning}")));
+        }
+        notices
+    }
+
+    fn reopen(self: &Arc<Self>, cell: Arc<AttachedCell>, tasks: &TaskTracker) {
+        let service = Arc::clone(self);
+        tasks.spawn(async move { cell.open(&service, OpenCause::Restart).await.is_ok() });
     }
 
     /// Closes every cell until the next start. Returns the logs that could not be closed.
@@ -60,17 +77,27 @@ impl Service {
     }
 
     /// Never returns. The kernel cannot say when a sandbox has gone, since a cell's own sockets keep it alive.
-    pub(crate) async fn watch_sandboxes(self: Arc<Self>) {
-        loop {
+    pub(crate) async fn watch_cells(self: Arc<Self>) {
+        for round in (0..ROUNDS_PER_DECLARATION).cycle() {
             tokio::time::sleep(WATCH_INTERVAL).await;
-            // It does not wait for a cell to end, which takes as long as that cell's log does.
-            let cells = self.all().into_iter().filter(|cell| !cell.is_ending()).collect();
-            self.end_if_gone(cells, Check::FromOutside).await;
+            let pass = self.gate.enter().await;
+            let cells: Vec<_> = self.all().into_iter().filter(|cell| !cell.is_ending()).collect();
+            let tasks = self.end_if_over(cells.clone(), Check::FromOutside).await;
+            cells
+                .into_iter()
+                .filter(|cell| cell.is_due_for_retry())
+                .for_each(|cell| self.reopen(cell, &tasks));
+            if round == 0 {
+                self.attach_declared(&tasks);
+            }
+            // It does not wait for them, since one takes as long as that cell's log or secret store does.
+            hold_until_done(pass, tasks);
         }
     }
 
-    /// Starts to end those whose sandbox has gone. Each is a task of its own, so that none is left half done.
-    pub(super) async fn end_if_gone(
+    /// Starts to end those whose sandbox has gone or whose time is up. Each is a task of its own, so that none
+    /// is left half done.
+    pub(super) async fn end_if_over(
         self: &Arc<Self>,
         mut cells: Vec<Arc<AttachedCell>>,
         check: Check,
@@ -79,26 +106,32 @@ impl Service {
         for cell in &cells {
             cell.save_reported_namespace(&self.store).await;
         }
-        let (ending, gone) =
-            (TaskTracker::new(), |cell: Arc<AttachedCell>| Some((cell.check_if_gone(check)?, cell)));
-        for (ended, cell) in
-            tokio::task::block_in_place(|| cells.into_iter().filter_map(gone).collect::<Vec<_>>())
+        let over = |cell: Arc<AttachedCell>| match cell.has_expired() {
+            true => Some((cell.expire()?, EndCause::Expired, cell)),
+            false => Some((cell.check_if_gone(check)?, EndCause::SandboxGone, cell)),
+        };
+        let ending = TaskTracker::new();
+        for (remains, cause, cell) in
+            block_in_place(|| cells.into_iter().filter_map(over).collect::<Vec<_>>())
         {
-            let service = Arc::clone(self);
-            ending.spawn(async move {
-                service.store.with(|store| store.save_ended(&cell.name, &ended)).unwrap_or_else(tell_owner);
-                service.remove(&cell, EndCause::SandboxGone).await.unwrap_or_else(tell_owner);
-            });
+            ending.spawn(Arc::clone(self).end(cell, remains, cause));
         }
         ending.close();
         ending
     }
 
+    pub(super) async fn end(self: Arc<Self>, cell: Arc<AttachedCell>, remains: EndedCell, cause: EndCause) {
+        self.store.with(|store| store.save_ended(&cell.name, &remains)).unwrap_or_else(tell_owner);
+        self.remove(&cell, cause).await.unwrap_or_else(tell_owner);
+    }
+
+    pub(super) fn note_departure(&self, live: Option<Arc<LiveCell>>) {
+        live.inspect(|live| *self.departed.lock() += &live.proxy.counts());
+    }
+
     pub(super) async fn remove(&self, cell: &Arc<AttachedCell>, cause: EndCause) -> Result<(), GatewayError> {
         let suspended = cell.end(&self.store, cause).await?;
-        if let Ok(Some(live)) = &suspended {
-            *self.departed.lock() += &live.proxy.counts();
-        }
+        let suspended = suspended.map(|live| self.note_departure(live));
         // If two commands remove it at once, the second must spare a namesake that has come between them.
         if let Entry::Occupied(place) = self.attached.lock().entry(cell.name.to_string())
             && Arc::ptr_eq(place.get(), cell)
@@ -110,6 +143,14 @@ impl Service {
                 self.events.publish(&cell.name, EventKind::Ended(cause));
             }
         }
-        suspended.map(drop)
+        suspended
     }
+}
+
+fn hold_until_done(pass: Pass, tasks: TaskTracker) -> JoinHandle<()> {
+    tasks.close();
+    tokio::spawn(async move {
+        tasks.wait().await;
+        drop(pass);
+    })
 }

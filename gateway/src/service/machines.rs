@@ -173,7 +173,7 @@ impl Service {
         }
         let mut attachment = Attachment::new(name, policy, Source::Paired { key });
         (attachment.log, attachment.accepted) = (log, accepted);
-        let attached = self.attach(attachment).await?;
+        let attached = self.attach(attachment, Default::default()).await?;
         self.machines.joins.lock().remove(code);
         Ok(attached)
     }

@@ -1,11 +1,14 @@
-//! Everything that can be done to cells, as typed methods. The control socket and the pairing port only carry them.
+//! Everything that can be done to cells, as typed methods. The API and the pairing port only carry them.
 
 mod attached;
 mod claims;
+mod declared;
 mod entrances;
 mod joins;
 mod lifecycle;
 mod machines;
+mod spec;
+mod tenants;
 #[cfg(test)]
 mod tests;
 
@@ -16,20 +19,25 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
+use cellgate_audit::Feed;
+use cellgate_policy_lang::Policy;
 use cellgate_proxy::{Answer, Counts};
+use cellgate_vault_adapter::Supplied;
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
 
 use self::attached::{AttachedCell, OpenCause};
 use self::claims::Claims;
+use self::declared::Declarations;
 pub(crate) use self::entrances::Entrances;
 use self::machines::Machines;
 pub use self::machines::{Greeting, MachineConnection, Membership};
+use self::tenants::Turns;
 use crate::allow::{Allow, Allowed};
 use crate::attachment::{Attached, Attachment};
 use crate::error::{GatewayError, Problem};
 use crate::events::{EndCause, EventKind, Events, Subscription};
-use crate::live::LiveCell;
+use crate::gate::Gate;
+use crate::live::{Change, LiveCell};
 use crate::name::CellName;
 use crate::notify::ApprovalOptions;
 use crate::process::tell_owner;
@@ -53,6 +61,12 @@ pub struct Service {
     /// Of cells that have gone, so that no metric ever falls.
     departed: Mutex<Counts>,
     is_stopping: AtomicBool,
+    /// The most that a tenant's policy may have.
+    ceiling: OnceLock<Arc<Policy>>,
+    declarations: Declarations,
+    turns: Turns,
+    gate: Gate,
+    feed: Arc<Feed>,
 }
 
 /// What a name refers to.
@@ -71,7 +85,13 @@ impl Service {
     ) -> Arc<Self> {
         let store = Store::directory(&state);
         let (attached, claims, machines, departed, is_stopping) = Default::default();
+        let (ceiling, declarations, turns, gate) = Default::default();
         Arc::new(Self {
+            feed: Feed::new(&state),
+            ceiling,
+            declarations,
+            turns,
+            gate,
             state,
             store,
             events,
@@ -94,6 +114,35 @@ impl Service {
     /// Where it keeps what outlasts it.
     pub fn store(&self) -> &Store {
         &self.store
+    }
+
+    /// The state directory.
+    pub fn state_dir(&self) -> &std::path::Path {
+        &self.state
+    }
+
+    /// What every call must come through.
+    pub fn gate(&self) -> &Gate {
+        &self.gate
+    }
+
+    /// The records of every log.
+    pub fn feed(&self) -> &Arc<Feed> {
+        &self.feed
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn set_ceiling(&self, ceiling: Policy) {
+        self.ceiling.get_or_init(|| Arc::new(ceiling));
+    }
+
+    /// One cell, or the traffic of one machine.
+    pub async fn cell(&self, name: &str) -> Result<CellStatus, GatewayError> {
+        match self.find(name)? {
+            Found::Run(cell) => Ok(cell.status().await),
+            Found::Attached(cell) => Ok(cell.status().await),
+            Found::Ended(..) => Err(Problem::NoSuchCell(name.to_owned()).into()),
+        }
     }
 
     /// Every cell and machine.
@@ -134,17 +183,22 @@ impl Service {
     }
 
     /// Becomes a sandbox's way out.
-    pub async fn attach(self: &Arc<Self>, mut attachment: Attachment) -> Result<Attached, GatewayError> {
+    pub async fn attach(
+        self: &Arc<Self>,
+        mut attachment: Attachment,
+        supplied: Supplied,
+    ) -> Result<Attached, GatewayError> {
         self.refuse_unless_serving()?;
         let (name, accepted) = (attachment.name.clone(), attachment.accepted.take());
         let mut in_the_way = Vec::from_iter(self.named(name.as_str()));
         if let Some(interface) = attachment.source.interface() {
             in_the_way.extend(self.all().into_iter().filter(|cell| cell.has_interface(interface)));
         }
-        self.end_if_gone(in_the_way, Check::ByEntering).await.wait().await;
+        self.end_if_over(in_the_way, Check::ByEntering).await.wait().await;
+        let sealed = self.store.seal(&name, &supplied)?;
         let cell = match self.attached.lock().entry(name.to_string()) {
             Entry::Occupied(_) => return Err(Problem::AlreadyAttached(name.to_string()).into()),
-            Entry::Vacant(place) => Arc::clone(place.insert(AttachedCell::new(attachment).into())),
+            Entry::Vacant(place) => Arc::clone(place.insert(AttachedCell::new(attachment, sealed).into())),
         };
         let attached = cell.open(self, OpenCause::Command { accepted: accepted.as_deref() }).await;
         match &attached {
@@ -178,12 +232,12 @@ impl Service {
         name: &str,
         accepted: Option<&str>,
     ) -> Result<Reloaded, GatewayError> {
-        self.end_if_gone(Vec::from_iter(self.named(name)), Check::ByEntering).await.wait().await;
+        self.end_if_over(Vec::from_iter(self.named(name)), Check::ByEntering).await.wait().await;
         match self.find(name)? {
-            Found::Run(cell) => cell.reload(accepted).await,
+            Found::Run(cell) => cell.change(Change::Files { accepted }).await,
             Found::Attached(cell) => {
                 self.refuse_unless_serving()?;
-                cell.reload(self, accepted).await
+                cell.change(self, Change::Files { accepted }, |_| ()).await
             }
             Found::Ended(..) => Err(Problem::Ended(name.to_owned()).into()),
         }
@@ -255,10 +309,4 @@ impl Service {
             None => Ok(()),
         }
     }
-}
-
-/// A connection can take six descriptors, and one cell must not be able to take most of the process's.
-fn fair_share() -> u32 {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    u32::try_from(descriptors / 16).unwrap_or(u32::MAX).clamp(16, 4096)
 }

@@ -26,12 +26,12 @@ fn attachment(name: &str, folder: &TempDir) -> Attachment {
 async fn each_change_is_one_event_and_a_failure_is_a_typed_error_and_none() {
     let (service, folder) = service();
     let mut events = service.subscribe();
-    service.attach(attachment("one", &folder)).await.unwrap();
+    service.attach(attachment("one", &folder), Supplied::default()).await.unwrap();
     service.reload("one", None).await.unwrap();
     fs::write(folder.path().join("policy.toml"), "version = ").unwrap();
     assert_eq!(service.reload("one", None).await.unwrap_err().kind(), ErrorKind::InvalidPolicy);
     assert_eq!(
-        service.attach(attachment("two", &folder)).await.unwrap_err().kind(),
+        service.attach(attachment("two", &folder), Supplied::default()).await.unwrap_err().kind(),
         ErrorKind::InvalidPolicy
     );
     service.revoke("one").await.unwrap();
@@ -58,11 +58,11 @@ async fn each_change_is_one_event_and_a_failure_is_a_typed_error_and_none() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_cell_that_waits_for_a_file_does_not_hold_the_only_worker() {
     let (service, folder) = service();
-    service.attach(attachment("one", &folder)).await.unwrap();
+    service.attach(attachment("one", &folder), Supplied::default()).await.unwrap();
     let lock = File::open(folder.path().join("state/history/ledger.lock")).unwrap();
     lock.lock().unwrap();
     let (stalled, second) = (Arc::clone(&service), attachment("two", &folder));
-    let stalled = tokio::spawn(async move { stalled.attach(second).await });
+    let stalled = tokio::spawn(async move { stalled.attach(second, Supplied::default()).await });
 
     let others = async move {
         while service.status().await.cells.len() < 2 {}

@@ -67,6 +67,16 @@ impl Source {
         self.netns().is_some() || self.interface().is_some()
     }
 
+    /// Whether it is what `asked` names, apart from what the gateway chose.
+    pub(crate) fn is_as_asked(&self, asked: &Self) -> bool {
+        match (self, asked) {
+            (Self::Listen(listen), Self::Listen(asked)) => listen.is_as_asked(asked),
+            (Self::Netns(netns), Self::Netns(asked)) => asked.path().is_ok_and(|path| netns.is_named(path)),
+            (Self::Interface(name), Self::Interface(asked)) => name == asked,
+            _ => false,
+        }
+    }
+
     pub(crate) fn interface(&self) -> Option<&str> {
         if let Self::Interface(name) = self { Some(name) } else { None }
     }

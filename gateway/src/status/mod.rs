@@ -16,7 +16,6 @@ use crate::policy_source::PolicySource;
 
 /// All that is running under one state directory.
 #[derive(Debug, Default, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Status {
     /// Whether `serve` is running.
     pub serving: bool,
@@ -45,6 +44,12 @@ pub struct CellStatus {
     pub state: CellState,
     /// Why it is closed, and what to do.
     pub message: Option<String>,
+    /// What the owner should know about it, though it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
+    /// When it ends by itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<String>,
     /// Its policy file and presets.
     pub policy: String,
     /// The project that a `run` works in.
@@ -69,7 +74,6 @@ pub struct CellStatus {
 /// Whether a cell's traffic can pass.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum CellState {
     /// By its policy.
     Running,
@@ -105,6 +109,8 @@ impl CellStatus {
             state: CellState::Closed,
             message: Some(why),
             policy: policy.absolute().to_string(),
+            warning: None,
+            expires: None,
             project: None,
             published: Vec::new(),
             log: None,
@@ -118,7 +124,6 @@ impl CellStatus {
 
 /// What a reload did.
 #[derive(Debug, Default, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct Reloaded {
     /// As `policy diff` prints them.
     pub changes: String,
@@ -130,7 +135,6 @@ pub struct Reloaded {
 
 /// What to put into a sandbox that cellgate did not make. None of it is a secret's value or a private key.
 #[derive(Debug, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct GuestConfig {
     /// The certificate of the cell's authority, as PEM.
     pub ca: String,

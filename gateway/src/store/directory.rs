@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use cellgate_proxy::Ledger;
 use serde::{Deserialize, Serialize};
 
@@ -11,12 +12,19 @@ use crate::allow::SavedRules;
 use crate::error::Problem;
 use crate::files;
 use crate::name::CellName;
+use crate::process::random;
+use crate::token::StoredToken;
 
 const CELLS: &str = "cells";
 const ENDED: &str = "ended";
 const GATEWAY_KEY: &str = "pairing-key.json";
-/// Version 1 has no `source_id`, and no piped policy.
-const CELL_VERSION: u32 = 2;
+const TOKENS: &str = "tokens";
+const SEALING_KEY: &str = "supplied-key.json";
+/// Keeps that key out of the state directory, and so out of its backups.
+const SEALING_VARIABLE: &str = "CELLGATE_SUPPLIED_KEY";
+const MIN_SEALING_TEXT: usize = 32;
+/// Version 1 has no `source_id`, and no piped policy. Version 2 has no tenant, lifetime or supplied secret.
+const CELL_VERSION: u32 = 3;
 /// Beyond this many, the oldest are forgotten.
 const MAX_ENDED: usize = 1024;
 
@@ -86,6 +94,40 @@ impl Storage for Directory {
 
     fn remove_ended(&self, name: &CellName) -> Result<()> {
         files::remove(&self.file(ENDED, name, "json"))
+    }
+
+    fn tokens(&self) -> Result<Vec<StoredToken>> {
+        let read = |path: &PathBuf| files::read_if_present(path).transpose();
+        files::files_in(&self.0.join(TOKENS))?.iter().filter_map(read).collect()
+    }
+
+    fn token(&self, name: &CellName) -> Result<Option<StoredToken>> {
+        files::read_if_present(&self.file(TOKENS, name, "json"))
+    }
+
+    fn add_token(&self, token: &StoredToken) -> Result<bool> {
+        files::write_new(&self.file(TOKENS, &token.token.name, "json"), token)
+    }
+
+    fn remove_token(&self, name: &CellName) -> Result<()> {
+        files::remove(&self.file(TOKENS, name, "json"))
+    }
+
+    fn sealing_key(&self) -> Result<[u8; 32]> {
+        let path = self.0.join(SEALING_KEY);
+        let text = match std::env::var(SEALING_VARIABLE) {
+            Ok(text) if text.trim().len() < MIN_SEALING_TEXT => return Err(Problem::ShortSealingKey.into()),
+            Ok(text) => text,
+            Err(_) => {
+                if !path.exists() {
+                    files::write_new(&path, &GatewayKey { key: hex::encode(random::<32>()?) })?;
+                }
+                files::read::<GatewayKey>(&path)?.key
+            }
+        };
+        let mut key = [0; 32];
+        key.copy_from_slice(digest(&SHA256, text.trim().as_bytes()).as_ref());
+        Ok(key)
     }
 
     fn gateway_key(&self) -> Result<Option<String>> {

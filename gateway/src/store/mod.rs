@@ -1,22 +1,26 @@
-//! What outlasts a gateway's process: attached cells and approved machines, ended cells, and pairing keys.
+//! What outlasts a gateway's process: attached cells and approved machines, ended cells, tokens and keys.
 //! Nothing else reads or writes these.
 
 mod directory;
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use cellgate_cell::InterfaceId;
 use cellgate_certs::PeerKey;
 use cellgate_proxy::Ledger;
+use cellgate_vault_adapter::Supplied;
 use serde::{Deserialize, Serialize};
 
 use self::directory::Directory;
 use crate::allow::SavedRules;
 use crate::attachment::Attachment;
-use crate::error::GatewayError;
+use crate::error::{GatewayError, Problem, failed_to};
 use crate::name::CellName;
+use crate::policy_source::LastGood;
 use crate::source::SourceId;
+use crate::token::{Role, StoredToken, Token};
 
 type Result<T> = std::result::Result<T, GatewayError>;
 
@@ -37,6 +41,14 @@ pub(crate) trait Storage: Send + Sync {
     fn save_ended(&self, name: &CellName, ended: &EndedCell) -> Result<()>;
     fn remove_ended(&self, name: &CellName) -> Result<()>;
 
+    fn tokens(&self) -> Result<Vec<StoredToken>>;
+    fn token(&self, name: &CellName) -> Result<Option<StoredToken>>;
+    /// False if there is one of that name.
+    fn add_token(&self, token: &StoredToken) -> Result<bool>;
+    fn remove_token(&self, name: &CellName) -> Result<()>;
+
+    /// What supplied secrets are encrypted under. It is made on first use.
+    fn sealing_key(&self) -> Result<[u8; 32]>;
     fn gateway_key(&self) -> Result<Option<String>>;
     fn save_gateway_key(&self, key: &str) -> Result<()>;
     fn machine_key(&self, gateway: &str) -> Result<Option<MachineKey>>;
@@ -58,6 +70,12 @@ pub(crate) struct StoredCell {
     pub(crate) revoked: bool,
     /// Which namespace or device it is, if it is either.
     pub(crate) source_id: Option<SourceId>,
+    /// The values of its `supplied` secrets, encrypted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) supplied: Option<String>,
+    /// For a restart that finds the policy's files changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) last_good: Option<LastGood>,
 }
 
 /// What is kept of a cell whose sandbox has gone: enough for a late `detach` to succeed, and no key.
@@ -84,6 +102,50 @@ impl Store {
 
     pub(crate) fn with<T>(&self, work: impl FnOnce(&dyn Storage) -> T) -> T {
         tokio::task::block_in_place(|| work(&*self.0))
+    }
+
+    /// For a cell whose sandbox has gone while no gateway runs.
+    pub fn forget_cell(&self, name: &CellName) -> Result<()> {
+        self.with(|store| store.remove_cell(name))
+    }
+
+    /// Makes a token, and gives the text that its holder must show. It cannot be had again.
+    pub fn create_token(&self, name: &str, role: Role) -> Result<String> {
+        let (stored, text) = StoredToken::new(name, role)?;
+        let is_new = self.with(|store| store.add_token(&stored))?;
+        if is_new { Ok(text) } else { Err(Problem::TokenExists(name.to_owned()).into()) }
+    }
+
+    /// By name.
+    pub fn tokens(&self) -> Result<Vec<Token>> {
+        Ok(self.with(|store| store.tokens())?.into_iter().map(|stored| stored.token).collect())
+    }
+
+    /// It stops working at once.
+    pub fn revoke_token(&self, name: &str) -> Result<Token> {
+        let stored = name.parse().map_or(Ok(None), |name| self.with(|store| store.token(&name)))?;
+        let token = stored.ok_or_else(|| Problem::NoSuchToken(name.to_owned()))?.token;
+        self.with(|store| store.remove_token(&token.name)).map(|()| token)
+    }
+
+    /// The token that `text` is, if it is one.
+    pub fn authenticate(&self, text: &str) -> Result<Option<Token>> {
+        let Some(name) = StoredToken::name_in(text) else { return Ok(None) };
+        Ok(self.with(|store| store.token(&name))?.filter(|stored| stored.is(text)).map(|stored| stored.token))
+    }
+
+    pub(crate) fn seal(&self, cell: &CellName, supplied: &Supplied) -> Result<Option<String>> {
+        if supplied.names().next().is_none() {
+            return Ok(None);
+        }
+        let sealed = supplied.seal(&self.with(|store| store.sealing_key())?, cell.as_str());
+        sealed.map(Some).ok_or_else(|| failed_to("encrypt the secrets")(io::Error::other("no randomness")))
+    }
+
+    pub(crate) fn unseal(&self, cell: &StoredCell) -> Result<Supplied> {
+        let Some(sealed) = &cell.supplied else { return Ok(Supplied::default()) };
+        let key = self.with(|store| store.sealing_key())?;
+        Ok(Supplied::unseal(sealed, &key, cell.attachment.name.as_str()).ok_or(Problem::WrongSealingKey)?)
     }
 
     /// The key that machines know this gateway by. It is made on first use.

@@ -67,6 +67,12 @@ impl Diff {
         self.0.is_empty()
     }
 
+    /// Only what the new policy gives a cell, or may give it, if there is any.
+    pub(crate) fn widening(mut self) -> Option<String> {
+        self.0.retain(|finding| finding.direction == Direction::Wider);
+        self.may_widen().then(|| self.to_string().trim_end().to_owned())
+    }
+
     /// Whether the new policy gives a cell anything that the old one did not, or may do so.
     pub fn may_widen(&self) -> bool {
         self.0.iter().any(|finding| finding.direction == Direction::Wider)

@@ -32,11 +32,20 @@ pub(super) struct Loader {
     snapshot: Option<BTreeMap<PathBuf, String>>,
     /// Stands in for the working directory.
     project: Option<PathBuf>,
+    /// The author has no right to this machine's files, nor to learn which exist.
+    is_tenants: bool,
 }
 
 impl Loader {
     pub(super) fn of_snapshot(texts: BTreeMap<PathBuf, String>) -> Self {
         Self { snapshot: Some(texts), ..Self::default() }
+    }
+
+    pub(super) fn of_tenant(text: &str) -> Self {
+        let (mut loader, name) = (Self { is_tenants: true, ..Self::default() }, "(api)");
+        let source = Source::working_in(Path::new("/"), "policy".into(), Some(name.into()), text.to_owned());
+        loader.add_source(source, name.into(), None);
+        loader
     }
 
     pub(super) fn in_project(self, project: Option<&Path>) -> Self {
@@ -152,6 +161,11 @@ impl Loader {
     fn include(&mut self, target: &str, place: &Location) {
         if let Some(preset) = target.strip_prefix("preset:") {
             return self.add_preset(preset, Some(place));
+        }
+        if self.is_tenants {
+            let fix = "put its rules here. Only \"preset:NAME\" can be included";
+            return self
+                .fail(Mistake::new("a policy that is sent to the API can name no file", fix), Some(place));
         }
         // Relative to the name that the owner typed, so that messages and rule names stay short.
         let beside = Path::new(place.source.name()).with_file_name(target);

@@ -62,6 +62,11 @@ impl Policy {
         loader.finish()
     }
 
+    /// Reads a text that was sent to the API, and no file. It is fit for use only after [`Self::under_ceiling`].
+    pub fn of_tenant(text: &str) -> Result<Self, Diagnostics> {
+        Loader::of_tenant(text).finish()
+    }
+
     /// Reads `text` as though it were the file `name`.
     pub fn parse(name: &Path, text: &str) -> Result<Self, Diagnostics> {
         Self::from_text(name, text, &[])

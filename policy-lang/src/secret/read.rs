@@ -13,7 +13,7 @@ const MAX_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 /// `None` if a mistake was reported that leaves nothing to go on with.
 pub(crate) fn secret(name: &str, mut table: Table<'_>) -> Option<Secret> {
     let from = table.require("from", r#"add from = "env:NAME" or from = "file:PATH""#);
-    let source = from.and_then(source::read);
+    let source = from.and_then(|from| source::read_own(from, name));
     let ttl = table.take("ttl").and_then(|value| value.parse(duration));
     let is_optional = table.take("optional").and_then(|value| value.flag()).unwrap_or_default();
     let written_inject = table.take("inject").map(|value| Some((inject(value)?, value)));

@@ -38,6 +38,8 @@ pub enum SecretSource {
         /// Its arguments.
         arguments: Vec<String>,
     },
+    /// A value that was given under this name when the cell was made.
+    Supplied(String),
     /// An entry of the embedded store.
     Store(String),
     /// A field of a key/value secret in HashiCorp Vault or OpenBao.
@@ -89,6 +91,7 @@ impl fmt::Display for SecretSource {
             Self::FirstOf(sources) => {
                 formatter.write_str(&sources.iter().map(Self::to_string).collect::<Vec<_>>().join(" or "))
             }
+            Self::Supplied(name) => write!(formatter, "supplied:{name}"),
             Self::Store(name) => write!(formatter, "store:{name}"),
             Self::Vault { path, field } => write!(formatter, "vault:{path}#{field}"),
             Self::Aws { id, field: Some(field) } => write!(formatter, "aws:{id}#{field}"),
@@ -100,7 +103,19 @@ impl fmt::Display for SecretSource {
 }
 
 pub(super) fn read(value: Value<'_>) -> Option<SecretSource> {
-    let sources: Vec<_> = value.items().into_iter().map(read_one).collect();
+    read_each(value, read_one)
+}
+
+/// The `from` of `secret`, where a bare `supplied` means the value of that name.
+pub(super) fn read_own(value: Value<'_>, secret: &str) -> Option<SecretSource> {
+    read_each(value, |one| match one.text()? {
+        "supplied" => Some(SecretSource::Supplied(secret.to_owned())),
+        _ => read_one(one),
+    })
+}
+
+fn read_each(value: Value<'_>, read: impl Fn(Value<'_>) -> Option<SecretSource>) -> Option<SecretSource> {
+    let sources: Vec<_> = value.items().into_iter().map(read).collect();
     let mut sources: Vec<_> = sources.into_iter().collect::<Option<_>>()?;
     match sources.len() {
         0 => value.reject(Mistake::new("this list is empty", "name where the value is kept")),
@@ -116,6 +131,7 @@ fn read_one(value: Value<'_>) -> Option<SecretSource> {
         Some(("dotenv", reference)) => dotenv(reference, value.directory()),
         Some(("field", reference)) => field(reference, value.directory()),
         Some(("command", line)) => command(line, value.directory()),
+        Some(("supplied", name)) => words::label(name).map(SecretSource::Supplied),
         Some(("store", name)) => words::label(name).map(SecretSource::Store),
         Some(("vault", reference)) => vault(reference),
         Some(("aws", reference)) => aws(reference),
@@ -124,7 +140,7 @@ fn read_one(value: Value<'_>) -> Option<SecretSource> {
         _ => {
             return value.reject_unquoted(Mistake::new(
                 "this must say where the value is kept, and never holds the value itself",
-                "start it with env:, file:, dotenv:, field:, command:, store:, vault: or aws:, or write ssh-agent",
+                "start it with env:, file:, dotenv:, field:, command:, store:, vault: or aws:, or write supplied or ssh-agent",
             ));
         }
     })

@@ -3,10 +3,11 @@
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 
-use cellgate_policy_lang::{Destination, Terms};
+use cellgate_policy_lang::{Destination, Reason, Terms};
 use rustix::io::Errno;
 
 use super::Fault;
+use super::reserved::is_reserved;
 
 /// Those that the terms admit, or why the first is refused if there are none.
 pub(crate) fn admitted(terms: &Terms, addresses: &[IpAddr]) -> Result<Vec<Destination>, Fault> {
@@ -26,7 +27,17 @@ pub(crate) fn admitted(terms: &Terms, addresses: &[IpAddr]) -> Result<Vec<Destin
             admitted => admitted,
         };
         match admitted {
-            Ok(destination) => destinations.push(destination),
+            Ok(destination) => match is_reserved(destination.socket_addr(), is_own) {
+                Ok(false) => destinations.push(destination),
+                Ok(true) => {
+                    let why = format!("{} is cellgate's own API, which no rule can open.", terms.origin());
+                    refusal = Some(Fault { address: Some(address), ..Fault::new(Reason::DeniedByRule, why) });
+                }
+                Err(cause) => {
+                    let why = format_args!("it cannot be told from cellgate's own API: {cause}");
+                    return Err(Fault::unreachable(terms.origin(), why));
+                }
+            },
             Err(denial) => {
                 refusal = refusal.or_else(|| Some(Fault { address: Some(address), ..denial.into() }))
             }

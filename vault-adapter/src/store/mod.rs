@@ -9,6 +9,7 @@ mod hashicorp;
 mod reach;
 mod secrets_manager;
 mod stored;
+mod supplied;
 mod variable;
 
 use std::path::{Path, PathBuf};
@@ -23,6 +24,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 pub(crate) use self::field::Field;
 pub(crate) use self::reach::Reach;
+pub use self::supplied::Supplied;
 use crate::client::Client;
 use crate::error::Problem;
 use crate::saved::without_blank_lines;
@@ -65,12 +67,18 @@ pub(crate) struct Stores {
     pub(crate) client: Client,
     pub(crate) embedded: Arc<EmbeddedStore>,
     reach: Reach,
+    supplied: Supplied,
     hashicorp: hashicorp::SharedSession,
 }
 
 impl Stores {
-    pub(crate) fn new(client: Client, embedded: Arc<EmbeddedStore>, reach: Reach) -> Self {
-        Self { client, embedded, reach, hashicorp: Default::default() }
+    pub(crate) fn new(
+        client: Client,
+        embedded: Arc<EmbeddedStore>,
+        reach: Reach,
+        supplied: Supplied,
+    ) -> Self {
+        Self { client, embedded, reach, supplied, hashicorp: Default::default() }
     }
 
     /// Gives back the logins and leases that were taken out.
@@ -92,7 +100,7 @@ impl Stores {
     }
 
     pub(crate) fn open<'a>(&'a self, source: &'a SecretSource) -> Box<dyn Store + 'a> {
-        let Self { client, embedded, reach, hashicorp } = self;
+        let Self { client, embedded, reach, supplied, hashicorp } = self;
         match source {
             SecretSource::Env(name) => Box::new(variable::Variable(name)),
             SecretSource::File(path) => Box::new(file::File { path, reach }),
@@ -103,6 +111,7 @@ impl Stores {
                 Box::new(command::Command { program, arguments, reach })
             }
             SecretSource::SshAgent(_) => Box::new(agent::Agent),
+            SecretSource::Supplied(name) => Box::new(supplied::Entry { supplied, name }),
             SecretSource::Store(name) => Box::new(stored::Entry { embedded, name }),
             SecretSource::Vault { path, field } => {
                 Box::new(hashicorp::Field { client, session: hashicorp, path, field })

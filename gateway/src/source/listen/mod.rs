@@ -17,10 +17,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::error::{GatewayError, failed_to};
+use crate::error::GatewayError;
 use crate::name::CellName;
 use crate::outlet::Outlet;
 use crate::port;
+use crate::process::random;
 use crate::visitors::{RefusalLimit, VisitRefusal, require_owner};
 
 /// Connections that have not yet said where they are going, and how long each may take.
@@ -41,14 +42,18 @@ impl Listen {
         Self { address, token: with_token.then(String::new) }
     }
 
+    fn needs_token(&self) -> bool {
+        self.token.is_some() || !self.address.ip().to_canonical().is_loopback()
+    }
+
+    pub(super) fn is_as_asked(&self, asked: &Self) -> bool {
+        (self.address.ip(), self.needs_token()) == (asked.address.ip(), asked.needs_token())
+            && [0, self.address.port()].contains(&asked.address.port())
+    }
+
     pub(super) fn bind(&mut self) -> Result<Bound, GatewayError> {
-        let needs_token = self.token.is_some() || !self.address.ip().to_canonical().is_loopback();
-        if needs_token && self.token.as_ref().is_none_or(String::is_empty) {
-            let mut random = [0; 16];
-            aws_lc_rs::rand::fill(&mut random)
-                .map_err(|_| io::Error::other("no randomness"))
-                .map_err(failed_to("make a token"))?;
-            self.token = Some(hex::encode(random));
+        if self.needs_token() && self.token.as_ref().is_none_or(String::is_empty) {
+            self.token = Some(hex::encode(random::<16>()?));
         }
         let listener;
         (listener, self.address) = port::listen(self.address)?;

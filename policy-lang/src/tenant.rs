@@ -1,0 +1,187 @@
+//! Keeps a policy that was sent to the API from using the gateway's own machine.
+
+use std::sync::Arc;
+
+use crate::pattern::HostPattern;
+use crate::rule::Rule;
+use crate::rule_set::RuleSet;
+use crate::{Diff, Host, Policy, Secret, SecretKind, SecretSource, Source, printable};
+
+/// The tables that say what the gateway reads, writes and trusts.
+const OPERATORS_TABLES: [&str; 3] = ["cell", "log", "upstream"];
+
+/// All that a tenant's policy asks for and may not have, a line each.
+#[derive(Debug, thiserror::Error)]
+#[error("the policy asks for more than the gateway's operator allows:\n{}", .0.join("\n"))]
+pub struct Overreach(Vec<String>);
+
+impl Policy {
+    /// The policy to put in force for this tenant: its rules and secrets, with the operator's settings.
+    pub fn under_ceiling(mut self, ceiling: Option<&Self>) -> Result<Self, Overreach> {
+        let empty = Self::from_sources(None, &[]).map_err(|it| Overreach(vec![it.to_string()]))?;
+        let operators = ceiling.unwrap_or(&empty);
+        let mut excess = settings_beyond(&self, operators);
+        excess.extend(self.secrets.iter().filter_map(|secret| secret_beyond(secret, operators)));
+        match ceiling {
+            Some(ceiling) => excess.extend(traffic_beyond(&self, ceiling)),
+            None => excess.extend(self.rules.iter().filter_map(private_reach)),
+        }
+        if !excess.is_empty() {
+            return Err(Overreach(excess));
+        }
+        let address_pool = self.cell.address_pool;
+        (self.cell, self.log) = (operators.cell.clone(), operators.log.clone());
+        (self.cell.address_pool, self.upstream) = (address_pool, operators.upstream.clone());
+        self.secrets.extend(proxy_secret(operators).cloned());
+        self.secrets.sort_by(|one, other| one.name().cmp(other.name()));
+        Ok(self)
+    }
+
+    /// The names under which its secrets' values are to be supplied.
+    pub fn supplied_names(&self) -> impl Iterator<Item = &str> {
+        self.secrets.iter().flat_map(|secret| secret.all_sources()).filter_map(|source| match source {
+            SecretSource::Supplied(name) => Some(name.as_str()),
+            _ => None,
+        })
+    }
+}
+
+/// It goes by the text, so that a key which is added to the language is the operator's from the start.
+fn settings_beyond(tenant: &Policy, operators: &Policy) -> Vec<String> {
+    let settings = |source: &Source| {
+        let text: toml::Table = source.text().trim_start_matches('\u{feff}').parse().unwrap_or_default();
+        let entries = |name| Some((name, text.get(name)?.as_table()?.clone()));
+        let tables = OPERATORS_TABLES.into_iter().filter_map(entries);
+        tables.flat_map(|(name, table)| table.into_iter().map(move |entry| (name, entry))).collect::<Vec<_>>()
+    };
+    let granted: Vec<_> = operators.sources().flat_map(settings).collect();
+    let asked = tenant.sources().filter(|source| source.path().is_some()).flat_map(settings);
+    asked
+        .filter(|setting| setting.1.0 != "address_pool" && !granted.contains(setting))
+        .map(|(table, (key, _))| format!("[{table}] {} is the operator's to set. Remove it", printable(&key)))
+        .collect()
+}
+
+fn secret_beyond(secret: &Secret, operators: &Policy) -> Option<String> {
+    let name = secret.name();
+    if proxy_secret(operators).is_some_and(|proxys| proxys.name() == name) {
+        return Some(format!("[secret.{name}] has a name that the gateway uses. Choose another"));
+    }
+    let is_same = |theirs: &Arc<Secret>| {
+        (theirs.name(), theirs.source(), theirs.kind(), theirs.ttl())
+            == (name, secret.source(), secret.kind(), secret.ttl())
+    };
+    if operators.secrets.iter().any(is_same) {
+        None
+    } else if !is_supplied(secret) {
+        Some(format!("[secret.{name}] would be read from the gateway. Write from = \"supplied\""))
+    } else if matches!(secret.kind(), SecretKind::Token | SecretKind::Aws(_)) {
+        None
+    } else {
+        Some(format!("[secret.{name}] would have the gateway call a token endpoint. Supply the token itself"))
+    }
+}
+
+/// A tenant may send its own keys wherever it may send anything, so those are left out of the comparison.
+fn traffic_beyond(tenant: &Policy, ceiling: &Policy) -> Option<String> {
+    let with_rules_of = |policy: &Policy| {
+        let mut rules: Vec<Rule> = policy.rules.iter().cloned().collect();
+        for rule in &mut rules {
+            rule.treatment.grant.take_if(|grant| is_supplied(grant.secret()));
+        }
+        let rules = Arc::new(RuleSet::new(rules, policy.rules.for_unmatched().cloned()));
+        let Policy { selectors, secrets, cell, upstream, log, .. } = ceiling.clone();
+        Policy { rules, selectors, secrets, cell, upstream, log, ..policy.clone() }
+    };
+    Diff::between(&with_rules_of(ceiling), &with_rules_of(tenant)).widening()
+}
+
+/// Any address could be one of the gateway's own.
+fn private_reach(rule: &Rule) -> Option<String> {
+    let is_private = |pattern: &HostPattern| match pattern {
+        HostPattern::Name(_) => pattern.matches(&Host::owner_loopback()),
+        HostPattern::Network(_) => true,
+        HostPattern::Names(_) => false,
+    };
+    let reaches = !rule.treatment.addresses.is_empty() || rule.covers.hosts.iter().any(is_private);
+    (reaches && !rule.is_deny()).then(|| {
+        format!("rule `{}` names an address, or the gateway's host. Name public hosts", printable(&rule.name))
+    })
+}
+
+fn is_supplied(secret: &Secret) -> bool {
+    secret.all_sources().all(|source| matches!(source, SecretSource::Supplied(_)))
+}
+
+fn proxy_secret(policy: &Policy) -> Option<&Arc<Secret>> {
+    policy.upstream.proxy()?.secret()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OWN_KEY: &str = "[secret.key]\nfrom = 'supplied'\ninject = 'bearer'\n";
+    const SHARED_KEY: &str = "[secret.shared]\nfrom = 'env:SHARED'\ninject = 'bearer'\n";
+
+    fn allow(keys: &str) -> String {
+        format!("[[allow]]\nprograms = '*'\n{keys}\n")
+    }
+
+    fn verdict(text: &str, ceiling: Option<&Policy>) -> Result<Policy, String> {
+        let policy = Policy::of_tenant(text).map_err(|mistakes| mistakes.to_string())?;
+        policy.under_ceiling(ceiling).map_err(|overreach| overreach.to_string())
+    }
+
+    #[test]
+    fn without_a_ceiling_nothing_of_the_gateway_can_be_named() {
+        let secret = |keys: &str| format!("[secret.s]\n{keys}");
+        for (text, cause) in [
+            ("include = '/etc/hostname'".to_owned(), "can name no file"),
+            ("include = 'preset:openai'".to_owned(), "[secret.openai] would be read"),
+            (secret("from = 'command:id'"), "[secret.s] would be read"),
+            (secret("from = ['supplied', 'file:/etc/hostname']"), "[secret.s] would be read"),
+            (secret("from = 'supplied'\nsigv4 = { access_key_id = 'env:ID' }"), "[secret.s] would be read"),
+            (
+                secret("from = 'supplied'\noauth2 = { token_url = 'https://a.test/', client_id = 'a' }"),
+                "endpoint",
+            ),
+            ("log.otlp = 'https://collector.test'".to_owned(), "[log] otlp"),
+            ("[upstream]\nca_files = ['/etc/a.pem']".to_owned(), "[upstream] ca_files"),
+            ("[upstream]\nproxy = 'http://a.test:3128'".to_owned(), "[upstream] proxy"),
+            ("cell = { env = ['HOME'] }".to_owned(), "[cell] env"),
+            (allow("hosts = 'a.test'\naddresses = '10.0.0.0/8'"), "names an address"),
+            (allow("hosts = '10.0.0.1'"), "names an address"),
+            (allow("hosts = 'host.cellgate.internal'\nports = 80"), "names an address"),
+        ] {
+            let refusal = verdict(&text, None).unwrap_err();
+            assert!(refusal.contains(cause), "{text}: {refusal}");
+        }
+        let own = "include = 'preset:openai'\n[secret.openai]\nfrom = 'supplied'\ninject = 'bearer'\n";
+        assert_eq!(verdict(own, None).unwrap().supplied_names().collect::<Vec<_>>(), ["openai"]);
+    }
+
+    #[test]
+    fn a_ceiling_grants_what_it_has_and_nothing_wider() {
+        let (inner, shared) =
+            ("hosts = 'in.test'\naddresses = '10.1.0.0/16'", "hosts = 'a.test'\nsecret = 'shared'");
+        let rules = allow(inner) + &allow(shared) + &allow("hosts = 'b.test'");
+        let ceiling =
+            Policy::parse("c.toml".as_ref(), &format!("{rules}{SHARED_KEY}[log]\nsync = true")).unwrap();
+
+        for text in [allow(&format!("{inner}\nsecret = 'key'")) + OWN_KEY, allow(shared) + SHARED_KEY] {
+            assert!(verdict(&text, Some(&ceiling)).unwrap().log().sync());
+        }
+        for text in [
+            allow("hosts = 'c.test'"),
+            allow("hosts = 'in.test'\naddresses = '10.0.0.0/8'"),
+            allow("hosts = 'b.test'\nsecret = 'shared'") + SHARED_KEY,
+            allow(shared) + &SHARED_KEY.replace("SHARED", "OTHER"),
+            allow("hosts = 'b.test'\ninspect = false"),
+            "unmatched = 'observe'".to_owned(),
+            "log.sync = false".to_owned(),
+        ] {
+            assert!(verdict(&text, Some(&ceiling)).unwrap_err().contains("more than"), "{text}");
+        }
+    }
+}
