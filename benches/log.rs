@@ -89,6 +89,7 @@ fn write_log(state: &Path, cell: u64, records: u64, denied_in_ten: u64) -> Outco
             bytes_in: 4000,
             duration: std::time::Duration::from_millis(180),
             scrubbed: 0,
+            tokens: None,
             is_complete: true,
         };
         log.defer(NewRecord::outcome(seq, outcome))?;

@@ -1,9 +1,11 @@
 //! `cellgate pending`, `approve` and `reject`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use cellgate_api::{Control, Reply};
-use cellgate_gateway::{Allow, PolicySource, Question};
+use cellgate_gateway::{Allow, Lasts, PolicySource, Question};
+use cellgate_policy_lang::{parse_duration, printable, spelled};
 
 use crate::allow::with_consent;
 use crate::output::{Outcome, print, print_json, print_table, say};
@@ -19,16 +21,19 @@ pub(crate) struct PendingArgs {
 pub(crate) struct AnswerArgs {
     /// The question, as `pending` shows it
     id: String,
-    /// For the rest of the cell's life
-    #[arg(long)]
+    /// For the rest of the cell's life: all with the same program, host, method, path and action
+    #[arg(long, group = "extent")]
     always: bool,
-    /// For what is held now or, if nothing is, for the next attempt [default]
-    #[arg(long, conflicts_with = "always")]
+    /// The same, for this long: 30s, 10m, 2h
+    #[arg(long = "for", value_name = "TIME", group = "extent", value_parser = parse_duration)]
+    time: Option<Duration>,
+    /// For the one request that was shown: the one that is held or, if none is, its next attempt [default]
+    #[arg(long, group = "extent")]
     once: bool,
 }
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("terms").multiple(true).conflicts_with_all(["always", "once"]))]
+#[command(group = clap::ArgGroup::new("terms").multiple(true).conflicts_with("extent"))]
 pub(crate) struct ApproveArgs {
     #[command(flatten)]
     answer: AnswerArgs,
@@ -66,7 +71,12 @@ pub(crate) fn pending(args: &PendingArgs) -> Outcome {
         [question.id().to_owned(), question.asker().to_owned(), tried, held, question.to_string()]
     };
     let heading = ["ID", "FROM", "TRIED", "HELD", "ASKS FOR"].map(str::to_owned);
-    print_table(&[heading].into_iter().chain(questions.iter().map(row)).collect::<Vec<_>>())
+    let rows = |question: &Question| {
+        let preview = if let Question::Traffic { about, .. } = question { &*about.preview } else { &[] };
+        let line = |line: &String| ["", "", "", "", &format!("| {}", printable(line))].map(str::to_owned);
+        [row(question)].into_iter().chain(preview.iter().map(line)).collect::<Vec<_>>()
+    };
+    print_table(&[heading].into_iter().chain(questions.iter().flat_map(rows)).collect::<Vec<_>>())
 }
 
 pub(crate) fn approve(args: ApproveArgs) -> Outcome {
@@ -94,10 +104,12 @@ fn open_private_address(id: &str, is_private: bool) -> Outcome {
 }
 
 pub(crate) fn answer(args: &AnswerArgs, approves: bool) -> Outcome {
-    let question = Control::new()?.answer(&args.id, approves, &Reply { always: args.always })?;
-    let extent = match &question {
-        Question::Traffic { .. } if args.always => " for the cell's life",
-        Question::Traffic { about, .. } if approves && about.waiting == 0 => " for the next attempt",
+    let lasts = if args.always { Lasts::Always } else { args.time.map_or(Lasts::Once, Lasts::For) };
+    let question = Control::new()?.answer(&args.id, approves, &Reply::from(lasts))?;
+    let extent = match (&question, lasts) {
+        (Question::Traffic { .. }, Lasts::Always) => " for the cell's life",
+        (Question::Traffic { .. }, Lasts::For(time)) => &format!(" for {}", spelled(time)),
+        (Question::Traffic { about, .. }, _) if approves && about.waiting == 0 => " for the next attempt",
         _ if approves => " once",
         _ => "",
     };

@@ -62,6 +62,8 @@ enum Command {
     Policy(policy::Args),
     /// Read, summarise, verify and export the record of what cells did
     Log(log::Args),
+    /// Total the requests, bytes and model tokens that cells have used
+    Usage(log::usage::Args),
     /// Manage the secrets in the embedded store
     Secret(secret::Args),
     /// Be the gateway of many cells: containers, virtual machines and paired machines
@@ -115,6 +117,7 @@ fn main() -> ExitCode {
             Command::Init(args) => conclude(init::run(&args)),
             Command::Policy(args) => policy::run(args),
             Command::Log(args) => log::run(args),
+            Command::Usage(args) => verdict::exit_code(log::usage::run(&args)),
             Command::Secret(args) => secret::run(args),
             Command::Serve(args) => serve::run(args),
             Command::Token(args) => conclude_as(args.json, token::run(&args)),

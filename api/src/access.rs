@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
-use cellgate_gateway::{ErrorKind, Role, Service};
+use cellgate_gateway::{ErrorKind, Role, Service, own_account};
 use http::StatusCode;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
@@ -44,9 +44,9 @@ pub(crate) struct Probe {
 }
 
 impl<const ROLE: u8> Caller<ROLE> {
-    /// The name of their token.
-    pub(crate) fn name(&self) -> Option<&str> {
-        self.token.as_ref().map(|(name, _)| name.as_str())
+    /// For the log: their token, or the owner's account.
+    pub(crate) fn name(&self) -> String {
+        self.token.as_ref().map_or_else(own_account, |(name, _)| format!("token:{name}"))
     }
 
     /// For a stream, which outlasts the check at its start.

@@ -42,6 +42,8 @@ pub(crate) struct Logged {
     pub(crate) was_asked: bool,
     /// No rule covered it, and it was let through.
     pub(crate) was_observed: bool,
+    /// It missed the conditions of a rule that covers its method and path.
+    pub(crate) missed_conditions: bool,
 }
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -142,6 +144,7 @@ impl Logged {
             is_unread: request.is_none() && record.rule.is_some(),
             was_asked: record.question.is_some(),
             was_observed: record.observed,
+            missed_conditions: denied == Some(Reason::RequestNotAllowed) && record.rule.is_some(),
             target: Target::new(origin, request).doing(operations.unwrap_or_default()),
             program: LoggedProgram::of(record),
             address: record.address,

@@ -10,6 +10,7 @@
 //! | `review` | Merges and filters logs, and lists their records. |
 //! | `feed` | Numbers the records of all logs, so that a reader can resume. |
 //! | `summary`, `report` | Condense them, as text or as a page. |
+//! | `usage` | Totals them by cell or by label. |
 //! | `export` | CSV, OCSF and OTLP. |
 //! | `attempts`, `replay`, `suggest` | Put logged attempts to a policy. |
 
@@ -33,6 +34,7 @@ mod review;
 mod suggest;
 mod summary;
 mod text;
+mod usage;
 mod verify;
 mod writer;
 
@@ -46,12 +48,14 @@ pub use lines::Position;
 pub use parse::ReadError;
 pub use reader::{last_reported, read};
 pub use record::{
-    Decision, Event, ExecChange, FileChange, NewRecord, Outcome, Process, Record, Refused, Reply, Traffic,
+    Decision, Event, ExecChange, FileChange, NewRecord, Outcome, Process, Record, Refused, Reply, Tokens,
+    Traffic,
 };
 pub use replay::Replay;
 pub use report::Report;
 pub use review::{Filter, InvalidFilter, Listing, Moment, Pattern, Records, ReviewError};
 pub use suggest::Suggestion;
 pub use summary::Summary;
+pub use usage::{Usage, UsageBy, UsageRow};
 pub use verify::{Trust, Verification};
 pub use writer::{Deferred, Log, LogError, LogOptions, Observer, Relay, Written};

@@ -15,6 +15,8 @@ pub struct Replay {
     changes: BTreeMap<&'static str, BTreeMap<String, u64>>,
     replayed: u64,
     skipped: u64,
+    /// They turn on values, which a log does not hold.
+    undecided: u64,
 }
 
 impl Replay {
@@ -27,13 +29,20 @@ impl Replay {
                 replay.skipped += count;
                 continue;
             }
-            replay.replayed += count;
             let mut attempt = attempts.as_made(logged);
             if let Some(program) = &logged.program {
                 attempt.caller =
                     callers.entry(program).or_insert_with(|| reidentified(program, policy, identify)).clone();
             }
-            if let Some((heading, detail)) = change(logged, &policy.judge(&attempt)) {
+            let verdict = policy.judge(&attempt);
+            let was_refused_for_content = logged.missed_conditions
+                || matches!(logged.denied, Some(Reason::DeniedByRule | Reason::AmbiguousRequest));
+            let is_open = verdict.is_assumed() && verdict.decision() != "deny";
+            replay.undecided += if is_open { count } else { 0 };
+            replay.replayed += count;
+            if let Some((heading, detail)) =
+                change(logged, &verdict).filter(|_| !(is_open && was_refused_for_content))
+            {
                 let line = format!("{} {}  ({detail})", attempt.caller, attempt.target);
                 *replay.changes.entry(heading).or_default().entry(line).or_default() += count;
             }
@@ -107,6 +116,9 @@ impl fmt::Display for Replay {
             }
         }
         write!(f, "{} of {} decisions would change", self.changed(), self.replayed)?;
+        if self.undecided > 0 {
+            write!(f, "; {} also turn on values that a log does not hold", self.undecided)?;
+        }
         if self.skipped > 0 {
             write!(f, "; {} more did not depend on rules alone", self.skipped)?;
         }

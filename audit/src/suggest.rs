@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use cellgate_policy_lang::{Attempt, Caller, Policy, Proposal, Reason, Target, printable};
+use cellgate_policy_lang::{Attempt, Caller, Policy, Proposal, Reason, Target, Verb, printable};
 
 use crate::attempts::Attempts;
 
@@ -30,6 +30,9 @@ impl Suggestion {
             };
             let added = match reason {
                 Reason::DeniedByRule if logged.was_asked => Err("the owner rejected it".to_owned()),
+                _ if logged.missed_conditions && misses_by_value(&attempt, policy.as_ref()) => {
+                    Err("its values did not fit a rule, and the log holds no values".to_owned())
+                }
                 _ => suggestion.add(&attempt, reason, count, policy.as_ref()),
             };
             if let Err(why) = added {
@@ -71,6 +74,13 @@ impl Suggestion {
     }
 }
 
+/// A rule for its names alone would then allow every value.
+fn misses_by_value(attempt: &Attempt, policy: Option<&Policy>) -> bool {
+    let is_tool = attempt.target.operations().iter().any(|operation| operation.verb == Verb::Tool);
+    attempt.target.operations().is_empty()
+        || policy.map_or(is_tool, |policy| policy.judge(attempt).is_allowed())
+}
+
 /// An observed request would have been refused with its whole connection, unless a rule allows that.
 fn as_if_denied(attempt: &mut Attempt, policy: Option<&Policy>) -> Reason {
     let reason = policy.and_then(|policy| policy.judge(attempt).reason()).unwrap_or(Reason::HostNotAllowed);
@@ -95,9 +105,9 @@ pub(crate) fn obstacle(reason: Reason, caller: &Caller) -> Option<&'static str> 
         (Reason::AwaitingApproval, _) => {
             Some("approve it, or get a rule for it from `cellgate policy suggest`")
         }
-        (Reason::LimitExceeded, _) => {
-            Some("its record names the limit, which a rule can raise if it is an `upload_limit`")
-        }
+        (Reason::LimitExceeded, _) => Some(
+            "its record names the limit, which the policy can raise if it is an `upload_limit` or a [[limit]]",
+        ),
         (Reason::ProtocolNotAllowed, _) => Some("its record says what its rule would need"),
         (Reason::AmbiguousRequest, _) => Some("`cellgate policy explain` says whether a rule would help"),
         _ => Some("another [[allow]] would not change that"),

@@ -3,6 +3,7 @@
 mod digest;
 mod selection;
 mod show;
+pub(crate) mod usage;
 mod verify;
 
 use std::fmt::Display;
@@ -53,6 +54,14 @@ pub(crate) fn run(args: Args) -> ExitCode {
         Command::Key => verify::key(),
         Command::Ship { policy } => ship(policy.as_deref()),
     })
+}
+
+fn logs_or_all(named: &[PathBuf]) -> Result<Vec<PathBuf>, String> {
+    if !named.is_empty() {
+        return located(named);
+    }
+    let archive = archive()?;
+    archive.logs().map_err(|cause| about(&archive.folder(), cause))
 }
 
 fn ship(policy: Option<&Path>) -> Verdict {

@@ -7,7 +7,7 @@ use cellgate_policy_lang::Reason;
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
 
-use super::{about, archive, failure, located};
+use super::{archive, failure, located, logs_or_all};
 
 #[derive(clap::Args)]
 pub(super) struct Selection {
@@ -74,11 +74,7 @@ impl Selection {
 
     /// As they are now: a folder may have more later.
     pub(super) fn logs(&self) -> Result<Vec<PathBuf>, String> {
-        if !self.logs.is_empty() {
-            return located(&self.logs);
-        }
-        let archive = archive()?;
-        archive.logs().map_err(|cause| about(&archive.folder(), cause))
+        logs_or_all(&self.logs)
     }
 }
 

@@ -1,10 +1,12 @@
 //! `cellgate policy explain`.
 
+use std::error::Error;
+use std::fs;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
 use cellgate_cell::Programs;
-use cellgate_policy_lang::{Attempt, Explanation, Target, printable};
+use cellgate_policy_lang::{Attempt, Explanation, Operation, Target, printable};
 use serde_json::{Value, json};
 
 use super::{Verdict, load, print};
@@ -22,9 +24,15 @@ pub(super) struct Args {
     /// A program that led to it, for rules with `children = true`
     #[arg(long, value_name = "PROGRAM")]
     launched_by: Vec<String>,
-    /// The HTTP method [default: GET]
+    /// The HTTP method [default: GET, or POST with --body or --action]
     #[arg(long)]
     method: Option<String>,
+    /// The request's body, or @FILE
+    #[arg(long, value_name = "TEXT")]
+    body: Option<String>,
+    /// What it does, as the log names it, such as "push refs/heads/main" or "tool get_issue"
+    #[arg(long, conflicts_with = "body")]
+    action: Option<String>,
     /// The address that the name resolves to [default: a public one]
     #[arg(long, value_name = "IP")]
     resolves_to: Option<IpAddr>,
@@ -35,8 +43,7 @@ pub(super) struct Args {
 
 pub(super) fn explain(args: &Args) -> Verdict {
     let policy = load(&args.file)?;
-    let target =
-        Target::parse(args.method.as_deref(), &args.target).map_err(|error| format!("error: {error}"))?;
+    let target = target(args).map_err(|error| format!("error: {error}"))?;
     let programs = Programs::resolve(&policy);
     if args.program != "*" && programs.identify(&args.program).is_none() {
         eprintln!("note: `{}` is not installed here; answering as if it were", printable(&args.program));
@@ -47,6 +54,18 @@ pub(super) fn explain(args: &Args) -> Verdict {
     let text = if args.json { as_json(&explanation).to_string() } else { explanation.to_string() };
     print(format_args!("{text}\n"))?;
     Ok(explanation.verdict().is_allowed())
+}
+
+fn target(args: &Args) -> Result<Target, Box<dyn Error>> {
+    let posts = args.body.is_some() || (args.action.is_some() && args.target.contains("://"));
+    let body = match args.body.as_deref().and_then(|body| body.strip_prefix('@')) {
+        Some(file) => Some(fs::read_to_string(file).map_err(|cause| format!("cannot read {file}: {cause}"))?),
+        None => args.body.clone(),
+    };
+    let operations = args.action.as_deref().map(Operation::parse_action).transpose()?.unwrap_or_default();
+    Ok(Target::parse(args.method.as_deref().or(posts.then_some("POST")), &args.target)?
+        .with_body(body)
+        .doing(operations))
 }
 
 fn as_json(explanation: &Explanation<'_>) -> Value {

@@ -1,15 +1,15 @@
 //! A cell whose proxy and log are open, wherever its traffic comes from.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{env, io};
 
 use cellgate_audit::{LogError, NewRecord};
 use cellgate_cell::Activity;
 use cellgate_certs::{Authority, Roots, Trust};
 use cellgate_policy_lang::{Diff, Policy, Selector};
-use cellgate_proxy::{Answer, Pending, Proxy, Settings, Snapshot};
+use cellgate_proxy::{Answer, CountPlaces, Pending, Proxy, Settings, Snapshot};
 use cellgate_vault_adapter::{Supplied, Surroundings, Vault, is_within_reach};
 use jiff::Timestamp;
 use parking_lot::RwLock;
@@ -34,6 +34,8 @@ use crate::trajectory::Trajectory;
 
 /// How long `revoke` and `status` wait for a log whose disk has stalled.
 const MAX_LOG_WAIT: Duration = Duration::from_millis(500);
+/// The folder, in the state directory, of the counts that outlast a cell or that cells share.
+const LIMITS: &str = "limits";
 const MAX_UNPUBLISHED_QUESTIONS: usize = 64;
 
 /// Tells whatever identifies a cell's programs about a new policy, and gives warnings. It may block.
@@ -156,6 +158,21 @@ impl PreparedCell {
         let start = NewRecord::start(program, machine).labelled((*labels).clone());
         log.start(start, &snapshot, &Handle::current())?;
         settings.on_question = Some(publish_questions(name.clone(), events.clone()));
+        settings.counts = CountPlaces {
+            common: Some(state.join(LIMITS)),
+            // A run has a new name each time, and its project stays.
+            heir: match program {
+                Some(_) => additions
+                    .project
+                    .clone()
+                    .or_else(|| env::current_dir().ok())
+                    .unwrap_or_default()
+                    .display()
+                    .to_string(),
+                None => name.to_string(),
+            },
+            labels: (*labels).clone(),
+        };
         let (swapping, flushing) = Default::default();
         Ok(Arc::new(LiveCell {
             proxy: Proxy::new(snapshot, Arc::clone(log.log()), authority, settings),

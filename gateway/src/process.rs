@@ -44,3 +44,9 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N], GatewayError> {
     let filled = aws_lc_rs::rand::fill(&mut bytes).map_err(|_| io::Error::other("there is no randomness"));
     filled.map(|()| bytes).map_err(failed_to("make a key"))
 }
+
+/// The name of the user that this process runs as, or else the number.
+pub fn own_account() -> String {
+    let user = nix::unistd::geteuid();
+    nix::unistd::User::from_uid(user).ok().flatten().map_or_else(|| format!("uid {user}"), |user| user.name)
+}

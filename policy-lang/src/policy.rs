@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::agent::Agent;
+use crate::limit::{Limit, Limits};
 use crate::rule::{Effect, Programs, Rule};
 use crate::rule_set::RuleSet;
 use crate::source::Location;
@@ -21,6 +22,7 @@ pub struct Policy {
     /// Includes that led to a file which had been read already.
     pub(crate) repeats: Vec<PathBuf>,
     pub(crate) rules: Arc<RuleSet>,
+    pub(crate) limits: Limits,
     pub(crate) selectors: Vec<Selector>,
     pub(crate) mentions: Vec<(Selector, Location)>,
     pub(crate) secrets: Vec<Arc<Secret>>,
@@ -97,14 +99,16 @@ impl Policy {
         self.rules.for_host(host).any(|found| !found.rule.is_deny() && !found.pattern.is_open_to_strangers())
     }
 
-    /// Whether a `[[deny]]` or `[[ask]]` for `origin` names a program that `earlier` did not. A caller that
-    /// was identified under `earlier` may be that program without showing it.
+    /// Whether a `[[deny]]`, `[[ask]]` or `[[limit]]` for `origin` names a program that `earlier` did not. A caller
+    /// that was identified under `earlier` may be that program without showing it.
     pub fn restricts_a_program_unknown_to(&self, earlier: &Self, origin: &Origin) -> bool {
         let is_new = |selector: &Selector| earlier.selectors.binary_search(selector).is_err();
-        self.rules.for_host(&origin.host).map(|found| found.rule).any(|rule| {
-            rule.effect != Effect::Allow
-                && rule.covers.port(origin.port)
-                && matches!(&rule.covers.programs, Programs::Named { selectors, .. } if selectors.iter().any(is_new))
+        let rules = self.rules.for_host(&origin.host).map(|found| found.rule);
+        let rules = rules.filter(|rule| rule.effect != Effect::Allow).map(|rule| &rule.covers);
+        let limits = self.limits().iter().map(|limit| &limit.covers);
+        rules.chain(limits.filter(|it| it.hosts.iter().any(|host| host.matches(&origin.host)))).any(|covers| {
+            covers.port(origin.port)
+                && matches!(&covers.programs, Programs::Named { selectors, .. } if selectors.iter().any(is_new))
         })
     }
 
@@ -129,6 +133,11 @@ impl Policy {
         secrets.sort_by(|a, b| a.name().cmp(b.name()));
         secrets.dedup_by(|a, b| a.name() == b.name());
         secrets
+    }
+
+    /// Each `[[limit]]`.
+    pub fn limits(&self) -> &[Arc<Limit>] {
+        &self.limits.0
     }
 
     /// The `[cell]` table.

@@ -8,13 +8,21 @@ use crate::text::{closest, listed};
 /// What a preset that serves one repository calls it, in its name and in its text.
 const REPOSITORY: &str = "OWNER/REPO";
 
+/// Where each model API takes a URL that the provider will call. A line of a preset stands for one of these lists.
+const URL_KEYS: [(&str, &str); 3] = [
+    ("# {anthropic-urls}\n", include_str!("../presets/urls/anthropic.toml")),
+    ("# {gemini-urls}\n", include_str!("../presets/urls/gemini.toml")),
+    ("# {openai-urls}\n", include_str!("../presets/urls/openai.toml")),
+];
+
 /// Where two declare a secret of one name, the later one's holds, so each agent follows its vendor's API.
-static PRESETS: [Preset; 15] = [
+static PRESETS: [Preset; 16] = [
     Preset { name: "openai", text: include_str!("../presets/openai.toml") },
     Preset { name: "anthropic", text: include_str!("../presets/anthropic.toml") },
     Preset { name: "gemini", text: include_str!("../presets/gemini.toml") },
     Preset { name: "github-read", text: include_str!("../presets/github-read.toml") },
     Preset { name: "github-push:OWNER/REPO", text: include_str!("../presets/github-push.toml") },
+    Preset { name: "github:OWNER/REPO", text: include_str!("../presets/github.toml") },
     Preset { name: "pypi", text: include_str!("../presets/pypi.toml") },
     Preset { name: "npm", text: include_str!("../presets/npm.toml") },
     Preset { name: "crates-io", text: include_str!("../presets/crates-io.toml") },
@@ -77,7 +85,10 @@ impl Preset {
                 ));
             }
         };
-        Ok((format!("preset:{spec}"), text))
+        Ok((
+            format!("preset:{spec}"),
+            URL_KEYS.iter().fold(text, |text, (line, keys)| text.replace(line, keys)),
+        ))
     }
 
     /// Whose declaration of a secret holds. The owner's files come above every preset.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::{HostPattern, PortRange};
-use crate::rule::{Programs, Rule};
+use crate::rule::{Coverage, Programs, Rule};
 use crate::{Policy, UploadLimit};
 
 /// A rule's identity: the name that the owner gave it, and the traffic that it covers. Comments, order, files
@@ -15,7 +15,7 @@ pub struct RuleId {
 }
 
 #[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
-struct Covers {
+pub(crate) struct Covers {
     programs: Vec<String>,
     children: bool,
     hosts: Vec<String>,
@@ -26,29 +26,34 @@ struct Covers {
     conditions: Option<String>,
 }
 
-impl RuleId {
-    fn of(rule: &Rule) -> Self {
+impl Covers {
+    pub(crate) fn of(covers: &Coverage) -> Self {
         fn sorted(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
             let mut texts: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
             texts.sort();
             texts
         }
-        let (programs, children) = match &rule.covers.programs {
+        let (programs, children) = match &covers.programs {
             Programs::Any => (sorted(["*"]), false),
             Programs::Named { selectors, children } => {
                 (sorted(selectors.iter().map(|selector| selector.as_written())), *children)
             }
         };
-        let covers = Covers {
+        Self {
             programs,
             children,
-            hosts: sorted(&rule.covers.hosts),
-            ports: sorted(&rule.covers.ports),
-            methods: sorted(&rule.covers.methods),
-            paths: sorted(&rule.covers.paths),
-            conditions: rule.covers.conditions.as_ref().map(ToString::to_string),
-        };
-        Self { name: rule.is_named.then(|| rule.name.to_string()), covers }
+            hosts: sorted(&covers.hosts),
+            ports: sorted(&covers.ports),
+            methods: sorted(&covers.methods),
+            paths: sorted(&covers.paths),
+            conditions: covers.conditions.as_ref().map(ToString::to_string),
+        }
+    }
+}
+
+impl RuleId {
+    fn of(rule: &Rule) -> Self {
+        Self { name: rule.is_named.then(|| rule.name.to_string()), covers: Covers::of(&rule.covers) }
     }
 
     /// Whether the two cover the same traffic, whatever they are called.

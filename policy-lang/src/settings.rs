@@ -26,6 +26,7 @@ pub struct CellSettings {
     pub(crate) home: Option<PathBuf>,
     pub(crate) nested_sandbox: bool,
     pub(crate) forward: Vec<u16>,
+    pub(crate) git_over_https: Vec<String>,
     pub(crate) publish: Vec<Publication>,
     pub(crate) publish_to_all_users: bool,
     pub(crate) address_pool: Ipv4Net,
@@ -137,6 +138,11 @@ impl CellSettings {
     /// Ports of the cell's loopback that mean the same port of `host.cellgate.internal`.
     pub fn forward(&self) -> &[u16] {
         &self.forward
+    }
+
+    /// Each `HOST` or `HOST/PATH` whose SSH remotes the cell's git reaches over HTTPS.
+    pub fn git_over_https(&self) -> &[String] {
+        &self.git_over_https
     }
 
     /// The working directory, if it is writable without being named: `write` is left out, or holds `"."`.

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use percent_encoding::percent_decode_str;
 
 use crate::diagnostic::Mistake;
+use crate::pattern::readings::readings;
 use crate::source::Location;
 use crate::syntax::words;
 use crate::{Host, LoginProtocol, Operation, Origin, Reason, Verb, printable};
@@ -63,6 +64,14 @@ pub(crate) struct TestCase {
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct InvalidTarget(Mistake);
+
+impl Request<'_> {
+    /// Whether `test` holds for some path that an origin could take this one for, in lower case.
+    pub fn could_have_path(&self, test: impl Fn(&[u8]) -> bool) -> bool {
+        let lower = |bytes: &[u8]| bytes.strip_suffix(b"/").unwrap_or(bytes).to_ascii_lowercase();
+        readings(self.path).is_none_or(|all| all.iter().any(|one| test(&lower(&one.bytes))))
+    }
+}
 
 impl Target {
     /// A connection if there is no `request`.

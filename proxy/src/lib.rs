@@ -3,10 +3,11 @@
 //! | Module | Job | Uses |
 //! |---|---|---|
 //! | `pipeline` | Classifies a flow, and hands it to a protocol | all below |
-//! | `protocol` | Speaks to the cell and to the origin | `database`, `net`, `checkpoint` |
+//! | `protocol` | Speaks to the cell and to the origin | `database`, `net`, `checkpoint`, `read` |
 //! | `database` | The steps of a login, and the relay after it, that three protocols share | `net`, `checkpoint` |
 //! | `net` | From a `Clearance` to a verified stream | `checkpoint` |
-//! | `checkpoint` | Decides, asks, charges and records | |
+//! | `checkpoint` | Decides, asks, charges and records | `read` |
+//! | `read` | Finds the names and numbers in what passes. It is pure | |
 //! | `dns` | Gives each name an address, and forwards nothing | |
 //!
 //! Only the checkpoint makes a `Clearance`, by writing a record. Only a `Clearance` opens a connection, and only
@@ -34,7 +35,8 @@ use tokio::sync::mpsc;
 
 pub use self::checkpoint::reserve;
 pub use self::checkpoint::{
-    Answer, Counts, Ledger, Pending, Refused, RefusedSummary, Report, Reported, Snapshot, Visit,
+    Answer, CountPlaces, Counts, Lasts, Ledger, Pending, Refused, RefusedSummary, Report, Reported, Snapshot,
+    Visit,
 };
 use self::checkpoint::{Checkpoint, Fault};
 pub use self::dns::Dns;
@@ -62,6 +64,8 @@ pub struct Settings {
     pub on_question: Option<mpsc::Sender<Pending>>,
     /// What it has spent of its upload limits.
     pub ledger: Arc<Ledger>,
+    /// Where the counts of its `[[limit]]` tables are kept.
+    pub counts: CountPlaces,
     /// Its log may be on a slower disk than those of the other cells in this process.
     pub log_may_stall: bool,
     /// Hands the allocator's free memory back to the system. It is called off the workers, after a burst.
@@ -79,6 +83,7 @@ impl Settings {
             patience: Duration::from_secs(30),
             on_question: None,
             ledger: Arc::default(),
+            counts: CountPlaces::default(),
             log_may_stall: false,
             release_free_memory: || (),
         }

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cellgate_certs::Authority;
-use cellgate_policy_lang::{Inspection, LoginProtocol, Reason};
+use cellgate_policy_lang::{Inspection, LoginProtocol};
 use tokio::time::timeout;
 
-use crate::checkpoint::{Checkpoint, Connection, Fault, Kind, Refusal};
+use crate::checkpoint::{Checkpoint, Connection, Refusal};
 use crate::database::Session;
 use crate::net::{Client, Dialler, Flow, Opening, wait_for_first_bytes};
 use crate::protocol::http::Http;
@@ -115,8 +115,8 @@ impl Pipeline {
             LoginProtocol::MySql => Box::pin(mysql::serve(&session, &mut client)).await,
             LoginProtocol::Redis => Box::pin(redis::serve(&session, &mut client)).await,
             LoginProtocol::Ssh => {
- return Box::pin(ssh::serve(checkpoint, &self.dialler, authority, connection, client)).await;
-}
+                return Box::pin(ssh::serve(checkpoint, &self.dialler, authority, connection, client)).await;
+            }
         }
         Box::pin(client.delivered()).await;
     }

@@ -114,6 +114,8 @@ pub struct Guest {
     pub ca_pem: String,
     /// That and every root that the gateway trusts.
     pub bundle_pem: String,
+    /// Lines for the cell's `known_hosts`, if cellgate logs in over SSH for it.
+    pub known_hosts: String,
     /// The variables that make clients read such a bundle.
     pub bundle_variables: Vec<String>,
     /// Placeholders, and proxy settings.
@@ -280,17 +282,19 @@ impl From<Reloaded> for Changed {
 }
 
 impl From<GuestConfig> for Guest {
-    fn from(GuestConfig { ca, bundle, bundle_variables, variables, home_files }: GuestConfig) -> Self {
+    fn from(
+        GuestConfig { ca, bundle, bundle_variables, variables, home_files, known_hosts }: GuestConfig,
+    ) -> Self {
         let as_text = |(path, bytes): (PathBuf, Vec<u8>)| {
             (path.to_string_lossy().into_owned(), String::from_utf8_lossy(&bytes).into_owned())
         };
         let (env, files) = (variables.into_iter().collect(), home_files.into_iter().map(as_text).collect());
-        Self { ca_pem: ca, bundle_pem: bundle, bundle_variables, env, files }
+        Self { ca_pem: ca, bundle_pem: bundle, known_hosts, bundle_variables, env, files }
     }
 }
 
 impl From<Guest> for GuestConfig {
-    fn from(Guest { ca_pem, bundle_pem, bundle_variables, env, files }: Guest) -> Self {
+    fn from(Guest { ca_pem, bundle_pem, known_hosts, bundle_variables, env, files }: Guest) -> Self {
         let home_files = files.into_iter().map(|(path, text)| (path.into(), text.into())).collect();
         Self {
             ca: ca_pem,
@@ -298,6 +302,7 @@ impl From<Guest> for GuestConfig {
             bundle_variables,
             variables: env.into_iter().collect(),
             home_files,
+            known_hosts,
         }
     }
 }

@@ -1,9 +1,11 @@
 //! `/v1/questions`
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::time::Duration;
 
 use cellgate_gateway::ErrorKind;
-use cellgate_proxy::Answer;
+use cellgate_proxy::{Answer, Lasts};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -36,7 +38,32 @@ pub(super) struct Questions {
 pub struct Reply {
     /// For the rest of the cell's life, and not just once.
     #[serde(default)]
-    pub always: bool,
+    always: bool,
+    /// For this many seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<u32>, minimum = 1, maximum = 4294967295u32)]
+    seconds: Option<NonZeroU32>,
+}
+
+impl From<Lasts> for Reply {
+    fn from(lasts: Lasts) -> Self {
+        let seconds = match lasts {
+            Lasts::For(time) => NonZeroU32::new(time.as_secs().try_into().unwrap_or(u32::MAX)),
+            Lasts::Once | Lasts::Always => None,
+        };
+        Self { always: lasts == Lasts::Always, seconds }
+    }
+}
+
+impl Reply {
+    /// Where both are given, the shorter holds.
+    fn lasts(&self) -> Lasts {
+        match self.seconds {
+            Some(seconds) => Lasts::For(Duration::from_secs(seconds.get().into())),
+            None if self.always => Lasts::Always,
+            None => Lasts::Once,
+        }
+    }
 }
 
 /// Lists what awaits an answer.
@@ -72,8 +99,8 @@ pub(super) async fn reject(
 }
 
 async fn answer(approver: &Approver, id: &str, approves: bool, reply: &Reply) -> Result<Json<Question>> {
-    tracing::debug!(approver = approver.name(), id, "a question is answered");
-    shown(&approver.answer(id, Answer { approves, always: reply.always }).await?).map(Json)
+    let answer = Answer { approves, lasts: reply.lasts(), approver: approver.name() };
+    shown(&approver.answer(id, answer).await?).map(Json)
 }
 
 fn shown(question: &cellgate_gateway::Question) -> Result<Question> {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use cellgate_policy_lang::{Caller, Host, Origin, Reason, Selector};
 use serde::{Deserialize, Serialize};
 
-pub use self::new::{ExecChange, FileChange, NewRecord, Outcome, Process};
+pub use self::new::{ExecChange, FileChange, NewRecord, Outcome, Process, Tokens};
 pub use self::traffic::{Refused, Reply, Traffic};
 
 /// The `change` of a record that stands for others that were never written.

@@ -31,8 +31,19 @@ pub struct Outcome {
     pub duration: Duration,
     /// How many echoes of a secret were masked.
     pub scrubbed: u64,
+    /// What a model read and wrote.
+    pub tokens: Option<Tokens>,
     /// Whether the stream reached its proper end.
     pub is_complete: bool,
+}
+
+/// A model's tokens.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Tokens {
+    /// Those that it read, from a cache or not.
+    pub input: u64,
+    /// Those that it wrote, its reasoning included.
+    pub output: u64,
 }
 
 /// What is known of a process in a cell.
@@ -98,6 +109,8 @@ impl<'a> NewRecord<'a> {
             bytes_in: Some(outcome.bytes_in),
             duration_ms: outcome.duration.as_millis().try_into().ok(),
             scrubbed: Some(outcome.scrubbed).filter(|&count| count > 0),
+            tokens_in: outcome.tokens.map(|tokens| tokens.input),
+            tokens_out: outcome.tokens.map(|tokens| tokens.output),
             broken: !outcome.is_complete,
             ..Record::new(Event::Outcome)
         })

@@ -111,15 +111,23 @@ impl<'a> Traffic<'a> {
         NewRecord(Record { secret: secrets, ..self.approval(question, rule, super::ASKED) })
     }
 
-    /// The owner answered.
-    pub fn answered(self, question: &'a str, rule: &'a str, reply: Reply) -> NewRecord<'a> {
+    /// `approver` answered. `detail` says for how long, if the answer ends before the cell does.
+    pub fn answered(
+        self,
+        question: &'a str,
+        rule: &'a str,
+        reply: Reply,
+        approver: &'a str,
+        detail: Option<String>,
+    ) -> NewRecord<'a> {
         let answer = match reply {
             Reply::Approved => "approved",
             Reply::ApprovedOnce => "approved_once",
             Reply::Rejected => "rejected",
             Reply::RejectedOnce => "rejected_once",
         };
-        NewRecord(self.approval(question.into(), rule, answer))
+        let (approver, detail) = ((!approver.is_empty()).then(|| approver.into()), detail.map(Cow::from));
+        NewRecord(Record { approver, detail, ..self.approval(question.into(), rule, answer) })
     }
 
     fn approval(self, question: Cow<'a, str>, rule: &'a str, answer: &'static str) -> Record<'a> {

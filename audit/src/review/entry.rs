@@ -2,6 +2,7 @@
 //! which is what lets a million be read in a second.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use cellgate_policy_lang::Reason;
@@ -42,6 +43,7 @@ pub(crate) struct Entry<'a> {
     pub(crate) port: Option<u16>,
     pub(crate) method: Option<Text<'a>>,
     pub(crate) path: Option<Text<'a>>,
+    pub(crate) action: Option<Text<'a>>,
     #[serde(default)]
     pub(crate) plaintext: bool,
     pub(crate) rule: Option<Text<'a>>,
@@ -52,12 +54,17 @@ pub(crate) struct Entry<'a> {
     pub(crate) bytes_in: Option<u64>,
     pub(crate) duration_ms: Option<u64>,
     pub(crate) scrubbed: Option<u64>,
+    pub(crate) tokens_in: Option<u64>,
+    pub(crate) tokens_out: Option<u64>,
     #[serde(default)]
     pub(crate) broken: bool,
     pub(crate) detail: Option<Text<'a>>,
     pub(crate) machine: Option<Text<'a>>,
     pub(crate) question: Option<Text<'a>>,
     pub(crate) answer: Option<Text<'a>>,
+    pub(crate) approver: Option<Text<'a>>,
+    #[serde(default)]
+    pub(crate) labels: BTreeMap<String, String>,
     pub(crate) pid: Option<u32>,
     #[serde(default)]
     pub(crate) arguments: Vec<Text<'a>>,

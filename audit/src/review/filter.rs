@@ -39,7 +39,7 @@ pub struct Pattern(GlobMatcher);
 /// Text that is not a [`Pattern`] or a [`Moment`].
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct InvalidFilter(pub(super) String);
+pub struct InvalidFilter(pub(crate) String);
 
 impl Pattern {
     /// Takes any spelling of a host for the one that a log holds.

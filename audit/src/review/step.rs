@@ -101,7 +101,11 @@ fn words<'a>(entry: &'a Entry<'_>) -> (&'a str, Option<String>, Option<String>) 
         Event::Approval => {
             let verb = entry.answer.as_deref().unwrap_or("approval");
             let once = verb.ends_with("_once").then(|| "once".to_owned());
-            let note = joined([once, labelled("question", entry.question.as_deref())]);
+            let note = joined([
+                once,
+                labelled("by", entry.approver.as_deref()),
+                labelled("question", entry.question.as_deref()),
+            ]);
             (verb.trim_end_matches("_once"), target(entry), note)
         }
         Event::Stop => ("stop", labelled("cell", Some(&entry.cell)), exit),
@@ -110,10 +114,11 @@ fn words<'a>(entry: &'a Entry<'_>) -> (&'a str, Option<String>, Option<String>) 
 
 fn target(entry: &Entry<'_>) -> Option<String> {
     let endpoint = endpoint(entry.host.as_deref()?, entry.port);
+    let action = entry.action.as_deref().map(|action| format!(" [{action}]")).unwrap_or_default();
     Some(match entry.method.as_deref() {
-        Some(method) => [method, " ", &endpoint, entry.path.as_deref().unwrap_or_default()].concat(),
+        Some(method) => [method, " ", &endpoint, entry.path.as_deref().unwrap_or_default(), &action].concat(),
         None if entry.event == Event::Datagram => format!("{endpoint} (not TCP)"),
-        None => endpoint,
+        None => endpoint + &action,
     })
 }
 
@@ -124,6 +129,7 @@ fn reason(entry: &Entry<'_>) -> Option<String> {
 
 fn outcome(entry: &Entry<'_>) -> Option<String> {
     joined([
+        entry.tokens_in.zip(entry.tokens_out).map(|(read, wrote)| format!("tokens {read} in, {wrote} out")),
         entry.status.map(|status| status.to_string()),
         entry.bytes_out.map(|bytes| format!("{} out", size(bytes))),
         entry.bytes_in.map(|bytes| format!("{} in", size(bytes))),

@@ -55,6 +55,7 @@ fn rewrite(old: &Record<'static>, log: &Log) {
                 bytes_in: old.bytes_in.unwrap(),
                 duration: Duration::from_millis(old.duration_ms.unwrap()),
                 scrubbed: old.scrubbed.unwrap_or(0),
+                tokens: None,
                 is_complete: !old.broken,
             },
         ),
@@ -86,8 +87,12 @@ fn rewrite_traffic(old: &Record<'static>, log: &Log) {
         (Some(refused), _) if old.event == Event::Datagram => NewRecord::datagram(&caller, &origin, refused),
         (Some(refused), _) => traffic.refused(refused),
         (None, Some("asked")) => traffic.asked(question.unwrap().into(), rule.unwrap_or(""), None),
-        (None, Some("approved")) => traffic.answered(question.unwrap(), rule.unwrap_or(""), Reply::Approved),
-        (None, Some(_)) => traffic.answered(question.unwrap(), rule.unwrap_or(""), Reply::ApprovedOnce),
+        (None, Some("approved")) => {
+            traffic.answered(question.unwrap(), rule.unwrap_or(""), Reply::Approved, "", None)
+        }
+        (None, Some(_)) => {
+            traffic.answered(question.unwrap(), rule.unwrap_or(""), Reply::ApprovedOnce, "", None)
+        }
         (None, None) => traffic.allowed(rule.unwrap(), old.secret.clone(), question),
     };
     log.write(record).unwrap();

@@ -121,6 +121,19 @@ impl<'a> CellSettings<'a> {
             .extend([(program.into(), GIT_SIGNER.into()), (Self::SYSTEM_FILE.into(), self.text.clone())]);
     }
 
+    /// Makes git use HTTPS for the SSH remotes that begin with one of these hosts and paths.
+    pub(crate) fn send_over_https(&mut self, remotes: &[String]) {
+        for remote in remotes {
+            let (host, path) = remote.split_once('/').unwrap_or((remote, ""));
+            let name = format!("url.https://{host}/{path}.insteadof");
+            let spellings = [format!("git@{host}:{path}"), format!("ssh://git@{host}/{path}")];
+            self.text.extend(to_text(
+                spellings.map(|ssh| Setting::new(&name, Some(ssh.as_bytes()))).iter().flatten(),
+            ));
+            self.files.push((Self::SYSTEM_FILE.into(), self.text.clone()));
+        }
+    }
+
     /// The cell's version of a file that a repository's own settings include.
     pub(crate) fn text_of(&mut self, file: &SettingsFile, all: &[SettingsFile]) -> Vec<u8> {
         to_text(&self.translate(file, all, 0))

@@ -109,12 +109,25 @@ impl Case {
         let mut lines = vec![self.headline(), String::new()];
         let request = |(method, path): (&String, &String)| format!("  request  {method} {path}");
         match self {
-            Self::Question(Pending { program, script, tainted, method, path, secret, rule, .. }) => {
+            Self::Question(Pending {
+                program,
+                script,
+                tainted,
+                method,
+                path,
+                secret,
+                rule,
+                action,
+                preview,
+                ..
+            }) => {
                 lines.extend(secret.iter().map(|secret| format!("  secret   {secret}")));
                 lines.push(format!("  rule     {rule}"));
                 lines.extend(tainted.iter().map(|why| format!("  tainted  {why}")));
                 lines.push(format!("  program  {program} {}", script.as_deref().unwrap_or_default()));
                 lines.extend(method.as_ref().zip(path.as_ref()).map(request));
+                lines.extend(action.iter().map(|action| format!("  action   {action}")));
+                lines.extend(preview.iter().map(|line| format!("  | {line}")));
             }
             Self::Denial(_, refused) => {
                 lines.push(format!("  reason   {}", refused.reason));

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cellgate_cell::{Dialog, Notice};
-use cellgate_proxy::{Answer, Pending};
+use cellgate_proxy::{Answer, Lasts, Pending};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::broadcast::error::RecvError;
@@ -20,11 +20,11 @@ use crate::allow::{Allow, Allowed, Consent};
 use crate::error::GatewayError;
 use crate::events::{EventKind, Subscription};
 use crate::live::LiveCell;
+use crate::process::own_account;
 use crate::status::Question;
 
 /// A cell that floods its log rings no more often than this.
 const BETWEEN_RINGS: Duration = Duration::from_millis(250);
-const YES: Answer = Answer { approves: true, always: false };
 
 pub(crate) struct Desk {
     live: Arc<LiveCell>,
@@ -97,7 +97,12 @@ impl Desk {
             (Case::Question(question), _) => {
                 let answer = Answer {
                     approves: choice != Choice::Refuse,
-                    always: matches!(choice, Choice::Run | Choice::Always),
+                    lasts: if matches!(choice, Choice::Run | Choice::Always) {
+                        Lasts::Always
+                    } else {
+                        Lasts::Once
+                    },
+                    approver: own_account(),
                 };
                 self.live.answer(&question.id, answer).await?;
             }
@@ -199,7 +204,7 @@ async fn ring(
                 Ok(event) => {
                     if let EventKind::QuestionAsked(Question::Traffic { about, .. }) = &event.kind
                         && take_once(&once, about)
-                        && live.answer(&about.id, YES).await.is_ok()
+                        && live.answer(&about.id, Answer { approves: true, lasts: Lasts::Once, approver: own_account() }).await.is_ok()
                     {
                         continue;
                     }

@@ -175,7 +175,7 @@ impl Service {
             return Ok(Question::Machine(request));
         }
         for cell in self.live() {
-            if let Some(question) = cell.answer(id, answer).await? {
+            if let Some(question) = cell.answer(id, answer.clone()).await? {
                 return Ok(question);
             }
         }

@@ -72,11 +72,14 @@ impl fmt::Display for Question {
 }
 
 /// What the cell chose comes last, so that it cannot push the destination out of sight.
-fn describe(Pending { program, script, tainted, host, port, method, path, secret, .. }: &Pending) -> String {
+fn describe(
+    Pending { program, script, tainted, host, port, method, path, action, secret, .. }: &Pending,
+) -> String {
     let mut text = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
     text.extend(secret.iter().map(|secret| format!(" with secret {secret}")));
     text.extend(tainted.iter().map(|_| " (tainted)"));
     text += &format!(" <- {program}");
     text.extend(script.iter().chain(method).chain(path).map(|part| format!(" {part}")));
+    text.extend(action.iter().map(|action| format!(" [{action}]")));
     text
 }

@@ -45,6 +45,13 @@ impl Directory {
     }
 }
 
+impl Directory {
+    fn remove_ledger(&self, name: &CellName) -> Result<()> {
+        Ledger::remove(&self.file(CELLS, name, "spent"))
+            .map_err(crate::error::failed_to("remove a cell's counts"))
+    }
+}
+
 impl Storage for Directory {
     fn cells(&self) -> Result<Vec<Result<StoredCell>>> {
         Ok(files::files_in(&self.0.join(CELLS))?
@@ -58,9 +65,8 @@ impl Storage for Directory {
     }
 
     fn remove_cell(&self, name: &CellName) -> Result<()> {
-        ["json", "spent", "toml"]
-            .iter()
-            .try_for_each(|extension| files::remove(&self.file(CELLS, name, extension)))
+        self.remove_ledger(name)?;
+        ["json", "toml"].iter().try_for_each(|extension| files::remove(&self.file(CELLS, name, extension)))
     }
 
     fn saved_rules(&self, name: &CellName, is_resumed: bool) -> Result<SavedRules> {
@@ -74,7 +80,7 @@ impl Storage for Directory {
     fn ledger(&self, name: &CellName, is_resumed: bool) -> Result<Ledger> {
         let path = self.file(CELLS, name, "spent");
         if !is_resumed {
-            files::remove(&path)?;
+            self.remove_ledger(name)?;
         }
         Ok(Ledger::open(path.clone()).map_err(|cause| Problem::Unrestored { path, cause })?)
     }

@@ -79,6 +79,7 @@ impl Policy {
         let (added, empty) = (Self::unfiled(name, text)?, Self::from_sources(None, &[])?);
         let has_more = !added.secrets.is_empty()
             || added.sources.len() > 1
+            || !added.limits().is_empty()
             || added.rules.for_unmatched().is_some()
             || (&added.cell, &added.log) != (&empty.cell, &empty.log);
         if has_more {

@@ -57,6 +57,11 @@ impl Explanation<'_> {
                     _ => answer.to_owned(),
                 }
             }
+            // A rule of its own would lack the secret, and one without conditions would undo these.
+            Decision::Deny(denial) if denial.culprits().is_some() && wants_a_rule(denial.reason()) => {
+                let rule = denial.rule().map_or("a rule".to_owned(), |rule| self.describe_rule(rule));
+                format!("extend the conditions of {rule}, or add a rule like it")
+            }
             Decision::Deny(denial) if !wants_a_rule(denial.reason()) => match new_rule {
                 Ok((rule, None)) if denial.reason() == Reason::AmbiguousRequest => rule,
                 _ => denial.remedy(),
@@ -72,9 +77,12 @@ impl Explanation<'_> {
 
     /// The instruction to add a rule for just this attempt, and what would stop the attempt even then.
     fn new_rule(&self) -> Result<(String, Option<String>), &'static str> {
-        let mut proposal = Proposal::default();
-        proposal.add(self.attempt, 1)?;
-        Ok((format!("add this rule:\n{proposal}"), self.policy.obstacle_beyond_a_rule(self.attempt)))
+        let (mut proposal, mut attempt) = (Proposal::default(), self.attempt.clone());
+        if !self.verdict.findings.operations().is_empty() {
+            attempt.target = attempt.target.doing(self.verdict.findings.operations().to_vec());
+        }
+        proposal.add(&attempt, 1)?;
+        Ok((format!("add this rule:\n{proposal}"), self.policy.obstacle_beyond_a_rule(&attempt)))
     }
 
     fn edit_that_works(&self) -> Option<String> {
@@ -106,7 +114,7 @@ impl Explanation<'_> {
     }
 
     fn nearest(&self) -> Option<(&Rule, Vec<Gap>)> {
-        self.verdict.reason().filter(|reason| wants_a_rule(*reason))?;
+        self.verdict.reason().filter(|reason| wants_a_rule(*reason) && self.verdict.rule().is_none())?;
         let host = self.attempt.target.origin().host.to_string();
         let spelling_distance = |rule: &Rule| {
             rule.covers.hosts.iter().map(|pattern| strsim::levenshtein(&pattern.to_string(), &host)).min()
@@ -176,6 +184,8 @@ impl Explanation<'_> {
             .extend(limit.map(|limit| {
                 ("upload", format!("at most {} under `{}`", ByteSize(limit.bytes), limit.rule))
             }));
+        lines
+            .extend(terms.limits().iter().map(|limit| ("limit", format!("{limit}, under `{}`", limit.name))));
         lines
     }
 

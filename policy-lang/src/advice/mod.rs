@@ -2,6 +2,7 @@
 
 mod addition;
 mod attempt;
+mod exact;
 mod explanation;
 mod overview;
 mod proposal;

@@ -24,6 +24,11 @@ impl Policy {
         if self.cell.sign_commits.is_some() {
             text += "Its git commits and tags are signed for it.\n";
         }
+        if !self.limits().is_empty() {
+            let lines =
+                self.limits().iter().map(|limit| format!("- {}: {limit}\n", listed(&limit.covers.hosts)));
+            text += &format!("Within these limits:\n{}\n", lines.collect::<String>());
+        }
         text + match self.rules.for_unmatched().map(Rule::is_ask) {
             None => "Anything else is refused. If you need it, ask the owner to run `cellgate allow HOST`.\n",
             Some(true) => "Anything else waits for the owner's approval.\n",

@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::{fmt, iter};
 
+use super::exact::exact_conditions;
+use crate::condition::Protocol;
 use crate::grouping::{Row, merged};
 use crate::pattern::PathPattern;
 use crate::pattern::readings::readings;
@@ -23,8 +25,8 @@ const LINE_WIDTH: usize = 100;
 /// Displays as `[[allow]]` rules that cover the attempts added and nothing else.
 #[derive(Debug, Default)]
 pub struct Proposal {
-    /// The TOML value for each of `KEYS`, and how often that combination was tried.
-    counts: BTreeMap<[Option<String>; 5], u64>,
+    /// The TOML value for each of `KEYS`, then a line of conditions, and how often that combination was tried.
+    counts: BTreeMap<[Option<String>; 6], u64>,
 }
 
 impl Proposal {
@@ -41,7 +43,11 @@ impl Proposal {
         if origin.port == 0 {
             return Err("no rule can name port 0");
         }
-        let request = attempt.target.request().map(exact_request).transpose()?;
+        let exact = exact_conditions(attempt.target.operations())?;
+        // A fetch or a push takes several requests, all of which `git` covers.
+        let is_git = exact.as_ref().is_some_and(|it| matches!(it.protocol, Some(Protocol::Git(_))));
+        let conditions = exact.map(|conditions| format!("{conditions}\n"));
+        let request = attempt.target.request().filter(|_| !is_git).map(exact_request).transpose()?;
         let (method, paths) = request.unzip();
         let paths: Vec<_> =
             paths.map_or(vec![None], |paths| paths.iter().map(|path| Some(toml_string(path))).collect());
@@ -55,6 +61,7 @@ impl Proposal {
                 Some(origin.port.to_string()),
                 method.clone(),
                 path,
+                conditions.clone(),
             ];
             *self.counts.entry(values).or_default() += count;
         }
@@ -70,10 +77,10 @@ impl Proposal {
         rules
     }
 
-    fn count_within(&self, row: &Row<5>) -> u64 {
-        let mut combinations = vec![<[Option<String>; 5]>::default()];
+    fn count_within(&self, row: &Row<6>) -> u64 {
+        let mut combinations = vec![<[Option<String>; 6]>::default()];
         for (column, values) in row.iter().enumerate().filter(|(_, values)| !values.is_empty()) {
-            let with = |combination: &[Option<String>; 5], value: &String| {
+            let with = |combination: &[Option<String>; 6], value: &String| {
                 std::array::from_fn(|at| {
                     if at == column { Some(value.clone()) } else { combination.get(at).cloned().flatten() }
                 })
@@ -128,7 +135,7 @@ pub(super) fn exact_paths(path: &str) -> Option<Vec<PathPattern>> {
     Some(patterns)
 }
 
-fn rule_text(row: &Row<5>) -> String {
+fn rule_text(row: &Row<6>) -> String {
     let mut text = String::from("[[allow]]\n");
     for (key, values) in KEYS.iter().zip(row) {
         let is_default = values.is_empty() || (*key == "ports" && values.iter().eq(["443"]));
@@ -142,6 +149,7 @@ fn rule_text(row: &Row<5>) -> String {
             text += &line;
         }
     }
+    text.extend(row.last().into_iter().flatten().map(String::as_str));
     text
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::exact::exact_conditions;
 use super::proposal::exact_paths;
 use crate::pattern::{HostPattern, PortRange};
 use crate::rule::{Coverage, Effect, Programs, Rule, Treatment};
@@ -46,6 +47,7 @@ impl Policy {
         let unmatched = self.rules.unmatched(host).map(|found| found.rule.clone());
         let trial = Self {
             rules: Arc::new(RuleSet::new(rules.into_values().cloned().collect(), unmatched)),
+            limits: self.limits.clone(),
             cell: self.cell.clone(),
             upstream: self.upstream.clone(),
             log: self.log.clone(),
@@ -72,7 +74,7 @@ fn exact_rule(attempt: &Attempt) -> Option<Rule> {
         ports: vec![PortRange { first: origin.port, last: origin.port }],
         methods: request.iter().map(|request| request.method.to_owned()).collect(),
         paths: request.map_or(Some(Vec::new()), |request| exact_paths(request.path))?,
-        conditions: None,
+        conditions: exact_conditions(attempt.target.operations()).ok()?,
     };
     Some(Rule {
         name: "the new rule".into(),

@@ -9,7 +9,7 @@ use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Seq
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
-use super::keys::{Key, Keys, Segment, Tally, folded, is_same_name};
+use super::keys::{Key, Keys, Seen, Segment, Tally, folded, is_same_name};
 use super::values::{Found, Number};
 use super::{Fit, Flaw};
 
@@ -17,7 +17,7 @@ use super::{Fit, Flaw};
 const MAX_MEMBERS: usize = 10_000;
 
 /// The members of an object, with their values unparsed.
-pub(crate) struct Members<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
+pub struct Members<'a>(Vec<(Cow<'a, str>, &'a RawValue)>);
 
 /// A key, and what is left of its path at some place in the document.
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 struct Names(SmallVec<[u64; 16]>);
 
 impl Keys {
-    pub(super) fn fit_json(&self, text: &str, is_loose: bool, seen: &mut Vec<String>) -> Fit {
+    pub(super) fn fit_json(&self, text: &str, is_loose: bool, seen: &mut Seen) -> Fit {
         if text.is_empty() {
             return Fit::No;
         }
@@ -57,7 +57,7 @@ impl Keys {
 }
 
 /// Reads an object that every origin would read alike.
-pub(crate) fn members(text: &str) -> Result<Members<'_>, Flaw> {
+pub fn members(text: &str) -> Result<Members<'_>, Flaw> {
     if !text.trim_start().starts_with('{') {
         return Err(Flaw::ambiguous("The body has something else where a JSON object belongs"));
     }
@@ -71,7 +71,7 @@ fn flaw(error: &serde_json::Error) -> Flaw {
 
 impl<'a> Members<'a> {
     /// The JSON of a member that is not null. Another spelling of its name is a flaw.
-    pub(crate) fn get(&self, name: &str) -> Result<Option<&'a str>, Flaw> {
+    pub fn get(&self, name: &str) -> Result<Option<&'a str>, Flaw> {
         let mut alike = self.0.iter().filter(|(found, _)| is_same_name(found, name));
         match (alike.next(), alike.next()) {
             (None, _) => Ok(None),
@@ -83,6 +83,11 @@ impl<'a> Members<'a> {
     pub(crate) fn text(&self, name: &str) -> Result<Option<String>, Flaw> {
         let not_text = |_| Flaw::ambiguous(format!("The body's `{name}` is not text"));
         self.get(name)?.map(|json| serde_json::from_str(json).map_err(not_text)).transpose()
+    }
+
+    /// The JSON of a member, under any spelling of its name.
+    pub fn any_spelling(&self, name: &str) -> impl Iterator<Item = &'a str> {
+        self.0.iter().filter(move |(found, _)| is_same_name(found, name)).map(|(_, value)| value.get())
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {

@@ -9,6 +9,9 @@ use crate::text::{listed, toml_string};
 const MAX_SEEN: usize = 16;
 const MAX_SHOWN: usize = 1024;
 
+/// The keys that made loose conditions fit, each with its value.
+pub(crate) type Seen = Vec<(String, String)>;
+
 /// Sorted, with no name twice.
 #[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Keys(pub(crate) Vec<Key>);
@@ -63,11 +66,11 @@ pub(super) struct Tally<'a> {
     pub(super) is_loose: bool,
     /// Loose conditions have met a value that fits, or strict ones have missed one.
     is_settled: bool,
-    seen: &'a mut Vec<String>,
+    seen: &'a mut Seen,
 }
 
 impl<'a> Tally<'a> {
-    pub(super) fn new(is_loose: bool, seen: &'a mut Vec<String>) -> Self {
+    pub(super) fn new(is_loose: bool, seen: &'a mut Seen) -> Self {
         Self { is_loose, is_settled: false, seen }
     }
 
@@ -80,7 +83,7 @@ impl<'a> Tally<'a> {
             let value = found.to_string();
             // Part of a value could be part of a secret, which would then not be masked.
             let value = if value.len() > MAX_SHOWN { format!("({} bytes)", value.len()) } else { value };
-            self.seen.push(format!("{} = {value}", key.name));
+            self.seen.push((key.name.clone(), value));
         }
     }
 

@@ -12,8 +12,8 @@ mod values;
 use std::borrow::Cow;
 use std::fmt;
 
-pub(crate) use self::json::members;
-pub(crate) use self::keys::{Key, Keys, Segment, is_same_name};
+pub use self::json::{Members, members};
+pub(crate) use self::keys::{Key, Keys, Seen, Segment, is_same_name};
 pub(crate) use self::protocol::{Git, GraphQl, Mcp, Protocol};
 pub(crate) use self::query::parameters;
 pub(crate) use self::values::{Accepted, Number, Values};
@@ -102,7 +102,7 @@ impl From<bool> for Fit {
 
 impl Conditions {
     /// `seen` gains the values that made loose conditions fit, for the owner who is asked about them.
-    pub(crate) fn fit(&self, facts: Facts<'_>, seen: &mut Vec<String>) -> Fit {
+    pub(crate) fn fit(&self, facts: Facts<'_>, seen: &mut Seen) -> Fit {
         let is_loose = self.is_loose;
         let named = self.protocol.as_ref().map_or(Fit::Yes, |protocol| {
             Fit::of(facts.operations, |all| all.map_or(Fit::No, |all| protocol.fit(all, is_loose, seen)))

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Fit, Keys};
+use super::{Fit, Keys, Seen};
 use crate::pattern::TextPattern;
 use crate::text::{listed, toml_string};
 use crate::{Operation, Verb};
@@ -42,7 +42,7 @@ pub(crate) struct Mcp {
 
 impl Protocol {
     /// No operations at all are a login that has done nothing yet.
-    pub(super) fn fit(&self, operations: &[Operation], is_loose: bool, seen: &mut Vec<String>) -> Fit {
+    pub(super) fn fit(&self, operations: &[Operation], is_loose: bool, seen: &mut Seen) -> Fit {
         let is_in_repository = match self {
             Self::Git(git) if is_loose => operations.iter().any(|one| git.is_its_repository(one, true)),
             Self::Git(_) => true,
@@ -59,7 +59,7 @@ impl Protocol {
         operations.iter().filter(is_culprit).cloned().collect()
     }
 
-    fn fit_one(&self, operation: &Operation, is_loose: bool, seen: &mut Vec<String>) -> Fit {
+    fn fit_one(&self, operation: &Operation, is_loose: bool, seen: &mut Seen) -> Fit {
         let Operation { verb, name, arguments } = operation;
         let is_in = |patterns: &[TextPattern]| patterns.iter().any(|one| one.matches(name, is_loose));
         Fit::from(match (self, verb) {

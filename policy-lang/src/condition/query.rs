@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::keys::{Keys, Tally, is_same_name, stem};
+use super::keys::{Keys, Seen, Tally, is_same_name, stem};
 use super::values::Found;
 use super::{Fit, Flaw};
 
@@ -15,7 +15,7 @@ pub(crate) fn parameters(query: &str) -> impl Iterator<Item = (Cow<'_, str>, Cow
 }
 
 impl Keys {
-    pub(super) fn fit_query(&self, query: &str, is_loose: bool, seen: &mut Vec<String>) -> Fit {
+    pub(super) fn fit_query(&self, query: &str, is_loose: bool, seen: &mut Seen) -> Fit {
         let mut tally = Tally::new(is_loose, seen);
         for key in &self.0 {
             let is_alike = |name: &str| is_same_name(name, &key.name) || is_same_name(stem(name), &key.name);

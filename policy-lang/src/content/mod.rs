@@ -6,6 +6,7 @@ mod graphql;
 mod mcp;
 
 use std::cell::LazyCell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use self::git::is_push;
@@ -55,6 +56,8 @@ pub enum Body<'a> {
 pub struct Findings {
     pub(crate) fits: Vec<(Arc<Conditions>, Fit)>,
     pub(crate) operations: Vec<Operation>,
+    /// Those of a policy's keys that made an `[[ask]]` or a `[[deny]]` fit.
+    pub(crate) keys: BTreeSet<String>,
 }
 
 /// Findings, and the values behind them, which are for the owner's eyes and never for the log.
@@ -100,7 +103,10 @@ impl Wanted {
             let operations =
                 read.as_ref().map(|it| it.as_ref().map(|it| &*it.operations)).map_err(Flaw::clone);
             let facts = Facts { query: Some(content.query), json, operations: Some(operations) };
-            let fit = conditions.fit(facts, &mut examined.values);
+            let mut seen = Vec::new();
+            let fit = conditions.fit(facts, &mut seen);
+            examined.values.extend(seen.iter().map(|(key, value)| format!("{key} = {value}")));
+            examined.findings.keys.extend(seen.into_iter().map(|(key, _)| key));
             examined.findings.fits.push((Arc::clone(conditions), fit));
             if let Ok(Some(Read { operations, values })) = read
                 && examined.findings.operations.is_empty()
@@ -121,7 +127,7 @@ impl Wanted {
         operations: &[Operation],
     ) -> Findings {
         let in_path = git::read_names(request, operations);
-        let mut findings = Findings { fits: Vec::new(), operations: operations.to_vec() };
+        let mut findings = Findings { operations: operations.to_vec(), ..Findings::default() };
         for conditions in &self.0 {
             let operations: Part<_> = match (&conditions.protocol, &in_path) {
                 (Some(Protocol::Git(_)), known) => {
@@ -230,6 +236,11 @@ impl Findings {
     /// Whether a rule looked for `json` keys, which each message of a WebSocket could have.
     pub fn are_about_json(&self) -> bool {
         self.fits.iter().any(|(conditions, _)| !conditions.json.is_empty())
+    }
+
+    /// Whether the `json` keys of an `[[ask]]` or a `[[deny]]` fit, or could not be looked for.
+    pub fn meet_a_restriction(&self) -> bool {
+        self.fits.iter().any(|(it, fit)| it.is_loose && !it.json.is_empty() && *fit != Fit::No)
     }
 
     pub(crate) fn of(&self, conditions: &Arc<Conditions>) -> Option<&Fit> {

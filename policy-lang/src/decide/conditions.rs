@@ -45,11 +45,16 @@ pub(crate) fn keep_for_request<'p>(
         has_fallback || rules.iter().any(|found| !found.rule.is_deny() && could_cover(found.rule));
     rules.retain(|found| found.rule.covers.conditions.is_none() || (could_pass && could_cover(found.rule)));
 
-    let fit = |conditions: &Arc<Conditions>| findings?.of(conditions).cloned();
-    if rules.iter().filter_map(|found| found.rule.covers.conditions.as_ref()).any(|it| fit(it).is_none()) {
+    let unexamined = Findings::default();
+    let findings = findings.unwrap_or(&unexamined);
+    if rules
+        .iter()
+        .filter_map(|found| found.rule.covers.conditions.as_ref())
+        .any(|it| findings.of(it).is_none())
+    {
         return Err(Unmet::Wanted(wanted(rules.iter().map(|found| found.rule), method, &readings)));
     }
-    keep_fitting(rules, findings.map_or(&[], Findings::operations), fit).map_err(Unmet::Denied)
+    keep_fitting(rules, findings).map_err(Unmet::Denied)
 }
 
 /// The same for what is done under a login, which rules about HTTP do not cover.
@@ -59,49 +64,47 @@ pub(super) fn keep_for_login(
 ) -> Result<Option<Cause>, Cause> {
     rules.retain(|found| !is_about_http(found.rule));
     let facts = Facts { operations: Some(Ok(Some(operations))), ..Facts::default() };
-    keep_fitting(rules, operations, |conditions| Some(conditions.fit(facts.clone(), &mut Vec::new())))
+    let all = rules.iter().filter_map(|found| found.rule.covers.conditions.as_ref());
+    let fits = all.map(|it| (Arc::clone(it), it.fit(facts.clone(), &mut Vec::new()))).collect();
+    keep_fitting(rules, &Findings { fits, operations: operations.to_vec(), ..Findings::default() })
 }
 
 /// An `[[allow]]` that cannot read a request does not cover it. A `[[deny]]` or `[[ask]]` that cannot refuses it.
-fn keep_fitting(
-    rules: &mut Candidates<'_>,
-    operations: &[Operation],
-    fit: impl Fn(&Arc<Conditions>) -> Option<Fit>,
-) -> Result<Option<Cause>, Cause> {
-    let (mut kept, mut flaw, mut missed) = (Candidates::new(), None, Vec::new());
+fn keep_fitting(rules: &mut Candidates<'_>, findings: &Findings) -> Result<Option<Cause>, Cause> {
+    let culprits = |conditions: &Conditions| -> Vec<_> {
+        conditions
+            .protocol
+            .iter()
+            .flat_map(|it| it.culprits(&findings.operations, conditions.is_loose))
+            .collect()
+    };
+    let (mut kept, mut unreadable, mut missed) = (Candidates::new(), None, Vec::new());
     for found in rules.drain(..) {
         let Some(conditions) = &found.rule.covers.conditions else {
             kept.push(found);
             continue;
         };
         let rule = found.rule.name.clone();
-        match fit(conditions) {
+        match findings.of(conditions).cloned() {
             Some(Fit::Flawed(flaw)) if conditions.is_loose => return Err(Cause::Unreadable { rule, flaw }),
-            Some(Fit::Flawed(found)) => flaw = flaw.or(Some(Cause::Unreadable { rule, flaw: found })),
+            Some(Fit::Flawed(flaw)) => unreadable = unreadable.or(Some(Cause::Unreadable { rule, flaw })),
             Some(Fit::Yes) if found.rule.is_deny() => {
-                let conditions = Arc::clone(conditions);
-                return Err(Cause::DeniedContent {
-                    rule,
-                    culprits: culprits(&conditions, operations),
-                    conditions,
-                });
+                let is_own = |key: &&String| conditions.query.get(key).or(conditions.json.get(key)).is_some();
+                let keys = findings.keys.iter().filter(is_own).cloned().collect();
+                let is_presets = found.rule.place.is_in_preset();
+                return Err(Cause::DeniedContent { rule, culprits: culprits(conditions), keys, is_presets });
             }
             Some(Fit::Yes) => kept.push(found),
             _ if conditions.is_loose => {}
-            _ => missed.push(Arc::clone(conditions)),
+            _ => missed.push((rule, Arc::clone(conditions))),
         }
     }
     *rules = kept;
-    let fewest = missed.iter().map(|conditions| culprits(conditions, operations)).min_by_key(Vec::len);
-    Ok(flaw.or(fewest.map(|culprits| Cause::ContentNotAllowed { culprits, allowed: missed })))
-}
-
-fn culprits(conditions: &Conditions, operations: &[Operation]) -> Vec<Operation> {
-    conditions
-        .protocol
-        .iter()
-        .flat_map(|protocol| protocol.culprits(operations, conditions.is_loose))
-        .collect()
+    let nearest = missed.iter().map(|(rule, it)| (rule.clone(), culprits(it))).min_by_key(|(_, it)| it.len());
+    let allowed = missed.into_iter().map(|(_, conditions)| conditions).collect();
+    let miss =
+        nearest.map(|(rule, culprits)| Cause::ContentNotAllowed { nearest: Some(rule), culprits, allowed });
+    Ok(unreadable.or(miss))
 }
 
 pub(crate) fn is_about_http(Rule { covers, .. }: &Rule) -> bool {

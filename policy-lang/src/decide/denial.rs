@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::condition::Conditions;
-use crate::{Caller, Flaw, Operation, Origin, Reason, Request, printable};
+use crate::{Caller, Flaw, Operation, Origin, Reason, Request, printable, toml_string};
 
 /// The policy's refusal of a connection, a request or an address.
 #[derive(Debug)]
@@ -25,9 +25,9 @@ pub(crate) enum Cause {
     Unmarked,
     ProgramTainted,
     RequestNotAllowed { method: Box<str> },
-    ContentNotAllowed { culprits: Vec<Operation>, allowed: Vec<Arc<Conditions>> },
+    ContentNotAllowed { nearest: Option<Arc<str>>, culprits: Vec<Operation>, allowed: Vec<Arc<Conditions>> },
     Denied { rule: Arc<str> },
-    DeniedContent { rule: Arc<str>, culprits: Vec<Operation>, conditions: Arc<Conditions> },
+    DeniedContent { rule: Arc<str>, culprits: Vec<Operation>, keys: Vec<String>, is_presets: bool },
     Unreadable { rule: Arc<str>, flaw: Flaw },
     DeniedAddress { rule: Arc<str>, ip: IpAddr },
     PrivateAddress { rule: Arc<str>, ip: IpAddr, purpose: &'static str },
@@ -70,7 +70,7 @@ impl Denial {
         }
     }
 
-    /// The rule that caused the refusal. `None` when the cause is that no rule matched.
+    /// The rule that caused the refusal. If none matched, it is the one whose conditions came nearest, if any.
     pub fn rule(&self) -> Option<&str> {
         match &self.cause {
             Cause::Denied { rule }
@@ -81,15 +81,19 @@ impl Denial {
             | Cause::AmbiguousPath { rule: Some(rule) }
             | Cause::RivalSecrets { rule, .. }
             | Cause::SecretInPlaintext { rule } => Some(rule),
+            Cause::ContentNotAllowed { nearest, .. } => nearest.as_deref(),
             _ => None,
         }
     }
 
-    /// Those of the operations that were refused for their own sake. The others only went with them.
-    pub fn culprits(&self) -> &[Operation] {
+    /// If a rule's conditions caused it, the operations that were refused for their own sake. The others only went
+    /// with them.
+    pub fn culprits(&self) -> Option<&[Operation]> {
         match &self.cause {
-            Cause::ContentNotAllowed { culprits, .. } | Cause::DeniedContent { culprits, .. } => culprits,
-            _ => &[],
+            Cause::ContentNotAllowed { culprits, .. } | Cause::DeniedContent { culprits, .. } => {
+                Some(culprits)
+            }
+            _ => None,
         }
     }
 
@@ -127,16 +131,16 @@ impl Denial {
             Cause::RequestNotAllowed { method } => {
                 format!("No rule allows {caller} to send {} to this path on {origin}", printable(method))
             }
-            Cause::ContentNotAllowed { culprits, allowed } => {
+            Cause::ContentNotAllowed { culprits, allowed, .. } => {
                 let what = Operation::action(culprits).map_or("this".to_owned(), |it| format!("`{it}`"));
                 let allowed: Vec<_> = allowed.iter().map(ToString::to_string).collect();
                 let only = if allowed.is_empty() { "" } else { ", only " };
                 format!("No rule allows {caller} {what} on {origin}{only}{}", allowed.join(" or "))
             }
             Cause::Denied { rule } => format!("Rule `{rule}` denies this"),
-            Cause::DeniedContent { rule, culprits, conditions } => match Operation::action(culprits) {
+            Cause::DeniedContent { rule, culprits, keys, .. } => match Operation::action(culprits) {
                 Some(what) => format!("Rule `{rule}` denies `{what}`"),
-                None => format!("Rule `{rule}` denies a request with any of {conditions}"),
+                None => format!("Rule `{rule}` denies what this request has at `{}`", keys.join("`, `")),
             },
             Cause::Unreadable { rule, flaw } => format!("Rule `{rule}` must examine this request. {flaw}"),
             Cause::DeniedAddress { rule, ip } => {
@@ -168,7 +172,10 @@ impl Denial {
             Cause::Unmarked => "have the program make an ordinary connect call",
             Cause::ProgramTainted => return self.taint().unwrap_or_default(),
             Cause::RequestNotAllowed { .. } => "extend a rule's `methods` or `paths`",
-            Cause::ContentNotAllowed { .. } => "add a rule for it",
+            Cause::ContentNotAllowed { .. } => "extend that, or add a rule",
+            Cause::DeniedContent { rule, is_presets: true, .. } => {
+                return format!("add without = [{}] to the top of the policy", toml_string(rule));
+            }
             Cause::Denied { .. } | Cause::DeniedContent { .. } | Cause::DeniedAddress { .. } => {
                 "narrow or remove that rule"
             }

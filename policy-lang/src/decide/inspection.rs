@@ -52,6 +52,6 @@ impl Policy {
     /// What would be read of this connection. It is denied if no action on it could be allowed.
     pub fn inspection(&self, caller: &Caller, origin: &Origin) -> Result<Inspection, Denial> {
         let rules = self.rules_for(caller, origin).map_err(|cause| Denial::new(cause, caller, origin))?;
-        Ok(Inspection::under(&rules))
+        Ok(Inspection::under(&rules).max(self.limits.inspection(caller, origin)))
     }
 }

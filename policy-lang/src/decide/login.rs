@@ -27,7 +27,11 @@ impl Policy {
         // A rule with no login may hold one for approval, and cannot make one.
         if rules.is_empty() || (has_login(&all) && !has_login(&rules)) {
             let culprits = operations.to_vec();
-            return Err(miss.unwrap_or(Cause::ContentNotAllowed { culprits, allowed: Vec::new() }));
+            return Err(miss.unwrap_or(Cause::ContentNotAllowed {
+                nearest: None,
+                culprits,
+                allowed: Vec::new(),
+            }));
         }
         let asking = ask::about_request(&rules, "", || None);
         Ok(ask::allow_unless(asking, Terms::new(&self.rules, origin, &rules)?))

@@ -41,11 +41,23 @@ pub enum Action<'a> {
     Login(&'a [Operation]),
 }
 
+impl<'a> Action<'a> {
+    fn request(self) -> Option<Request<'a>> {
+        match self {
+            Self::Request(request) | Self::Examined(request, _) => Some(request),
+            Self::Connect | Self::Login(_) => None,
+        }
+    }
+}
+
 impl Policy {
     /// Decides an action, before anything is resolved or dialled. A request repeats its connection's checks.
     pub fn decide(&self, caller: &Caller, origin: &Origin, action: Action<'_>) -> Decision {
         let decided = self.rules_for(caller, origin).and_then(|rules| match action {
-            Action::Connect if Inspection::under(&rules) >= Inspection::Required => {
+            Action::Connect
+                if Inspection::under(&rules).max(self.limits.inspection(caller, origin))
+                    >= Inspection::Required =>
+            {
                 Ok(Decision::NeedsRequests)
             }
             Action::Connect => {
@@ -55,7 +67,11 @@ impl Policy {
             Action::Examined(request, findings) => self.decide_http(rules, origin, request, Some(findings)),
             Action::Login(operations) => self.decide_login(rules, origin, operations),
         });
-        decided.unwrap_or_else(|cause| Decision::Deny(Denial::new(cause, caller, origin)))
+        let mut decision = decided.unwrap_or_else(|cause| Decision::Deny(Denial::new(cause, caller, origin)));
+        if let Decision::Allow(Permit(terms)) | Decision::Ask(Question { terms, .. }) = &mut decision {
+            terms.limit(self.limits.on(caller, origin, action.request()));
+        }
+        decision
     }
 
     fn decide_http(

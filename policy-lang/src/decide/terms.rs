@@ -11,7 +11,7 @@ use super::Inspection;
 use super::denial::{Cause, Denial};
 use crate::rule::{Rule, UploadLimit};
 use crate::rule_set::{Candidate, RuleSet};
-use crate::{Caller, Grant, Host, Origin, special_addresses};
+use crate::{Caller, Grant, Host, Limit, Origin, special_addresses};
 
 /// Where traffic may go, with which secrets and under which limit. They say how, and not whether.
 pub struct Terms {
@@ -22,6 +22,7 @@ pub struct Terms {
     grants: SmallVec<[Grant; 1]>,
     upload_limit: Option<UploadLimit>,
     passes_https: bool,
+    limits: Vec<Arc<Limit>>,
 }
 
 /// An address that was admitted. Only [`Terms::admit`] makes one.
@@ -70,7 +71,18 @@ impl Terms {
             grants,
             upload_limit: most_generous,
             passes_https: Inspection::under(allowing) == Inspection::Off,
+            limits: Vec::new(),
         })
+    }
+
+    pub(super) fn limit(&mut self, limits: Vec<Arc<Limit>>) {
+        self.passes_https &= limits.is_empty();
+        self.limits = limits;
+    }
+
+    /// Each `[[limit]]` that counts this traffic.
+    pub fn limits(&self) -> &[Arc<Limit>] {
+        &self.limits
     }
 
     /// The host and port that may be dialled.
@@ -162,7 +174,9 @@ impl Terms {
 
     /// Whether both add the same secrets, admit the same addresses and count against the same limit.
     pub fn are_same_as(&self, other: &Self) -> bool {
-        self.scope() == other.scope() && self.upload_limit == other.upload_limit
+        self.scope() == other.scope()
+            && self.upload_limit == other.upload_limit
+            && self.limits == other.limits
     }
 
     pub(super) fn deciding_rules(&self) -> impl Iterator<Item = &Rule> {

@@ -45,7 +45,7 @@ pub(super) fn ways(Wanted(all): &Wanted) -> Option<Vec<Sample<Findings>>> {
     ways.entry(flawed).or_insert(("content that cannot be read".to_owned(), true));
 
     let sample = |(fits, (label, is_doubtful)): (Vec<Fit>, _)| {
-        let value = Findings { fits: all.iter().cloned().zip(fits).collect(), operations: Vec::new() };
+        let value = Findings { fits: all.iter().cloned().zip(fits).collect(), ..Findings::default() };
         Sample { label, value, is_doubtful }
     };
     Some(ways.into_iter().map(sample).collect())

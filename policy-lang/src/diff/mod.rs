@@ -6,6 +6,7 @@
 
 mod contents;
 mod hosts;
+mod limits;
 mod outcome;
 mod samples;
 mod settings;
@@ -46,8 +47,10 @@ enum Direction {
 impl Diff {
     /// What changes when `new` replaces `old`. Rule names, order, comments and tests play no part.
     pub fn between(old: &Policy, new: &Policy) -> Self {
-        let mut findings: BTreeSet<_> =
-            traffic::compare(old, new).into_iter().chain(settings::compare(old, new)).collect();
+        let mut findings: BTreeSet<_> = [traffic::compare, limits::compare, settings::compare]
+            .iter()
+            .flat_map(|it| it(old, new))
+            .collect();
         // A doubtful narrowing is worth a line only when the alternative is to call the two the same.
         let is_faint =
             |finding: &Finding| (finding.topic, finding.direction) == (Topic::Doubt, Direction::Narrower);

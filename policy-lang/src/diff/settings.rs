@@ -136,6 +136,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
         home,
         nested_sandbox,
         forward,
+        git_over_https,
         publish,
         publish_to_all_users,
         address_pool,
@@ -167,6 +168,7 @@ fn settings(policy: &Policy) -> BTreeSet<Setting> {
     );
     permissions.extend(show.iter().map(|pattern| format!("[cell] show = {pattern}")));
     permissions.extend(env.iter().map(|name| format!("[cell] env = {name}")));
+    permissions.extend(git_over_https.iter().map(|remote| format!("[cell] git_over_https = {remote}")));
     permissions.extend(forward.iter().map(|port| format!("[cell] forward = {port}")));
     permissions.extend(publish.iter().map(|port| format!("[cell] publish = {port}")));
     permissions.extend(publish_to_all_users.then(|| "[cell] publish_to_all_users = true".to_owned()));

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::open_hosts;
+use crate::condition::Protocol;
 use crate::diagnostic::Mistake;
 use crate::pattern::HostPattern;
 use crate::rule::{Programs, Rule};
@@ -23,6 +24,7 @@ pub(super) fn check(rule: &Rule) -> impl Iterator<Item = Mistake> {
         login_in_the_open,
         own_loopback,
         misspelt_method,
+        unbounded_reading,
         open_hosts::check,
     ];
     checks.into_iter().filter_map(|check| check(rule))
@@ -92,6 +94,17 @@ fn own_loopback(rule: &Rule) -> Option<Mistake> {
         format!("in a cell, {host} is the cell itself, which no rule governs"),
         "write host.cellgate.internal for a service on your own machine",
     ))
+}
+
+fn unbounded_reading(rule: &Rule) -> Option<Mistake> {
+    let conditions =
+        rule.covers.conditions.as_ref().filter(|it| it.is_loose && rule.covers.paths.is_empty())?;
+    matches!(conditions.protocol, Some(Protocol::GraphQl(_))).then(|| {
+        Mistake::new(
+            "this rule must read every request to its hosts as GraphQL, and refuses those that are not",
+            "add paths = [\"/graphql\"], or wherever the host serves it",
+        )
+    })
 }
 
 fn misspelt_method(rule: &Rule) -> Option<Mistake> {

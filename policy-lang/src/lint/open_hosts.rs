@@ -39,7 +39,7 @@ pub(super) fn check(rule: &Rule) -> Option<Mistake> {
     // With a secret, a stranger's credential is refused.
     let pins_account =
         rule.treatment.grant.as_ref().is_some_and(|grant| grant.secret().foreign() != Foreign::Pass);
-    if only_reads || names_paths || pins_account {
+    if only_reads || names_paths || rule.covers.conditions.is_some() || pins_account {
         return None;
     }
     let host = rule.covers.hosts.iter().find(|host| OPEN_HOSTS.iter().any(|open| open.overlaps(host)))?;

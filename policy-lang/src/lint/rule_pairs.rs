@@ -64,6 +64,8 @@ fn undone<'a>(narrow: &'a Rule, wide: &'a Rule) -> Option<(Mistake, &'a Location
     }
     let lifted = if limit(wide) > limit(narrow) {
         "`upload_limit`"
+    } else if ours.conditions.is_some() && theirs.conditions.is_none() && narrow.treatment.grant.is_none() {
+        "conditions"
     } else if !ours.contains_requests(theirs)
         && (narrow.treatment.grant.is_none() || !theirs.filters_requests())
     {

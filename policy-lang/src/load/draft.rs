@@ -6,22 +6,30 @@ use std::sync::Arc;
 use super::log::LogDraft;
 use super::rules::{self, RuleDraft};
 use super::settings::{CellDraft, UpstreamDraft};
-use super::test_cases;
+use super::{limits, test_cases};
 use crate::diagnostic::Mistake;
+use crate::pattern::TextPattern;
 use crate::rule::Effect;
 use crate::source::Location;
 use crate::syntax::document::{Report, Table, Value};
 use crate::syntax::words;
 use crate::target::TestCase;
-use crate::{Preset, Secret, secret};
+use crate::{Limit, Preset, Secret, Selector, secret};
 
 const MAX_RULES: usize = 50_000;
+/// Each is tried on every request.
+const MAX_LIMITS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Draft {
     /// The secret is `None` if its table had a mistake.
     pub(super) secrets: BTreeMap<String, (Option<Arc<Secret>>, Location)>,
     pub(super) rules: Vec<RuleDraft>,
+    /// The names of presets' rules that are to be left out.
+    pub(super) without: Vec<(TextPattern, Location)>,
+    pub(super) limits: Vec<Arc<Limit>>,
+    /// The programs that limits name.
+    pub(super) mentions: Vec<(Selector, Location)>,
     /// Each `unmatched` that is written, and what it says.
     pub(super) unmatched: Vec<(Effect, Location)>,
     pub(super) tests: Vec<TestCase>,
@@ -49,6 +57,9 @@ impl Draft {
         let includes =
             items(&mut root, "include").filter_map(|item| Some((item.text()?.to_owned(), item.place())));
         let includes = includes.collect();
+        let without =
+            items(&mut root, "without").filter_map(|it| Some((it.parse(TextPattern::parse)?, it.place())));
+        self.without.extend(without);
         if let Some(unmatched) = root.take("unmatched") {
             self.unmatched.extend(unmatched.parse(effect).map(|effect| (effect, unmatched.place())));
         }
@@ -60,6 +71,7 @@ impl Draft {
         for (key, effect) in [("allow", Effect::Allow), ("ask", Effect::Ask), ("deny", Effect::Deny)] {
             self.add_rules(items(&mut root, key).collect(), effect);
         }
+        items(&mut root, "limit").for_each(|value| self.add_limit(value));
         if let Some(table) = root.take("cell").and_then(Value::table) {
             self.cell.read(table);
         }
@@ -94,6 +106,19 @@ impl Draft {
             value.reject_unquoted(Mistake::new(format!("`secret.{name}` is not a table"), fix))
         };
         self.secrets.insert(name.to_owned(), (secret.map(Arc::new), place));
+    }
+
+    fn add_limit(&mut self, value: Value<'_>) {
+        let Some(limit) = limits::read(value, &mut self.mentions) else { return };
+        if self.limits.iter().any(|other| other.id == limit.id) {
+            let cause = "another limit has this name or, with no name, counts the same";
+            value.reject::<()>(Mistake::new(cause, "give each its own `name`"));
+        } else if self.limits.len() == MAX_LIMITS {
+            let cause = format!("a policy can have at most {MAX_LIMITS} limits");
+            value.reject::<()>(Mistake::new(cause, "list several hosts in one"));
+        } else {
+            self.limits.push(Arc::new(limit));
+        }
     }
 
     fn add_rules(&mut self, tables: Vec<Value<'_>>, effect: Effect) {

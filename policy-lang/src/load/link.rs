@@ -8,7 +8,9 @@ use super::draft::Draft;
 use super::rules::{RuleDraft, SecretUse};
 use crate::decide::conditions::is_about_http;
 use crate::diagnostic::Mistake;
+use crate::limit::Limits;
 use crate::pattern::PortRange;
+use crate::pattern::TextPattern;
 use crate::rule::{Effect, Rule, Treatment};
 use crate::rule_set::RuleSet;
 use crate::source::Location;
@@ -23,7 +25,9 @@ pub(super) fn link(
     report: Report,
 ) -> Result<Policy, Diagnostics> {
     let mut drafts = std::mem::take(&mut draft.rules);
-    let mentions: Vec<_> = drafts.iter_mut().flat_map(|rule| std::mem::take(&mut rule.mentions)).collect();
+    leave_out(&mut drafts, &draft.without, &report);
+    let mut mentions = std::mem::take(&mut draft.mentions);
+    mentions.extend(drafts.iter_mut().flat_map(|rule| std::mem::take(&mut rule.mentions)));
     let mut linker = Linker { draft: &draft, report: &report, names: HashMap::new() };
     let linked: Vec<_> = drafts.into_iter().map(|rule| (rule.place.clone(), linker.rule(rule))).collect();
     // Leaving out a deny would widen the policy, so it must be impossible to do so in silence.
@@ -54,6 +58,7 @@ pub(super) fn link(
         additions: Vec::new(),
         repeats: Vec::new(),
         rules: Arc::new(rules),
+        limits: Limits(draft.limits),
         selectors: selectors.into_iter().collect(),
         mentions: mentions.into_iter().filter(|(_, place)| !place.is_in_preset()).collect(),
         secret_places: draft.secrets.iter().map(|(name, (_, place))| (name.clone(), place.clone())).collect(),
@@ -65,6 +70,20 @@ pub(super) fn link(
         log: draft.log.finish(),
         load_warnings: diagnostics,
     })
+}
+
+fn leave_out(rules: &mut Vec<RuleDraft>, without: &[(TextPattern, Location)], report: &Report) {
+    let is_named = |rule: &RuleDraft, pattern: &TextPattern| {
+        rule.place.is_in_preset() && rule.name.as_ref().is_some_and(|(name, _)| pattern.matches(name, false))
+    };
+    // A warning, since the same file may be used with another agent's preset.
+    for (pattern, place) in without.iter().filter(|(it, _)| !rules.iter().any(|rule| is_named(rule, it))) {
+        let fix = "`cellgate policy presets NAME` shows a preset's rules; remove your own from their file";
+        report.push(
+            Mistake::new(format!("no preset here has a rule named `{pattern}`"), fix).warning_at(place),
+        );
+    }
+    rules.retain(|rule| !without.iter().any(|(pattern, _)| is_named(rule, pattern)));
 }
 
 struct Linker<'a> {

@@ -3,6 +3,7 @@
 mod conditions;
 mod draft;
 mod files;
+mod limits;
 mod link;
 mod log;
 mod rules;

@@ -53,12 +53,15 @@ pub(super) fn read(mut table: Table<'_>, effect: Effect) -> RuleDraft {
     let mut mentions = Vec::new();
     let programs = programs(&mut table, &mut mentions);
     let covers = coverage(&mut table, programs, effect, secret.as_ref());
+    let has_paths = covers.as_ref().is_some_and(|covers| !covers.paths.is_empty());
+    let conditions = conditions::read(&mut table, effect != Effect::Allow, has_paths);
+    let covers = covers.zip(conditions).map(|(covers, conditions)| Coverage { conditions, ..covers });
     let place = table.place().clone();
     let is_clean = table.finish();
     RuleDraft { name, place, effect, covers: covers.filter(|_| is_clean), treatment, secret, mentions }
 }
 
-fn programs(table: &mut Table<'_>, mentions: &mut Vec<(Selector, Location)>) -> Option<Programs> {
+pub(super) fn programs(table: &mut Table<'_>, mentions: &mut Vec<(Selector, Location)>) -> Option<Programs> {
     let children = table.take("children").and_then(Value::flag).unwrap_or(false);
     let listed =
         table.require("programs", r#"add programs = ["curl"], or programs = ["*"] for any program"#)?;
@@ -73,7 +76,7 @@ fn programs(table: &mut Table<'_>, mentions: &mut Vec<(Selector, Location)>) -> 
     Some(selectors.map_or(Programs::Any, |selectors| Programs::Named { selectors, children }))
 }
 
-fn coverage(
+pub(super) fn coverage(
     table: &mut Table<'_>,
     programs: Option<Programs>,
     effect: Effect,
@@ -90,15 +93,13 @@ fn coverage(
         table.take("methods").map_or(Some(Vec::new()), |list| set(list, |item| item.parse(words::method)));
     let paths =
         table.take("paths").map_or(Some(Vec::new()), |list| set(list, |item| item.parse(PathPattern::parse)));
-    let has_paths = paths.as_ref().is_some_and(|paths| !paths.is_empty());
-    let conditions = conditions::read(table, effect != Effect::Allow, has_paths)?;
     Some(Coverage {
         programs: programs?,
         hosts: hosts?,
         ports: ports?,
         methods: methods?,
         paths: paths?,
-        conditions,
+        conditions: None,
     })
 }
 

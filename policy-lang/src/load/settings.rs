@@ -47,6 +47,7 @@ pub(super) struct CellDraft {
     home: Single<PathBuf>,
     nested_sandbox: Single<bool>,
     forward: Vec<(u16, Location)>,
+    git_over_https: Vec<String>,
     publish: Vec<Publication>,
     publish_to_all_users: Single<bool>,
     address_pool: Single<Ipv4Net>,
@@ -111,6 +112,7 @@ impl CellDraft {
                 set_once(self.set.entry(name).or_default(), Some(value), variable_value);
             }
         }
+        self.git_over_https.extend(items(&mut table, "git_over_https").filter_map(|item| item.parse(remote)));
         for item in items(&mut table, "forward") {
             let ports = item.parse_number(forwarded).into_iter().flatten();
             self.forward.extend(ports.map(|port| (port, item.place())));
@@ -235,6 +237,7 @@ impl CellDraft {
             set: self.set.into_iter().filter_map(|(name, value)| Some((name, value_of(value)?))).collect(),
             home: value_of(self.home),
             nested_sandbox,
+            git_over_https: distinct(self.git_over_https),
             forward: distinct(self.forward.into_iter().map(|(port, _)| port).collect()),
             publish: distinct(self.publish),
             publish_to_all_users: value_of(self.publish_to_all_users).unwrap_or(false),
@@ -420,6 +423,17 @@ fn published(text: &str) -> Result<Vec<Publication>, Mistake> {
         return Err(Mistake::new(cause, "list the ports that the cell listens on"));
     }
     Ok((first..=last).map(|port| Publication { cell: port, host: port }).collect())
+}
+
+fn remote(text: &str) -> Result<String, Mistake> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./~".contains(&byte));
+    if !is_plain || text.starts_with('/') || text.is_empty() {
+        return Err(Mistake::new(
+            "this is not a host or a repository",
+            r#"write "github.com" or "github.com/acme/widgets""#,
+        ));
+    }
+    Ok(text.to_owned())
 }
 
 fn forwarded(text: &str) -> Result<std::ops::RangeInclusive<u16>, Mistake> {

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use cellgate_policy_lang::{self as policy, Decision, Findings, Operation, Policy, Request, Terms};
+use cellgate_policy_lang::{
+    self as policy, Decision, Findings, Limit, Operation, Policy, Reason, Request, Terms, Wanted,
+};
 use cellgate_vault_adapter::Vault;
 use http::{Method, Uri};
 
-use super::{Connection, Fault, Transfer};
+use super::{Checkpoint, Connection, Fault, Preview, Transfer};
+use crate::read::tokens::Estimate;
 
 /// All that the checkpoint needs to know of it. The defaults are those of a connection that is only relayed.
 pub(crate) trait Action {
@@ -36,6 +39,32 @@ pub(crate) trait Action {
     /// Returns if its client hangs up while the owner is being asked, unless that drops the wait anyway.
     fn abandoned(&mut self) -> impl Future<Output = ()> + Send {
         std::future::pending()
+    }
+
+    /// Reads as much of its content as the rules want. Nothing leaves meanwhile.
+    fn examine(
+        &mut self,
+        _: &Wanted,
+        _: &Checkpoint,
+    ) -> impl Future<Output = Result<Findings, Fault>> + Send {
+        std::future::ready(Err(Fault::new(
+            Reason::AmbiguousRequest,
+            "The rules examine requests, and this is none.",
+        )))
+    }
+
+    /// What it would do, for the owner who is asked.
+    fn preview(&mut self, _: &Checkpoint) -> impl Future<Output = Result<Preview, Fault>> + Send {
+        std::future::ready(Ok(Preview::default()))
+    }
+
+    /// The most of a model's tokens that it could cost, for a `limit` on them. `None` if it calls no model.
+    fn estimate(
+        &mut self,
+        _: &Limit,
+        _: &Checkpoint,
+    ) -> impl Future<Output = Result<Option<Estimate>, Fault>> + Send {
+        std::future::ready(Ok(None))
     }
 
     /// What it needs of the cell's memory budget.
@@ -81,14 +110,25 @@ pub(super) struct Attempt {
     pub(super) findings: Option<Arc<Findings>>,
 }
 
+impl RequestLine {
+    pub(crate) fn as_request(&self) -> Request<'_> {
+        Request { method: self.method.as_str(), path: self.target.path(), encrypted: self.encrypted }
+    }
+}
+
 impl Attempt {
     pub(super) fn new(connection: &Arc<Connection>, kind: Kind) -> Self {
         Self { connection: Arc::clone(connection), kind, findings: None }
     }
 
     pub(super) fn request(&self) -> Option<Request<'_>> {
-        let Kind::Request(RequestLine { method, target, encrypted }) = &self.kind else { return None };
-        Some(Request { method: method.as_str(), path: target.path(), encrypted: *encrypted })
+        let Kind::Request(line) = &self.kind else { return None };
+        Some(line.as_request())
+    }
+
+    pub(super) fn query(&self) -> &str {
+        let Kind::Request(line) = &self.kind else { return "" };
+        line.target.query().unwrap_or_default()
     }
 
     /// The names of what it does.

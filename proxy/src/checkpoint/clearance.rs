@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::action::Attempt;
 use super::journal::Journal;
 use super::ledger::Allowance;
+use super::limits::Reserved;
 use super::memory::Admission;
 use super::transfer::Basis;
 use super::{Refusal, Snapshot, Transfer};
@@ -27,8 +28,12 @@ impl Unwritten {
         attempt: Attempt,
         basis: Basis,
         allowance: Option<Arc<Allowance>>,
+        reserved: Reserved,
     ) -> Result<Self, Refusal> {
-        Ok(Self(Clearance { transfer: Transfer::begin(journal, attempt, basis, allowance)?, snapshot }))
+        Ok(Self(Clearance {
+            transfer: Transfer::begin(journal, attempt, basis, allowance, reserved)?,
+            snapshot,
+        }))
     }
 
     /// Waits for the record, then for what was charged to be stored, then for memory.

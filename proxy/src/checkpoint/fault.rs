@@ -4,6 +4,7 @@ use std::error::Error;
 use std::fmt::Display;
 use std::iter;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use cellgate_policy_lang::{Denial, Flaw, Operation, Origin, Reason};
 use cellgate_vault_adapter::VaultError;
@@ -31,8 +32,12 @@ pub(crate) struct Fault {
 /// What a protocol may put in its own form for a refusal.
 #[derive(Clone, Debug)]
 pub(crate) enum Hint {
-    /// These operations were refused for their own sake, and the others only went with them.
+    /// A rule's conditions refused it: these operations for their own sake, and the others only went with them.
     Culprits(Vec<Operation>),
+    /// A retry would pass after this long.
+    RetryAfter(Duration),
+    /// It could pass as plain requests.
+    WithoutUpgrade,
 }
 
 impl Fault {
@@ -87,7 +92,7 @@ impl From<&Denial> for Fault {
         Self {
             rule: denial.rule().map(str::to_owned),
             for_owner: Some(denial.to_string()),
-            hint: Some(Box::new(Hint::Culprits(denial.culprits().to_vec()))),
+            hint: denial.culprits().map(|culprits| Box::new(Hint::Culprits(culprits.to_vec()))),
             ..Self::new(denial.reason(), denial.explanation())
         }
     }

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::Fault;
 
 const VERSION: u32 = 1;
+const LIMITS: &str = "limits";
 /// The file runs ahead of what is spent by this fraction of a limit. So it is seldom written, and a crash
 /// costs a cell that much at most.
 const STEPS: u64 = 64;
@@ -70,6 +71,19 @@ impl Ledger {
         };
         let meters = entries.into_iter().map(|Entry { rule, bytes }| (rule, Meter::new(bytes, bytes)));
         Ok(Self { file: Some(file), meters: Mutex::new(meters.collect()), storing: Arc::default() })
+    }
+
+    /// Deletes what [`Self::open`] would continue from.
+    pub fn remove(file: &Path) -> io::Result<()> {
+        let unless_absent =
+            |cause: io::Error| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) };
+        fs::remove_dir_all(file.with_extension(LIMITS)).or_else(unless_absent)?;
+        fs::remove_file(file).or_else(unless_absent)
+    }
+
+    /// The folder, beside its file, for the counts of each `[[limit]]` that is for the cell's life.
+    pub(super) fn folder_for_limits(&self) -> Option<PathBuf> {
+        Some(self.file.as_ref()?.with_extension(LIMITS))
     }
 
     /// Finds each limit of `policy` its meter. A rule keeps its own if it keeps its name or what it covers.

@@ -123,7 +123,12 @@ impl Memory {
     /// What a small budget could never hold counts as half of it, so that it has its turn too.
     pub(super) async fn reserve(&self, bytes: usize) -> Result<Reservation, Fault> {
         let main = &self.main;
-        main.wait_for(|| main.take(bytes.min(main.size / 2), main.size)).await
+        main.wait_for(|| main.take(bytes.min(self.largest()), main.size)).await
+    }
+
+    /// The most that one [`Self::reserve`] really holds.
+    pub(super) fn largest(&self) -> usize {
+        self.main.size / 2
     }
 
     /// Whether it has no more than two transfers, which can then afford the largest decoders.

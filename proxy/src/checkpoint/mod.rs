@@ -5,12 +5,14 @@ mod action;
 mod address;
 mod approval;
 mod bound;
+mod clear;
 mod clearance;
 mod connection;
 mod fault;
 mod inbound;
 mod journal;
 mod ledger;
+mod limits;
 mod memory;
 mod names;
 mod reload;
@@ -24,17 +26,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cellgate_audit::{Log, LogError};
-use cellgate_policy_lang::{Decision, Inspection, Reason, Terms};
-use tokio::time::Instant;
+use cellgate_policy_lang::{Inspection, Reason};
 
 use self::action::Attempt;
 pub(crate) use self::action::{Action, Demand, Kind, RequestLine};
 pub(crate) use self::address::admitted;
-pub use self::approval::{Answer, Pending};
-use self::approval::{Approval, Approvals, Consulted, Waiter};
+use self::approval::Approvals;
+pub use self::approval::{Answer, Lasts, Pending};
+pub(crate) use self::approval::{MAX_READ, Preview};
 pub(crate) use self::bound::Bound;
 pub(crate) use self::clearance::Clearance;
-use self::clearance::Unwritten;
 use self::connection::Connections;
 pub(crate) use self::connection::{Connection, Slot};
 pub(crate) use self::fault::{Fault, Hint, PASS_THROUGH, causes, root_cause};
@@ -43,14 +44,15 @@ use self::journal::Journal;
 pub use self::journal::{Counts, Refused, RefusedSummary};
 pub(crate) use self::journal::{Explained, Refusal};
 pub use self::ledger::Ledger;
-use self::memory::{Admission, Memory};
+pub use self::limits::CountPlaces;
+use self::limits::Limits;
+use self::memory::Memory;
 pub(crate) use self::memory::{Reservation, Width};
 pub(crate) use self::names::{HostHeader, Sni};
 pub use self::reserved::reserve;
 use self::snapshot::InForce;
 pub use self::snapshot::Snapshot;
 pub(crate) use self::tasks::Tasks;
-use self::transfer::Basis;
 pub(crate) use self::transfer::{Direction, Transfer};
 use crate::Settings;
 
@@ -61,6 +63,7 @@ pub(crate) struct Checkpoint {
     approvals: Arc<Approvals>,
     connections: Arc<Connections>,
     ledger: Arc<Ledger>,
+    limits: Limits,
     memory: Memory,
     patience: Duration,
     /// The children of this one serve the visitors of published ports.
@@ -68,13 +71,6 @@ pub(crate) struct Checkpoint {
     /// Each visit holds a reference, so that they can be counted.
     open_visits: Arc<()>,
     pub(crate) tasks: Tasks,
-}
-
-/// What one look at the policy makes of an action that it does not refuse.
-enum Step {
-    Allowed(Unwritten),
-    Held(Box<Waiter>),
-    NeedsRequests,
 }
 
 impl Checkpoint {
@@ -88,6 +84,7 @@ impl Checkpoint {
             approvals: Approvals::new(Arc::clone(&journal), settings.on_question.clone()),
             connections: Connections::new(settings.max_connections),
             memory: Memory::new(policy.cell().buffer_memory(), settings.release_free_memory),
+            limits: Limits::new(settings.counts.clone(), ledger.folder_for_limits()),
             patience: settings.patience,
             visits: tasks.child(),
             open_visits: Arc::default(),
@@ -121,92 +118,6 @@ impl Checkpoint {
             .map_err(|fault| self.refuse(connection, Kind::Connect, fault))
     }
 
-    /// Decides, asks, charges and records. `None` if the rules need to see the requests inside instead.
-    ///
-    /// The first decision is made and recorded before this returns, since hyper drops a future unpolled when its
-    /// client has gone. The action is kept meanwhile, so that what was screened is what is sent.
-    pub(crate) fn clear<A: Action>(
-        self: Arc<Self>,
-        connection: &Arc<Connection>,
-        mut action: A,
-    ) -> impl Future<Output = (Result<Option<Clearance>, Refusal>, A)> + use<A> {
-        let mut admission = None;
-        let mut step = self.decide(Attempt::new(connection, action.kind()), &action, None, &mut admission);
-        async move {
-            let mut deadline = None;
-            let cleared = loop {
-                step = match step {
-                    Err(refusal) => break Err(refusal),
-                    Ok(Step::NeedsRequests) => break Ok(None),
-                    Ok(Step::Allowed(unwritten)) => break unwritten.written(admission).await.map(Some),
-                    // An approval is never acted on directly, since the policy that asked may have been replaced.
-                    Ok(Step::Held(mut waiter)) => {
-                        let deadline = *deadline.get_or_insert_with(|| Instant::now() + self.patience);
-                        let approval = Box::pin(waiter.wait(deadline, action.abandoned())).await;
-                        approval
-                            .and_then(|it| self.decide(waiter.attempt().clone(), &action, it, &mut admission))
-                    }
-                };
-            };
-            (cleared, action)
-        }
-    }
-
-    /// All of it happens under one read lock, so a reload finds everything that the policy before it allowed.
-    fn decide(
-        &self,
-        attempt: Attempt,
-        action: &impl Action,
-        approval: Option<Approval>,
-        admission: &mut Option<Admission>,
-    ) -> Result<Step, Refusal> {
-        let refuse = |fault| self.journal.refuse(&attempt, fault, None);
-        let in_force = self.in_force.read();
-        let snapshot = in_force.snapshot().map_err(refuse)?;
-        let decision = attempt.decide(&snapshot.policy);
-        let mut other_readings = Vec::new();
-        if decision.terms().is_some() {
-            other_readings = attempt.decide_other_methods(&snapshot.policy, action).map_err(refuse)?;
-            if let (None, Some(demand)) = (&admission, action.demand()) {
-                *admission = Some(self.memory.admit(demand).map_err(refuse)?);
-            }
-        }
-
-        let basis = match decision {
-            Decision::NeedsRequests => return Ok(Step::NeedsRequests),
-            Decision::Deny(denial) => return Err(refuse(denial.into())),
-            Decision::NeedsContent(_) => {
-                return Err(refuse(Fault::new(
-                    Reason::AmbiguousRequest,
-                    "Its content has not been examined.",
-                )));
-            }
-            Decision::Allow(permit) => Basis::Permit(permit),
-            Decision::Ask(question) => match self.approvals.consult(
-                &attempt,
-                question,
-                approval,
-                action.continues().and_then(Transfer::approved),
-            )? {
-                Consulted::Approved(approved) => Basis::Approved(Box::new(approved)),
-                Consulted::Held(waiter) => return Ok(Step::Held(waiter)),
-            },
-        };
-        let terms = basis.terms();
-        let is_alike = |other: &Decision| other.terms().is_some_and(|other: &Terms| other.are_same_as(terms));
-        if !other_readings.iter().all(is_alike) {
-            return Err(refuse(Fault::second_method("which the policy gives other terms")));
-        }
-        action.screen(&snapshot.vault, terms).map_err(refuse)?;
-
-        let allowance = in_force.allowance(terms).map_err(refuse)?;
-        if let Some(allowance) = &allowance {
-            let (now, later) = action.size();
-            allowance.spend(now, later).map_err(refuse)?;
-        }
-        Unwritten::record(&self.journal, Arc::clone(snapshot), attempt, basis, allowance).map(Step::Allowed)
-    }
-
     /// Records a refusal that a protocol has come to by itself.
     pub(crate) fn refuse(&self, connection: &Arc<Connection>, kind: Kind, fault: Fault) -> Refusal {
         self.journal.refuse(&Attempt::new(connection, kind), fault, None)
@@ -225,6 +136,11 @@ impl Checkpoint {
     /// Memory that a transfer cannot do without. It waits for other transfers to give some back.
     pub(crate) async fn reserve_memory(&self, bytes: usize) -> Result<Reservation, Fault> {
         self.memory.reserve(bytes).await
+    }
+
+    /// The most that [`Self::reserve_memory`] can give at once.
+    pub(crate) fn largest_reservation(&self) -> usize {
+        self.memory.largest()
     }
 
     /// The terms in force, or the last that were. For looking ahead: only [`Self::clear`] decides.

@@ -104,6 +104,10 @@ impl Review<'_> {
         if limit(new) < limit(old) {
             return Err(changed("has a lower upload limit"));
         }
+        if transfer.progress.status.load(Relaxed) == 101 && new.limits().iter().any(|it| it.tokens.is_some())
+        {
+            return Err(changed("limits tokens, which cannot be counted on a WebSocket"));
+        }
         transfer.renew(decision)
     }
 }

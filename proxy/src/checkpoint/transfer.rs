@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
-use cellgate_audit::Outcome;
+use cellgate_audit::{Outcome, Tokens};
 use cellgate_policy_lang::{Decision, Origin, Permit, Terms};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -17,6 +17,7 @@ use super::action::Attempt;
 use super::approval::Approved;
 use super::journal::{Journal, Receipt};
 use super::ledger::Allowance;
+use super::limits::Reserved;
 use super::memory::{Backlog, Buffers};
 use super::{Fault, Refusal, Width, admitted};
 
@@ -33,6 +34,9 @@ pub(crate) struct Transfer {
     pub(super) basis: Basis,
     receipt: OnceLock<Receipt>,
     allowance: Option<Arc<Allowance>>,
+    reserved: Reserved,
+    /// Set once its limits have been settled.
+    tokens: OnceLock<Option<Tokens>>,
     buffers: OnceLock<Buffers>,
     since: Instant,
     failure: OnceLock<Refusal>,
@@ -89,8 +93,10 @@ impl Transfer {
         attempt: Attempt,
         basis: Basis,
         allowance: Option<Arc<Allowance>>,
+        reserved: Reserved,
     ) -> Result<Arc<Self>, Refusal> {
-        let (receipt, buffers, failure, renewed, address, is_other_protocol, progress) = Default::default();
+        let (receipt, tokens, buffers, failure, renewed, address, is_other_protocol, progress) =
+            Default::default();
         let (journal, since) = (Arc::clone(journal), Instant::now());
         let transfer = Arc::new(Self {
             journal,
@@ -98,6 +104,8 @@ impl Transfer {
             basis,
             receipt,
             allowance,
+            reserved,
+            tokens,
             buffers,
             since,
             failure,
@@ -142,6 +150,22 @@ impl Transfer {
             spent.map_err(|fault| transfer.fail(fault))?;
             allowance.stored().await.map_err(|fault| transfer.fail(fault))
         }))
+    }
+
+    /// Settles its limits with the tokens that its answer counted, once. An answer that broke off, or that gave no
+    /// count, costs all that it could have. One that is an error, and a request that never left, cost nothing.
+    pub(crate) fn settle(&self, counted: Option<Tokens>, is_whole: bool) -> Option<Tokens> {
+        *self.tokens.get_or_init(|| {
+            let Progress { status, bytes_out, bytes_in, .. } = &self.progress;
+            let cost = match (status.load(Relaxed), counted) {
+                (_, Some(_)) if is_whole => counted,
+                (300.., _) => counted,
+                (0, _) if bytes_out.load(Relaxed) == 0 => None,
+                _ => self.reserved.at_most(counted, is_whole.then(|| bytes_in.load(Relaxed))),
+            };
+            self.reserved.settle(cost.unwrap_or_default());
+            cost
+        })
     }
 
     /// Notes the address that was dialled, unless a parent proxy chose it.
@@ -221,6 +245,7 @@ impl Drop for Transfer {
             bytes_in: bytes_in.load(Relaxed),
             duration: self.since.elapsed(),
             scrubbed: scrubbed.load(Relaxed),
+            tokens: self.settle(None, complete.load(Relaxed)),
             is_complete: complete.load(Relaxed),
         };
         self.journal.conclude(receipt, self.attempt.connection.cell.clone(), outcome);

@@ -85,6 +85,7 @@ impl Protection {
         let masks_tracked_files = self.credentials.masked.iter().any(|path| facts.tracked.contains(path));
         let mut settings =
             CellSettings::new(owner, &self.credentials.masker, inputs.ssh, masks_tracked_files);
+        settings.send_over_https(inputs.policy.cell().git_over_https());
         let mut all = owner.settings().chain(git_files.settings.iter().flat_map(|file| &file.settings));
         if inputs.policy.cell().sign_commits().is_some() {
             settings.sign_through_cellgate();

@@ -1,10 +1,12 @@
 //! One cell's questions to its owner, and the answers that stand.
 
+mod preview;
 mod topic;
 mod waiter;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use cellgate_audit::{LogError, Reply};
@@ -12,6 +14,7 @@ use cellgate_policy_lang::{Question, Reason, Terms};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
+pub(crate) use self::preview::{MAX_READ, Preview};
 pub use self::topic::Pending;
 use self::topic::Topic;
 pub(super) use self::waiter::Waiter;
@@ -24,12 +27,25 @@ const MAX_QUESTIONS: usize = 64;
 const QUESTION_LIFE: Duration = Duration::from_hours(1);
 
 /// What the owner says to a question.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Answer {
     /// Otherwise it is rejected.
     pub approves: bool,
-    /// For the cell's life. Otherwise, for what is waiting now or, if nothing is, for the next attempt.
-    pub always: bool,
+    /// What it covers.
+    pub lasts: Lasts,
+    /// Who gave it, for the log.
+    pub approver: String,
+}
+
+/// What an answer covers.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, serde::Deserialize, serde::Serialize)]
+pub enum Lasts {
+    /// One request with the bytes that were shown, or the connections that are held. If nothing is held, the next.
+    Once,
+    /// For this long, all that has the same program, host, method, path and action, whatever its values.
+    For(Duration),
+    /// The same, for the cell's life.
+    Always,
 }
 
 /// Proof that the owner approved one topic. It is made only of an answer that is in the log.
@@ -37,6 +53,8 @@ pub struct Answer {
 pub(super) struct Approval {
     id: Arc<str>,
     topic: Arc<Topic>,
+    /// Present if only one of those that wait may use it, and set by the first.
+    is_used: Option<Arc<AtomicBool>>,
 }
 
 /// A question, beside the owner's approval of it.
@@ -46,8 +64,9 @@ pub(super) struct Approved {
 }
 
 pub(super) enum Consulted {
-    Approved(Approved),
+    Approved(Box<Approved>),
     Held(Box<Waiter>),
+    NeedsPreview,
 }
 
 pub(super) struct Approvals {
@@ -62,7 +81,15 @@ pub(super) struct Approvals {
 #[derive(Default)]
 struct State {
     open: Vec<Open>,
-    standing: HashMap<Topic, (Answer, Arc<str>)>,
+    standing: HashMap<Topic, Standing>,
+}
+
+#[derive(Clone)]
+struct Standing {
+    id: Arc<str>,
+    approves: bool,
+    lasts: Lasts,
+    since: Instant,
 }
 
 struct Open {
@@ -98,27 +125,33 @@ impl Approvals {
         self: &Arc<Self>,
         attempt: &Attempt,
         question: Question,
+        preview: Option<&Preview>,
         held: Option<Approval>,
         earlier: Option<&Approved>,
     ) -> Result<Consulted, Refusal> {
-        let topic = Arc::new(Topic::of(attempt, &question));
+        let topic = Arc::new(Topic::of(attempt, &question, preview));
+        let is_first = |it: &Approval| it.is_used.as_ref().is_none_or(|it| !it.swap(true, Ordering::Relaxed));
         let covers = |Approved { question: asked, approval }: &&Approved| {
             let is_wide = asked.is_about_connection() && question.is_about_connection();
             approval.topic == topic
                 || (is_wide && approval.topic.whole_connection() == topic.whole_connection())
         };
         let carried = earlier.filter(covers).map(|earlier| earlier.approval.clone());
-        if let Some(approval) = held.filter(|approval| approval.topic == topic).or(carried) {
-            return Ok(Consulted::Approved(Approved { question, approval }));
+        if let Some(approval) = held.filter(|approval| approval.topic == topic).filter(is_first).or(carried) {
+            return Ok(Consulted::Approved(Box::new(Approved { question, approval })));
         }
         let mut state = self.state.lock();
-        match state.take_standing(&topic, question.is_about_connection()) {
-            Some((true, id)) => {
-                Ok(Consulted::Approved(Approved { question, approval: Approval { id, topic } }))
+        match (state.take_standing(&topic, question.is_about_connection()), preview) {
+            (Some(Standing { id, approves: true, .. }), _) => Ok(Consulted::Approved(Box::new(Approved {
+                question,
+                approval: Approval { id, topic, is_used: None },
+            }))),
+            (Some(Standing { id, .. }), _) => {
+                Err(self.journal.refuse(attempt, rejected(&id, question.rule()), None))
             }
-            Some((false, id)) => Err(self.journal.refuse(attempt, rejected(&id, question.rule()), None)),
-            None => {
-                let open = self.raise(&mut state.open, attempt, &question, topic)?;
+            (None, None) => Ok(Consulted::NeedsPreview),
+            (None, Some(preview)) => {
+                let open = self.raise(&mut state.open, attempt, &question, topic, preview)?;
                 Ok(Consulted::Held(Box::new(Waiter::new(self, attempt, open))))
             }
         }
@@ -130,11 +163,13 @@ impl Approvals {
         attempt: &Attempt,
         question: &Question,
         topic: Arc<Topic>,
+        preview: &Preview,
     ) -> Result<&'a Open, Refusal> {
         all.retain(Open::is_live);
         if all.len() < MAX_QUESTIONS && !all.iter().any(|open| open.topic == topic) {
             let shown = Pending {
                 opens_private: question.terms().opens_private(),
+                preview: preview.shown(&self.journal.vault()),
                 ..self.journal.ask(attempt, question)?
             };
             if self.on_question.as_ref().is_some_and(|notifier| notifier.try_send(shown.clone()).is_err()) {
@@ -171,14 +206,14 @@ impl Approvals {
         let _one_at_a_time = self.answering.lock().await;
         let asked = self.state.lock().find(id).map(|open| (open.attempt.clone(), open.shown.clone()));
         let Some((attempt, shown)) = asked else { return Ok(None) };
-        let reply = match (answer.approves, answer.always) {
+        let reply = match (answer.approves, answer.lasts != Lasts::Once) {
             (true, false) => Reply::ApprovedOnce,
             (true, true) => Reply::Approved,
             (false, false) => Reply::RejectedOnce,
             (false, true) => Reply::Rejected,
         };
-        self.journal.answer(attempt, shown, reply).await?;
-        Ok(self.state.lock().settle(id, answer))
+        self.journal.answer(attempt, shown, reply, answer.clone()).await?;
+        Ok(self.state.lock().settle(id, &answer))
     }
 
     /// Has all that is waiting put to the policy again.
@@ -197,34 +232,39 @@ impl State {
     }
 
     /// Acts on an answer that is in the log.
-    fn settle(&mut self, id: &str, answer: Answer) -> Option<Pending> {
+    fn settle(&mut self, id: &str, &Answer { approves, lasts, .. }: &Answer) -> Option<Pending> {
         let open = self.find(id)?;
         let shown = Pending { waiting: open.answered.receiver_count(), ..open.shown.clone() };
-        let is_wide = answer.always && open.is_about_connection;
-        let settled = if is_wide { open.topic.whole_connection() } else { Topic::clone(&open.topic) };
-        let is_settled = |other: &mut Open| {
-            *other.topic == settled
-                || (is_wide && other.is_about_connection && other.topic.whole_connection() == settled)
+        let covered = |open: &Open| match lasts {
+            Lasts::Once => Topic::clone(&open.topic),
+            _ if open.is_about_connection => open.topic.whole_connection(),
+            _ => open.topic.whatever_its_bytes(),
         };
-        for Open { shown, topic, answered, .. } in self.open.extract_if(.., is_settled) {
-            answered.send_replace(Some(answer.approves.then(|| Approval { id: shown.id.into(), topic })));
+        let settled = covered(open);
+        for Open { shown, topic, answered, .. } in self.open.extract_if(.., |other| covered(other) == settled)
+        {
+            let is_used = (lasts == Lasts::Once && topic.is_about_bytes()).then(Arc::default);
+            answered.send_replace(Some(approves.then(|| Approval { id: shown.id.into(), topic, is_used })));
         }
-        if answer.always || (answer.approves && shown.waiting == 0) {
-            self.standing.insert(settled, (answer, id.into()));
+        if lasts != Lasts::Once || (approves && shown.waiting == 0) {
+            self.standing.insert(settled, Standing { id: id.into(), approves, lasts, since: Instant::now() });
         }
         Some(shown)
     }
 
-    /// Whether the owner approved, and the question's id. An answer for one attempt is used up.
-    fn take_standing(&mut self, topic: &Topic, is_about_connection: bool) -> Option<(bool, Arc<str>)> {
-        let wide = is_about_connection.then(|| topic.whole_connection());
-        let wide = wide.filter(|wide| self.standing.get(wide).is_some_and(|(answer, _)| answer.always));
-        let topic = wide.as_ref().filter(|_| !self.standing.contains_key(topic)).unwrap_or(topic);
-        let (answer, id) = self.standing.get(topic)?.clone();
-        if !answer.always {
-            self.standing.remove(topic);
+    /// The narrowest answer that covers `topic`. One for a single attempt is used up.
+    fn take_standing(&mut self, topic: &Topic, is_about_connection: bool) -> Option<Standing> {
+        self.standing.retain(|_, it| !matches!(it.lasts, Lasts::For(time) if it.since.elapsed() >= time));
+        if self.standing.get(topic).is_some_and(|it| it.lasts == Lasts::Once) {
+            return self.standing.remove(topic);
         }
-        Some((answer.approves, id))
+        let wider = [Some(topic.whatever_its_bytes()), is_about_connection.then(|| topic.whole_connection())];
+        wider
+            .iter()
+            .flatten()
+            .filter_map(|it| self.standing.get(it))
+            .find(|it| it.lasts != Lasts::Once)
+            .cloned()
     }
 }
 

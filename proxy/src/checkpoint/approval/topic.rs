@@ -7,6 +7,7 @@ use cellgate_audit::Record;
 use cellgate_policy_lang::{Caller, Operation, Origin, Question};
 use serde::{Deserialize, Serialize};
 
+use super::Preview;
 use crate::checkpoint::action::Attempt;
 
 /// A question that awaits the owner. Its text comes from the cell, and must be escaped for wherever it is shown.
@@ -29,6 +30,11 @@ pub struct Pending {
     pub method: Option<String>,
     /// Without its query.
     pub path: Option<String>,
+    /// The names of what it does, as in the log.
+    pub action: Option<String>,
+    /// What it would do: its query, refs, arguments or the start of its body. Lines of plain text, with secrets masked.
+    #[serde(default)]
+    pub preview: Vec<String>,
     /// The rule that asks.
     pub rule: String,
     /// The secrets that approval would add, joined by commas.
@@ -55,6 +61,8 @@ impl Pending {
             port: record.port.unwrap_or_default(),
             method: text(&record.method),
             path: text(&record.path),
+            action: text(&record.action),
+            preview: Vec::new(),
             rule: text(&record.rule).unwrap_or_default(),
             secret: text(&record.secret),
             opens_private: false,
@@ -73,10 +81,11 @@ pub(super) struct Topic {
     request: Option<(String, String)>,
     operations: Vec<Operation>,
     secrets: Vec<String>,
+    digest: Option<Vec<u8>>,
 }
 
 impl Topic {
-    pub(super) fn of(attempt: &Attempt, question: &Question) -> Self {
+    pub(super) fn of(attempt: &Attempt, question: &Question, preview: Option<&Preview>) -> Self {
         let program = match &attempt.connection.caller {
             Caller::Known(program) => {
                 Some((program.path.clone(), program.script.clone(), program.tainted.is_some()))
@@ -87,12 +96,21 @@ impl Topic {
             program,
             origin: attempt.connection.origin.clone(),
             request: attempt.request().map(|request| (request.method.to_owned(), request.path.to_owned())),
+            digest: preview.and_then(|preview| preview.digest.clone()),
             operations: attempt.operations().to_vec(),
             secrets: question.terms().grants().iter().map(|grant| grant.secret().name().to_owned()).collect(),
         }
     }
 
+    pub(super) fn is_about_bytes(&self) -> bool {
+        self.digest.is_some()
+    }
+
+    pub(super) fn whatever_its_bytes(&self) -> Self {
+        Self { digest: None, ..self.clone() }
+    }
+
     pub(super) fn whole_connection(&self) -> Self {
-        Self { request: None, operations: Vec::new(), ..self.clone() }
+        Self { request: None, operations: Vec::new(), ..self.whatever_its_bytes() }
     }
 }

@@ -66,7 +66,7 @@ impl Waiter {
         let id = &self.id;
         let why = format!(
             "It needs the owner's approval, which did not come {when}. The question stays open: after \
-             `cellgate approve {id}`, a retry passes."
+             `cellgate approve {id}`, the same request passes."
         );
         Fault::about_question(Reason::AwaitingApproval, id, &self.rule, why)
     }

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use cellgate_audit::{Deferred, Log, LogError, NewRecord, Outcome, Reply, Traffic};
-use cellgate_policy_lang::{Operation, Question, Reason, Terms};
+use cellgate_policy_lang::{Operation, Question, Reason, Terms, spelled};
 use cellgate_vault_adapter::Vault;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -26,7 +26,7 @@ pub(super) use self::writer::Receipt;
 use self::writer::Writer;
 use super::action::Attempt;
 use super::snapshot::InForce;
-use super::{Connection, Fault, Hint, Kind, Pending, Tasks, Transfer};
+use super::{Answer, Connection, Fault, Hint, Kind, Lasts, Pending, Tasks, Transfer};
 
 pub(super) struct Journal {
     writer: Writer,
@@ -232,10 +232,27 @@ impl Journal {
         if matches!(receipt, Receipt::Failed(_)) { Err(Refusal::unrecorded()) } else { Ok(pending) }
     }
 
-    pub(super) async fn answer(&self, attempt: Attempt, to: Pending, reply: Reply) -> Result<(), LogError> {
+    pub(super) async fn answer(
+        &self,
+        attempt: Attempt,
+        to: Pending,
+        reply: Reply,
+        answer: Answer,
+    ) -> Result<(), LogError> {
         let snapshot = self.in_force.latest();
         let write = move |log: &Log| {
-            let record = traffic(&attempt, &snapshot.vault).answered(&to.id, &to.rule, reply);
+            let detail = if let Lasts::For(time) = answer.lasts {
+                Some(format!("For {}.", spelled(time)))
+            } else {
+                None
+            };
+            let record = traffic(&attempt, &snapshot.vault).answered(
+                &to.id,
+                &to.rule,
+                reply,
+                &answer.approver,
+                detail,
+            );
             log.defer(record.in_cell(attempt.connection.cell.as_deref()))
         };
         self.write(write).await
@@ -247,6 +264,11 @@ impl Journal {
         chain: impl FnOnce(&Log) -> Result<Deferred, LogError> + Send + 'static,
     ) -> Result<(), LogError> {
         self.writer.written(&self.writer.write(chain)).await.map(drop)
+    }
+
+    /// It masks what is recorded.
+    pub(super) fn vault(&self) -> Arc<Vault> {
+        Arc::clone(&self.in_force.latest().vault)
     }
 
     pub(super) fn delay(&self) -> Duration {

@@ -15,6 +15,7 @@ use tokio::time::{Sleep, sleep};
 use super::ending::Ending;
 use super::origin::{Lease, Uploading};
 use super::scrub::Scrubbed;
+use super::tokens::Counter;
 use crate::BoxError;
 use crate::checkpoint::{Direction, Transfer};
 
@@ -28,6 +29,8 @@ pub(super) struct Download {
     framing: Framing,
     /// The request's body, if this response refuses it.
     pub(super) refused: Option<Uploading>,
+    /// Present while a model's answer has not been settled.
+    pub(super) counter: Option<Box<Counter>>,
     state: State,
     flushed: Option<Pin<Box<Sleep>>>,
 }
@@ -65,8 +68,24 @@ impl Download {
             lease: Some(lease),
             framing,
             refused: None,
+            counter: None,
             state: State::Streaming,
             flushed: None,
+        }
+    }
+
+    fn is_whole(&self) -> bool {
+        self.is_end_stream()
+            || matches!(self.state, State::Closing { is_whole: true, .. })
+            || matches!(&self.body, Either::Right(scrubbed) if scrubbed.is_all_given())
+    }
+
+    /// Before the cell has the last byte, so that its next request finds the tokens that this one did not use.
+    fn settle_if_ended(&mut self) {
+        if self.counter.as_ref().is_some_and(|counter| counter.has_ended() || self.is_whole())
+            && let Some(counter) = self.counter.take()
+        {
+            counter.settle(&self.transfer, true);
         }
     }
 }
@@ -91,9 +110,13 @@ impl Body for Download {
         self.state = match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
             Some(Ok(frame)) => {
                 match frame.data_ref() {
-                    Some(data) => drop(self.transfer.progress.bytes_in.fetch_add(data.len() as u64, Relaxed)),
+                    Some(data) => {
+                        self.transfer.progress.bytes_in.fetch_add(data.len() as u64, Relaxed);
+                        self.counter.iter_mut().for_each(|counter| counter.push(data));
+                    }
                     None => self.state = State::Ended,
                 }
+                self.settle_if_ended();
                 return Poll::Ready(Some(Ok(frame)));
             }
             Some(Err(error)) => {
@@ -106,11 +129,9 @@ impl Body for Download {
             {
                 State::Closing { ending: Ending::Close, is_whole: true }
             }
-            None => {
-                self.state = State::Ended;
-                return Poll::Ready(None);
-            }
+            None => State::Ended,
         };
+        self.settle_if_ended();
         self.poll_frame(cx)
     }
 
@@ -125,13 +146,11 @@ impl Body for Download {
 
 impl Drop for Download {
     fn drop(&mut self) {
-        let progress = &self.transfer.progress;
-        let mut is_whole =
-            self.is_end_stream() || matches!(self.state, State::Closing { is_whole: true, .. });
+        let (progress, is_whole) = (&self.transfer.progress, self.is_whole());
         if let Either::Right(scrubbed) = &self.body {
             progress.scrubbed.fetch_add(scrubbed.masked(), Relaxed);
-            is_whole |= scrubbed.is_all_given();
         }
+        self.counter.take().into_iter().for_each(|counter| counter.settle(&self.transfer, is_whole));
         if is_whole {
             progress.complete.store(true, Relaxed);
             if let Some(lease) = self.lease.take() {

@@ -6,38 +6,35 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cellgate_policy_lang::{Reason, Terms};
-use cellgate_vault_adapter::{KeyIssue, Outgoing, Scrubber, Vault};
-use http::header::CONTENT_LENGTH;
-use http::request::Parts;
-use http::{Request, Response, StatusCode, Version};
+use cellgate_vault_adapter::{KeyIssue, Outgoing, Scrubber};
+use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, SEC_WEBSOCKET_EXTENSIONS};
+use http::{HeaderValue, Request, Response, StatusCode, Version};
 use http_body::Body;
-use http_body_util::{Either, Full};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 
+use super::asked::Asked;
 use super::download::{Download, Framing};
 use super::ending::Ending;
-use super::head::{self, Upgrade, size_of_fields};
+use super::head::{self, Upgrade};
 use super::origin::{Failed, Lease, Sent, Transport};
 use super::paced::Paced;
-use super::refusal::paced_response;
 use super::scrub::{self, Offered, Scrubbed};
+use super::tokens::Counter;
 use super::unread::Unread;
 use super::upload::Upload;
-use super::{Channel, Session, issued_keys, not_http, overrides, websocket};
+use super::{Channel, Session, issued_keys, mcp, not_http, websocket};
 use crate::BoxError;
-use crate::checkpoint::{
-    Action, Bound, Clearance, Demand, Direction, Fault, HostHeader, Kind, Refusal, RequestLine,
-};
+use crate::checkpoint::{Bound, Clearance, Direction, Fault, HostHeader, Kind, Refusal, RequestLine};
+use crate::read::tokens::is_model_call;
 
-/// What hyper keeps for a request besides the bytes of its head.
-const BOOKKEEPING: usize = 2048;
 /// No server closes a connection that has been idle only this long.
 const STILL_FRESH: Duration = Duration::from_secs(1);
 const BEFORE_CUT: Duration = Duration::from_millis(100);
 
-type Reply = Response<Either<Paced<Download>, Full<Bytes>>>;
+type Reply = Response<Either<Paced<Download>, UnsyncBoxBody<Bytes, BoxError>>>;
 
 /// Why a request has no response from its origin.
 enum Unanswered {
@@ -58,17 +55,9 @@ struct Asker {
     version: Version,
     offered: Offered,
     websocket: Option<OnUpgrade>,
-}
-
-/// A request with one reading, as the checkpoint sees it.
-struct Asked {
-    line: RequestLine,
-    head: Parts,
-    body: Unread,
-    host: HostHeader,
-    upgrade: Upgrade,
-    lacks_sni: bool,
-    window: Option<u32>,
+    /// Rules look into each message of its WebSocket.
+    is_examined: bool,
+    calls_a_model: bool,
 }
 
 impl Session {
@@ -88,32 +77,47 @@ impl Session {
         let clearing = match head::normalize(&mut head, &self.connection.origin) {
             Ok((host, upgrade)) => {
                 let lacks_sni = matches!(self.channel, Channel::Tls(None));
-                let asked = Asked { line, head, body, host, upgrade, lacks_sni, window: self.window };
+                let asked =
+                    Asked { line, head, body, host, upgrade, lacks_sni, window: self.window, seen: None };
                 Ok(Arc::clone(checkpoint).clear(&self.connection, asked))
             }
             Err(fault) => Err(checkpoint.refuse(&self.connection, Kind::Request(line), fault)),
         };
         Box::pin(async move {
-            let refusal = match clearing {
-                Err(refusal) => refusal,
-                Ok(clearing) => match self.forward(clearing.await).await {
-                    Ok(reply) => return Ok(reply),
-                    Err(Unanswered::Declined) => {
-                        return Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into());
-                    }
-                    Err(Unanswered::Lost) => return Err(Box::pin(self.lose()).await),
-                    Err(Unanswered::Refused(refusal)) => refusal,
+            let (refusal, asked) = match clearing {
+                Err(refusal) => (refusal, None),
+                Ok(clearing) => match clearing.await {
+                    (Err(refusal), asked) => (refusal, Some(Box::new(asked))),
+                    (Ok(clearance), asked) => match self.forward(clearance, asked).await {
+                        Ok(reply) => return Ok(reply),
+                        Err(Unanswered::Declined) => {
+                            return Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into());
+                        }
+                        Err(Unanswered::Lost) => return Err(Box::pin(self.lose()).await),
+                        Err(Unanswered::Refused(refusal)) => (refusal, None),
+                    },
                 },
             };
-            Ok(Box::pin(paced_response(&self.connection, refusal)).await.map(Either::Right))
+            Ok(own(Box::pin(self.refuse(refusal, asked.map(|asked| *asked))).await))
         })
     }
 
-    async fn forward(
-        &self,
-        (cleared, asked): (Result<Option<Clearance>, Refusal>, Asked),
-    ) -> Result<Reply, Unanswered> {
-        let Asked { line, mut head, body, host, upgrade, .. } = asked;
+    async fn forward(&self, clearance: Option<Clearance>, asked: Asked) -> Result<Reply, Unanswered> {
+        let Asked { line, mut head, mut body, host, upgrade, seen, .. } = asked;
+        let (mut is_examined, mut calls_a_model, mut filter) =
+            (false, is_model_call(line.as_request()), None);
+        if let Some(seen) = seen {
+            let findings = &seen.examined.findings;
+            (is_examined, calls_a_model) = (findings.are_about_json(), calls_a_model || seen.calls_a_model);
+            filter = mcp::may_list_tools(findings).then(|| self.tool_filter(line.clone()));
+            seen.held.put_back(&mut body);
+        }
+        if (calls_a_model || filter.is_some()) && head.headers.contains_key(ACCEPT_ENCODING) {
+            head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
+        if is_examined {
+            head.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+        }
         let websocket = head.extensions.remove::<OnUpgrade>().filter(|_| upgrade == Upgrade::WebSocket);
         let transport = match (self.is_encrypted(), self.window.is_some(), &websocket) {
             (true, true, None) if head::is_grpc(&head.headers) => Transport::TlsGrpc,
@@ -123,7 +127,7 @@ impl Session {
             (false, false, _) => Transport::PlainHttp1,
         };
         // Connect first, so that no secret is fetched for a server that fails verification.
-        let (clearance, lease) = self.connect(cleared, line, transport).await?;
+        let (clearance, lease) = self.connect(clearance, line, transport).await?;
         let fail = |fault| clearance.fail(fault);
 
         let mut offered = Offered::default();
@@ -131,7 +135,7 @@ impl Session {
             let is_quiet = self.http.checkpoint.is_quiet();
             offered = scrub::ask_for_what_can_be_scanned(&mut head.headers, clearance.width(), is_quiet);
         }
-        let asker = Asker { version: head.version, offered, websocket };
+        let asker = Asker { version: head.version, offered, websocket, is_examined, calls_a_model };
         let mut request = Request::from_parts(head, Upload::new(body, &clearance));
         if lease.is_http1() {
             Upload::await_continue(&mut request);
@@ -153,9 +157,18 @@ impl Session {
         })?;
         let reply =
             self.reply(&clearance, scrubber(&clearance, transport), asker, sent).await.map_err(fail)?;
+        let reply = match filter {
+            Some(filter) => filter.apply(reply).map(Either::Right),
+            None => reply,
+        };
         let Some(issue) = issue else { return Ok(reply) };
         let withheld = Box::pin(issued_keys::withhold(&issue, clearance.origin(), reply)).await;
-        Ok(withheld.map_err(fail)?.map(Either::Right))
+        Ok(own(withheld.map_err(fail)?))
+    }
+
+    fn tool_filter(&self, line: RequestLine) -> Box<mcp::Filter> {
+        let (checkpoint, streams) = (Arc::clone(&self.http.checkpoint), Arc::clone(&self.http.mcp));
+        Box::new(mcp::Filter { checkpoint, streams, connection: Arc::clone(&self.connection), line })
     }
 
     /// Clients retry on a lost connection, but not on a reset stream. So if this request is the only one on its
@@ -174,7 +187,7 @@ impl Session {
 
     async fn connect(
         &self,
-        cleared: Result<Option<Clearance>, Refusal>,
+        clearance: Option<Clearance>,
         line: RequestLine,
         transport: Transport,
     ) -> Result<(Clearance, Lease), Refusal> {
@@ -183,7 +196,7 @@ impl Session {
         let heard_since = self.opened.checked_sub(STILL_FRESH).filter(|_| !line.method.is_safe());
         let undecided =
             || http.checkpoint.refuse(connection, Kind::Request(line), not_http(&connection.origin));
-        let clearance = cleared?.ok_or_else(undecided)?;
+        let clearance = clearance.ok_or_else(undecided)?;
         let spare = self.spare.lock().take();
         let lease = http.origins.lease(&clearance, transport, spare, heard_since).await;
         let lease = lease.map_err(|fault| clearance.fail(fault))?;
@@ -212,7 +225,7 @@ impl Session {
         &self,
         clearance: &Clearance,
         scrubber: Option<Arc<Scrubber>>,
-        Asker { version, offered, websocket }: Asker,
+        Asker { version, offered, websocket, is_examined, calls_a_model }: Asker,
         Sent { mut response, lease, upload }: Sent,
     ) -> Result<Reply, Fault> {
         clearance.progress.status.store(response.status().as_u16(), Relaxed);
@@ -229,8 +242,9 @@ impl Session {
                 &mut response,
                 Arc::clone(clearance),
                 scrubber,
+                is_examined.then(|| Arc::clone(&self.http.checkpoint)),
             )?);
-            return Ok(response.map(|_| Either::Right(Full::default())));
+            return Ok(own(response.map(|_| Full::default())));
         }
         let (mut head, body) = response.into_parts();
         let is_unframed = lease.is_http1()
@@ -251,9 +265,15 @@ impl Session {
         };
         head::prepare_response(&mut head, framing == Framing::AsTheOrigin);
         let mut body = Download::new(body, Arc::clone(clearance), lease, framing);
+        body.counter = calls_a_model.then(|| Counter::new(&self.http.checkpoint, &head.headers));
         body.refused = upload.filter(|_| !head.status.is_success());
         Ok(Response::from_parts(head, Either::Left(Paced::new(body, clearance, Direction::ToCell))))
     }
+}
+
+/// A reply whose body cellgate has made.
+fn own(response: Response<Full<Bytes>>) -> Reply {
+    response.map(|body| Either::Right(body.map_err(|never| match never {}).boxed_unsync()))
 }
 
 /// Covers every secret bound to this host, whichever rule allowed the request: what one request
@@ -263,42 +283,5 @@ fn scrubber(clearance: &Clearance, transport: Transport) -> Option<Arc<Scrubber>
     match transport.forwarder(clearance) {
         Some(_) => vault.scrubber_via_parent(host),
         None => vault.scrubber(host),
-    }
-}
-
-impl Asked {
-    fn size_of_head(&self) -> usize {
-        let target = self.head.uri.path_and_query().map_or(0, |target| target.as_str().len());
-        self.head.method.as_str().len() + target + size_of_fields(&self.head.headers)
-    }
-}
-
-impl Action for Asked {
-    fn kind(&self) -> Kind {
-        Kind::Request(self.line.clone())
-    }
-
-    fn other_methods(&self) -> Result<Vec<String>, Fault> {
-        overrides::other_methods(&self.head)
-    }
-
-    fn screen(&self, vault: &Vault, terms: &Terms) -> Result<(), Fault> {
-        if self.lacks_sni && !terms.grants().is_empty() {
-            return Err(Fault::host_mismatch(terms.origin(), "TLS server name, which is missing,"));
-        }
-        vault.screen(terms, &self.head).map_err(|foreign| Fault {
-            rule: Some(terms.rule().to_owned()),
-            ..Fault::new(Reason::ForeignCredential, foreign.to_string())
-        })
-    }
-
-    fn size(&self) -> (u64, u64) {
-        (self.size_of_head() as u64, self.body.size_hint().lower())
-    }
-
-    fn demand(&self) -> Option<Demand> {
-        let body = self.body.size_hint().upper().and_then(|size| size.try_into().ok()).unwrap_or(usize::MAX);
-        let sent_ahead = self.window.map_or(0, |window| body.min(window as usize));
-        Some(Demand { received: BOOKKEEPING + self.size_of_head() + sent_ahead, body })
     }
 }

@@ -1,16 +1,21 @@
 //! Serves HTTP to a cell, ending its TLS if it has any, and puts each request to the checkpoint.
 
+mod asked;
+mod buffer;
 mod download;
 mod ending;
 mod exchange;
 mod head;
+mod held;
 mod issued_keys;
+mod mcp;
 mod origin;
 mod overrides;
 mod paced;
 mod refusal;
 mod scrub;
 mod tls;
+mod tokens;
 mod unread;
 mod upload;
 mod websocket;
@@ -52,6 +57,7 @@ const FAR_WINDOW: u32 = 1 << 20;
 pub(crate) struct Http {
     checkpoint: Arc<Checkpoint>,
     origins: Origins,
+    mcp: Arc<mcp::Streams>,
     pub(crate) authority: Authority,
 }
 
@@ -76,7 +82,12 @@ enum Channel {
 
 impl Http {
     pub(crate) fn new(checkpoint: Arc<Checkpoint>, dialler: Arc<Dialler>, authority: Authority) -> Arc<Self> {
-        Arc::new(Self { origins: Origins::new(dialler, &checkpoint.tasks), checkpoint, authority })
+        Arc::new(Self {
+            origins: Origins::new(dialler, &checkpoint.tasks),
+            mcp: Arc::default(),
+            checkpoint,
+            authority,
+        })
     }
 
     /// Closes the idle connections of a policy that has been replaced. No later request could use them.

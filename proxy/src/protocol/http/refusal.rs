@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cellgate_policy_lang::{Caller, Reason};
-use http::header::{CONNECTION, CONTENT_TYPE};
+use cellgate_policy_lang::{Caller, Reason, Verb, printable};
+use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Request, Response, StatusCode, Version};
 use http_body_util::Full;
 use hyper::body::Incoming;
@@ -18,9 +18,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::asked::{Asked, Seen};
 use super::unread::Unread;
-use super::{Http, tls};
-use crate::checkpoint::{Connection, Explained, Refusal};
+use super::{Http, Session, tls};
+use crate::checkpoint::{Connection, Explained, Hint, Refusal};
 use crate::net::{Client, Opening, wait_for_first_bytes};
 
 /// How long a refused client may take to hear why.
@@ -54,27 +55,68 @@ impl Http {
     }
 }
 
-/// The answer to one refused request, which a cell that floods its log must wait for.
-pub(super) async fn paced_response(connection: &Connection, refusal: Refusal) -> Response<Full<Bytes>> {
-    let refusal = refusal.explained().await;
-    if !refusal.delay.is_zero() {
-        tokio::time::sleep(refusal.delay).await;
+impl Session {
+    /// The answer to one refused request, which a cell that floods its log must wait for. If a rule read it as git
+    /// or as MCP, the answer is in that protocol, where its user will see it.
+    pub(super) async fn refuse(&self, refusal: Refusal, asked: Option<Asked>) -> Response<Full<Bytes>> {
+        let (refusal, connection) = (refusal.explained().await, &self.connection);
+        if !refusal.delay.is_zero() {
+            tokio::time::sleep(refusal.delay).await;
+        }
+        let plain = response(&refusal, connection);
+        let Some(Asked { seen: Some(seen), mut body, line, .. }) = asked else { return plain };
+        let (Seen { held, examined, .. }, why) = (*seen, message(&refusal, connection));
+        if let Some(Ok((push, _))) = &held.push
+            && let Some(report) = push.refusal(&refusal.explanation, refusal.culprits())
+        {
+            drop(held);
+            body.drain().await;
+            return typed(StatusCode::OK, "application/x-git-receive-pack-result", report);
+        }
+        let is_fetch = examined.findings.operations().first().is_some_and(|it| it.verb == Verb::Fetch);
+        match held.decoded {
+            // git prints a refusal only if it is plain text.
+            _ if is_fetch && line.target.path().ends_with("/info/refs") => {
+                let (mut head, _) = plain.into_parts();
+                head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+                Response::from_parts(head, Full::from(format!("{}\n", printable(&why))))
+            }
+            Some(Ok(body)) if examined.findings.is_mcp() => {
+                self.http.mcp.refuse(&connection.origin, &line.target, &body, &why).unwrap_or(plain)
+            }
+            _ => plain,
+        }
     }
-    response(&refusal, connection)
 }
 
-fn response(refusal: &Explained, Connection { caller, origin, .. }: &Connection) -> Response<Full<Bytes>> {
-    let (reason, seq) = refusal.recorded.unzip();
-    let (status, proxy_error) = status(reason);
-    let next_step = if reason.is_some_and(Reason::is_for_want_of_a_rule) {
+pub(super) fn typed(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
+}
+
+fn message(refusal: &Explained, Connection { origin, .. }: &Connection) -> String {
+    let next_step = if refusal.recorded.is_some_and(|(reason, _)| reason.is_for_want_of_a_rule()) {
         let host = if origin.port == 443 { origin.host.to_string() } else { origin.to_string() };
-        format!(
-            " If you need it, ask the owner to run `cellgate allow {host}`. \
-             http://cellgate.internal/policy lists what this cell may reach."
-        )
+        // A rule for the whole host would undo the conditions that this missed.
+        let ask = match refusal.hint.as_deref() {
+            Some(Hint::Culprits(_)) => String::new(),
+            _ => format!(" If you need it, ask the owner to run `cellgate allow {host}`."),
+        };
+        format!("{ask} http://cellgate.internal/policy lists what this cell may reach.")
     } else {
         String::new()
     };
+    format!("cellgate refused this, not the service. {}{next_step}", refusal.explanation)
+}
+
+fn response(
+    refusal: &Explained,
+    connection @ Connection { caller, origin, .. }: &Connection,
+) -> Response<Full<Bytes>> {
+    let (reason, seq) = refusal.recorded.unzip();
+    let (status, proxy_error) = status(reason);
     let reason = reason.map_or("log_unavailable", Reason::as_str);
     let program = match caller {
         Caller::Known(program) => program.path.to_string_lossy(),
@@ -86,12 +128,19 @@ fn response(refusal: &Explained, Connection { caller, origin, .. }: &Connection)
         "host": origin.host.to_string(),
         "port": origin.port,
         "seq": seq,
-        "message": format!("cellgate refused this, not the service. {}{next_step}", refusal.explanation),
+        "message": message(refusal, connection),
     });
 
-    let mut response = Response::new(Full::from(format!("{body}\n")));
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let mut response = typed(status, "application/json", format!("{body}\n"));
+    match refusal.hint.as_deref() {
+        Some(Hint::RetryAfter(wait)) => {
+            *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
+            response.headers_mut().insert(RETRY_AFTER, wait.as_secs().into());
+        }
+        // Codex takes this status, and no other, for its cue to send plain requests at once.
+        Some(Hint::WithoutUpgrade) => *response.status_mut() = StatusCode::UPGRADE_REQUIRED,
+        Some(Hint::Culprits(_)) | None => {}
+    }
     if let Ok(value) = HeaderValue::try_from(format!("cellgate; error={proxy_error}; details=\"{reason}\"")) {
         response.headers_mut().insert("proxy-status", value);
     }

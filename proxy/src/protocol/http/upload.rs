@@ -7,7 +7,6 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use cellgate_policy_lang::Reason;
 use futures_util::future::BoxFuture;
 use http::header::EXPECT;
 use http::{Request, StatusCode};
@@ -15,9 +14,10 @@ use http_body::{Body, Frame, SizeHint};
 use tokio::sync::Notify;
 
 use super::head::size_of_fields;
+use super::held::broke_off;
 use super::unread::Unread;
 use crate::BoxError;
-use crate::checkpoint::{Fault, Refusal, Transfer, root_cause};
+use crate::checkpoint::{Refusal, Transfer};
 
 /// As long as clients themselves wait for `100 Continue` from an origin that may never send it.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -56,8 +56,7 @@ impl Upload {
     /// Keeps the blame off the origin, whose connection fails next.
     fn blame_client(&self, error: hyper::Error) -> BoxError {
         if self.transfer.progress.status.load(Relaxed) == 0 {
-            let why = format!("The request's body broke off before its end: {}.", root_cause(&error));
-            self.transfer.fail(Fault::new(Reason::AmbiguousRequest, why));
+            self.transfer.fail(broke_off(&error));
         }
         error.into()
     }

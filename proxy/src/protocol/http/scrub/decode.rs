@@ -25,7 +25,7 @@ const PIECE: usize = 32 * 1024;
 const ZSTD_WINDOW_LOG: u32 = 23;
 
 #[derive(Clone, Copy)]
-pub(super) enum Coding {
+pub(crate) enum Coding {
     Brotli,
     Deflate,
     Gzip,
@@ -33,12 +33,12 @@ pub(super) enum Coding {
 }
 
 impl Coding {
-    pub(super) fn has_large_window(self) -> bool {
+    pub(crate) fn has_large_window(self) -> bool {
         matches!(self, Self::Brotli | Self::Zstd)
     }
 
     /// The most that its decoder holds, with one piece.
-    pub(super) fn memory(self) -> usize {
+    pub(crate) fn memory(self) -> usize {
         let window = match self {
             Self::Brotli => 1 << 24,
             Self::Zstd => 1 << ZSTD_WINDOW_LOG,
@@ -47,7 +47,7 @@ impl Coding {
         window + PIECE
     }
 
-    pub(super) fn named(name: &[u8]) -> Option<Self> {
+    pub(crate) fn named(name: &[u8]) -> Option<Self> {
         let known = [
             ("br", Self::Brotli),
             ("deflate", Self::Deflate),
@@ -62,10 +62,10 @@ impl Coding {
     }
 }
 
-pub(super) type Source = UnsyncBoxBody<Bytes, BoxError>;
+pub(crate) type Source = UnsyncBoxBody<Bytes, BoxError>;
 
 /// `codings` are in the order that they were applied.
-pub(super) fn decode(codings: &[Coding], source: Source) -> Source {
+pub(crate) fn decode(codings: &[Coding], source: Source) -> Source {
     codings.iter().rfold(source, |source, &coding| Decoded::new(coding, source).boxed_unsync())
 }
 

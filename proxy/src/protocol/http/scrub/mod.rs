@@ -11,7 +11,7 @@ mod stored;
 pub(super) use body::Scrubbed;
 use cellgate_policy_lang::{Origin, Reason};
 use cellgate_vault_adapter::Scrubber;
-use decode::Coding;
+pub(super) use decode::{Coding, decode};
 pub(super) use frames::Frames;
 use http::header::{ACCEPT_ENCODING, RANGE, SEC_WEBSOCKET_EXTENSIONS};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};

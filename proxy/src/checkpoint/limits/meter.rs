@@ -1,0 +1,93 @@
+//! The counts of one `[[limit]]`. They are in a small file, changed under its lock, so that they outlast a crash and
+//! are one for every process that shares them.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+/// Always written whole, within one disk sector.
+const SIZE: usize = 160;
+/// The lock is held for microseconds, unless its holder has been stopped.
+const LOCK_TRIES: u32 = 2000;
+const LOCK_PAUSE: Duration = Duration::from_micros(100);
+
+/// Times are microseconds since 1970.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub(super) struct Count {
+    /// When the totals last started from nothing.
+    pub(super) since: u64,
+    pub(super) requests: u64,
+    /// Spent, or reserved.
+    pub(super) tokens: u64,
+    /// When the rate would allow a full burst again.
+    pub(super) rested: u64,
+}
+
+pub(super) enum Meter {
+    Memory(Mutex<Count>),
+    File(Mutex<File>),
+}
+
+#[derive(Deserialize, Serialize)]
+struct Stored {
+    v: u32,
+    #[serde(flatten)]
+    count: Option<Count>,
+}
+
+impl Meter {
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
+        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
+        Ok(Self::File(Mutex::new(file)))
+    }
+
+    /// `change` sees every earlier change, by any process.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Count) -> T) -> io::Result<T> {
+        let file = match self {
+            Self::Memory(count) => return Ok(change(&mut count.lock())),
+            Self::File(file) => file.lock(),
+        };
+        lock(&file)?;
+        let changed = read(&file).and_then(|before| {
+            let mut count = before;
+            let result = change(&mut count);
+            if count != before {
+                let text = serde_json::to_string(&Stored { v: VERSION, count: Some(count) })?;
+                file.write_all_at(format!("{text:width$}\n", width = SIZE - 1).as_bytes(), 0)?;
+            }
+            Ok(result)
+        });
+        file.unlock().and(changed)
+    }
+}
+
+fn lock(file: &File) -> io::Result<()> {
+    for _ in 0..LOCK_TRIES {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
+            locked => return Ok(locked?),
+        }
+    }
+    Err(io::Error::other("another process has kept it locked"))
+}
+
+fn read(file: &File) -> io::Result<Count> {
+    let mut text = [b' '; SIZE];
+    if file.read_at(&mut text, 0)? == 0 {
+        return Ok(Count::default());
+    }
+    match serde_json::from_slice(&text) {
+        Ok(Stored { v: VERSION, count: Some(count) }) => Ok(count),
+        _ => {
+            Err(io::Error::other("it is damaged, or from a newer cellgate; delete it to count from nothing"))
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What an action has taken from its limits, until its answer says what it cost.
+
+use cellgate_audit::Tokens;
+
+use super::meter::Count;
+use super::{Charge, interval};
+use crate::read::tokens::Estimate;
+
+/// Tokens that are never settled, as after a crash, stay spent.
+pub(in crate::checkpoint) struct Reserved {
+    pub(super) charges: Vec<Charge>,
+    estimate: Option<Estimate>,
+}
+
+impl Reserved {
+    pub(super) fn new(estimate: Option<Estimate>) -> Self {
+        Self { charges: Vec::new(), estimate }
+    }
+
+    /// For an action that is refused after all.
+    pub(in crate::checkpoint) fn refund(self) {
+        for charge in &self.charges {
+            charge.adjust(|count| {
+                count.requests = count.requests.saturating_sub(1);
+                count.tokens = count.tokens.saturating_sub(charge.tokens);
+                count.rested = count.rested.saturating_sub(interval(&charge.limit));
+            });
+        }
+    }
+
+    /// What an answer is taken to have cost that gave no last count: all that it could have. If it is whole and
+    /// was not bounded, its `length` bounds it.
+    pub(in crate::checkpoint) fn at_most(&self, seen: Option<Tokens>, length: Option<u64>) -> Option<Tokens> {
+        let Some(Estimate { input, output, .. }) = self.estimate else { return seen };
+        let reserved =
+            self.charges.iter().map(|charge| charge.tokens.saturating_sub(input)).max().unwrap_or(0);
+        let seen = seen.unwrap_or_default();
+        Some(Tokens {
+            input: Some(seen.input).filter(|seen| *seen > 0).unwrap_or(input),
+            output: length
+                .filter(|_| output.is_none())
+                .map_or(reserved, |it| it.min(reserved))
+                .max(seen.output),
+        })
+    }
+
+    pub(in crate::checkpoint) fn settle(&self, cost: Tokens) {
+        for charge in self.charges.iter().filter(|charge| charge.limit.tokens.is_some()) {
+            let cost = cost.input.saturating_add(cost.output);
+            charge.adjust(|count| {
+                count.tokens = count.tokens.saturating_sub(charge.tokens).saturating_add(cost)
+            });
+        }
+    }
+}
+
+impl Charge {
+    /// A charge belongs to the period in which it was made.
+    fn adjust(&self, change: impl FnOnce(&mut Count)) {
+        let adjusted = self.meter.update(|count| (count.since == self.since).then(|| change(count)));
+        if let Err(error) = adjusted {
+            tracing::debug!(%error, "what was reserved from a limit stays spent");
+        }
+    }
+}
