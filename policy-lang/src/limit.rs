@@ -11,7 +11,7 @@ use crate::text::listed;
 use crate::{Caller, Inspection, Origin, Request};
 
 /// It covers traffic as a `[[deny]]` does. It displays as its amounts.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Limit {
     /// The owner's name for it, or its place.

@@ -5,10 +5,15 @@ use std::sync::Arc;
 use crate::pattern::HostPattern;
 use crate::rule::Rule;
 use crate::rule_set::RuleSet;
-use crate::{Diff, Host, Policy, Secret, SecretKind, SecretSource, Source, printable};
+use crate::{
+    CellSettings, Diff, Host, Limit, Policy, Secret, SecretKind, SecretSource, Source, UpstreamSettings,
+    printable,
+};
 
 /// The tables that say what the gateway reads, writes and trusts.
 const OPERATORS_TABLES: [&str; 3] = ["cell", "log", "upstream"];
+/// Begins the id of each limit that a tenant wrote. No name can.
+const TENANTS_LIMIT: &str = "\0tenant\0";
 
 /// All that a tenant's policy asks for and may not have, a line each.
 #[derive(Debug, thiserror::Error)]
@@ -16,7 +21,7 @@ const OPERATORS_TABLES: [&str; 3] = ["cell", "log", "upstream"];
 pub struct Overreach(Vec<String>);
 
 impl Policy {
-    /// The policy to put in force for this tenant: its rules and secrets, with the operator's settings.
+    /// The policy to put in force for this tenant: its rules and secrets, with the operator's settings and limits.
     pub fn under_ceiling(mut self, ceiling: Option<&Self>) -> Result<Self, Overreach> {
         let empty = Self::from_sources(None, &[]).map_err(|it| Overreach(vec![it.to_string()]))?;
         let operators = ceiling.unwrap_or(&empty);
@@ -26,15 +31,43 @@ impl Policy {
             Some(ceiling) => excess.extend(traffic_beyond(&self, ceiling)),
             None => excess.extend(self.rules.iter().filter_map(private_reach)),
         }
+        let known_hosts =
+            operators.upstream.known_hosts.clone().unwrap_or_else(|| operators.known_hosts_files());
+        if known_hosts.is_empty() && self.ssh_rules().next().is_some() {
+            excess.push("a login over SSH needs host keys. The operator can name them, as [upstream] known_hosts of the ceiling".into());
+        }
         if !excess.is_empty() {
             return Err(Overreach(excess));
         }
-        let address_pool = self.cell.address_pool;
-        (self.cell, self.log) = (operators.cell.clone(), operators.log.clone());
-        (self.cell.address_pool, self.upstream) = (address_pool, operators.upstream.clone());
+        // The ceiling offers its key for signing, and only a tenant that asks for it gets it.
+        let sign_commits =
+            self.cell.sign_commits.take().filter(|key| Some(key) == operators.cell.sign_commits());
+        self.cell =
+            CellSettings { address_pool: self.cell.address_pool, sign_commits, ..operators.cell.clone() };
+        self.upstream = UpstreamSettings { known_hosts: Some(known_hosts), ..operators.upstream.clone() };
+        self.log = operators.log.clone();
+        // Under the id of one of the operator's, a limit with a short `per` would empty that count.
+        let apart = |limit: &Arc<Limit>| {
+            Arc::new(Limit { id: format!("{TENANTS_LIMIT}{}", limit.id), ..Limit::clone(limit) })
+        };
+        self.limits.0 = self.limits().iter().map(apart).chain(operators.limits().iter().cloned()).collect();
         self.secrets.extend(proxy_secret(operators).cloned());
         self.secrets.sort_by(|one, other| one.name().cmp(other.name()));
         Ok(self)
+    }
+
+    /// A tenant's cell shares a count only by a label that it was given. Cells that lack a label would all share one.
+    pub fn check_shared_limits(&self, has_label: impl Fn(&str) -> bool) -> Result<(), Overreach> {
+        let own = self.limits().iter().filter(|limit| limit.id.starts_with(TENANTS_LIMIT));
+        let unlabelled = |limit: &Arc<Limit>| {
+            let label = limit.shared_by.as_deref().filter(|label| !has_label(label))?;
+            Some(format!(
+                "limit `{}` is shared by `{label}`, and the cell has no such label. Give it one",
+                limit.name
+            ))
+        };
+        let excess: Vec<_> = own.filter_map(unlabelled).collect();
+        if excess.is_empty() { Ok(()) } else { Err(Overreach(excess)) }
     }
 
     /// The names under which its secrets' values are to be supplied.
@@ -90,8 +123,8 @@ fn traffic_beyond(tenant: &Policy, ceiling: &Policy) -> Option<String> {
             rule.treatment.grant.take_if(|grant| is_supplied(grant.secret()));
         }
         let rules = Arc::new(RuleSet::new(rules, policy.rules.for_unmatched().cloned()));
-        let Policy { selectors, secrets, cell, upstream, log, .. } = ceiling.clone();
-        Policy { rules, selectors, secrets, cell, upstream, log, ..policy.clone() }
+        let Policy { limits, selectors, secrets, cell, upstream, log, .. } = ceiling.clone();
+        Policy { rules, limits, selectors, secrets, cell, upstream, log, ..policy.clone() }
     };
     Diff::between(&with_rules_of(ceiling), &with_rules_of(tenant)).widening()
 }
@@ -124,6 +157,9 @@ mod tests {
     const OWN_KEY: &str = "[secret.key]\nfrom = 'supplied'\ninject = 'bearer'\n";
     const SHARED_KEY: &str = "[secret.shared]\nfrom = 'env:SHARED'\ninject = 'bearer'\n";
 
+    const OWN_LOGIN: &str = "[secret.login]\nfrom = 'supplied'\ninject = { ssh = 'git' }\n\
+        [[allow]]\nprograms = '*'\nhosts = 'a.test'\nports = 22\nsecret = 'login'\n";
+
     fn allow(keys: &str) -> String {
         format!("[[allow]]\nprograms = '*'\n{keys}\n")
     }
@@ -151,6 +187,13 @@ mod tests {
             ("[upstream]\nproxy = 'http://a.test:3128'".to_owned(), "[upstream] proxy"),
             ("cell = { env = ['HOME'] }".to_owned(), "[cell] env"),
             (allow("hosts = 'a.test'\naddresses = '10.0.0.0/8'"), "names an address"),
+            ("include = 'preset:github:acme/widgets'".to_owned(), "[secret.github] would be read"),
+            (secret("from = 'ssh-agent'\ninject = { ssh = 'git' }"), "[secret.s] would be read"),
+            (secret("from = 'dotenv:/srv/.env#KEY'"), "[secret.s] would be read"),
+            (secret("from = 'file:/etc/a.pem'\ninject = 'client-certificate'"), "[secret.s] would be read"),
+            ("[upstream]\nknown_hosts = ['/etc/hostname']".to_owned(), "[upstream] known_hosts"),
+            (OWN_LOGIN.to_owned(), "needs host keys"),
+            ("cell.sign_commits = true".to_owned(), "[cell] sign_commits"),
             (allow("hosts = '10.0.0.1'"), "names an address"),
             (allow("hosts = 'host.cellgate.internal'\nports = 80"), "names an address"),
         ] {
@@ -159,6 +202,20 @@ mod tests {
         }
         let own = "include = 'preset:openai'\n[secret.openai]\nfrom = 'supplied'\ninject = 'bearer'\n";
         assert_eq!(verdict(own, None).unwrap().supplied_names().collect::<Vec<_>>(), ["openai"]);
+    }
+
+    #[test]
+    fn the_ceilings_host_keys_apply_and_its_signing_key_goes_only_to_those_who_ask() {
+        let settings = "cell.sign_commits = true\nupstream.known_hosts = ['/etc/hosts.pub']\n";
+        let text = format!("{settings}{}", allow("hosts = 'a.test'\nports = 22"));
+        let ceiling = Policy::parse("c.toml".as_ref(), &text).unwrap();
+
+        let silent = verdict(OWN_LOGIN, Some(&ceiling)).unwrap();
+        assert_eq!(
+            (silent.cell().sign_commits(), silent.known_hosts_files()),
+            (None, vec!["/etc/hosts.pub".into()])
+        );
+        assert!(verdict("cell.sign_commits = true", Some(&ceiling)).unwrap().cell().sign_commits().is_some());
     }
 
     #[test]

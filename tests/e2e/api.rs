@@ -19,6 +19,7 @@ async fn each_role_can_do_its_own_and_a_revoked_token_nothing(lab: Lab) {
         ("GET /v1/cells", Null, 1),
         ("GET /v1/cells/one", Null, 1),
         ("GET /v1/questions", Null, 1),
+        ("GET /v1/usage", Null, 1),
         ("POST /v1/questions/0/approve", Null, 2),
         ("POST /v1/questions/0/reject", Null, 2),
         ("GET /v1/cells/one/guest", Null, 3),
@@ -130,8 +131,8 @@ async fn events_resume_with_no_gap_or_repeat_across_a_crash_and_past_a_stalled_r
         first.starts_with(b"id: 1\ndata: {") && str::from_utf8(&first).unwrap().contains(r#"{"tenant":"a"}"#)
     );
     // More than the stalled reader's buffers hold.
-    let (mut connection, path) = (ports[0].connect("api.test").await, "x".repeat(20_000));
-    for _ in 0..300 {
+    let (mut connection, path) = (ports[0].connect("api.test").await, "x".repeat(4000));
+    for _ in 0..1500 {
         assert_eq!(connection.fetch(&format!("GET https://api.test/{path}")).await.status, 200);
     }
     let mut events = admin.events(0).await;

@@ -117,6 +117,7 @@ async fn a_closed_cell_keeps_its_namespace_and_loses_it_at_a_reboot(lab: Lab) {
     attach(&lab, "a", "", SLOT).await;
     drop(gateway);
     lab.write("work/a.toml", "version = 1 # changed");
+    edit_saved(&lab, "a", |saved| drop(saved.as_object_mut().unwrap().remove("last_good").unwrap()));
 
     let gateway = Gateway::start(&lab, &[]);
     assert_eq!(states(&lab).await, ["a closed"]);

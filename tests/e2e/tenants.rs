@@ -106,6 +106,39 @@ async fn a_tenant_gets_nothing_of_the_gateway_but_what_the_ceiling_grants(lab: L
     assert!(keys(&origin) == [KEY] && !lab.path("work/ran").exists());
 }
 
+async fn a_tenant_shares_counts_only_by_its_labels_and_cannot_touch_the_ceilings(lab: Lab) {
+    let limit = |keys: &str| format!("[[limit]]\nname = 'model'\nhosts = ['api.test']\n{keys}\n");
+    let origin = lab.https(443).await;
+    let (_gateway, admin) = Api::start(&lab, &limit("requests = 3\nper = '1d'\nshared_by = 'plan'")).await;
+    let cell = |tenant: &str, keys: &str| json!({"policy": format!("{TENANT}{}", limit(keys)), "labels": {"tenant": tenant, "plan": "free"}});
+    let own = "requests = 1\nshared_by = 'tenant'";
+    let mut verdicts = Vec::new();
+    for (name, tenant) in [("a1", "a"), ("a2", "a"), ("b1", "b")] {
+        verdicts.push(admin.put(name, cell(tenant, own)).await.get("api.test").await.verdict());
+    }
+    assert_eq!(verdicts, ["200", "403 limit_exceeded", "200"]);
+    for name in ["a1", "a3"] {
+        let unlabelled = cell_with(name, cell("a", "requests = 1\nshared_by = 'team'"));
+        assert_eq!(
+            admin.verdict(&format!("PUT /v1/cells/{name}"), unlabelled).await,
+            "403 policy_not_permitted"
+        );
+    }
+
+    // With the ceiling's name and label, and a count that starts again each second.
+    let port = admin.put("c1", cell("c", "requests = 9\nper = '1s'\nshared_by = 'plan'")).await;
+    assert_eq!(port.get("api.test").await.verdict(), "200");
+    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+    assert_eq!((port.get("api.test").await.verdict(), origin.seen().len()), ("403 limit_exceeded".into(), 3));
+
+    admin.ok("DELETE /v1/cells/a1", Null).await;
+    let usage = admin.ok("GET /v1/usage?by=label:tenant&since=1h", Null).await;
+    let rows = usage["usage"].as_array().unwrap().iter();
+    let rows: Vec<_> = rows.map(|row| json!([row["name"], row["requests"], row["denied"]])).collect();
+    assert_eq!(json!(rows), json!([["a", 1, 1], ["b", 1, 0], ["c", 1, 1]]));
+    assert_eq!(admin.verdict("GET /v1/usage?by=tenant", Null).await, "400 invalid_request");
+}
+
 async fn a_cell_that_lacks_a_secret_at_a_restart_opens_when_it_is_there(lab: Lab) {
     let (origin, gateway, file) =
         (lab.https(443).await, Gateway::start(&lab, &[]), lab.write("etc/key", "first-key"));
@@ -167,6 +200,7 @@ cellgate_lab::tests![
     a_supplied_key_is_added_rotated_kept_encrypted_and_gone_with_its_cell,
     putting_a_cell_again_changes_only_what_differs,
     a_tenant_gets_nothing_of_the_gateway_but_what_the_ceiling_grants,
+    a_tenant_shares_counts_only_by_its_labels_and_cannot_touch_the_ceilings,
     a_cell_that_lacks_a_secret_at_a_restart_opens_when_it_is_there,
     declared_cells_follow_their_file_and_decide_readiness,
 ];

@@ -6,6 +6,7 @@ pub(crate) mod owner;
 pub(crate) mod questions;
 mod system;
 pub(crate) mod tokens;
+mod usage;
 
 use std::sync::LazyLock;
 
@@ -57,6 +58,7 @@ fn routes() -> OpenApiRouter {
         .routes(routes!(cells::reload_cell))
         .routes(routes!(cells::revoke_cell))
         .routes(routes!(events::stream_events))
+        .routes(routes!(usage::usage))
         .routes(routes!(questions::list_questions))
         .routes(routes!(questions::approve))
         .routes(routes!(questions::reject))

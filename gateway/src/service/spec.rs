@@ -32,6 +32,7 @@ pub(super) fn specify(
         OpenCause::Command { accepted } => ((source.load()?, false), accepted.map(str::to_owned)),
     };
     let (policy, supplied) = (Arc::new(policy), service.store.unseal(stored)?);
+    policy.check_shared_limits(|label| labels.contains_key(label))?;
     if authority.is_none() {
         refuse_unwanted(&supplied, &policy)?;
     }

@@ -70,6 +70,7 @@ impl Service {
         }
         let source = wanted.policy.under(self.ceiling.get());
         let policy = block_in_place(|| source.load())?;
+        policy.check_shared_limits(|label| wanted.labels.contains_key(label))?;
         refuse_unwanted(&supplied, &policy)?;
         // Values that cannot be decrypted can be supplied again.
         let earlier = self.store.unseal(&stored).unwrap_or_default();

@@ -87,7 +87,7 @@ impl Policy {
         matches!(&self.cell.sign_commits, Some(CommitKey::Secret(name)) if name == secret)
     }
 
-    fn ssh_rules(&self) -> impl Iterator<Item = (&Rule, &str)> {
+    pub(crate) fn ssh_rules(&self) -> impl Iterator<Item = (&Rule, &str)> {
         self.rules.iter().filter_map(|rule| match rule.treatment.grant.as_ref()?.inject().login()? {
             (LoginProtocol::Ssh, user) => Some((rule, user)),
             _ => None,

@@ -31,7 +31,7 @@ pub(crate) fn admitted(terms: &Terms, addresses: &[IpAddr]) -> Result<Vec<Destin
                 Ok(false) => destinations.push(destination),
                 Ok(true) => {
                     let why = format!("{} is cellgate's own API, which no rule can open.", terms.origin());
-                    refusal = Some(Fault { address: Some(address), ..Fault::new(Reason::DeniedByRule, why) });
+                    return Err(Fault { address: Some(address), ..Fault::new(Reason::DeniedByRule, why) });
                 }
                 Err(cause) => {
                     let why = format_args!("it cannot be told from cellgate's own API: {cause}");
