@@ -10,6 +10,8 @@ import fleet
 import growth
 import latency
 import memory
+import model
+import postgres
 import project
 import soak
 import ssh
@@ -23,6 +25,8 @@ PARTS = {
     "latency": latency.report,
     "memory": memory.report,
     "forward-proxies": cost.report_forward_proxies,
+    "model": model.report,
+    "postgres": postgres.report,
     "ssh": ssh.report,
     "growth": growth.report,
     "fleet": fleet.report,

@@ -106,8 +106,8 @@ class Lab:
     def run_command(self, policy: str = "policy.toml") -> list[str]:
         return [str(self.cellgate), "run", "--policy", f"{self.folder}/{policy}", "--"]
 
-    def start_cellgate(self, cores: list[str] = PROXY_CORE) -> Proxy:
-        shell = self.shell([*cores, *self.run_command()])
+    def start_cellgate(self, cores: list[str] = PROXY_CORE, policy: str = "policy.toml") -> Proxy:
+        shell = self.shell([*cores, *self.run_command(policy)])
         return Proxy("cellgate", API_PORT, shell.pid, shell)
 
     def shell(self, prefix: list[str]) -> subprocess.Popen[str]:

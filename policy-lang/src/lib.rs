@@ -69,9 +69,11 @@ pub use secret::{
     AwsSigning, ClientAuth, Foreign, GitHubApp, GoogleAccount, Grant, Inject, LoginProtocol, OAuth2,
     OAuth2Grant, PlaceholderFile, Renewal, Secret, SecretKind, SecretSource, SignIn,
 };
-pub use settings::{CellLimits, CellSettings, ParentProxy, Recording, SharedPaths, UpstreamSettings};
+pub use settings::{
+    CellLimits, CellSettings, CommitKey, ParentProxy, Recording, SharedPaths, UpstreamSettings,
+};
 pub use source::Source;
-pub use ssh::{CommitKey, GIT_SIGNER, SshSetup};
+pub use ssh::{GIT_SIGNER, SshSetup};
 pub use target::{InvalidTarget, Request, Target};
 pub use tenant::Overreach;
 pub use text::{printable, toml_list, toml_string};

@@ -8,7 +8,7 @@ use crate::pattern::readings::readings;
 use crate::rule::{Coverage, Programs};
 use crate::secret::read::duration;
 use crate::text::listed;
-use crate::{Caller, Inspection, Origin, Request};
+use crate::{Caller, Origin, Request};
 
 /// It covers traffic as a `[[deny]]` does. It displays as its amounts.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,16 +59,11 @@ impl Limits {
         self.for_connection(caller, origin).filter(counts).cloned().collect()
     }
 
-    /// The least that must be read of a connection, so that nothing passes uncounted.
-    pub(crate) fn inspection(&self, caller: &Caller, origin: &Origin) -> Inspection {
-        let needs = |limit: &Arc<Limit>| match limit.tokens.is_some() || limit.covers.filters_requests() {
-            true => Inspection::Required,
-            false => Inspection::Https,
-        };
-        self.for_connection(caller, origin).map(needs).max().unwrap_or(Inspection::Off)
-    }
-
-    fn for_connection(&self, caller: &Caller, origin: &Origin) -> impl Iterator<Item = &Arc<Limit>> {
+    pub(crate) fn for_connection(
+        &self,
+        caller: &Caller,
+        origin: &Origin,
+    ) -> impl Iterator<Item = &Arc<Limit>> {
         self.0.iter().filter(move |limit| {
             let covers = &limit.covers;
             let is_named = matches!(caller, Caller::Known(program) if covers.programs.include(program));

@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::pattern::{FilePattern, HostPattern};
-use crate::{CommitKey, Host, Origin, PathGlob, Publication, Secret, Selector};
+use crate::{Host, Origin, PathGlob, Publication, Secret, Selector};
 
 /// What a cell may see and do, apart from its network rules.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -263,4 +263,13 @@ impl ParentProxy {
     pub fn is_bypassed_by(&self, host: &Host) -> bool {
         host.is_owner_loopback() || self.direct.iter().any(|pattern| pattern.matches(host))
     }
+}
+
+/// Which key `[cell] sign_commits` signs with.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum CommitKey {
+    /// The one that the owner's git names, or failing that the owner's only one.
+    Owners,
+    /// The secret of this name.
+    Secret(String),
 }

@@ -42,7 +42,10 @@ async fn a_held_request_goes_nowhere_until_it_is_approved_once_or_for_good(lab: 
         until(&lab, "pending --json", |all| all[0]["waiting"] == 2).await;
         assert_eq!((origin.connections(), lab.names_asked().len()), (0, 0));
         assert!(order(&lab, "pending").await.ok().contains("api.test:443 with secret key <- "));
-        answer(&lab, 2, "approve").await
+        let question = answer(&lab, 2, "approve").await;
+        // The repeat is asked about in its turn.
+        answer(&lab, 1, "approve").await;
+        question
     };
     let (first, repeat, question) = tokio::join!(cell.fetch(DELETE), cell.fetch(DELETE), owner);
 
@@ -63,11 +66,82 @@ async fn a_held_request_goes_nowhere_until_it_is_approved_once_or_for_good(lab: 
     assert_eq!(origin.seen().len(), 4);
     assert_eq!(
         answers(&lab),
-        ["asked", "approved_once", "asked", "rejected_once", "asked", "approved", "asked", "rejected"]
+        [
+            "asked",
+            "approved_once",
+            "asked",
+            "approved_once",
+            "asked",
+            "rejected_once",
+            "asked",
+            "approved",
+            "asked",
+            "rejected"
+        ]
     );
     assert!(
         lab.log().iter().any(|record| record["decision"] == "allow" && record["question"] == question["id"])
     );
+}
+
+async fn one_approval_passes_the_one_request_that_was_shown(lab: Lab) {
+    let origin = lab.https(443).await;
+    let policy =
+        allow("hosts = ['api.test']\nsecret = 'key'") + &ask("hosts = ['api.test']\nmethods = ['POST']");
+    let cell = start(&lab, &policy, &["--ask-timeout", "5m"]);
+    let post = |body: String| cell.send(request("POST https://api.test/notes?to=team", &[], body));
+    let owner = async {
+        let all = until(&lab, "pending --json", |all| all.as_array().unwrap().len() == 3).await;
+        let shown = order(&lab, "pending").await.ok();
+        assert!(
+            shown.contains("| ?to=team")
+                && shown.contains("| second")
+                && !shown.contains(['\x1b', '\u{202e}']),
+            "{shown}"
+        );
+        assert!(!shown.contains(KEY) && !all.to_string().contains(KEY));
+        for question in all.as_array().unwrap() {
+            let word = if question["preview"][1] == "second" { "approve" } else { "reject" };
+            order(&lab, &format!("{word} {}", question["id"].as_str().unwrap())).await.ok();
+        }
+    };
+    let hostile = format!("\x1b[2J\u{202e}third {KEY}");
+    let (first, second, third, ()) =
+        tokio::join!(post("first".into()), post("second".into()), post(hostile), owner);
+
+    assert_eq!((first.status, second.text(), third.status, origin.seen().len()), (403, "second", 403, 1));
+    let log = lab.log();
+    assert!(log.iter().any(|record| record["answer"] == "approved_once" && record["approver"].is_string()));
+    assert!(!serde_json::json!(log).to_string().contains("second"));
+}
+
+async fn an_answer_for_a_time_covers_that_action_whatever_its_values_until_then(lab: Lab) {
+    let _origin = lab.https(443).await;
+    let cell = start(
+        &lab,
+        &ask("hosts = ['api.test']\ngraphql = { operations = 'mutation' }"),
+        &["--ask-timeout", "0"],
+    );
+    let mutate = async |field: &str| {
+        let body = serde_json::json!({"query": format!("mutation {{ {field} }}")}).to_string();
+        cell.send(request("POST https://api.test/graphql", &[("content-type", "application/json")], body))
+            .await
+            .status
+    };
+    mutate("addComment(text: 1)").await;
+    let question = answer(&lab, 0, "approve --for 1h").await;
+    assert!(
+        question["action"] == "mutation addComment"
+            && question["preview"][0] == "mutation { addComment(text: 1) }"
+    );
+    assert_eq!(
+        [mutate("addComment(text: 2)").await, mutate("addComment(text: 3)").await, mutate("deleteRef").await],
+        [200, 200, 403]
+    );
+
+    answer(&lab, 0, "approve --for 1s").await;
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    assert_eq!(mutate("deleteRef").await, 403);
 }
 
 async fn with_no_answer_in_time_the_question_stays_and_one_retry_passes(lab: Lab) {
@@ -199,6 +273,8 @@ async fn the_owner_is_notified_by_a_program_that_the_cell_cannot_change(lab: Lab
 
 cellgate_lab::tests![
     a_held_request_goes_nowhere_until_it_is_approved_once_or_for_good,
+    one_approval_passes_the_one_request_that_was_shown,
+    an_answer_for_a_time_covers_that_action_whatever_its_values_until_then,
     with_no_answer_in_time_the_question_stays_and_one_retry_passes,
     a_client_that_gives_up_is_logged_and_its_retry_gets_the_approval,
     approving_a_host_for_good_covers_that_program_and_port_alone,

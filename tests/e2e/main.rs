@@ -17,6 +17,7 @@ mod cell_programs;
 mod cell_streams;
 mod cell_terminal;
 mod checkpoint;
+mod conditions;
 mod credentials;
 mod doctor;
 mod faults;
@@ -24,6 +25,7 @@ mod full_disk;
 mod gateway;
 mod init;
 mod inspection;
+mod limits;
 mod live;
 mod local_services;
 mod log;
@@ -69,12 +71,14 @@ fn main() -> std::process::ExitCode {
         cell_streams::tests(),
         cell_terminal::tests(),
         checkpoint::tests(),
+        conditions::tests(),
         credentials::tests(),
         doctor::tests(),
         faults::tests(),
         full_disk::tests(),
         init::tests(),
         inspection::tests(),
+        limits::tests(),
         live::tests(),
         local_services::tests(),
         main_job::tests(),

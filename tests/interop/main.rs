@@ -7,6 +7,7 @@
 mod agents;
 mod autoload;
 mod cell;
+mod conditions;
 mod containment;
 mod credentials;
 mod curl;
@@ -34,6 +35,7 @@ fn main() -> std::process::ExitCode {
     let modules = [
         autoload::tests(),
         cell::tests(),
+        conditions::tests(),
         containment::tests(),
         agents::tests(),
         curl::tests(),

@@ -83,7 +83,7 @@ fn diff_exits_1_for_any_change() {
 fn each_listed_preset_prints_as_a_policy_that_means_the_same() {
     let desk = Desk::with(&[]);
     let listing = desk.output(0, "policy presets");
-    assert_eq!(listing.lines().count(), 15);
+    assert_eq!(listing.lines().count(), 16);
     for name in listing.lines().map(|line| line.split(' ').next().unwrap()) {
         desk.write("printed.toml", &desk.output(0, &format!("policy presets {name}")));
         desk.output(0, &format!("policy diff preset:{name} printed.toml"));

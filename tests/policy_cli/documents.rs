@@ -7,7 +7,12 @@ use cellgate_policy_lang::{JSON_SCHEMA, Policy, Preset};
 
 use crate::Desk;
 
-const REFERENCE: &str = include_str!("../../docs/policy.md");
+const REFERENCE: &str = concat!(
+    include_str!("../../docs/policy.md"),
+    include_str!("../../docs/conditions.md"),
+    include_str!("../../docs/limits.md"),
+    include_str!("../../docs/logins.md"),
+);
 
 fn blocks(language: &str) -> impl Iterator<Item = &'static str> {
     REFERENCE
@@ -61,8 +66,8 @@ fn every_command_in_the_reference_prints_what_it_shows() {
 #[test]
 fn the_reference_names_every_key_and_preset() {
     let schema: serde_json::Value = serde_json::from_str(JSON_SCHEMA).unwrap();
-    let tables =
-        ["allow", "cell", "test", "upstream"].map(|table| &schema["definitions"][table]["properties"]);
+    let tables = ["allow", "cell", "limit", "test", "upstream"]
+        .map(|table| &schema["definitions"][table]["properties"]);
     let keys = tables.iter().flat_map(|table| table.as_object().unwrap().keys()).map(String::as_str);
     for name in keys.chain(Preset::all().iter().map(Preset::name)) {
         assert!(REFERENCE.contains(&format!("`{name}`")), "{name}");
@@ -86,9 +91,11 @@ fn every_test_that_the_threat_model_names_exists() {
     let named: Vec<_> = quoted.filter_map(|words| words.split_once("::")).collect();
     assert!(named.len() >= 6);
     for (module, test) in named {
-        let sources = ["e2e", "interop", "interop/sandboxes"].map(|suite| {
-            fs::read_to_string(format!("{}/tests/{suite}/{module}.rs", env!("CARGO_MANIFEST_DIR")))
-        });
+        let sources =
+            ["e2e", "interop", "interop/conditions", "interop/logins", "interop/sandboxes", "interop/ssh"]
+                .map(|suite| {
+                    fs::read_to_string(format!("{}/tests/{suite}/{module}.rs", env!("CARGO_MANIFEST_DIR")))
+                });
         let definition = format!("async fn {test}{}", if test.is_empty() { "" } else { "(" });
         assert!(sources.iter().flatten().any(|source| source.contains(&definition)), "{module}::{test}");
     }

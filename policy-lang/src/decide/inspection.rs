@@ -1,6 +1,9 @@
 //! How much of a connection cellgate reads.
 
+use std::sync::Arc;
+
 use super::Denial;
+use crate::limit::{Limit, Limits};
 use crate::rule::Rule;
 use crate::rule_set::Candidate;
 use crate::{Caller, LoginProtocol, Origin, Policy};
@@ -17,6 +20,17 @@ pub enum Inspection {
     Required,
     /// Some rule has a login in this protocol, so nothing else passes.
     Login(LoginProtocol),
+}
+
+impl Limits {
+    /// The least that must be read of a connection, so that nothing passes uncounted.
+    pub(super) fn inspection(&self, caller: &Caller, origin: &Origin) -> Inspection {
+        let needs = |limit: &Arc<Limit>| match limit.tokens.is_some() || limit.covers.filters_requests() {
+            true => Inspection::Required,
+            false => Inspection::Https,
+        };
+        self.for_connection(caller, origin).map(needs).max().unwrap_or(Inspection::Off)
+    }
 }
 
 impl Inspection {

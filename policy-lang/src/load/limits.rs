@@ -17,7 +17,17 @@ pub(super) fn read(value: Value<'_>, mentions: &mut Vec<(Selector, Location)>) -
     let mut table = value.table()?;
     let name = table.take("name").map(|value| value.parse(words::label));
     let names_programs = table.keys().any(|key| key == "programs");
-    let programs = if names_programs { rules::programs(&mut table, mentions) } else { Some(Programs::Any) };
+    let programs = if names_programs {
+        rules::programs(&mut table, mentions)
+    } else {
+        let fix = "add `programs`, or remove it";
+        match table.take("programs").or(table.take("children")) {
+            Some(value) => {
+                value.reject(Mistake::new("`children` is for the programs that a limit names", fix))
+            }
+            None => Some(Programs::Any),
+        }
+    };
     let covers = rules::coverage(&mut table, programs, Effect::Deny, None);
     let (rate, per, shared_by) = (table.take("rate"), table.take("per"), table.take("shared_by"));
     let [requests, tokens] = ["requests", "tokens"].map(|key| table.take(key));

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::pattern::{HostPattern, PortRange};
 use crate::rule::Rule;
-use crate::{Host, Inject, LoginProtocol, Policy, Secret};
+use crate::{CommitKey, Host, Inject, LoginProtocol, Policy, Secret};
 
 /// The program that git runs in a cell to have an object signed.
 pub const GIT_SIGNER: &str = include_str!("git-signer.sh");
@@ -17,15 +17,6 @@ pub const GIT_SIGNER: &str = include_str!("git-signer.sh");
 const MAX_LISTED_PORTS: u16 = 16;
 /// What a client in the cell calls the owner's machine, through `[cell] forward`.
 const LOOPBACK_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
-
-/// Which key `[cell] sign_commits` signs with.
-#[derive(Clone, Debug, Eq, PartialEq)]
-pub enum CommitKey {
-    /// The one that the owner's git names, or failing that the owner's only one.
-    Owners,
-    /// The secret of this name.
-    Secret(String),
-}
 
 /// What a cell's SSH clients must be told, so that they connect with no prompt. None of it is secret.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]

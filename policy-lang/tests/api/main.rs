@@ -5,14 +5,17 @@
 mod addresses;
 mod advice;
 mod asking;
+mod conditions;
 mod decisions;
 mod diagnostics;
 mod diff;
 mod files;
+mod limits;
 mod logins;
 mod paths;
 mod presets;
 mod properties;
+mod readers;
 mod schema;
 mod spellings;
 mod ssh;

@@ -34,7 +34,7 @@ fn all_presets_combine_in_any_order_without_a_warning() {
             ("git POST https://github.com/acme/docs.git/git-receive-pack", "allow+github"),
             ("git POST https://github.com/acme/else.git/git-receive-pack", "request_not_allowed"),
             ("git POST https://github.com/acme/else.git/git-upload-pack", "allow"),
-            ("git POST https://github.com/acme/x/git-receive-pack%23/git-upload-pack", "request_not_allowed"),
+            ("git POST https://github.com/acme/x/git-receive-pack%23/git-upload-pack", "ambiguous_request"),
             ("git POST https://github.com/acme/x%2fgit-receive-pack%23/git-upload-pack", "ambiguous_request"),
         ],
     );

@@ -66,3 +66,18 @@ pub(crate) fn assert_decides(policy: &Policy, cases: &[(&str, &str)]) {
         assert_eq!(summary(&policy.judge(&attempt(policy, question))), *expected, "{question}");
     }
 }
+
+/// The [`summary`] for `curl`'s request `METHOD /TARGET` to a.test, with this body.
+pub(crate) fn with_body(policy: &Policy, line: &str, body: &str) -> String {
+    let attempt = attempt(policy, &format!("curl {}", line.replacen(' ', " https://a.test", 1)));
+    summary(&policy.judge(&Attempt { target: attempt.target.with_body(Some(body.into())), ..attempt }))
+}
+
+/// Each rule is its effect and its conditions, for any program and a.test.
+pub(crate) fn on_a_host(written: &[&str]) -> Policy {
+    let whole = |rule: &&str| match rule.split_once(' ') {
+        Some((effect, keys)) => format!("{effect} programs = '*', hosts = 'a.test', {keys}"),
+        None => format!("{rule} programs = '*', hosts = 'a.test'"),
+    };
+    rules(&written.iter().map(whole).collect::<Vec<_>>())
+}

@@ -4,5 +4,7 @@
 pub(crate) mod events;
 pub(crate) mod git;
 pub(crate) mod messages;
+#[cfg(test)]
+mod tests;
 pub(crate) mod tokens;
 pub(crate) mod tool_list;

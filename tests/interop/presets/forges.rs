@@ -10,7 +10,7 @@ const PUSH: &str =
     "cd one; git lfs install >&2; echo $$ more >more.bin; git add more.bin; git commit -qm More; git push -q";
 
 /// Makes each repository, with one file in LFS.
-fn publish(lab: &Lab, repositories: &str) {
+pub(super) fn publish(lab: &Lab, repositories: &str) {
     lab.write("home/.gitconfig", "[user]\nname = Agent\nemail = agent@example.test\n");
     prepare(
         lab,

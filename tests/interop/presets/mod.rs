@@ -3,6 +3,7 @@
 
 mod forges;
 mod gemini;
+mod github;
 pub(crate) mod registries;
 pub(crate) mod web;
 
@@ -12,7 +13,10 @@ use std::process::Command;
 use cellgate_lab::{Finished, KEY, Lab, Test};
 
 pub(crate) fn tests() -> Vec<Test> {
-    [forges::tests, gemini::tests, registries::tests].into_iter().flat_map(|tests| tests()).collect()
+    [forges::tests, gemini::tests, github::tests, registries::tests]
+        .into_iter()
+        .flat_map(|tests| tests())
+        .collect()
 }
 
 /// `cellgate run` under the preset as shipped, but for letting its hosts resolve to the lab's loopback.

@@ -156,13 +156,13 @@ fn a_circle_is_found_through_a_re_export_and_inside_a_macro() {
 }
 
 #[test]
-fn a_protocol_sees_only_itself_the_checkpoint_and_net() {
+fn a_protocol_sees_only_itself_and_what_all_share() {
     let mentions = Mentions::of(&in_workspace("proxy/src/lib.rs"));
     let of_protocols: Vec<_> =
         mentions.uses().filter(|(from, _)| from.len() > 1 && from[0] == "protocol").collect();
     assert!(!of_protocols.is_empty());
     for (from, to) in of_protocols {
-        let is_shared = ["checkpoint", "net", "BoxError"].contains(&to[0].as_str());
+        let is_shared = ["checkpoint", "database", "net", "read", "BoxError"].contains(&to[0].as_str());
         assert!(is_shared || to.starts_with(&from[..2]), "{from:?} uses {to:?}");
     }
 }

@@ -91,3 +91,20 @@ fn read(file: &File) -> io::Result<Count> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_opens_and_a_later_one_is_left_alone() {
+        let (file, sample) =
+            (tempfile::NamedTempFile::new().unwrap(), include_str!("../../../tests/samples/count-1.json"));
+        let meter = Meter::open(file.path()).unwrap();
+        for (text, read) in [(sample.to_owned(), Some((12, 3400))), (sample.replace(":1,", ":2,"), None)] {
+            std::fs::write(&file, &text).unwrap();
+            assert_eq!(meter.update(|count| (count.requests, count.tokens)).ok(), read);
+            assert_eq!(std::fs::read_to_string(&file).unwrap(), text);
+        }
+    }
+}
