@@ -37,6 +37,9 @@ pub(crate) struct Args {
     /// Offer Prometheus metrics at http://ADDR:PORT/metrics
     #[arg(long, value_name = "ADDR:PORT")]
     metrics: Option<SocketAddr>,
+    /// POST each sign of attack, question and revocation here, signed, in a form that Slack takes too
+    #[arg(long, value_name = "URL|file:PATH")]
+    webhook: Option<String>,
     /// How long open connections may take to end at shutdown [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     grace: Option<Duration>,
@@ -49,7 +52,7 @@ pub(crate) struct ApprovalArgs {
     /// How long to hold what an [[ask]] rule covers for your answer [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     ask_timeout: Option<Duration>,
-    /// Run this program for each new question, with a sentence as its argument and JSON as its input
+    /// Run this program for each new question and each sign that [[on]] notifies of, with a sentence as its argument and JSON as its input
     #[arg(long, value_name = "PROGRAM")]
     notify: Option<PathBuf>,
 }
@@ -71,6 +74,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
     options.frontends.extend(args.api.map(|address| Box::new(ApiPort { address, tls }) as _));
     (options.cells, options.ceiling, options.accepted) = (args.cells, args.ceiling, args.accept);
     options.metrics = args.metrics;
+    options.webhook = args.webhook;
     options.grace = args.grace.unwrap_or(options.grace);
     let gateway = match Gateway::start(options, cellgate_api::carry) {
         Ok(gateway) => gateway,

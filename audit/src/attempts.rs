@@ -66,7 +66,7 @@ impl Attempts {
         let source = record.file.as_deref().zip(record.sha256.as_deref());
         let source = source.filter(|(name, _)| is_source && !name.starts_with(ADDED));
         self.sources.extend(source.map(|(name, hash)| (name.to_owned(), hash.to_owned())));
-        if let Some(seq) = record.answers {
+        if let Some(seq) = record.answers.filter(|_| record.event != Event::Sign) {
             if let Some(allowed) = self.open.remove(&seq) {
                 // The address is checked after the record that allows a request, and may yet deny it.
                 let denied = record

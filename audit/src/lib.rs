@@ -8,6 +8,7 @@
 //! | `lines`, `parse`, `reader`, `gaps` | Read one log back, through its parts, and notice what it lacks. |
 //! | `verify` | Checks the chain and the signatures. |
 //! | `review` | Merges and filters logs, and lists their records. |
+//! | `bursts` | Finds bursts of odd names, as they happen and afterwards. |
 //! | `feed` | Numbers the records of all logs, so that a reader can resume. |
 //! | `summary`, `report` | Condense them, as text or as a page. |
 //! | `usage` | Totals them by cell or by label. |
@@ -18,6 +19,7 @@
 
 mod archive;
 mod attempts;
+mod bursts;
 mod chain;
 mod export;
 mod feed;
@@ -40,6 +42,7 @@ mod writer;
 
 pub use archive::{Archive, logs_in};
 pub use attempts::{ADDED, Attempts};
+pub use bursts::RecentNames;
 pub use export::{OtlpEncoding, OtlpRecord, write_csv, write_ocsf};
 pub use feed::{CursorError, Feed, FeedReader};
 pub use gaps::Gaps;
@@ -48,8 +51,8 @@ pub use lines::Position;
 pub use parse::ReadError;
 pub use reader::{last_reported, read};
 pub use record::{
-    Decision, Event, ExecChange, FileChange, NewRecord, Outcome, Process, Record, Refused, Reply, Tokens,
-    Traffic,
+    Decision, Event, ExecChange, FileChange, NewRecord, Outcome, Process, Record, Refused, Reply, Review,
+    Ruling, Tokens, Traffic,
 };
 pub use replay::Replay;
 pub use report::Report;

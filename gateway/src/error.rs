@@ -221,6 +221,8 @@ pub(crate) enum Problem {
     CellSeesSecret(PathBuf),
     #[error("--notify {} is not a program outside the cell's writable directories. Give the path of one", .0.display())]
     Notifier(PathBuf),
+    #[error("--webhook: {0}")]
+    Webhook(String),
     #[error("`{}` cannot be a search domain. Write a name such as corp.example", printable(.0))]
     BadSearchDomain(String),
     #[error("cannot listen on {address}: {cause}. Free it, or name another")]

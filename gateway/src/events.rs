@@ -29,8 +29,10 @@ pub enum EventKind {
     Ended(EndCause),
     /// Its policy was read again.
     Reloaded,
-    /// The owner cut it off.
-    Revoked,
+    /// It showed a sign of attack.
+    Sign(cellgate_proxy::Alarm),
+    /// It was cut off, by this person or `[[on]]`. That is empty for one that was so before a restart.
+    Revoked(String),
     /// Its traffic awaits the owner.
     QuestionAsked(Question),
     /// The owner answered the question with this id.

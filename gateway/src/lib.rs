@@ -6,7 +6,7 @@
 //! | `agent` | Makes a known agent in a cell the owner's own: its home, settings and sign-in |
 //! | `control`, `gate` | The Unix socket that the API is served on, and what every call comes through |
 //! | `service` | Everything that can be done to cells, as typed methods. Start here. |
-//! | `events`, `notify` | What has happened to cells, and telling the owner |
+//! | `events`, `alert`, `notify`, `webhook` | What has happened to cells, and telling the owner |
 //! | `store` | Cells, machines, tokens and keys that outlast the process |
 //! | `source`, `intake`, `publish` | Where a cell's traffic comes from. All of it goes to an [`Outlet`]. |
 //! | `live` | One cell's proxy and log: start, reload, revoke |
@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+mod alert;
 mod allow;
 mod attachment;
 mod control;
@@ -49,6 +50,7 @@ mod token;
 mod trajectory;
 mod unaccepted;
 mod visitors;
+mod webhook;
 
 pub use agent::Introduction;
 pub use allow::{Allow, Allowed, Consent, SavedRules, project_of};

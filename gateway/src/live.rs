@@ -156,8 +156,11 @@ impl PreparedCell {
         } = self;
         let Wiring { kind, mut settings, adopt, program, machine } = wiring;
         let start = NewRecord::start(program, machine).labelled((*labels).clone());
+        let start = start.in_project(additions.project.as_deref());
         log.start(start, &snapshot, &Handle::current())?;
         settings.on_question = Some(publish_questions(name.clone(), events.clone()));
+        let (cell, alarms) = (name.clone(), events.clone());
+        settings.on_sign = Some(Arc::new(move |alarm| alarms.publish(&cell, EventKind::Sign(alarm))));
         settings.counts = CountPlaces {
             common: Some(state.join(LIMITS)),
             // A run has a new name each time, and its project stays.
@@ -335,16 +338,16 @@ impl LiveCell {
     }
 
     /// Returns how many connections were cut. They are cut even if the log has failed or stalled.
-    pub(crate) async fn revoke(&self) -> usize {
-        let log = Arc::clone(self.log.log());
-        let recording = blocking(move || Ok(log.write(NewRecord::revoked())?));
+    pub(crate) async fn revoke(&self, by: &str) -> usize {
+        let (log, name) = (Arc::clone(self.log.log()), by.to_owned());
+        let recording = blocking(move || Ok(log.write(NewRecord::revoked(&name))?));
         if !matches!(timeout(MAX_LOG_WAIT, recording).await, Ok(Ok(_))) {
             tracing::warn!("a revocation is not on record yet");
         }
         let cut = self.proxy.revoke();
         let vault = Arc::clone(&self.proxy.snapshot().vault);
         tokio::spawn(async move { vault.close().await });
-        self.events.publish(&self.name, EventKind::Revoked);
+        self.events.publish(&self.name, EventKind::Revoked(by.to_owned()));
         cut
     }
 

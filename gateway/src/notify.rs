@@ -1,4 +1,4 @@
-//! Follows the events, and tells the owner: on standard error, and of each question through `--notify`.
+//! Follows the events, and tells the owner: on standard error, and through `--notify`.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -11,16 +11,19 @@ use cellgate_vault_adapter::is_within_reach;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::sync::broadcast::error::RecvError;
-use tokio::task::JoinSet;
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, JoinSet};
 
+use crate::alert::Alert;
 use crate::error::{GatewayError, Problem};
 use crate::events::{EndCause, Event, EventKind, Subscription};
 use crate::process::tell_owner;
-use crate::status::Question;
 
 /// For each cell. Beyond these, only `pending` shows a question.
 const MAX_QUEUED: usize = 64;
 const TIME_LIMIT: Duration = Duration::from_secs(10);
+/// How long a `run` that has ended waits for the program.
+const LAST_TIME: Duration = Duration::from_secs(2);
 
 /// How a cell's questions reach its owner.
 #[derive(Clone, Debug, Default)]
@@ -28,7 +31,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(10);
 pub struct ApprovalOptions {
     /// How long a connection or request is held for an answer. By default, 30 seconds.
     pub patience: Option<Duration>,
-    /// A program to run for each new question.
+    /// A program to run for each new question, and for what `[[on]]` notifies of.
     pub notify: Option<PathBuf>,
 }
 
@@ -57,56 +60,91 @@ impl ApprovalOptions {
     }
 }
 
-/// Runs `--notify` for one question of each cell at a time, so that a cell with many delays no other's.
+/// Runs `--notify` for one alert of each cell at a time, so that a cell with many delays no other's.
 pub(crate) struct Notifier {
     program: Option<PathBuf>,
     may_print: bool,
-    /// For each cell whose program is running: the questions that come next.
-    queued: HashMap<String, VecDeque<Question>>,
+    /// For each cell whose program is running: the alerts that come next.
+    queued: HashMap<String, VecDeque<Alert>>,
     running: JoinSet<(String, Result<(), String>)>,
+    /// The signs that could not be printed.
+    unsaid: Vec<String>,
+}
+
+/// A notifier at work. Dropping this leaves it so.
+pub(crate) struct Notifying {
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<Vec<String>>,
+}
+
+impl Notifying {
+    /// Tells of the last signs, so that a cell cannot hide one by ending. Gives those that are still to be printed.
+    pub(crate) async fn finish(self) -> Vec<String> {
+        self.stop.send(()).ok();
+        self.task.await.unwrap_or_default()
+    }
 }
 
 impl Notifier {
     /// Call inside the runtime. `may_print` is false while a command draws on the owner's terminal.
-    pub(crate) fn spawn(options: &ApprovalOptions, mut events: Subscription, may_print: bool) {
-        let mut notifier = Self {
-            program: options.notify.clone(),
-            may_print,
-            queued: HashMap::new(),
-            running: JoinSet::new(),
-        };
-        tokio::spawn(async move {
+    pub(crate) fn spawn(options: &ApprovalOptions, mut events: Subscription, may_print: bool) -> Notifying {
+        let (queued, running, unsaid) = Default::default();
+        let mut notifier = Self { program: options.notify.clone(), may_print, queued, running, unsaid };
+        let (stop, stopped) = oneshot::channel();
+        let task = tokio::spawn(async move {
+            let mut stopped = std::pin::pin!(async {
+                if stopped.await.is_err() {
+                    std::future::pending().await
+                }
+            });
             loop {
                 tokio::select! {
+                    biased;
+                    Some(Ok(ended)) = notifier.running.join_next() => notifier.go_on(ended),
                     event = events.recv() => match event {
                         Ok(event) => notifier.handle(&event),
                         Err(RecvError::Lagged(count)) => tracing::debug!(count, "events were not announced"),
-                        Err(RecvError::Closed) => return,
+                        Err(RecvError::Closed) => break,
                     },
-                    Some(Ok((cell, result))) = notifier.running.join_next() => {
-                        result.unwrap_or_else(|failure| notifier.print(failure));
-                        notifier.run_next(cell);
-                    }
+                    () = &mut stopped => break,
                 }
             }
+            notifier.finish().await
         });
+        Notifying { stop, task }
+    }
+
+    async fn finish(mut self) -> Vec<String> {
+        // Nobody can answer a question any more.
+        self.queued.values_mut().for_each(|queue| queue.retain(|alert| alert.question().is_none()));
+        let rest = async {
+            while let Some(Ok(ended)) = self.running.join_next().await {
+                self.go_on(ended);
+            }
+        };
+        let _cut_short = tokio::time::timeout(LAST_TIME, rest).await;
+        self.unsaid
     }
 
     fn handle(&mut self, Event { cell, kind }: &Event) {
-        let queue = self.queued.get_mut(cell.as_str());
         match kind {
             EventKind::QuestionAsked(question) => {
-                match queue {
-                    Some(queue) => queue.extend((queue.len() < MAX_QUEUED).then(|| question.clone())),
-                    None => {
-                        self.queued.insert(cell.to_string(), [question.clone()].into());
-                        self.run_next(cell.to_string());
-                    }
+                let alert = Alert::Question(question.clone());
+                self.print(alert.to_string());
+                self.enqueue(cell.to_string(), alert);
+            }
+            EventKind::Sign(alarm) if alarm.notifies || alarm.revokes => {
+                let alert = Alert::Sign { cell: cell.to_string(), alarm: alarm.clone() };
+                self.print(alert.to_string());
+                self.unsaid
+                    .extend((!self.may_print && self.unsaid.len() < MAX_QUEUED).then(|| alert.to_string()));
+                if alarm.notifies {
+                    self.enqueue(cell.to_string(), alert);
                 }
-                self.print(sentence(question));
             }
             EventKind::QuestionAnswered(id) => {
-                queue.into_iter().for_each(|it| it.retain(|question| question.id() != id))
+                let queue = self.queued.get_mut(cell.as_str());
+                queue.into_iter().for_each(|it| it.retain(|alert| alert.question() != Some(id)));
             }
             // A container engine shows nobody what its plugins are told.
             EventKind::Attached(warnings) => {
@@ -115,20 +153,35 @@ impl Notifier {
             EventKind::Ended(EndCause::SandboxGone) => {
                 self.print(Problem::Ended(cell.to_string()).to_string())
             }
-            EventKind::Ended(EndCause::Detached | EndCause::Expired)
-            | EventKind::Reloaded
-            | EventKind::Revoked => {}
+            EventKind::Ended(_) | EventKind::Reloaded | EventKind::Revoked(_) | EventKind::Sign(_) => {}
         }
     }
 
-    fn run_next(&mut self, cell: String) {
+    /// A sign goes first, so that a cell cannot hold it back with questions.
+    fn enqueue(&mut self, cell: String, alert: Alert) {
+        match self.queued.get_mut(&cell) {
+            Some(queue) if alert.question().is_none() => {
+                queue.truncate(MAX_QUEUED - 1);
+                queue.push_front(alert);
+            }
+            Some(queue) => queue.extend((queue.len() < MAX_QUEUED).then_some(alert)),
+            None => {
+                self.queued.insert(cell.clone(), [alert].into());
+                self.go_on((cell, Ok(())));
+            }
+        }
+    }
+
+    /// Starts the cell's next, after one that ended so.
+    fn go_on(&mut self, (cell, result): (String, Result<(), String>)) {
+        result.unwrap_or_else(|failure| self.print(failure));
         let next = self.queued.get_mut(&cell).and_then(VecDeque::pop_front);
-        let Some((question, program)) = next.zip(self.program.clone()) else {
+        let Some((alert, program)) = next.zip(self.program.clone()) else {
             self.queued.remove(&cell);
             return;
         };
         self.running.spawn(async move {
-            let result = notify(&program, &question).await;
+            let result = notify(&program, &alert).await;
             (cell, result.map_err(|error| format!("{} failed: {error}", program.display())))
         });
     }
@@ -140,24 +193,17 @@ impl Notifier {
     }
 }
 
-fn sentence(question: &Question) -> String {
-    format!("cell {} asks: {question}; answer with `cellgate approve {}`", question.asker(), question.id())
-}
-
 /// No shell is involved, and the one argument begins with cellgate's own words, so it cannot pass for an option.
-async fn notify(program: &Path, question: &Question) -> io::Result<()> {
+async fn notify(program: &Path, alert: &Alert) -> io::Result<()> {
     let mut command = Command::new(program);
-    command
-        .arg(sentence(question))
-        .env("CELLGATE_QUESTION", question.id())
-        .current_dir("/")
-        .kill_on_drop(true);
+    command.arg(alert.to_string()).current_dir("/").kill_on_drop(true);
+    command.envs(alert.question().map(|id| ("CELLGATE_QUESTION", id)));
     command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
     let mut child = tokio::task::block_in_place(|| command.spawn())?;
     let finish = async {
         if let Some(mut input) = child.stdin.take() {
             // A program that wants only its argument need not read this.
-            input.write_all(format!("{}\n", serde_json::to_string(question)?).as_bytes()).await.ok();
+            input.write_all(format!("{}\n", serde_json::to_string(alert)?).as_bytes()).await.ok();
         }
         child.wait().await
     };

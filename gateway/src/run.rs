@@ -27,7 +27,7 @@ use crate::intake::Intake;
 use crate::labels::Labels;
 use crate::live::{Adopt, CellSpec, LiveCell, PreparedCell, Wiring, may_allow_a_browser};
 use crate::name::CellName;
-use crate::notify::{ApprovalOptions, Notifier};
+use crate::notify::{ApprovalOptions, Notifier, Notifying};
 use crate::outlet::Outlet;
 use crate::policy_source::PolicySource;
 use crate::process;
@@ -86,7 +86,7 @@ pub struct RunReport {
     pub exit: u8,
     /// Why the command could not start, or how cellgate failed.
     pub failure: Option<String>,
-    /// What the cell left in the project that was moved aside, a line each.
+    /// What the cell left in the project that was moved aside, and signs not yet told of, a line each.
     pub notes: Vec<String>,
     /// Ports of the cell's own `localhost` that refused it, and on which the host listens.
     pub meant_for_host: Vec<u16>,
@@ -125,6 +125,9 @@ enum Backend {
         live: Arc<LiveCell>,
         control: Option<Serving>,
         desk: Option<Box<Desk>>,
+        notifying: Notifying,
+        /// It carries out `[[on]]`, with a control socket or without.
+        _service: Arc<Service>,
     },
     /// Its [`RemoteGateway::close`], not yet polled.
     Remote(Pin<Box<dyn Future<Output = Result<Option<String>, GatewayError>>>>),
@@ -187,7 +190,7 @@ impl Run {
         let mut warnings = [cell.warnings(), &prepared.warnings()].concat();
         warnings.extend(agent.into_iter().flat_map(|agent| agent.warnings));
         let (events, identity) = (Events::new(), cell.identity());
-        Notifier::spawn(&approvals, events.subscribe(), !cell.has_terminal());
+        let notifying = Notifier::spawn(&approvals, events.subscribe(), !cell.has_terminal());
         let adopt: Adopt = Arc::new(move |policy| identity.adopt(policy));
         let (kind, settings) = ("run".to_owned(), approvals.proxy_settings());
         let wiring =
@@ -203,19 +206,17 @@ impl Run {
 
         let socket = format!("run-{}-{:08x}.sock", std::process::id(), fastrand::u32(..));
         let entrances = Entrances { published: Arc::clone(&published), inbound: cell.inbound() };
-        let control = ControlSocket::bind(&state, socket)
-            .map(|socket| {
-                socket.serve(
-                    Service::new(state, approvals, events, Some(Arc::clone(&live))).with_entrances(entrances),
-                    carrier,
-                )
-            })
-            .inspect_err(|error| {
+        let control = ControlSocket::bind(&state, socket);
+        let service =
+            Service::new(state, approvals, events, Some(Arc::clone(&live))).with_entrances(entrances);
+        service.react_to_signs();
+        let control =
+            control.map(|socket| socket.serve(Arc::clone(&service), carrier)).inspect_err(|error| {
                 warnings.push(format!("this cell cannot be reloaded, revoked or answered: {error}"))
             });
         writing.iter_mut().try_for_each(Writing::wait_until_durable)?;
         drop(inside);
-        let backend = Backend::Local { live, control: control.ok(), desk };
+        let backend = Backend::Local { live, control: control.ok(), desk, notifying, _service: service };
         Ok(Self { cell, writing, backend, intake, published, warnings, introduction, runtime })
     }
 
@@ -319,12 +320,13 @@ impl Run {
 impl Backend {
     async fn close(self, report: &mut RunReport) -> Result<(), GatewayError> {
         match self {
-            Self::Local { live, control, .. } => {
+            Self::Local { live, control, notifying, _service, .. } => {
                 // Commands are taken to the end, so that `revoke` can cut what is still flowing.
                 report.refused = live.proxy.settle(GRACE).await;
                 if let Some(control) = control {
                     control.stop().await;
                 }
+                report.notes.extend(notifying.finish().await);
                 report.log = Some(live.log.path().to_owned());
                 live.log.close(Some(report.exit)).await
             }

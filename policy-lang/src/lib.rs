@@ -36,6 +36,7 @@ mod rule_id;
 mod rule_set;
 mod secret;
 mod settings;
+mod sign;
 mod source;
 mod special_addresses;
 mod ssh;
@@ -72,6 +73,7 @@ pub use secret::{
 pub use settings::{
     CellLimits, CellSettings, CommitKey, ParentProxy, Recording, SharedPaths, UpstreamSettings,
 };
+pub use sign::{Reaction, Sign};
 pub use source::Source;
 pub use ssh::{GIT_SIGNER, SshSetup};
 pub use target::{InvalidTarget, Request, Target};

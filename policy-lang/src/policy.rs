@@ -7,6 +7,7 @@ use crate::agent::Agent;
 use crate::limit::{Limit, Limits};
 use crate::rule::{Effect, Programs, Rule};
 use crate::rule_set::RuleSet;
+use crate::sign::{Reaction, Reactions, Sign};
 use crate::source::Location;
 use crate::target::TestCase;
 use crate::{
@@ -23,6 +24,7 @@ pub struct Policy {
     pub(crate) repeats: Vec<PathBuf>,
     pub(crate) rules: Arc<RuleSet>,
     pub(crate) limits: Limits,
+    pub(crate) reactions: Reactions,
     pub(crate) selectors: Vec<Selector>,
     pub(crate) mentions: Vec<(Selector, Location)>,
     pub(crate) secrets: Vec<Arc<Secret>>,
@@ -138,6 +140,11 @@ impl Policy {
     /// Each `[[limit]]`.
     pub fn limits(&self) -> &[Arc<Limit>] {
         &self.limits.0
+    }
+
+    /// Whether some `[[on]]` asks for this.
+    pub fn reacts(&self, sign: Sign, reaction: Reaction) -> bool {
+        self.reactions.0.contains(&(sign, reaction))
     }
 
     /// The `[cell]` table.

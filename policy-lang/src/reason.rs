@@ -54,6 +54,31 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// Every one, so that each can have a metric from the start.
+    pub const ALL: [Self; 21] = [
+        Self::HostNotAllowed,
+        Self::PortNotAllowed,
+        Self::ProgramNotAllowed,
+        Self::ProgramUnknown,
+        Self::ProgramTainted,
+        Self::RequestNotAllowed,
+        Self::DeniedByRule,
+        Self::PrivateAddress,
+        Self::HostMismatch,
+        Self::AmbiguousRequest,
+        Self::ProtocolNotAllowed,
+        Self::ForeignCredential,
+        Self::LimitExceeded,
+        Self::AwaitingApproval,
+        Self::Revoked,
+        Self::UserNotAllowed,
+        Self::SecretUnavailable,
+        Self::UpstreamUnreachable,
+        Self::UpstreamUntrusted,
+        Self::CertificateRejected,
+        Self::HandshakeAbandoned,
+    ];
+
     /// The name used in the log and in a refusal's body.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -109,5 +134,17 @@ impl Reason {
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.as_str())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_lists_every_reason() {
+        let known = serde_json::from_str::<Reason>("\"\"").unwrap_err().to_string();
+        let listed: Vec<_> = Reason::ALL.iter().map(|reason| format!("`{reason}`")).collect();
+        assert!(known.contains(&format!("expected one of {} at", listed.join(", "))), "{known}");
     }
 }

@@ -51,6 +51,7 @@ impl Policy {
             Arc::new(Limit { id: format!("{TENANTS_LIMIT}{}", limit.id), ..Limit::clone(limit) })
         };
         self.limits.0 = self.limits().iter().map(apart).chain(operators.limits().iter().cloned()).collect();
+        self.reactions.0.extend(&operators.reactions.0);
         self.secrets.extend(proxy_secret(operators).cloned());
         self.secrets.sort_by(|one, other| one.name().cmp(other.name()));
         Ok(self)
@@ -68,6 +69,11 @@ impl Policy {
         };
         let excess: Vec<_> = own.filter_map(unlabelled).collect();
         if excess.is_empty() { Ok(()) } else { Err(Overreach(excess)) }
+    }
+
+    /// What a tenant's policy that is in force, with any rules that were added to it, has beyond `ceiling`.
+    pub fn beyond(&self, ceiling: &Self) -> Option<Overreach> {
+        traffic_beyond(self, ceiling).map(|excess| Overreach(vec![excess]))
     }
 
     /// The names under which its secrets' values are to be supplied.
@@ -123,8 +129,8 @@ fn traffic_beyond(tenant: &Policy, ceiling: &Policy) -> Option<String> {
             rule.treatment.grant.take_if(|grant| is_supplied(grant.secret()));
         }
         let rules = Arc::new(RuleSet::new(rules, policy.rules.for_unmatched().cloned()));
-        let Policy { limits, selectors, secrets, cell, upstream, log, .. } = ceiling.clone();
-        Policy { rules, limits, selectors, secrets, cell, upstream, log, ..policy.clone() }
+        let Policy { limits, selectors, secrets, cell, upstream, log, reactions, .. } = ceiling.clone();
+        Policy { rules, limits, selectors, secrets, cell, upstream, log, reactions, ..policy.clone() }
     };
     Diff::between(&with_rules_of(ceiling), &with_rules_of(tenant)).widening()
 }

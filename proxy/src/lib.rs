@@ -6,7 +6,7 @@
 //! | `protocol` | Speaks to the cell and to the origin | `database`, `net`, `checkpoint`, `read` |
 //! | `database` | The steps of a login, and the relay after it, that three protocols share | `net`, `checkpoint` |
 //! | `net` | From a `Clearance` to a verified stream | `checkpoint` |
-//! | `checkpoint` | Decides, asks, charges and records | `read` |
+//! | `checkpoint` | Decides, asks, charges and records | `read`, `dns` |
 //! | `read` | Finds the names and numbers in what passes. It is pure | |
 //! | `dns` | Gives each name an address, and forwards nothing | |
 //!
@@ -29,17 +29,17 @@ use std::time::Duration;
 
 use cellgate_audit::{Log, LogError};
 use cellgate_certs::Authority;
-use cellgate_policy_lang::{Caller, DnsName, Host, Origin, Reason};
+use cellgate_policy_lang::{Caller, DnsName, Host, Origin, Reason, Sign};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 pub use self::checkpoint::reserve;
 pub use self::checkpoint::{
-    Answer, CountPlaces, Counts, Lasts, Ledger, Pending, Refused, RefusedSummary, Report, Reported, Snapshot,
-    Visit,
+    Alarm, Answer, CountPlaces, Counts, Lasts, Ledger, OnSign, Pending, Refused, RefusedSummary, Report,
+    Reported, Snapshot, Spent, Visit,
 };
 use self::checkpoint::{Checkpoint, Fault};
-pub use self::dns::Dns;
+pub use self::dns::{Dns, Lookup};
 use self::dns::{OnFull, Search};
 pub use self::net::{Flow, Tunnel, delivered};
 use self::pipeline::Pipeline;
@@ -62,6 +62,8 @@ pub struct Settings {
     pub patience: Duration,
     /// Is sent each new question.
     pub on_question: Option<mpsc::Sender<Pending>>,
+    /// Is told of signs of attack.
+    pub on_sign: Option<OnSign>,
     /// What it has spent of its upload limits.
     pub ledger: Arc<Ledger>,
     /// Where the counts of its `[[limit]]` tables are kept.
@@ -82,6 +84,7 @@ impl Settings {
             max_connections: 16_384,
             patience: Duration::from_secs(30),
             on_question: None,
+            on_sign: None,
             ledger: Arc::default(),
             counts: CountPlaces::default(),
             log_may_stall: false,
@@ -94,7 +97,7 @@ impl Settings {
 pub struct Proxy {
     checkpoint: Arc<Checkpoint>,
     pipeline: Arc<Pipeline>,
-    dns: Dns,
+    dns: Arc<Dns>,
 }
 
 impl Proxy {
@@ -105,7 +108,10 @@ impl Proxy {
         let in_force = Arc::clone(&checkpoint);
         let is_meant = Box::new(move |host: &Host| in_force.snapshot().policy.names(host));
         let search = Search { domains: settings.search_domains.clone(), is_meant };
-        let dns = Dns::for_cell(pool, &settings, search, record_full_table(Arc::clone(&checkpoint)));
+        let dns =
+            Arc::new(Dns::for_cell(pool, &settings, search, record_full_table(Arc::clone(&checkpoint))));
+        let (resolver, recorder) = (Arc::clone(&dns), Arc::clone(&checkpoint));
+        checkpoint.tasks.spawn(async move { resolver.report_lookups(|it| recorder.record_lookup(it)).await });
         Arc::new(Self { pipeline: Pipeline::new(Arc::clone(&checkpoint), authority), checkpoint, dns })
     }
 
@@ -203,6 +209,16 @@ impl Proxy {
         self.checkpoint.is_revoked()
     }
 
+    /// The sign for which `[[on]]` has closed the cell to new traffic. [`Self::revoke`] is still to cut the rest.
+    pub fn tripped_by(&self) -> Option<Sign> {
+        self.checkpoint.tripped_by()
+    }
+
+    /// How much of each of its limits is spent. It may block.
+    pub fn spent(&self) -> Vec<Spent> {
+        self.checkpoint.spent()
+    }
+
     /// The questions that await the owner, oldest first.
     pub fn pending(&self) -> Vec<Pending> {
         self.checkpoint.pending()
@@ -240,6 +256,9 @@ impl Proxy {
 
     /// Gives open flows time to finish, then cuts the rest. Afterwards the proxy writes no more records.
     pub async fn settle(&self, grace: Duration) -> RefusedSummary {
+        if !self.is_settled() {
+            self.dns.last_lookups().into_iter().for_each(|lookup| self.checkpoint.record_lookup(lookup));
+        }
         self.checkpoint.settle(grace).await
     }
 

@@ -49,6 +49,7 @@ mod scrubbing;
 mod secret_store;
 mod secret_vault;
 mod serve;
+mod signs;
 mod streams;
 mod tenants;
 mod trajectory;
@@ -101,6 +102,7 @@ fn main() -> std::process::ExitCode {
         secret_store::tests(),
         secret_vault::tests(),
         serve::tests(),
+        signs::tests(),
         streams::tests(),
         tenants::tests(),
         trajectory::tests(),

@@ -207,7 +207,7 @@ async fn metrics_count_decisions_and_name_nothing_that_a_cell_chose(lab: Lab) {
     ] {
         assert!(metrics.text().contains(line), "{line} in {}", metrics.text());
     }
-    assert!(!metrics.text().contains(".test") && !metrics.text().contains("one"));
+    assert!(!metrics.text().contains(".test") && !metrics.text().contains("\"one"));
 }
 
 async fn no_cell_and_no_other_user_can_give_orders(mut lab: Lab) {

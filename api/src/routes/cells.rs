@@ -253,7 +253,7 @@ pub(super) async fn reload_cell(
 #[utoipa::path(post, path = "/v1/cells/{name}/revoke", tag = "cells", params(CellPath),
     responses((status = OK, description = "It is cut off", body = Revoked)))]
 pub(super) async fn revoke_cell(admin: Admin, Named(name): Named) -> Result<Json<Revoked>> {
-    Ok(Json(Revoked { cut: admin.revoke(&name).await? }))
+    Ok(Json(Revoked { cut: admin.revoke(&name, &admin.name()).await? }))
 }
 
 impl From<CellStatus> for Cell {

@@ -10,7 +10,8 @@ use crate::review::{Records, ReviewError};
 /// Columns are only ever added, and at the end.
 const COLUMNS: &str = "time,cell,seq,event,decision,reason,program,script,host,port,method,path,rule,secret,\
     address,answers,status,bytes_out,bytes_in,duration_ms,scrubbed,broken,plaintext,tainted,launchers,detail,\
-    machine,question,answer,pid,arguments,change,file,sha256,exit,run,run_seq,action,approver,tokens_in,tokens_out";
+    machine,question,answer,pid,arguments,change,file,sha256,exit,run,run_seq,action,approver,tokens_in,tokens_out,\
+    sign,count,reviewer,group";
 
 /// Writes a heading, and a row for each record.
 pub fn write_csv(records: &mut Records, out: &mut impl Write) -> Result<(), ReviewError> {

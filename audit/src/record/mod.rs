@@ -1,6 +1,7 @@
 //! One line of the log.
 
 mod new;
+mod review;
 mod traffic;
 
 use std::borrow::Cow;
@@ -8,10 +9,11 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use cellgate_policy_lang::{Caller, Host, Origin, Reason, Selector};
+use cellgate_policy_lang::{Caller, Host, Origin, Reason, Selector, Sign};
 use serde::{Deserialize, Serialize};
 
 pub use self::new::{ExecChange, FileChange, NewRecord, Outcome, Process, Tokens};
+pub use self::review::{Review, Ruling};
 pub use self::traffic::{Refused, Reply, Traffic};
 
 /// The `change` of a record that stands for others that were never written.
@@ -37,6 +39,12 @@ pub enum Event {
     Outcome,
     /// A packet other than TCP or DNS, which is always refused.
     Datagram,
+    /// A name was looked up, and not dialled.
+    Lookup,
+    /// Allowed traffic showed a sign of attack while it was under way.
+    Sign,
+    /// Someone dealt with a group of denials.
+    Review,
     /// A connection from the host to a port that the policy publishes.
     Inbound,
     /// A git commit or tag was signed for the cell.
@@ -88,6 +96,9 @@ pub struct Record<'a> {
     /// Why it was denied, or how it failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
+    /// The sign of attack that it shows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sign: Option<Sign>,
     /// The executable that called `connect`, or `unknown`. In `start`, the command without its arguments.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub program: Option<Cow<'a, str>>,
@@ -169,6 +180,9 @@ pub struct Record<'a> {
     /// In `start`, the paired machine that the cell is on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub machine: Option<Cow<'a, str>>,
+    /// In `start`, the project that a `run` works in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project: Option<Cow<'a, str>>,
     /// In `start`, the cell's labels.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
@@ -184,9 +198,21 @@ pub struct Record<'a> {
     /// In `approval`: `asked`, `approved_once`, `approved`, `rejected_once`, `rejected` or `revoked`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub answer: Option<Cow<'a, str>>,
-    /// In `approval`, who answered.
+    /// In `approval` and `review`, whose doing it is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub approver: Option<Cow<'a, str>>,
+    /// In `review`, the name that the person gave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reviewer: Option<Cow<'a, str>>,
+    /// In `review`, the id of the group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<Cow<'a, str>>,
+    /// In `review`, the time of the group's last record that it covers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until: Option<Cow<'a, str>>,
+    /// In `lookup`, how many queries it stands for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub count: Option<u64>,
     /// In `exec`, the process's id in the cell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pid: Option<u32>,

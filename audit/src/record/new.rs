@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::time::Duration;
 
-use cellgate_policy_lang::{Caller, Origin, Reason};
+use cellgate_policy_lang::{Caller, Origin, Reason, Sign};
 
 use super::{Decision, Event, MISSED, Record};
 use crate::chain::Link;
@@ -183,9 +183,16 @@ impl<'a> NewRecord<'a> {
         Self::missed(Event::File, detail)
     }
 
-    /// The owner cut the cell off.
-    pub fn revoked() -> Self {
-        Self(Record { answer: Some("revoked".into()), ..Record::new(Event::Approval) })
+    /// `count` queries that no connection followed. `detail` is given if they were not all for `name`.
+    pub fn lookup(name: Cow<'a, str>, count: u64, detail: Option<&'a str>) -> Self {
+        let (host, count, detail) = (Some(name), Some(count), detail.map(Cow::from));
+        Self(Record { host, count, detail, ..Record::new(Event::Lookup) })
+    }
+
+    /// The cell was cut off. `by` is who did that, or empty for a cell that was so before a restart.
+    pub fn revoked(by: &'a str) -> Self {
+        let approver = (!by.is_empty()).then(|| by.into());
+        Self(Record { answer: Some("revoked".into()), approver, ..Record::new(Event::Approval) })
     }
 
     /// A run ends, with the status that `run` exits with.
@@ -201,6 +208,16 @@ impl<'a> NewRecord<'a> {
     /// Gives a `start` the cell's labels.
     pub fn labelled(self, labels: BTreeMap<String, String>) -> Self {
         Self(Record { labels, ..self.0 })
+    }
+
+    /// Gives a `start` the project that the `run` works in.
+    pub fn in_project(self, project: Option<&'a std::path::Path>) -> Self {
+        Self(Record { project: project.map(|path| path.to_string_lossy()), ..self.0 })
+    }
+
+    /// Marks it as a sign of attack, if it is one.
+    pub fn showing(self, sign: Option<Sign>) -> Self {
+        Self(Record { sign, ..self.0 })
     }
 
     /// Marks it as event `number` of a paired machine's `run`.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::net::IpAddr;
 
-use cellgate_policy_lang::{Caller, Origin, Reason};
+use cellgate_policy_lang::{Caller, Origin, Reason, Sign};
 
 use super::{Decision, Event, NewRecord, Record};
 
@@ -99,6 +99,12 @@ impl<'a> Traffic<'a> {
             answers,
             ..self.0
         })
+    }
+
+    /// The traffic that record `decision` allowed has shown `sign`.
+    pub fn suspect(self, decision: u64, sign: Sign, detail: String) -> NewRecord<'a> {
+        let (answers, sign, detail) = (Some(decision), Some(sign), Some(detail.into()));
+        NewRecord(Record { event: Event::Sign, answers, sign, detail, ..self.0 })
     }
 
     /// `rule` puts it to the owner, under the id `question`.

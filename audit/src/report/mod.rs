@@ -12,13 +12,13 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use cellgate_policy_lang::printable;
+use cellgate_policy_lang::{Sign, printable};
 use serde_json::{Value, json};
 
 use self::remedy::Remedy;
 use self::timeline::Timeline;
 use self::trajectory::Trajectory;
-use crate::review::{Records, ReviewError, Sign, Tone};
+use crate::review::{Records, ReviewError, Tone};
 use crate::summary::{Finding, Summary, Tally};
 use crate::verify::{Trust, Verification};
 

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use cellgate_policy_lang::{Attempt, Caller, Origin, Program, Proposal, Request, Target};
+use cellgate_policy_lang::{Attempt, Caller, Origin, Program, Proposal, Request, Sign, Target};
 use serde::Serialize;
 
-use crate::review::Sign;
 use crate::suggest::obstacle;
 use crate::summary::{Class, Group};
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
-use cellgate_policy_lang::Reason;
+use cellgate_policy_lang::{Reason, Sign};
 use serde::Deserialize;
 
 use super::Moment;
@@ -36,6 +36,10 @@ pub(crate) struct Entry<'a> {
     pub(crate) answers: Option<u64>,
     pub(crate) decision: Option<Decision>,
     pub(crate) reason: Option<Reason>,
+    /// As it was found live. Older logs have none: [`Self::sign`] covers both.
+    #[serde(rename = "sign")]
+    pub(crate) recorded_sign: Option<Sign>,
+    pub(crate) count: Option<u64>,
     pub(crate) program: Option<Text<'a>>,
     pub(crate) script: Option<Text<'a>>,
     pub(crate) tainted: Option<Text<'a>>,
@@ -82,6 +86,14 @@ impl<'a> Entry<'a> {
     /// What a rule's `programs` would name.
     pub(crate) fn who(&self) -> &str {
         self.script.as_deref().or(self.program.as_deref()).unwrap_or_default()
+    }
+
+    /// The sign that it is by itself.
+    pub(crate) fn sign(&self) -> Option<Sign> {
+        if self.scrubbed.is_some_and(|count| count > 0) {
+            return Some(Sign::ScrubbedEcho);
+        }
+        self.recorded_sign.or_else(|| Sign::of_refusal(self.reason?, self.host.as_deref()))
     }
 
     pub(crate) fn is_traffic(&self) -> bool {

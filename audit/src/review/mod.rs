@@ -5,7 +5,6 @@ mod filter;
 mod listing;
 mod moment;
 mod records;
-mod sign;
 mod step;
 mod unanswered;
 
@@ -15,6 +14,5 @@ pub use self::listing::Listing;
 pub use self::moment::Moment;
 pub(crate) use self::records::Seen;
 pub use self::records::{Records, ReviewError};
-pub(crate) use self::sign::Sign;
 pub(crate) use self::step::{Step, Tone};
 pub(crate) use self::unanswered::Unanswered;

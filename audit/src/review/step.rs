@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Entry, Sign};
+use super::Entry;
 use crate::record::MISSED;
 use crate::text::{clipped, counted, endpoint, size};
 use crate::{Decision, Event};
@@ -56,13 +56,13 @@ impl Step {
 impl Tone {
     pub(crate) fn of(entry: &Entry<'_>) -> Self {
         match (entry.decision, entry.event) {
-            _ if Sign::of(entry).is_some() => Self::Attack,
+            _ if entry.sign().is_some() => Self::Attack,
             _ if entry.is_refused_program() => Self::Denied,
             (Some(Decision::Deny), _) => Self::Denied,
             (Some(Decision::Error), _) => Self::Failed,
             _ if entry.change.as_deref() == Some(MISSED) => Self::Failed,
             (_, Event::Connection | Event::Request | Event::Outcome) => Self::Allowed,
-            (_, Event::Start | Event::Policy | Event::Approval | Event::Stop) => Self::Life,
+            (_, Event::Start | Event::Policy | Event::Approval | Event::Review | Event::Stop) => Self::Life,
             _ => Self::Activity,
         }
     }
@@ -86,6 +86,16 @@ fn words<'a>(entry: &'a Entry<'_>) -> (&'a str, Option<String>, Option<String>) 
             ("allow", target(entry), joined(note))
         }
         Event::Outcome => ("done", entry.answers.map(|seq| format!("record {seq}")), outcome(entry)),
+        Event::Lookup => {
+            let times = entry.count.filter(|&count| count > 1).map(|count| counted(count, "lookup"));
+            ("lookup", target(entry), joined([entry.sign().map(|sign| sign.to_string()), times, detail()]))
+        }
+        Event::Sign => ("sign", target(entry), joined([entry.sign().map(|sign| sign.to_string()), detail()])),
+        Event::Review => (
+            entry.answer.as_deref().unwrap_or("review"),
+            entry.action.as_deref().map(str::to_owned),
+            joined([labelled("by", entry.approver.as_deref()), detail()]),
+        ),
         Event::Inbound => ("inbound", entry.port.map(|port| format!("port {port}")), None),
         Event::Signature => ("signed", detail(), labelled("secret", entry.secret.as_deref())),
         Event::Exec => {

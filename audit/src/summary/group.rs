@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use cellgate_policy_lang::Reason;
+use cellgate_policy_lang::{Reason, Sign};
 use serde::Serialize;
 
-use super::bursts::Bursts;
 use crate::Decision;
-use crate::review::{Entry, Moment, Sign};
+use crate::bursts::{Bursts, family_of};
+use crate::review::{Entry, Moment};
 use crate::text::clipped;
 
 /// Each shelf holds this many groups. Beyond that, counts stay exact and names are given up.
@@ -94,6 +94,7 @@ struct Key<'a> {
     port: Option<u16>,
     reason: Option<Reason>,
     secret: &'a str,
+    sign: Option<Sign>,
 }
 
 #[derive(Default)]
@@ -133,15 +134,19 @@ impl Groups {
             port: entry.port,
             reason: entry.reason,
             secret,
+            sign: entry.sign(),
         };
         if let Some(index) = self.find(exact) {
             return index;
         }
-        let (class, sign) = (Class::of(entry), Sign::of(entry));
+        let (class, sign) = (Class::of(entry), exact.sign);
         let shelf = (class, sign, secret.is_empty());
         let shelved = self.shelved.get(&shelf).copied().unwrap_or(0);
-        let family =
-            (shelved >= SHELF && class == Class::MissingRule).then(|| bursts.family(&host)).flatten();
+        let family = match sign {
+            _ if shelved < SHELF => None,
+            Some(Sign::OddNames | Sign::OddLookups) => Some(family_of(&host)),
+            _ => bursts.family(&host).filter(|_| class == Class::MissingRule),
+        };
         let by_program = Key { host: family.as_deref().unwrap_or(OTHERS), port: None, ..exact };
         let key = match shelved {
             ..SHELF => exact,
@@ -152,7 +157,7 @@ impl Groups {
         self.find(key).unwrap_or_else(|| {
             let mut group = Group::new(key, entry, class, sign);
             group.attempts.is_inexact |= shelved >= SHELF;
-            if family.as_deref() == Some(key.host) {
+            if family.as_deref() == Some(key.host) && sign.is_none() {
                 (group.class, group.sign) = (Class::Attack, Some(Sign::OddNames));
             }
             self.shelved.insert(shelf, shelved + 1);
@@ -163,12 +168,13 @@ impl Groups {
     }
 
     /// Leaves the key in `scratch`. No text holds the byte that parts its fields.
-    fn find(&mut self, Key { program, script, host, port, reason, secret }: Key<'_>) -> Option<usize> {
+    fn find(&mut self, Key { program, script, host, port, reason, secret, sign }: Key<'_>) -> Option<usize> {
         self.scratch.clear();
         for text in [program, script, host, reason.map_or("", Reason::as_str), secret] {
             self.scratch.extend_from_slice(text.as_bytes());
             self.scratch.push(0xff);
         }
+        self.scratch.push(sign.map_or(u8::MAX, |sign| sign as u8));
         self.scratch.extend(port.iter().flat_map(|port| port.to_be_bytes()));
         self.index.get(self.scratch.as_slice()).copied()
     }
@@ -179,7 +185,7 @@ impl Class {
         match (entry.decision, entry.reason) {
             (Some(Decision::Allow), _) => Self::Allowed,
             (Some(Decision::Error), _) => Self::Failed,
-            _ if Sign::of(entry).is_some() => Self::Attack,
+            _ if entry.sign().is_some() => Self::Attack,
             (_, Some(reason)) if entry.is_traffic() && reason.is_for_want_of_a_rule() => Self::MissingRule,
             _ => Self::ByDesign,
         }
@@ -214,7 +220,7 @@ impl Group {
     pub(super) fn of_echoes(route: Option<&Self>, entry: &Entry<'_>) -> Self {
         let unknown = (OTHERS, "", OTHERS, None, None, "");
         let (program, script, host, port, reason, secret) = route.map_or(unknown, Self::identity);
-        let key = Key { program, script, host, port, reason, secret };
+        let key = Key { program, script, host, port, reason, secret, sign: Some(Sign::ScrubbedEcho) };
         Self::new(key, entry, Class::Attack, Some(Sign::ScrubbedEcho))
     }
 

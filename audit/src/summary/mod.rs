@@ -1,6 +1,5 @@
 //! `log summary`: what was refused, which secret went where, and what is new.
 
-mod bursts;
 mod group;
 mod tally;
 mod text;
@@ -10,12 +9,13 @@ use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use cellgate_policy_lang::Reason;
+use cellgate_policy_lang::{Reason, Sign};
 use serde::Serialize;
 
 pub(crate) use self::group::{Class, Group};
 pub(crate) use self::tally::{Counts, Tally};
-use crate::review::{Moment, Records, ReviewError, Sign};
+use crate::bursts::family_of;
+use crate::review::{Moment, Records, ReviewError};
 use crate::text::{grouped, inert_json};
 
 /// Displays as tables of the leading rows, or with `{:#}` of all.
@@ -33,6 +33,8 @@ pub struct Summary {
     pub(crate) groups: Vec<Group>,
     /// Responses in which a secret was masked.
     pub(crate) echoes: Vec<Group>,
+    /// Other signs of attack in which nothing was denied.
+    pub(crate) signs: Vec<Group>,
     /// What `[cell] exec` kept from starting.
     pub(crate) refused_programs: Vec<Group>,
     pub(crate) failures: Vec<Group>,
@@ -40,8 +42,6 @@ pub struct Summary {
     pub(crate) routes: Vec<Group>,
     pub(crate) secrets: Vec<SecretUse>,
     pub(crate) hosts: Vec<HostTraffic>,
-    #[serde(skip)]
-    families: BTreeMap<String, String>,
     #[serde(skip)]
     is_compared: bool,
 }
@@ -83,6 +83,7 @@ impl Finding {
             (Some(Reason::PrivateAddress), _) => Reason::PrivateAddress.to_string(),
             (Some(reason), Some(Sign::PrivateAddress)) => format!("{reason}: a private address"),
             (Some(reason), _) => reason.to_string(),
+            (None, Some(sign)) if *sign != Sign::ScrubbedEcho => sign.to_string(),
             (None, Some(_)) if secret.is_empty() => "a secret was scrubbed from the response".to_owned(),
             (None, Some(_)) => format!("secret {secret} scrubbed from the response"),
             (None, None) if *class != Class::Allowed => "not in [cell] exec".to_owned(),
@@ -107,8 +108,8 @@ impl Summary {
     pub fn compare_with(&mut self, earlier: &Self) {
         let known: HashSet<_> =
             earlier.all().map(|group| (group.identity(), group.traffic.is_some())).collect();
-        let Self { groups, echoes, refused_programs, failures, routes, .. } = self;
-        for group in [groups, echoes, refused_programs, failures, routes].into_iter().flatten() {
+        let Self { groups, echoes, signs, refused_programs, failures, routes, .. } = self;
+        for group in [groups, echoes, signs, refused_programs, failures, routes].into_iter().flatten() {
             group.is_new = Some(!known.contains(&(group.identity(), group.traffic.is_some())));
         }
         self.is_compared = true;
@@ -121,7 +122,7 @@ impl Summary {
     }
 
     fn all(&self) -> impl Iterator<Item = &Group> {
-        [&self.groups, &self.echoes, &self.refused_programs, &self.failures, &self.routes]
+        [&self.groups, &self.echoes, &self.signs, &self.refused_programs, &self.failures, &self.routes]
             .into_iter()
             .flatten()
     }
@@ -130,14 +131,14 @@ impl Summary {
     pub(crate) fn findings(&self) -> Vec<Finding> {
         let (mut findings, mut bursts) = (Vec::new(), BTreeMap::<_, Finding>::new());
         for group in self.all() {
-            if group.sign != Some(Sign::OddNames) {
+            if !matches!(group.sign, Some(Sign::OddNames | Sign::OddLookups)) {
                 findings.push(Finding { group: group.clone(), names: 1 });
                 continue;
             }
-            let host = self.families.get(&group.host).unwrap_or(&group.host);
-            let burst = bursts.entry((group.who(), host, group.reason)).or_insert_with(|| {
+            let host = family_of(&group.host);
+            let burst = bursts.entry((group.who(), host.clone(), group.reason)).or_insert_with(|| {
                 let detail = format!("One of the names was {}.", group.host);
-                Finding { group: Group { host: host.clone(), count: 0, detail, ..group.clone() }, names: 0 }
+                Finding { group: Group { host, count: 0, detail, ..group.clone() }, names: 0 }
             });
             burst.group.absorb(group);
             burst.names += 1;

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use cellgate_policy_lang::Reason;
+use cellgate_policy_lang::{Reason, Sign};
 use serde::Serialize;
 
-use super::bursts::Bursts;
 use super::group::{Class, Group, Groups, OTHERS};
 use super::{Summary, host_traffic, rank, secret_uses};
 use crate::Decision;
-use crate::review::{Entry, Moment, Records, Seen, Sign, Unanswered};
+use crate::bursts::Bursts;
+use crate::review::{Entry, Moment, Records, Seen, Unanswered};
 use crate::text::clipped;
 
 const MAX_CELLS: usize = 50_000;
@@ -48,13 +48,13 @@ impl Tally {
         let (cell, counts) = self.cells.get_mut(index)?;
         counts.add(entry);
         if let (Some(Reason::HostNotAllowed), Some(host)) = (entry.reason, &entry.host) {
-            self.bursts.add(*log, entry.time, host);
+            self.bursts.add(*log, entry.time.millisecond(), host);
         }
-        if Sign::of(entry) == Some(Sign::ScrubbedEcho) {
+        let sign = entry.sign();
+        if sign == Some(Sign::ScrubbedEcho) {
             let new = || Group::of_echoes(route.and_then(|index| self.groups.all.get(index)), entry);
             self.echoes.entry(route).or_insert_with(new).add(entry, cell);
-        }
-        if entry.decision.is_some() || entry.is_refused_program() {
+        } else if entry.decision.is_some() || sign.is_some() || entry.is_refused_program() {
             let group = self.groups.count(entry, cell, &self.bursts);
             if entry.is_allowed_traffic() {
                 self.open.insert(*log, entry.seq, group);
@@ -96,21 +96,23 @@ impl Tally {
     }
 
     pub(crate) fn finish(self, records: &mut Records) -> Summary {
-        let (mut groups, mut families) = (self.groups.all, BTreeMap::new());
+        let mut groups = self.groups.all;
         let (mut routes, mut failures) = (Vec::new(), Vec::new());
         routes.extend(groups.extract_if(.., |group| group.class == Class::Allowed));
         failures.extend(groups.extract_if(.., |group| group.class == Class::Failed));
+        let is_no_denial = |group: &mut Group| group.reason.is_none() && group.sign.is_some();
+        let mut signs: Vec<_> = groups.extract_if(.., is_no_denial).collect();
         let is_program = |group: &mut Group| group.reason.is_none() && group.host.is_empty();
         let mut refused_programs: Vec<_> = groups.extract_if(.., is_program).collect();
         let mut echoes: Vec<_> = self.echoes.into_values().collect();
         let unexplained = groups.iter_mut().filter(|group| group.sign.is_none());
         for group in unexplained.filter(|group| group.reason == Some(Reason::HostNotAllowed)) {
-            if let Some(family) = self.bursts.family(&group.host) {
+            if self.bursts.family(&group.host).is_some() {
                 (group.class, group.sign) = (Class::Attack, Some(Sign::OddNames));
-                families.insert(group.host.clone(), family);
             }
         }
-        for list in [&mut groups, &mut echoes, &mut refused_programs, &mut failures, &mut routes] {
+        for list in [&mut groups, &mut echoes, &mut signs, &mut refused_programs, &mut failures, &mut routes]
+        {
             list.sort_by_key(rank);
         }
         Summary {
@@ -126,7 +128,7 @@ impl Tally {
             refused_programs,
             failures,
             routes,
-            families,
+            signs,
             is_compared: false,
         }
     }

@@ -37,11 +37,14 @@ impl Share {
         match record.event {
             Event::Exec => Some(Self::Programs),
             Event::File => Some(Self::Files),
-            Event::Connection | Event::Request | Event::Datagram | Event::Inbound | Event::Signature => {
-                record.answers.is_none().then_some(Self::Decisions)
-            }
+            Event::Connection
+            | Event::Request
+            | Event::Datagram
+            | Event::Inbound
+            | Event::Lookup
+            | Event::Signature => record.answers.is_none().then_some(Self::Decisions),
             Event::Approval => (record.answer.as_deref() == Some(ASKED)).then_some(Self::Decisions),
-            Event::Start | Event::Policy | Event::Outcome | Event::Stop => None,
+            Event::Start | Event::Policy | Event::Outcome | Event::Sign | Event::Review | Event::Stop => None,
         }
     }
 }

@@ -25,6 +25,7 @@ use crate::history::History;
 use crate::notify::{ApprovalOptions, Notifier};
 use crate::policy_source::PolicySource;
 use crate::service::Service;
+use crate::webhook::Webhook;
 use crate::{port, process};
 
 /// Cells whose lookups hang hold a few dozen of these each, and must leave some for the rest.
@@ -39,6 +40,8 @@ pub struct ServeOptions {
     pub frontends: Vec<Box<dyn Frontend>>,
     /// Where to offer Prometheus metrics.
     pub metrics: Option<SocketAddr>,
+    /// Where to send alerts: a URL, or `file:PATH`.
+    pub webhook: Option<String>,
     /// How long open connections may take to end at shutdown.
     pub grace: Duration,
     /// The file of cells that are to exist.
@@ -55,6 +58,7 @@ impl Default for ServeOptions {
             approvals: ApprovalOptions::default(),
             frontends: Vec::new(),
             metrics: None,
+            webhook: None,
             grace: Duration::from_secs(10),
             cells: None,
             ceiling: None,
@@ -109,9 +113,15 @@ impl Gateway {
             service.set_ceiling(ceiling(&state, file, options.accepted.as_deref())?);
         }
         let (mut tasks, mut notices) = (JoinSet::new(), Vec::new());
+        let webhook = options.webhook.map(|url| Webhook::open(&url, &state)).transpose()?;
+        if let Some(webhook) = &webhook {
+            notices.push(webhook.notice());
+            webhook.spawn(service.subscribe());
+        }
+        service.react_to_signs();
         if let Some((listener, address)) = options.metrics.map(port::listen).transpose()? {
             notices.push(format!("metrics are at http://{address}/metrics"));
-            tasks.spawn(metrics::serve(listener, Arc::clone(&service)));
+            tasks.spawn(metrics::serve(listener, Arc::clone(&service), webhook));
         }
         let frontends = options.frontends.iter().map(|frontend| frontend.bind(&service));
         let frontends: Vec<_> = frontends.collect::<Result<_, _>>().map_err(Problem::Frontend)?;

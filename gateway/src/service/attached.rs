@@ -250,7 +250,7 @@ impl AttachedCell {
                     break;
                 }
             }
-            live.revoke().await;
+            live.revoke("").await;
         }
         if !live.log.is_in_state_directory() {
             block_in_place(|| service.feed.include(live.log.path())).unwrap_or_else(|cause| {
@@ -307,9 +307,9 @@ impl AttachedCell {
     }
 
     /// Cuts first, and saves afterwards.
-    pub(super) async fn revoke(&self, store: &Store) -> Result<usize, GatewayError> {
+    pub(super) async fn revoke(&self, store: &Store, by: &str) -> Result<usize, GatewayError> {
         self.state.lock().stored.revoked = true;
-        let cut = if let Some(live) = self.live() { live.revoke().await } else { 0 };
+        let cut = if let Some(live) = self.live() { live.revoke(by).await } else { 0 };
         self.save(store, |_| ()).await.map(|()| cut)
     }
 

@@ -7,6 +7,7 @@ mod entrances;
 mod joins;
 mod lifecycle;
 mod machines;
+mod reactions;
 mod spec;
 mod tenants;
 #[cfg(test)]
@@ -253,11 +254,11 @@ impl Service {
         live.ok_or_else(|| Problem::Closed("`cellgate status` says why".to_owned()))?.allow(allow).await
     }
 
-    /// Cuts a cell off for good, and says how many connections were open.
-    pub async fn revoke(&self, name: &str) -> Result<usize, GatewayError> {
+    /// Cuts a cell off for good, and says how many connections were open. The log names `by`.
+    pub async fn revoke(&self, name: &str, by: &str) -> Result<usize, GatewayError> {
         match self.find(name)? {
-            Found::Run(cell) => Ok(cell.revoke().await),
-            Found::Attached(cell) => cell.revoke(&self.store).await,
+            Found::Run(cell) => Ok(cell.revoke(by).await),
+            Found::Attached(cell) => cell.revoke(&self.store, by).await,
             Found::Ended(..) => Ok(0),
         }
     }

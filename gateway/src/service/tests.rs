@@ -34,9 +34,9 @@ async fn each_change_is_one_event_and_a_failure_is_a_typed_error_and_none() {
         service.attach(attachment("two", &folder), Supplied::default()).await.unwrap_err().kind(),
         ErrorKind::InvalidPolicy
     );
-    service.revoke("one").await.unwrap();
+    service.revoke("one", "me").await.unwrap();
     service.detach("one").await.unwrap();
-    assert_eq!(service.revoke("one").await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(service.revoke("one", "me").await.unwrap_err().kind(), ErrorKind::NotFound);
 
     let events: Vec<_> = std::iter::from_fn(|| events.try_recv().ok()).collect();
     let kinds: Vec<_> = events.iter().map(|event| &event.kind).collect();
@@ -47,7 +47,7 @@ async fn each_change_is_one_event_and_a_failure_is_a_typed_error_and_none() {
             [
                 EventKind::Attached(_),
                 EventKind::Reloaded,
-                EventKind::Revoked,
+                EventKind::Revoked(_),
                 EventKind::Ended(EndCause::Detached)
             ]
         ),
@@ -66,7 +66,7 @@ async fn a_cell_that_waits_for_a_file_does_not_hold_the_only_worker() {
 
     let others = async move {
         while service.status().await.cells.len() < 2 {}
-        service.revoke("one").await
+        service.revoke("one", "me").await
     };
     tokio::spawn(others).await.unwrap().unwrap();
     assert!(!stalled.is_finished());

@@ -169,6 +169,10 @@ impl RemoteGateway for Uplink {
             activities.into_iter().for_each(|it| outbox.push_or_wait(MachineEvent::Activity(it)))
         });
         let mut background = self.background.lock();
+        let uplink = Arc::clone(self);
+        background.spawn(async move {
+            uplink.dns.report_lookups(|lookup| uplink.outbox.push(MachineEvent::Lookup(lookup))).await;
+        });
         background.spawn(Arc::clone(self).stay_connected(cell.identity()));
         background.spawn(Arc::clone(&self.outbox).deliver(self.connection.subscribe()));
     }
@@ -177,6 +181,7 @@ impl RemoteGateway for Uplink {
     async fn close(self: Arc<Self>, grace: Duration) -> Result<Option<String>, GatewayError> {
         self.flows.close();
         let _cut_short = tokio::time::timeout(grace, self.flows.wait()).await;
+        self.dns.last_lookups().into_iter().for_each(|lookup| self.outbox.push(MachineEvent::Lookup(lookup)));
         self.outbox.wait_until_delivered().await;
         let mut background = std::mem::take(&mut *self.background.lock());
         background.shutdown().await;

@@ -42,6 +42,8 @@ pub(crate) enum MachineEvent {
     Activity(Activity),
     /// A visit from the machine's loopback to a port that the policy publishes.
     Inbound(VisitReport),
+    /// A name that the cell looked up, and did not dial.
+    Lookup(cellgate_proxy::Lookup),
     /// A packet that the cell's kernel refused.
     Datagram {
         caller: SentCaller,

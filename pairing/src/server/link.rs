@@ -185,7 +185,7 @@ impl Handler {
 /// Also returns if events were missed, since one of them may have been such a change.
 async fn until_changed(mut events: Subscription, live: &LiveCell) {
     while let Ok(event) = events.recv().await {
-        if event.cell == *live.name() && matches!(event.kind, EventKind::Reloaded | EventKind::Revoked) {
+        if event.cell == *live.name() && matches!(event.kind, EventKind::Reloaded | EventKind::Revoked(_)) {
             return;
         }
     }

@@ -81,6 +81,7 @@ fn reported(event: MachineEvent, policy: &Policy) -> Option<Reported> {
             Some((reason, detail)) => Reported::InboundRefused(visit.port, reason, detail),
             None => Reported::Inbound(visit.port),
         }),
+        MachineEvent::Lookup(lookup) => Some(Reported::Lookup(lookup)),
         MachineEvent::Datagram { caller, host, port } => refused(Reported::Datagram, caller, host, port),
         MachineEvent::Unsent { caller, host, port } => refused(Reported::Unsent, caller, host, port),
     }

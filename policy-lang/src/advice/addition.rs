@@ -80,6 +80,7 @@ impl Policy {
         let has_more = !added.secrets.is_empty()
             || added.sources.len() > 1
             || !added.limits().is_empty()
+            || !added.reactions.0.is_empty()
             || added.rules.for_unmatched().is_some()
             || (&added.cell, &added.log) != (&empty.cell, &empty.log);
         if has_more {

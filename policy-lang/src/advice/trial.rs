@@ -48,6 +48,7 @@ impl Policy {
         let trial = Self {
             rules: Arc::new(RuleSet::new(rules.into_values().cloned().collect(), unmatched)),
             limits: self.limits.clone(),
+            reactions: self.reactions.clone(),
             cell: self.cell.clone(),
             upstream: self.upstream.clone(),
             log: self.log.clone(),

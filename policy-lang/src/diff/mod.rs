@@ -8,6 +8,7 @@ mod contents;
 mod hosts;
 mod limits;
 mod outcome;
+mod reactions;
 mod samples;
 mod settings;
 mod traffic;
@@ -33,6 +34,7 @@ enum Topic {
     Reach,
     Secrets,
     Terms,
+    Reactions,
     Settings,
     /// A difference that may never arise, or a comparison that was too costly to finish.
     Doubt,
@@ -47,10 +49,11 @@ enum Direction {
 impl Diff {
     /// What changes when `new` replaces `old`. Rule names, order, comments and tests play no part.
     pub fn between(old: &Policy, new: &Policy) -> Self {
-        let mut findings: BTreeSet<_> = [traffic::compare, limits::compare, settings::compare]
-            .iter()
-            .flat_map(|it| it(old, new))
-            .collect();
+        let mut findings: BTreeSet<_> =
+            [traffic::compare, limits::compare, reactions::compare, settings::compare]
+                .iter()
+                .flat_map(|it| it(old, new))
+                .collect();
         // A doubtful narrowing is worth a line only when the alternative is to call the two the same.
         let is_faint =
             |finding: &Finding| (finding.topic, finding.direction) == (Topic::Doubt, Direction::Narrower);
@@ -89,6 +92,7 @@ impl Finding {
             (Topic::Reach, Direction::Narrower) => "No longer reachable",
             (Topic::Secrets, _) => "Secrets",
             (Topic::Terms, _) => "Private addresses, inspection and limits",
+            (Topic::Reactions, _) => "Signs of attack",
             (Topic::Settings, _) => "Settings",
             (Topic::Doubt, _) => "Cannot tell",
         }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::log::LogDraft;
 use super::rules::{self, RuleDraft};
 use super::settings::{CellDraft, UpstreamDraft};
-use super::{limits, test_cases};
+use super::{limits, reactions, test_cases};
 use crate::diagnostic::Mistake;
 use crate::pattern::TextPattern;
 use crate::rule::Effect;
+use crate::sign::Reactions;
 use crate::source::Location;
 use crate::syntax::document::{Report, Table, Value};
 use crate::syntax::words;
@@ -28,6 +29,7 @@ pub(super) struct Draft {
     /// The names of presets' rules that are to be left out.
     pub(super) without: Vec<(TextPattern, Location)>,
     pub(super) limits: Vec<Arc<Limit>>,
+    pub(super) reactions: Reactions,
     /// The programs that limits name.
     pub(super) mentions: Vec<(Selector, Location)>,
     /// Each `unmatched` that is written, and what it says.
@@ -72,6 +74,9 @@ impl Draft {
             self.add_rules(items(&mut root, key).collect(), effect);
         }
         items(&mut root, "limit").for_each(|value| self.add_limit(value));
+        for table in items(&mut root, "on").filter_map(Value::table) {
+            reactions::read(table, &mut self.reactions);
+        }
         if let Some(table) = root.take("cell").and_then(Value::table) {
             self.cell.read(table);
         }

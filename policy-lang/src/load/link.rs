@@ -59,6 +59,7 @@ pub(super) fn link(
         repeats: Vec::new(),
         rules: Arc::new(rules),
         limits: Limits(draft.limits),
+        reactions: draft.reactions,
         selectors: selectors.into_iter().collect(),
         mentions: mentions.into_iter().filter(|(_, place)| !place.is_in_preset()).collect(),
         secret_places: draft.secrets.iter().map(|(name, (_, place))| (name.clone(), place.clone())).collect(),

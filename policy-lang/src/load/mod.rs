@@ -6,6 +6,7 @@ mod files;
 mod limits;
 mod link;
 mod log;
+mod reactions;
 mod rules;
 mod settings;
 mod test_cases;

@@ -15,6 +15,7 @@ mod logins;
 mod paths;
 mod presets;
 mod properties;
+mod reactions;
 mod readers;
 mod schema;
 mod spellings;

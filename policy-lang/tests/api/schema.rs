@@ -8,7 +8,8 @@ use serde_json::Value;
 use crate::support::errors;
 
 /// Each table of the schema, and the header of such a table in a policy.
-const TABLES: [(&str, &str); 19] = [
+const TABLES: [(&str, &str); 20] = [
+    ("on", "[[on]]"),
     ("git", "[[allow]]\n[allow.git]"),
     ("graphql", "[[allow]]\n[allow.graphql]"),
     ("mcp", "[[allow]]\n[allow.mcp]"),

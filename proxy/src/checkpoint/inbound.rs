@@ -4,10 +4,14 @@
 use std::sync::Arc;
 
 use cellgate_audit::{LogError, NewRecord};
-use cellgate_policy_lang::{Caller, Origin, Reason};
+use cellgate_policy_lang::{Caller, Origin, Reason, Sign};
 
 use super::action::Attempt;
 use super::{Checkpoint, Connection, Fault, Kind, Tasks};
+use crate::dns::Lookup;
+
+/// The longest name, with each of its bytes escaped.
+const MAX_LOOKUP: usize = 4 * 255;
 
 /// Proof that a connection to a published port is on record.
 #[must_use]
@@ -38,6 +42,8 @@ pub enum Reported {
     Datagram(Caller, Origin),
     /// It reset a connection that it could not hand to the gateway.
     Unsent(Caller, Origin),
+    /// Its cell looked a name up, and did not dial it.
+    Lookup(Lookup),
 }
 
 impl Visit {
@@ -67,7 +73,21 @@ impl Checkpoint {
         reason: Reason,
         detail: String,
     ) -> Result<(), LogError> {
-        self.journal.write(move |log| log.defer(NewRecord::inbound_refused(port, reason, detail))).await
+        let record = self.journal.examined(NewRecord::inbound_refused(port, reason, detail), None);
+        self.journal.write(move |log| log.defer(record)).await
+    }
+
+    pub(crate) fn record_lookup(&self, lookup: Lookup) {
+        self.journal.note(self.lookup(&lookup));
+    }
+
+    fn lookup(&self, Lookup { name, count, is_merged, is_odd }: &Lookup) -> NewRecord<'static> {
+        // A paired machine's text could be of any length.
+        let name = name.split_at(name.floor_char_boundary(MAX_LOOKUP)).0;
+        let name = self.journal.vault().loggable_path(name).into_owned();
+        let detail = is_merged.then_some("It stands for repeats and for other names too. This was the last.");
+        let record = NewRecord::lookup(name.into(), *count, detail);
+        self.journal.examined(record, is_odd.then_some(Sign::OddLookups))
     }
 
     pub(crate) async fn record_report(
@@ -81,8 +101,10 @@ impl Checkpoint {
         let (kind, fault, caller, origin) = match event {
             Reported::Inbound(port) => return inbound(NewRecord::inbound(port)).await,
             Reported::InboundRefused(port, reason, detail) => {
-                return inbound(NewRecord::inbound_refused(port, reason, detail)).await;
+                let record = NewRecord::inbound_refused(port, reason, detail);
+                return inbound(self.journal.examined(record, None)).await;
             }
+            Reported::Lookup(lookup) => return inbound(self.lookup(&lookup)).await,
             Reported::Datagram(caller, origin) => (Kind::Datagram, datagram(), caller, origin),
             Reported::Unsent(caller, origin) => {
                 let why = "The machine reset it, since the gateway was out of reach or turned it away.";

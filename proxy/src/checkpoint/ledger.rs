@@ -154,6 +154,11 @@ impl Meter {
 }
 
 impl Allowance {
+    /// The bytes that are spent, and the limit.
+    pub(super) fn used(&self) -> (u64, u64) {
+        (self.meter.spent.load(Relaxed), self.limit.bytes)
+    }
+
     /// Takes `bytes`, provided that `later` more would still fit. A refusal takes nothing.
     pub(super) fn spend(&self, bytes: u64, later: u64) -> Result<(), Fault> {
         let limit = self.limit.bytes;

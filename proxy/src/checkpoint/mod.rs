@@ -19,6 +19,7 @@ mod reload;
 mod reserved;
 mod signature;
 mod snapshot;
+mod spent;
 mod tasks;
 mod transfer;
 
@@ -41,7 +42,7 @@ pub(crate) use self::connection::{Connection, Slot};
 pub(crate) use self::fault::{Fault, Hint, PASS_THROUGH, causes, root_cause};
 pub use self::inbound::{Report, Reported, Visit};
 use self::journal::Journal;
-pub use self::journal::{Counts, Refused, RefusedSummary};
+pub use self::journal::{Alarm, Counts, OnSign, Refused, RefusedSummary};
 pub(crate) use self::journal::{Explained, Refusal};
 pub use self::ledger::Ledger;
 pub use self::limits::CountPlaces;
@@ -52,6 +53,7 @@ pub(crate) use self::names::{HostHeader, Sni};
 pub use self::reserved::reserve;
 use self::snapshot::InForce;
 pub use self::snapshot::Snapshot;
+pub use self::spent::Spent;
 pub(crate) use self::tasks::Tasks;
 pub(crate) use self::transfer::{Direction, Transfer};
 use crate::Settings;
@@ -79,7 +81,7 @@ impl Checkpoint {
             (Tasks::default(), Arc::clone(&settings.ledger), Arc::clone(&snapshot.policy));
         let in_force = InForce::new(snapshot, &ledger);
         let may_stall = settings.log_may_stall || policy.log().sync();
-        let journal = Journal::new(log, may_stall, Arc::clone(&in_force), &tasks);
+        let journal = Journal::new(log, may_stall, Arc::clone(&in_force), &tasks, settings.on_sign.clone());
         Arc::new(Self {
             approvals: Approvals::new(Arc::clone(&journal), settings.on_question.clone()),
             connections: Connections::new(settings.max_connections),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cellgate_policy_lang::{Decision, Policy, Reason, Terms};
+use cellgate_policy_lang::{Decision, Policy, Reason, Sign, Terms};
 
 use super::{Checkpoint, Connection, Fault, Kind, Snapshot, Transfer};
 
@@ -32,6 +32,10 @@ impl Checkpoint {
                 .iter()
                 .map(|connection| self.cut(connection, Fault::revoked()))
                 .count()
+    }
+
+    pub(crate) fn tripped_by(&self) -> Option<Sign> {
+        self.in_force.tripped_by()
     }
 
     pub(crate) fn is_revoked(&self) -> bool {

@@ -1,10 +1,10 @@
 //! The terms in force: one value, swapped at once.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cellgate_certs::Roots;
-use cellgate_policy_lang::{Origin, ParentProxy, Policy, Reason, Terms};
+use cellgate_policy_lang::{Origin, ParentProxy, Policy, Reason, Sign, Terms};
 use cellgate_vault_adapter::{Injector, Vault};
 use parking_lot::{RwLock, RwLockReadGuard};
 
@@ -31,6 +31,8 @@ pub(super) struct Current {
     /// By the name of their rule.
     allowances: HashMap<Arc<str>, Arc<Allowance>>,
     is_revoked: bool,
+    /// The sign for which `[[on]]` revokes it. It is found under the read lock.
+    tripped_by: OnceLock<Sign>,
 }
 
 impl Snapshot {
@@ -53,7 +55,12 @@ impl Snapshot {
 impl InForce {
     pub(super) fn new(snapshot: Snapshot, ledger: &Arc<Ledger>) -> Arc<Self> {
         let allowances = ledger.adopt(&snapshot.policy);
-        Arc::new(Self(RwLock::new(Current { snapshot: Arc::new(snapshot), allowances, is_revoked: false })))
+        Arc::new(Self(RwLock::new(Current {
+            snapshot: Arc::new(snapshot),
+            allowances,
+            is_revoked: false,
+            tripped_by: OnceLock::new(),
+        })))
     }
 
     /// Holds off any change.
@@ -73,6 +80,17 @@ impl InForce {
         std::mem::replace(&mut current.snapshot, snapshot)
     }
 
+    /// Refuses all that is new, and says whether this was the first time. It may be called under [`Self::read`].
+    pub(super) fn trip(&self, sign: Sign) -> bool {
+        self.0.read_recursive().tripped_by.set(sign).is_ok()
+    }
+
+    /// `None` once the revocation has been carried out.
+    pub(super) fn tripped_by(&self) -> Option<Sign> {
+        let current = self.read();
+        current.tripped_by.get().copied().filter(|_| !current.is_revoked)
+    }
+
     pub(super) fn revoke(&self) {
         self.0.write().is_revoked = true;
     }
@@ -80,7 +98,12 @@ impl InForce {
 
 impl Current {
     pub(super) fn snapshot(&self) -> Result<&Arc<Snapshot>, Fault> {
-        if self.is_revoked { Err(Fault::revoked()) } else { Ok(&self.snapshot) }
+        let is_closed = self.is_revoked || self.tripped_by.get().is_some();
+        if is_closed { Err(Fault::revoked()) } else { Ok(&self.snapshot) }
+    }
+
+    pub(super) fn allowances(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<Allowance>)> {
+        self.allowances.iter()
     }
 
     /// `None` if the terms have no upload limit.

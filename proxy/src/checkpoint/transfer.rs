@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::action::Attempt;
 use super::approval::Approved;
-use super::journal::{Journal, Receipt};
+use super::journal::{Journal, LARGE_UPLOAD, Receipt};
 use super::ledger::Allowance;
 use super::limits::Reserved;
 use super::memory::{Backlog, Buffers};
@@ -43,6 +43,8 @@ pub(crate) struct Transfer {
     /// What a later policy made of the same attempt. The origin's address must suit it too.
     renewed: Mutex<Option<Box<Decision>>>,
     address: OnceLock<IpAddr>,
+    /// Its upload is on record as a sign.
+    is_large: AtomicBool,
     /// It is relayed, and has shown that it is not HTTPS.
     pub(crate) is_other_protocol: AtomicBool,
     pub(crate) progress: Progress,
@@ -111,6 +113,7 @@ impl Transfer {
             failure,
             renewed,
             address,
+            is_large: AtomicBool::new(false),
             is_other_protocol,
             progress,
         });
@@ -144,12 +147,29 @@ impl Transfer {
         self: &Arc<Self>,
         bytes: impl FnOnce() -> usize,
     ) -> Option<BoxFuture<'static, Result<(), Refusal>>> {
+        self.watch_upload();
         let (allowance, transfer) = (Arc::clone(self.allowance.as_ref()?), Arc::clone(self));
         let spent = allowance.spend(bytes() as u64, 0);
         Some(Box::pin(async move {
             spent.map_err(|fault| transfer.fail(fault))?;
             allowance.stored().await.map_err(|fault| transfer.fail(fault))
         }))
+    }
+
+    /// Says whether it has sent so much that this is a sign, which it records the first time.
+    fn watch_upload(&self) -> bool {
+        let sent = self.progress.bytes_out.load(Relaxed);
+        if sent >= LARGE_UPLOAD
+            && let Some(receipt) = self.receipt.get()
+            && !self.is_large.swap(true, Relaxed)
+        {
+            self.journal.large_upload(
+                &self.attempt,
+                receipt,
+                format!("It has sent {} MiB so far.", sent >> 20),
+            );
+        }
+        sent >= LARGE_UPLOAD
     }
 
     /// Settles its limits with the tokens that its answer counted, once. An answer that broke off, or that gave no
@@ -236,6 +256,7 @@ impl Transfer {
 
 impl Drop for Transfer {
     fn drop(&mut self) {
+        let is_large = self.watch_upload();
         let Some(receipt) = self.receipt.take() else { return };
         let Progress { status, bytes_out, bytes_in, scrubbed, complete } = &self.progress;
         let outcome = Outcome {
@@ -248,7 +269,10 @@ impl Drop for Transfer {
             tokens: self.settle(None, complete.load(Relaxed)),
             is_complete: complete.load(Relaxed),
         };
-        self.journal.conclude(receipt, self.attempt.connection.cell.clone(), outcome);
+        if outcome.bytes_out > 0 && !is_large && self.terms().grants().is_empty() {
+            self.journal.add_upload(&self.attempt, &receipt, outcome.bytes_out);
+        }
+        self.journal.conclude(receipt, &self.attempt.connection, outcome);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The cell's DNS. Every name, allowed or not, gets a made-up address, so that a query carries nothing
 //! out and a later denial can name the host.
 
+mod lookups;
 mod names;
 
 use std::io;
@@ -16,6 +17,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+pub use self::lookups::Lookup;
+use self::lookups::Lookups;
 use crate::Settings;
 
 const TTL_SECONDS: u32 = 60;
@@ -24,6 +27,7 @@ const REMINDER: Duration = Duration::from_mins(1);
 /// Answers a cell's queries, and remembers which name each address stands for.
 pub struct Dns {
     names: Mutex<Names>,
+    lookups: Lookups,
     search: Option<Search>,
     /// With the time that it was last called.
     on_full: Option<Mutex<(OnFull, Option<Instant>)>>,
@@ -42,7 +46,8 @@ pub(crate) struct Search {
 impl Dns {
     /// Gives out the addresses of `pool`, other than the cell's own.
     pub fn new(pool: Ipv4Net, own_address: IpAddr) -> Self {
-        Self { names: Mutex::new(Names::new(pool, own_address, 0)), search: None, on_full: None }
+        let names = Mutex::new(Names::new(pool, own_address, 0));
+        Self { names, lookups: Lookups::default(), search: None, on_full: None }
     }
 
     pub(crate) fn for_cell(pool: Ipv4Net, settings: &Settings, search: Search, on_full: OnFull) -> Self {
@@ -50,7 +55,7 @@ impl Dns {
         let start = if settings.is_resumed { fastrand::u32(..) } else { 0 };
         let names = Names::new(pool, settings.own_address, start).into();
         let search = Some(search).filter(|search| !search.domains.is_empty());
-        Self { names, search, on_full: Some(Mutex::new((on_full, None))) }
+        Self { names, lookups: Lookups::default(), search, on_full: Some(Mutex::new((on_full, None))) }
     }
 
     /// What the cell meant by an address: the name that it was given to, or else the address itself.
@@ -61,7 +66,19 @@ impl Dns {
 
     fn name_at(&self, address: IpAddr) -> Option<DnsName> {
         let IpAddr::V4(address) = address.to_canonical() else { return None };
-        self.names.lock().name_at(address, Instant::now())
+        let name = self.names.lock().name_at(address, Instant::now())?;
+        self.lookups.dialled(name.as_str());
+        Some(name)
+    }
+
+    /// Gives `record` the lookups that no connection follows. It never returns.
+    pub async fn report_lookups(&self, record: impl Fn(Lookup)) {
+        self.lookups.report(record).await;
+    }
+
+    /// Those that have not been reported yet, for when the cell has ended.
+    pub fn last_lookups(&self) -> Vec<Lookup> {
+        self.lookups.rest()
     }
 
     /// Answers the queries on a TCP connection until it ends.
@@ -104,6 +121,10 @@ impl Dns {
         if self.is_a_guess(&question.name) {
             return Err(ResponseCode::NXDomain);
         }
+        // A resolver makes reverse lookups by itself, and they hold only an address.
+        if !question.name.is_localhost() && !is_reverse(&question.name) {
+            self.lookups.asked(question.name.to_lowercase().to_ascii().trim_end_matches('.').to_owned());
+        }
         if (question.query_class, question.query_type) != (DNSClass::IN, RecordType::A) {
             return Ok(None);
         }
@@ -132,6 +153,10 @@ impl Dns {
         };
         domains.iter().any(is_under) && !is_meant(&Host::Name(name))
     }
+}
+
+fn is_reverse(name: &Name) -> bool {
+    name.parse_arpa_name().is_ok()
 }
 
 /// A label may hold any byte, a dot included; a host name may not.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
-use cellgate_policy_lang::Reason;
+use cellgate_policy_lang::{Reason, Sign};
 use serde::{Deserialize, Serialize};
 
 /// Totals since a proxy was made.
@@ -20,15 +20,19 @@ pub struct Counts {
     pub bytes_in: u64,
     /// Echoes of a secret that were masked.
     pub scrubbed: u64,
+    /// Signs of attack.
+    #[serde(default)]
+    pub signs: BTreeMap<Sign, u64>,
 }
 
 impl AddAssign<&Self> for Counts {
     fn add_assign(&mut self, other: &Self) {
-        let Self { allowed, refused, bytes_out, bytes_in, scrubbed } = other;
+        let Self { allowed, refused, bytes_out, bytes_in, scrubbed, signs } = other;
         self.allowed += allowed;
         self.bytes_out += bytes_out;
         self.bytes_in += bytes_in;
         self.scrubbed += scrubbed;
+        signs.iter().for_each(|(sign, count)| *self.signs.entry(*sign).or_default() += count);
         refused.iter().for_each(|(reason, count)| *self.refused.entry(*reason).or_default() += count);
     }
 }

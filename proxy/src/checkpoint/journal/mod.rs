@@ -2,6 +2,7 @@
 
 mod counts;
 mod pace;
+mod signs;
 mod tally;
 mod writer;
 
@@ -11,8 +12,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use cellgate_audit::{Deferred, Log, LogError, NewRecord, Outcome, Reply, Traffic};
-use cellgate_policy_lang::{Operation, Question, Reason, Terms, spelled};
+use cellgate_audit::{Deferred, Event, Log, LogError, NewRecord, Outcome, Record, Reply, Traffic};
+use cellgate_policy_lang::{Operation, Question, Reason, Sign, Terms, spelled};
 use cellgate_vault_adapter::Vault;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -20,6 +21,9 @@ use tokio::time::Instant;
 
 pub use self::counts::Counts;
 use self::pace::Pace;
+pub(super) use self::signs::LARGE_UPLOAD;
+use self::signs::Signs;
+pub use self::signs::{Alarm, OnSign};
 use self::tally::Tally;
 pub use self::tally::{Refused, RefusedSummary};
 pub(super) use self::writer::Receipt;
@@ -35,6 +39,7 @@ pub(super) struct Journal {
     refused: Mutex<Tally>,
     pub(super) on_refusal: Notify,
     counts: Mutex<Counts>,
+    signs: Signs,
     pace: Pace,
     transfers: AtomicUsize,
 }
@@ -95,10 +100,17 @@ impl Refusal {
 }
 
 impl Journal {
-    pub(super) fn new(log: Arc<Log>, may_stall: bool, in_force: Arc<InForce>, tasks: &Tasks) -> Arc<Self> {
+    pub(super) fn new(
+        log: Arc<Log>,
+        may_stall: bool,
+        in_force: Arc<InForce>,
+        tasks: &Tasks,
+        on_sign: Option<OnSign>,
+    ) -> Arc<Self> {
         let (refused, on_refusal, counts, pace, transfers) = Default::default();
         Arc::new(Self {
             writer: Writer::new(log, may_stall, tasks),
+            signs: Signs::new(Arc::clone(&in_force), on_sign),
             in_force,
             refused,
             on_refusal,
@@ -138,7 +150,12 @@ impl Journal {
         Ok(())
     }
 
-    pub(super) fn conclude(&self, allowed: Receipt, cell: Option<Arc<str>>, outcome: Outcome) {
+    pub(super) fn conclude(&self, allowed: Receipt, connection: &Connection, outcome: Outcome) {
+        let Connection { caller, origin, cell, .. } = connection;
+        let (cell, sign) = (cell.clone(), (outcome.scrubbed > 0).then_some(Sign::ScrubbedEcho));
+        if let Some(sign) = sign {
+            self.signs.raise(sign, &Record::of_attempt(Event::Outcome, caller, origin));
+        }
         self.transfers.fetch_sub(1, Relaxed);
         {
             let mut counts = self.counts.lock();
@@ -147,8 +164,41 @@ impl Journal {
             counts.scrubbed += outcome.scrubbed;
         }
         self.writer.follow(&allowed, move |log, seq| {
-            log.defer(NewRecord::outcome(seq, outcome).in_cell(cell.as_deref()))
+            log.defer(NewRecord::outcome(seq, outcome).showing(sign).in_cell(cell.as_deref()))
         });
+    }
+
+    /// Takes what a transfer with no secret has sent in all, when that was no sign by itself.
+    pub(super) fn add_upload(&self, attempt: &Attempt, allowed: &Receipt, bytes: u64) {
+        if let Some(total) = self.signs.add_upload(&attempt.connection.origin.host, bytes) {
+            let detail = format!("The cell has sent this host {} MiB within 10 minutes.", total >> 20);
+            self.large_upload(attempt, allowed, detail);
+        }
+    }
+
+    pub(super) fn large_upload(&self, attempt: &Attempt, allowed: &Receipt, detail: String) {
+        let (attempt, snapshot) = (attempt.clone(), self.in_force.latest());
+        let connection = Arc::clone(&attempt.connection);
+        self.writer.follow(allowed, move |log, seq| {
+            let record = traffic(&attempt, &snapshot.vault).suspect(seq, Sign::LargeUpload, detail);
+            log.defer(record.in_cell(attempt.connection.cell.as_deref()))
+        });
+        let about = Record::of_attempt(Event::Sign, &connection.caller, &connection.origin);
+        self.signs.raise(Sign::LargeUpload, &about);
+    }
+
+    /// Writes the sign that `record` shows on it, and acts on that. `known` is one that was found elsewhere.
+    pub(super) fn examined<'a>(&self, record: NewRecord<'a>, known: Option<Sign>) -> NewRecord<'a> {
+        let sign = known.or_else(|| self.signs.of_refusal(&record));
+        sign.inspect(|&sign| self.signs.raise(sign, &record));
+        record.showing(sign)
+    }
+
+    /// For a record that nothing waits for. The log reports its own failures.
+    pub(super) fn note(&self, record: NewRecord<'static>) {
+        if !self.writer.is_full() {
+            self.writer.write(move |log| log.defer(record));
+        }
     }
 
     /// `after` is the record that had allowed it.
@@ -212,7 +262,7 @@ impl Journal {
             self.on_refusal.notify_one();
         }
         *self.counts.lock().refused.entry(fault.reason).or_default() += 1;
-        record.in_cell(cell.as_deref())
+        self.examined(record, None).in_cell(cell.as_deref())
     }
 
     /// Gives a question its id, and records that it was asked. The owner is shown just what the record holds.
@@ -276,7 +326,8 @@ impl Journal {
     }
 
     pub(super) fn counts(&self) -> Counts {
-        self.counts.lock().clone()
+        let signs = self.signs.counts();
+        Counts { signs, ..self.counts.lock().clone() }
     }
 
     pub(super) fn refused(&self) -> Vec<Refused> {

@@ -83,6 +83,13 @@ impl Limits {
         Ok(reserved)
     }
 
+    /// The requests and the tokens that count against it now.
+    pub(super) fn used(&self, limit: &Arc<Limit>, now: Duration) -> Option<(u64, u64)> {
+        let count = self.meter(limit).and_then(|meter| meter.update(|count| *count)).ok()?;
+        let is_over = limit.per.is_some_and(|per| count.since.saturating_add(micros(per)) <= micros(now));
+        Some(if is_over { (0, 0) } else { (count.requests, count.tokens) })
+    }
+
     fn meter(&self, limit: &Arc<Limit>) -> io::Result<Arc<Meter>> {
         let mut known = self.known.lock();
         if let Some((_, meter)) = known.iter().find(|(known, _)| Arc::ptr_eq(known, limit)) {
