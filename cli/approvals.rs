@@ -14,7 +14,7 @@ use crate::output::{Outcome, print, print_json, print_table, say};
 pub(crate) struct PendingArgs {
     /// Print a JSON list
     #[arg(long)]
-    json: bool,
+    pub(crate) json: bool,
 }
 
 #[derive(clap::Args)]
@@ -30,13 +30,16 @@ pub(crate) struct AnswerArgs {
     /// For the one request that was shown: the one that is held or, if none is, its next attempt [default]
     #[arg(long, group = "extent")]
     once: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("terms").multiple(true).conflicts_with("extent"))]
 pub(crate) struct ApproveArgs {
     #[command(flatten)]
-    answer: AnswerArgs,
+    pub(crate) answer: AnswerArgs,
     /// The host may lead to the private addresses that it has now
     #[arg(long)]
     private: bool,
@@ -88,6 +91,9 @@ pub(crate) fn approve(args: ApproveArgs) -> Outcome {
     let admitted =
         Control::new()?.approve_machine(&args.answer.id, &policy, args.log.as_deref(), args.accept)?;
     admitted.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    if args.answer.json {
+        return print_json(&serde_json::json!({"name": admitted.name, "log": admitted.log}));
+    }
     print(format_args!("{} is approved; its log is {}\n", admitted.name, admitted.log.display()))
 }
 
@@ -106,6 +112,9 @@ fn open_private_address(id: &str, is_private: bool) -> Outcome {
 pub(crate) fn answer(args: &AnswerArgs, approves: bool) -> Outcome {
     let lasts = if args.always { Lasts::Always } else { args.time.map_or(Lasts::Once, Lasts::For) };
     let question = Control::new()?.answer(&args.id, approves, &Reply::from(lasts))?;
+    if args.json {
+        return print_json(&question);
+    }
     let extent = match (&question, lasts) {
         (Question::Traffic { .. }, Lasts::Always) => " for the cell's life",
         (Question::Traffic { .. }, Lasts::For(time)) => &format!(" for {}", spelled(time)),

@@ -68,6 +68,8 @@ enum Command {
     Secret(secret::Args),
     /// Be the gateway of many cells: containers, virtual machines and paired machines
     Serve(serve::Args),
+    /// Replace the running gateway with the binary now on disk, and drop no connection
+    Upgrade(serve::UpgradeArgs),
     /// Make, list and revoke the tokens of the API
     Token(token::Args),
     /// Make the gateway the way out of a sandbox that you made
@@ -120,6 +122,7 @@ fn main() -> ExitCode {
             Command::Usage(args) => verdict::exit_code(log::usage::run(&args)),
             Command::Secret(args) => secret::run(args),
             Command::Serve(args) => serve::run(args),
+            Command::Upgrade(args) => conclude_as(args.json, serve::upgrade(&args)),
             Command::Token(args) => conclude_as(args.json, token::run(&args)),
             Command::Attach(args) => attach::run(args),
             Command::Ca(args) => conclude_as(args.json, attach::ca(&args)),
@@ -130,9 +133,9 @@ fn main() -> ExitCode {
             Command::Status(args) => conclude_as(args.json, live::status(&args)),
             Command::Reload(args) => conclude_as(args.json, live::reload(args)),
             Command::Revoke(args) => conclude_as(args.json, live::revoke(&args)),
-            Command::Pending(args) => conclude(approvals::pending(&args)),
-            Command::Approve(args) => conclude(approvals::approve(args)),
-            Command::Reject(args) => conclude(approvals::answer(&args, false)),
+            Command::Pending(args) => conclude_as(args.json, approvals::pending(&args)),
+            Command::Approve(args) => conclude_as(args.answer.json, approvals::approve(args)),
+            Command::Reject(args) => conclude_as(args.json, approvals::answer(&args, false)),
             Command::Completions(args) => manual::completions(args, Cli::command()),
             Command::Man(args) => manual::man(args, Cli::command()),
         },

@@ -1,15 +1,15 @@
-//! `cellgate serve`.
+//! `cellgate serve` and `upgrade`.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use cellgate_api::ApiPort;
-use cellgate_gateway::{ApprovalOptions, Gateway, ServeOptions};
+use cellgate_api::{ApiPort, Control};
+use cellgate_gateway::{ApprovalOptions, Gateway, STAND_BY, ServeOptions, TAKE_OVER, Upgraded};
 use cellgate_pairing::PairingPort;
 
-use crate::output::{conclude, say};
+use crate::output::{Outcome, conclude, counted, print, print_json, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -45,6 +45,17 @@ pub(crate) struct Args {
     grace: Option<Duration>,
     #[command(flatten)]
     approvals: ApprovalArgs,
+    #[arg(long = TAKE_OVER.trim_start_matches('-'), hide = true)]
+    takes_over: bool,
+    #[arg(long = STAND_BY.trim_start_matches('-'), hide = true)]
+    stands_by: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct UpgradeArgs {
+    /// Print one JSON object
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 #[derive(clap::Args)]
@@ -67,7 +78,11 @@ impl From<ApprovalArgs> for ApprovalOptions {
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
+    if args.stands_by {
+        return cellgate_gateway::stand_by().into();
+    }
     let mut options = ServeOptions::default();
+    options.takes_over = args.takes_over;
     options.approvals = args.approvals.into();
     options.frontends.extend(args.pairing.map(|address| Box::new(PairingPort(address)) as _));
     let tls = args.api_cert.zip(args.api_key);
@@ -82,9 +97,20 @@ pub(crate) fn run(args: Args) -> ExitCode {
     };
     gateway.notices().iter().for_each(say);
     say("serving");
-    let failures = gateway.run();
-    failures.iter().for_each(say);
-    if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    gateway.run().into()
+}
+
+pub(crate) fn upgrade(args: &UpgradeArgs) -> Outcome {
+    let upgraded = Control::new()?.upgrade()?;
+    if args.json {
+        return print_json(&upgraded);
+    }
+    upgraded.notices.iter().for_each(say);
+    let Upgraded { from, to, pid, cells, connections, .. } = upgraded;
+    let (cells, connections) = (counted(cells, "cell"), counted(connections, "connection"));
+    print(format_args!(
+        "cellgate {to} is serving {cells}, as process {pid}; {from} has {connections} left to finish\n"
+    ))
 }
 
 /// A bare number is seconds.

@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import api
 import cost
 import endurance
 import fleet
@@ -30,6 +31,7 @@ PARTS = {
     "ssh": ssh.report,
     "growth": growth.report,
     "fleet": fleet.report,
+    "api": api.report,
 }
 
 

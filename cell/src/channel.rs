@@ -1,9 +1,10 @@
-//! Messages and descriptors between the supervisor and pid 1.
+//! Messages and descriptors between two of cellgate's processes, such as the supervisor and pid 1.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -71,19 +72,27 @@ pub(crate) enum Errand {
 
 /// One end of a socket pair that carries length-prefixed frames.
 #[derive(Debug)]
-pub(crate) struct Channel(UnixStream);
+pub struct Channel(UnixStream);
 
 impl Channel {
-    pub(crate) fn pair() -> io::Result<(Self, OwnedFd)> {
+    /// With the other end.
+    pub fn pair() -> io::Result<(Self, OwnedFd)> {
         let (ours, theirs) = UnixStream::pair()?;
         Ok((Self(ours), theirs.into()))
     }
 
-    pub(crate) fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    /// It blocks until the other end has room.
+    pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         self.send_frame(&serde_json::to_vec(message)?, descriptors)
     }
 
-    pub(crate) fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Descriptors)> {
+    /// How long each later send or receive may take. After one has timed out, the channel is out of step.
+    pub fn set_patience(&self, patience: Option<Duration>) -> io::Result<()> {
+        self.0.set_read_timeout(patience).and_then(|()| self.0.set_write_timeout(patience))
+    }
+
+    /// It fails with `UnexpectedEof` once the other end has gone.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Descriptors)> {
         let (frame, descriptors) = self.receive_frame()?;
         Ok((serde_json::from_slice(&frame)?, descriptors))
     }
@@ -150,17 +159,24 @@ impl AsFd for Channel {
 }
 
 /// The descriptors that came with a message, in the order they were sent.
-pub(crate) struct Descriptors {
+pub struct Descriptors {
     rest: std::vec::IntoIter<OwnedFd>,
     /// Some were lost, so one that is optional cannot be taken to be absent.
     is_cut_short: bool,
 }
 
 impl Descriptors {
-    pub(crate) fn required(&mut self) -> io::Result<OwnedFd> {
+    /// The next, unless there is none or some were lost.
+    pub fn required(&mut self) -> io::Result<OwnedFd> {
         self.next()
             .filter(|_| !self.is_cut_short)
             .ok_or_else(|| io::Error::other("a descriptor was lost; raise `ulimit -n`"))
+    }
+}
+
+impl From<Vec<OwnedFd>> for Descriptors {
+    fn from(all: Vec<OwnedFd>) -> Self {
+        Self { rest: all.into_iter(), is_cut_short: false }
     }
 }
 

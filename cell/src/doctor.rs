@@ -134,7 +134,7 @@ fn trial_cell(state: &Path) -> Result<(Cell, Network), CellError> {
 }
 
 /// What the probe sent is still waiting on the cell's sockets.
-fn traffic(cell: &Cell, mut network: Network) -> [Check; 5] {
+fn traffic(cell: &Cell, network: Network) -> [Check; 5] {
     let accepted: Vec<TcpStream> =
         network.listeners.iter().filter_map(|it| Some(it.accept().ok()?.0)).collect();
     let dialled =

@@ -50,9 +50,11 @@ mod view;
 
 pub use addresses::OWN_ADDRESS;
 pub use attach::{
-    AttachError, Container, Interface, InterfaceId, Namespace, NamespaceId, OciConfig, OciProcess, OtherLinks,
+    AttachError, Container, Earlier, Interface, InterfaceId, Namespace, NamespaceId, OciConfig, OciProcess,
+    OtherLinks,
 };
 pub use cell::{Cell, Ending, Inbound};
+pub use channel::{Channel, Descriptors};
 pub use checkout::replaced_by_checkout;
 pub use declaration::Declaration;
 pub use doctor::{Check, Finding, examine_host};
@@ -63,7 +65,9 @@ pub use git::Checkout;
 pub use identity::Identity;
 pub use masking::{CopyMasker, WithPlaceholders};
 pub use neighbours::{View, share_a_network, steps_to};
-pub use network::{Capture, DnsSocket, Network, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user};
+pub use network::{
+    Capture, DhcpSocket, DnsSocket, Network, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user,
+};
 pub use programs::Programs;
 pub use session::{Dialog, Exit, Notice, run_shell};
 pub use step::Step;
@@ -71,8 +75,8 @@ pub use sys::process::release_free_memory;
 pub use trajectory::{Activity, ActivityKind};
 pub use view::{check_entries, writable_directories};
 
-/// If this process was started as a cell's pid 1, to sweep after a cell, to wire a [`Namespace`], or as [`examine_host`]'s probe, does that job
-/// and never returns.
+/// If this process was started as a cell's pid 1, to sweep after a cell, to wire a [`Namespace`], to watch a
+/// [`Container`], or as [`examine_host`]'s probe, does that job and never returns.
 ///
 /// A binary that creates cells must call this first in `main`.
 pub fn run_helper_if_asked() {
@@ -81,6 +85,7 @@ pub fn run_helper_if_asked() {
         (Some(name), None) if name.as_encoded_bytes() == init::NAME.to_bytes() => init::main(),
         (Some(name), None) if name == attach::HELPER => attach::helper_main(),
         (Some(name), Some(folder)) if name == project::keeper::NAME => project::keeper::main(folder.into()),
+        (Some(name), Some(socket)) if name == identity::remote::NAME => identity::remote::main(socket.into()),
         (_, Some(first)) if first == doctor::PROBE => doctor::probe(),
         _ => {}
     }

@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::error::{GatewayError, failed_to};
 use crate::files::create_private;
 use crate::gate::Pass;
+use crate::heritage::inherit_or;
 use crate::service::Service;
 
 /// The socket of `serve`. Those of `run` lie beside it.
@@ -40,7 +41,7 @@ pub struct Call {
 /// The folder of sockets, held open because a socket's path may be only 107 bytes long.
 pub struct SocketDir(File);
 
-/// Its file is removed when it is dropped.
+/// That of a `run` is removed when it is dropped. The gateway's may have become the next one's.
 pub(crate) struct ControlSocket {
     folder: SocketDir,
     name: String,
@@ -87,10 +88,14 @@ impl ControlSocket {
         let bind = || {
             let folder = SocketDir::open(state)?;
             let path = folder.socket(&name);
-            // If anything is left there, binding fails.
-            fs::remove_file(&path).ok();
-            let listener = UnixListener::bind(&path)?;
-            fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+            let open = || {
+                // If anything is left there, binding fails.
+                fs::remove_file(&path).ok();
+                let listener = UnixListener::bind(&path)?.into_std()?;
+                fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| listener.into())
+            };
+            let socket = if name == GATEWAY_SOCKET { inherit_or(&name, open) } else { open() };
+            let listener = UnixListener::from_std(socket?.into())?;
             io::Result::Ok((folder, listener))
         };
         let (folder, listener) = bind().map_err(failed_to("make the control socket"))?;
@@ -132,7 +137,9 @@ impl ControlSocket {
 
 impl Drop for ControlSocket {
     fn drop(&mut self) {
-        // Clients remove a socket that is left behind.
-        fs::remove_file(self.folder.socket(&self.name)).ok();
+        if self.name != GATEWAY_SOCKET {
+            // Clients remove a socket that is left behind.
+            fs::remove_file(self.folder.socket(&self.name)).ok();
+        }
     }
 }

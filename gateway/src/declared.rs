@@ -18,6 +18,7 @@ use crate::source::{Listen, Netns, Source};
 
 const MAX_FILE: u64 = 8 << 20;
 const MAX_SECRET: u64 = 64 << 10;
+const MIN_TOKEN: usize = 16;
 
 /// One declared cell.
 #[derive(Clone)]
@@ -45,6 +46,7 @@ struct Table {
     listen: Option<SocketAddr>,
     #[serde(default)]
     token: bool,
+    token_file: Option<PathBuf>,
     #[serde(default)]
     labels: Labels,
     #[serde(default)]
@@ -85,8 +87,13 @@ impl Table {
     fn declare(self, name: &str, file: &Path) -> Result<Declared, String> {
         let beside = |path: PathBuf| file.parent().unwrap_or(file).join(path);
         let source = match (self.netns, self.interface, self.listen) {
-            (None, None, Some(address)) => Source::Listen(Listen::new(address, self.token)),
-            (_, _, None) if self.token => return Err("`token` goes only with `listen`".to_owned()),
+            (None, None, Some(address)) => Source::Listen(match self.token_file {
+                Some(file) => Listen::with_token(address, read_token(&beside(file))?),
+                None => Listen::new(address, self.token),
+            }),
+            (_, _, None) if self.token || self.token_file.is_some() => {
+                return Err("`token` and `token_file` go only with `listen`".to_owned());
+            }
             (Some(path), None, None) => Source::Netns(Netns::at(&beside(path))),
             (None, Some(interface), None) => Source::Interface(interface),
             _ => return Err("give it one of `netns`, `interface` and `listen`".to_owned()),
@@ -103,6 +110,18 @@ impl Table {
         let secrets = self.secrets.into_iter().map(|(name, path)| (name, beside(path))).collect();
         Ok(Declared { attachment, secrets })
     }
+}
+
+/// It goes into a proxy's URL as it is.
+fn read_token(path: &Path) -> Result<String, String> {
+    let token = read_secret(path).map_err(|error| error.to_string())?;
+    if token.len() >= MIN_TOKEN
+        && token.chars().all(|next| next.is_ascii_alphanumeric() || "-_".contains(next))
+    {
+        return Ok(token);
+    }
+    let fix = "Make one with `openssl rand -hex 16`";
+    Err(format!("{} must hold {MIN_TOKEN} or more letters, digits, `-` or `_`. {fix}", path.display()))
 }
 
 /// The value to supply from a file, less what an editor added to it. `-` is standard input.

@@ -95,6 +95,7 @@ impl GatewayError {
             | P::NotMadeHere(_)
             | P::Ended(_)
             | P::Closed(_) => ErrorKind::Conflict,
+            P::Upgrade(_) => ErrorKind::UpgradeFailed,
             P::Stopping | P::NotServing(_) => ErrorKind::Unavailable,
             _ => ErrorKind::Failed,
         }
@@ -108,7 +109,10 @@ impl GatewayError {
     /// Whether a cell that this has closed might open later, with nothing asked of the gateway.
     pub(crate) fn may_pass(&self) -> bool {
         use Problem as P;
-        matches!(*self.0, P::Secret(_) | P::Listen { .. } | P::Attach(_) | P::Log(_) | P::Unsaved { .. })
+        match &*self.0 {
+            P::Attach(error) => !error.is_final(),
+            problem => matches!(problem, P::Secret(_) | P::Listen { .. } | P::Log(_) | P::Unsaved { .. }),
+        }
     }
 }
 
@@ -140,8 +144,8 @@ pub(crate) enum Problem {
     StateUnreadable { path: PathBuf, cause: io::Error },
     #[error("cannot read the policy from {}: {cause}", path.display())]
     PipedPolicy { path: PathBuf, cause: io::Error },
-    #[error("the gateway that watched its programs has stopped, so it can start none. Restart the container")]
-    ContainerOrphaned,
+    #[error("the upgrade failed, and the gateway carries on as it was: {0}")]
+    Upgrade(String),
     #[error("the container could {access} {}. Move that out of the folders that it is given", path.display())]
     SharedWithContainer { access: &'static str, path: PathBuf },
     #[error(transparent)]

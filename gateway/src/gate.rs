@@ -68,6 +68,16 @@ impl Gate {
         self.admit(|_| Poll::Ready(())).await.1
     }
 
+    /// Returns once no call is under way. Later ones wait until [`Self::resume`].
+    pub(crate) async fn pause(&self) {
+        self.state.send_modify(|state| state.is_paused = true);
+        self.until(|state| state.passes == 0).await;
+    }
+
+    pub(crate) fn resume(&self) {
+        self.state.send_modify(|state| state.is_paused = false);
+    }
+
     /// Returns once every answer has been sent.
     pub(crate) async fn close(&self) {
         self.state.send_modify(|state| state.is_paused = true);

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind::WouldBlock};
 use std::net::TcpListener;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +25,8 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 pub(crate) struct Intake {
     sources: JoinSet<()>,
     cell_gone: CancellationToken,
+    /// In the order in which another process expects them.
+    sockets: Vec<Arc<dyn AsFd + Send + Sync>>,
 }
 
 impl Intake {
@@ -33,7 +35,10 @@ impl Intake {
         identity: &Identity,
         outlet: &Arc<impl Outlet>,
     ) -> io::Result<Self> {
-        let mut intake = Self { sources: JoinSet::new(), cell_gone: CancellationToken::new() };
+        let mut intake =
+            Self { sources: JoinSet::new(), cell_gone: CancellationToken::new(), sockets: Vec::new() };
+        intake.watch(network.dns, outlet, false, |socket, outlet| answer(socket, &**outlet))?;
+        intake.watch(network.refused, outlet, false, |refused, outlet| record(refused, &**outlet))?;
         for listener in network.listeners {
             let (identity, capture) = (identity.clone(), network.capture);
             intake.watch(listener, outlet, true, move |listener, outlet| {
@@ -46,8 +51,9 @@ impl Intake {
                 forward(listener, &identity, outlet)
             })?;
         }
-        intake.watch(network.dns, outlet, false, |socket, outlet| answer(socket, &**outlet))?;
-        intake.watch(network.refused, outlet, false, |refused, outlet| record(refused, &**outlet))?;
+        if let Some(dhcp) = network.dhcp {
+            intake.watch(dhcp, outlet, false, |socket, _| socket.answer())?;
+        }
         Ok(intake)
     }
 
@@ -62,27 +68,35 @@ impl Intake {
         self.sources.shutdown().await;
     }
 
+    /// Stops reading, and gives the sockets, in which all that comes waits for another process.
+    pub(crate) async fn hand_over(mut self) -> io::Result<Vec<OwnedFd>> {
+        self.sources.shutdown().await;
+        self.sockets.iter().map(|socket| socket.as_fd().try_clone_to_owned()).collect()
+    }
+
     /// Calls `take_one` whenever the source has something, and after the cell has gone until it has nothing.
     fn watch<S, O: Outlet>(
         &mut self,
         source: S,
         outlet: &Arc<O>,
         is_paced: bool,
-        mut take_one: impl FnMut(&mut S, &Arc<O>) -> io::Result<()> + Send + 'static,
+        take_one: impl Fn(&S, &Arc<O>) -> io::Result<()> + Send + Sync + 'static,
     ) -> io::Result<()>
     where
-        S: std::os::fd::AsRawFd + Send + Sync + 'static,
+        S: AsFd + AsRawFd + Send + Sync + 'static,
     {
+        let source = Arc::new(source);
+        self.sockets.push(Arc::clone(&source) as _);
         #[expect(
             deprecated,
             reason = "its successor is unsafe; each source owns one descriptor for its whole life"
         )]
-        let mut source = AsyncFd::with_interest(source, Interest::READABLE)?;
+        let source = AsyncFd::with_interest(source, Interest::READABLE)?;
         let (cell_gone, outlet) = (self.cell_gone.clone(), Arc::clone(outlet));
         self.sources.spawn(async move {
-            let mut take_one = |source: &mut S| take_one(source, &outlet);
+            let take_one = |source: &Arc<S>| take_one(source, &outlet);
             while let Some(taken) =
-                cell_gone.run_until_cancelled(source.async_io_mut(Interest::READABLE, &mut take_one)).await
+                cell_gone.run_until_cancelled(source.async_io(Interest::READABLE, take_one)).await
             {
                 if let Err(error) = taken {
                     tracing::warn!(%error, "cannot take in the cell's traffic");
@@ -94,7 +108,7 @@ impl Intake {
                     cell_gone.run_until_cancelled(outlet.ready()).await;
                 }
             }
-            while take_one(source.get_mut()).is_ok() {}
+            while take_one(source.get_ref()).is_ok() {}
         });
         Ok(())
     }
@@ -116,7 +130,8 @@ fn accept(
         // The cell found the listener on its own localhost. That must not be taken for the host's.
         stream.set_zero_linger()?;
     } else {
-        outlet.connection(caller, dialled, stream);
+        let guest = capture.has_guests().then(|| stream.peer_addr().ok()).flatten().map(|peer| peer.ip());
+        outlet.connection(guest, caller, dialled, stream);
     }
     Ok(())
 }
@@ -139,13 +154,13 @@ fn answer(socket: &DnsSocket, outlet: &impl Outlet) -> io::Result<()> {
     Ok(())
 }
 
-fn record(refused: &mut RefusedDatagrams, outlet: &impl Outlet) -> io::Result<()> {
+fn record(refused: &RefusedDatagrams, outlet: &impl Outlet) -> io::Result<()> {
     let datagrams = refused.receive()?;
     if datagrams.is_empty() {
         return Err(WouldBlock.into());
     }
     for datagram in datagrams {
-        outlet.refused_datagram(datagram.caller, datagram.destination);
+        outlet.refused_datagram(datagram.guest, datagram.caller, datagram.destination);
     }
     Ok(())
 }

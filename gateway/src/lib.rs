@@ -6,6 +6,7 @@
 //! | `agent` | Makes a known agent in a cell the owner's own: its home, settings and sign-in |
 //! | `control`, `gate` | The Unix socket that the API is served on, and what every call comes through |
 //! | `service` | Everything that can be done to cells, as typed methods. Start here. |
+//! | `succession`, `heritage` | What one gateway says and hands to the next, in an upgrade |
 //! | `events`, `alert`, `notify`, `webhook` | What has happened to cells, and telling the owner |
 //! | `store` | Cells, machines, tokens and keys that outlast the process |
 //! | `source`, `intake`, `publish` | Where a cell's traffic comes from. All of it goes to an [`Outlet`]. |
@@ -28,6 +29,7 @@ mod events;
 mod exposure;
 pub mod files;
 mod gate;
+mod heritage;
 mod history;
 mod intake;
 mod labels;
@@ -46,6 +48,7 @@ mod service;
 mod source;
 mod status;
 mod store;
+mod succession;
 mod token;
 mod trajectory;
 mod unaccepted;
@@ -63,6 +66,7 @@ pub use error::{ErrorKind, GatewayError};
 pub use events::{EndCause, Event, EventKind, Subscription};
 pub use files::state_dir;
 pub use gate::{Gate, Pass};
+pub use heritage::inherit_or;
 pub use history::{accept_policy, end_write_periods};
 pub use labels::Labels;
 pub use live::{LiveCell, may_allow_a_browser};
@@ -73,13 +77,14 @@ pub use policy_source::{PROJECT_POLICY, PolicySource, programs_digest};
 pub use process::own_account;
 pub use record::ship_logs;
 pub use run::{RemoteGateway, Run, RunOptions, RunReport};
-pub use serve::{BoundFrontend, Frontend, Gateway, ServeOptions};
+pub use serve::{BoundFrontend, Frontend, Gateway, STAND_BY, ServeOptions, TAKE_OVER, stand_by};
 pub use service::{Greeting, MachineConnection, Membership, Service};
 pub use source::{Container, Listen, Netns, Source};
 pub use status::{
     CellState, CellStatus, GuestConfig, JoinRequest, MachineState, MachineStatus, Question, Reloaded, Status,
 };
 pub use store::{MachineKey, Store};
+pub use succession::Upgraded;
 pub use token::{Role, Token};
 pub use unaccepted::Unaccepted;
 pub use visitors::{VisitRefusal, VisitReport};

@@ -9,7 +9,7 @@ use cellgate_audit::{LogError, NewRecord};
 use cellgate_cell::Activity;
 use cellgate_certs::{Authority, Roots, Trust};
 use cellgate_policy_lang::{Diff, Policy, Selector};
-use cellgate_proxy::{Answer, CountPlaces, Pending, Proxy, Settings, Snapshot};
+use cellgate_proxy::{Answer, CountPlaces, Ledger, Pending, Proxy, Settings, Snapshot};
 use cellgate_vault_adapter::{Supplied, Surroundings, Vault, is_within_reach};
 use jiff::Timestamp;
 use parking_lot::RwLock;
@@ -78,6 +78,13 @@ pub(crate) enum Change<'a> {
     Secrets(Supplied),
 }
 
+/// A cell whose secrets are fetched. Another process may still have its log.
+pub(crate) struct LoadedCell {
+    spec: CellSpec,
+    snapshot: Snapshot,
+    history: Option<History>,
+}
+
 /// A cell whose secrets are fetched and whose log is open, and which has recorded nothing yet.
 pub(crate) struct PreparedCell {
     pub(crate) spec: CellSpec,
@@ -85,6 +92,8 @@ pub(crate) struct PreparedCell {
     pub(crate) log: CellLog,
     /// Missing if there is no state directory to keep it in.
     pub(crate) history: Option<History>,
+    /// Its log goes on from another process, with no new `start`.
+    pub(crate) is_continued: bool,
 }
 
 /// What is known only once the cell has been wired.
@@ -103,6 +112,7 @@ pub struct LiveCell {
     pub(crate) labels: Labels,
     pub(crate) proxy: Arc<Proxy>,
     pub(crate) log: CellLog,
+    pub(crate) ledger: Arc<Ledger>,
     events: Events,
     kind: String,
     started: Timestamp,
@@ -119,8 +129,8 @@ pub struct LiveCell {
     flushing: Arc<Mutex<()>>,
 }
 
-impl PreparedCell {
-    pub(crate) async fn new(mut spec: CellSpec) -> Result<Self, GatewayError> {
+impl LoadedCell {
+    pub(crate) async fn new(spec: CellSpec) -> Result<Self, GatewayError> {
         let roots = Arc::new(block_in_place(|| load_roots(&spec.policy))?);
         let history = match block_in_place(|| create_private(&spec.state)) {
             Ok(()) => Some(History::of(&spec.state)),
@@ -134,8 +144,19 @@ impl PreparedCell {
         }
         let policy = block_in_place(|| spec.additions.applied_to(&spec.policy))?;
         let snapshot = open_snapshot(policy, roots, &spec.state, &spec.exposure, &spec.supplied).await?;
+        Ok(Self { spec, snapshot, history })
+    }
+
+    pub(crate) fn open_log(self) -> Result<PreparedCell, GatewayError> {
+        let Self { mut spec, snapshot, history } = self;
         let log = block_in_place(|| CellLog::open(&spec.state, spec.log.take(), &spec.name, &spec.policy))?;
-        Ok(Self { spec, snapshot, log, history })
+        Ok(PreparedCell { spec, snapshot, log, history, is_continued: false })
+    }
+}
+
+impl PreparedCell {
+    pub(crate) async fn new(spec: CellSpec) -> Result<Self, GatewayError> {
+        LoadedCell::new(spec).await?.open_log()
     }
 
     pub(crate) fn warnings(&self) -> Vec<String> {
@@ -152,12 +173,13 @@ impl PreparedCell {
                 CellSpec { name, labels, source, policy, state, authority, exposure, additions, supplied, .. },
             snapshot,
             log,
+            is_continued,
             ..
         } = self;
         let Wiring { kind, mut settings, adopt, program, machine } = wiring;
         let start = NewRecord::start(program, machine).labelled((*labels).clone());
         let start = start.in_project(additions.project.as_deref());
-        log.start(start, &snapshot, &Handle::current())?;
+        log.start((!is_continued).then_some(start), &snapshot, &Handle::current())?;
         settings.on_question = Some(publish_questions(name.clone(), events.clone()));
         let (cell, alarms) = (name.clone(), events.clone());
         settings.on_sign = Some(Arc::new(move |alarm| alarms.publish(&cell, EventKind::Sign(alarm))));
@@ -178,6 +200,7 @@ impl PreparedCell {
         };
         let (swapping, flushing) = Default::default();
         Ok(Arc::new(LiveCell {
+            ledger: Arc::clone(&settings.ledger),
             proxy: Proxy::new(snapshot, Arc::clone(log.log()), authority, settings),
             events: events.clone(),
             started: Timestamp::now(),

@@ -1,6 +1,6 @@
 //! Where a cell's captured traffic goes: to its proxy, or on a paired machine to the tunnel that leads there.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use cellgate_policy_lang::{Caller, Origin};
@@ -13,8 +13,14 @@ use crate::visitors::VisitReport;
 pub trait Outlet: Send + Sync + 'static {
     /// Awaited before each connection is accepted.
     fn ready(&self) -> impl Future<Output = ()> + Send;
-    /// A connection that the cell made.
-    fn connection(self: &Arc<Self>, caller: Caller, dialled: SocketAddr, stream: TcpStream);
+    /// A connection that the cell made. `guest` is its sender, behind an interface.
+    fn connection(
+        self: &Arc<Self>,
+        guest: Option<IpAddr>,
+        caller: Caller,
+        dialled: SocketAddr,
+        stream: TcpStream,
+    );
     /// One to a port of its `localhost` that stands for the owner's.
     fn forwarded(self: &Arc<Self>, caller: Caller, origin: Origin, stream: TcpStream);
     /// A connection to the cell's resolver.
@@ -22,7 +28,7 @@ pub trait Outlet: Send + Sync + 'static {
     /// Gives the reply, if there is one.
     fn dns_query(&self, query: &[u8]) -> Option<Vec<u8>>;
     /// A packet that the cell's kernel rules refused.
-    fn refused_datagram(&self, caller: Caller, destination: SocketAddr);
+    fn refused_datagram(&self, guest: Option<IpAddr>, caller: Caller, destination: SocketAddr);
     /// Whether the cell is cut off, so that its published ports serve nobody.
     fn is_cut_off(&self) -> bool;
     /// Records a visit to a published port, and only then runs `relay`, until it ends or the cell is cut off.
@@ -36,8 +42,14 @@ impl Outlet for Proxy {
         Self::ready(self)
     }
 
-    fn connection(self: &Arc<Self>, caller: Caller, dialled: SocketAddr, stream: TcpStream) {
-        self.accept(Flow::new(caller, self.origin_at(dialled), stream));
+    fn connection(
+        self: &Arc<Self>,
+        guest: Option<IpAddr>,
+        caller: Caller,
+        dialled: SocketAddr,
+        stream: TcpStream,
+    ) {
+        self.accept(Flow::new(caller, self.origin_at(dialled), stream).by_guest(guest));
     }
 
     fn forwarded(self: &Arc<Self>, caller: Caller, origin: Origin, stream: TcpStream) {
@@ -52,8 +64,8 @@ impl Outlet for Proxy {
         self.answer_dns(query)
     }
 
-    fn refused_datagram(&self, caller: Caller, destination: SocketAddr) {
-        self.record_refused_datagram(caller, self.origin_at(destination));
+    fn refused_datagram(&self, guest: Option<IpAddr>, caller: Caller, destination: SocketAddr) {
+        self.record_refused_datagram(guest, caller, self.origin_at(destination));
     }
 
     fn is_cut_off(&self) -> bool {

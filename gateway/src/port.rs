@@ -7,15 +7,26 @@ use std::time::Duration;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::error::{GatewayError, Problem};
+use crate::heritage::inherit_or;
 
 const BACKLOG: u32 = 4096;
 /// Errors in accepting are shortages, of descriptors above all, that only time cures.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
-/// Also gives the address, with the port that was chosen if it was 0. Call inside the runtime.
+/// A port for the gateway's life, which an upgrade hands on. Also gives the address, with the port that was
+/// chosen if it was 0. Call inside the runtime.
 pub fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr), GatewayError> {
-    let listen = || bind(address).and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
-    Ok(listen().map_err(|cause| Problem::Listen { address, cause })?)
+    let socket = inherit_or(&format!("port {address}"), || Ok(bind(address)?.into_std()?.into()));
+    located(address, socket.and_then(|socket| TcpListener::from_std(socket.into())))
+}
+
+/// `listener` was asked for at `address`.
+pub(crate) fn located(
+    address: SocketAddr,
+    listener: io::Result<TcpListener>,
+) -> Result<(TcpListener, SocketAddr), GatewayError> {
+    let located = listener.and_then(|listener| listener.local_addr().map(|bound| (listener, bound)));
+    Ok(located.map_err(|cause| Problem::Listen { address, cause })?)
 }
 
 pub(crate) fn bind(address: SocketAddr) -> io::Result<TcpListener> {

@@ -13,7 +13,7 @@ use std::os::fd::AsFd;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_audit::{Archive, Log, LogOptions, NewRecord};
+use cellgate_audit::{Archive, Log, LogOptions, NewRecord, Relay};
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
 use cellgate_proxy::Snapshot;
@@ -98,7 +98,7 @@ impl CellLog {
     /// Writes `start` and the `policy` records, and begins to ship the log if a collector is named.
     pub(crate) fn start(
         &self,
-        start: NewRecord<'_>,
+        start: Option<NewRecord<'_>>,
         snapshot: &Snapshot,
         runtime: &Handle,
     ) -> Result<(), GatewayError> {
@@ -111,7 +111,7 @@ impl CellLog {
         *self.shipper.lock() =
             shipper.inspect_err(|cause| tell_owner(format_args!("warning: {cause}"))).ok().flatten();
 
-        self.log.defer(start)?;
+        start.map(|start| self.log.defer(start)).transpose()?;
         self.record_policy(policy)
     }
 
@@ -122,6 +122,12 @@ impl CellLog {
             self.log.defer(NewRecord::policy(&file, source.text()))?;
         }
         Ok(self.log.flush()?)
+    }
+
+    /// Leaves the file, and its shipping, to another process. It blocks.
+    pub(crate) fn hand_over(&self, relay: Relay) {
+        drop(self.shipper.lock().take());
+        self.log.hand_over(relay);
     }
 
     /// Writes `stop`, waits for the disk, and gives a collector a moment to take the last records. Settle the proxy first.

@@ -191,7 +191,7 @@ mod tests {
             ("log.otlp = 'https://collector.test'".to_owned(), "[log] otlp"),
             ("[upstream]\nca_files = ['/etc/a.pem']".to_owned(), "[upstream] ca_files"),
             ("[upstream]\nproxy = 'http://a.test:3128'".to_owned(), "[upstream] proxy"),
-            ("cell = { env = ['HOME'] }".to_owned(), "[cell] env"),
+            ("cell = { env = ['API_KEY'] }".to_owned(), "[cell] env"),
             (allow("hosts = 'a.test'\naddresses = '10.0.0.0/8'"), "names an address"),
             ("include = 'preset:github:acme/widgets'".to_owned(), "[secret.github] would be read"),
             (secret("from = 'ssh-agent'\ninject = { ssh = 'git' }"), "[secret.s] would be read"),

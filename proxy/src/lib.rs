@@ -36,10 +36,10 @@ use tokio::sync::mpsc;
 pub use self::checkpoint::reserve;
 pub use self::checkpoint::{
     Alarm, Answer, CountPlaces, Counts, Lasts, Ledger, OnSign, Pending, Refused, RefusedSummary, Report,
-    Reported, Snapshot, Spent, Visit,
+    Reported, Snapshot, Spending, SpendingRelay, Spent, UploadCounts, Visit,
 };
 use self::checkpoint::{Checkpoint, Fault};
-pub use self::dns::{Dns, Lookup};
+pub use self::dns::{Dns, GivenNames, Lookup};
 use self::dns::{OnFull, Search};
 pub use self::net::{Flow, Tunnel, delivered};
 use self::pipeline::Pipeline;
@@ -152,8 +152,8 @@ impl Proxy {
     }
 
     /// Records a packet that the cell's kernel rules refused.
-    pub fn record_refused_datagram(&self, caller: Caller, origin: Origin) {
-        self.checkpoint.refuse_datagram(caller, origin, None);
+    pub fn record_refused_datagram(&self, guest: Option<IpAddr>, caller: Caller, origin: Origin) {
+        self.checkpoint.refuse_datagram(guest, caller, origin, None);
     }
 
     /// Records and counts what a paired machine reports. It returns once the record is written.
@@ -181,7 +181,7 @@ impl Proxy {
                 net::keep_alive(&stream)?;
                 proxy.dns.serve(stream).await
             };
-            if let Err(error) = served.await {
+            if let Some(Err(error)) = proxy.checkpoint.retired.run_until_cancelled(served).await {
                 tracing::debug!(%error, "a DNS connection ended");
             }
         });
@@ -254,6 +254,22 @@ impl Proxy {
         self.checkpoint.open_connections()
     }
 
+    /// Another process is to serve the cell's new connections. Each one here ends when that loses nothing.
+    pub fn retire(&self) -> GivenNames {
+        self.checkpoint.retired.cancel();
+        self.dns.hand_over()
+    }
+
+    /// For a proxy that has retired: ends each HTTP connection as soon as it has no request under way.
+    pub fn close_idle(&self) {
+        self.checkpoint.outdated.cancel();
+    }
+
+    /// Keeps the addresses that a retired proxy gave out. Call it before any traffic.
+    pub fn take_over(&self, names: GivenNames) {
+        self.dns.take_over(names);
+    }
+
     /// Gives open flows time to finish, then cuts the rest. Afterwards the proxy writes no more records.
     pub async fn settle(&self, grace: Duration) -> RefusedSummary {
         if !self.is_settled() {
@@ -281,6 +297,11 @@ fn record_full_table(checkpoint: Arc<Checkpoint>) -> OnFull {
              This is recorded once a minute."
         );
         let origin = Origin { host: Host::Name(name), port: 53 };
-        checkpoint.refuse_datagram(Caller::Unknown, origin, Some(Fault::new(Reason::LimitExceeded, why)));
+        checkpoint.refuse_datagram(
+            None,
+            Caller::Unknown,
+            origin,
+            Some(Fault::new(Reason::LimitExceeded, why)),
+        );
     })
 }

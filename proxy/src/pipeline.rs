@@ -42,8 +42,8 @@ impl Pipeline {
     }
 
     /// A denial is recorded before this returns, and the rest happens in the background.
-    pub(crate) fn accept(self: &Arc<Self>, Flow { caller, origin, cell, mut client }: Flow) {
-        let connection = Connection::new(caller, origin, cell, &self.checkpoint.tasks);
+    pub(crate) fn accept(self: &Arc<Self>, Flow { caller, origin, cell, guest, mut client }: Flow) {
+        let connection = Connection::of_guest(guest, caller, origin, cell, &self.checkpoint.tasks);
         client.slot = self.checkpoint.enter(&connection);
         if client.slot.is_none() {
             return;

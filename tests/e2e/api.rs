@@ -30,6 +30,7 @@ async fn each_role_can_do_its_own_and_a_revoked_token_nothing(lab: Lab) {
         ("DELETE /v1/cells/one", Null, 3),
         ("POST /v1/tokens", json!({"name": "more", "role": "admin"}), 3),
         ("POST /v1/owner/cells", json!({}), 4),
+        ("POST /v1/owner/upgrade", Null, 4),
         ("POST /v1/owner/cells/two/allow", json!({}), 4),
     ] {
         for (rank, caller) in [&stranger, &reader, &approver, &admin].into_iter().enumerate() {
@@ -196,6 +197,8 @@ async fn a_script_can_tell_failures_apart_by_status_and_by_json(lab: Lab) {
     fails(attach, 5, "conflict").await;
     fails(&attach.replace("one", "two"), 7, "source_unusable").await;
     fails(&attach.replace("one", "two").replace("tenant.toml", "key"), 2, "invalid_policy").await;
+    fails("approve 0", 4, "not_found").await;
+    fails("reject 0", 4, "not_found").await;
     for command in ["ca", "env", "reload", "revoke", "detach"] {
         fails(&format!("{command} two"), 4, "not_found").await;
         assert!(crate::gateway::json(&lab, &format!("{command} one --json")).await.is_object());

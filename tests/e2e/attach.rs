@@ -46,7 +46,7 @@ fn plug_in(lab: &Lab, name: &str, subnet: u8, host: u8, search: &str) -> Cell {
     guest
 }
 
-fn routed_guest(lab: &Lab, name: &str, subnet: u8) -> Cell {
+pub(crate) fn routed_guest(lab: &Lab, name: &str, subnet: u8) -> Cell {
     let guest = plug_in(lab, name, subnet, 2, "");
     Net::of_lab().add_address(name, Ipv4Addr::new(10, 77, subnet, 1));
     guest

@@ -54,6 +54,7 @@ mod streams;
 mod tenants;
 mod trajectory;
 mod unseen_policy;
+mod upgrade;
 mod wire;
 
 fn main() -> std::process::ExitCode {
@@ -107,6 +108,7 @@ fn main() -> std::process::ExitCode {
         tenants::tests(),
         trajectory::tests(),
         unseen_policy::tests(),
+        upgrade::tests(),
     ];
     cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)
 }

@@ -20,6 +20,7 @@ mod logins;
 mod naming;
 mod packages;
 mod parent_proxy;
+mod platform;
 mod presets;
 mod protocols;
 mod sandboxes;
@@ -49,6 +50,7 @@ fn main() -> std::process::ExitCode {
         naming::tests(),
         packages::tests(),
         parent_proxy::tests(),
+        platform::tests(),
         presets::tests(),
         protocols::tests(),
         sandboxes::tests(),

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use cellgate_gateway::{
     Allow, Allowed, Attached, Attachment, ErrorKind, GATEWAY_SOCKET, GatewayError, PolicySource, Question,
-    Reloaded, Role, SocketDir, Status, Store, Token, files, state_dir,
+    Reloaded, Role, SocketDir, Status, Store, Token, Upgraded, files, state_dir,
 };
 use cellgate_policy_lang::{Publication, printable};
 use serde::Deserialize;
@@ -147,6 +147,11 @@ impl Control {
             }
             detached => detached,
         }
+    }
+
+    /// Replaces the gateway with the binary that is now on disk.
+    pub fn upgrade(&self) -> Result<Upgraded> {
+        self.ask_gateway(&Call::new("POST", &["owner", "upgrade"]))
     }
 
     /// Makes a token. Like the next two, it works while no gateway runs.

@@ -67,6 +67,7 @@ fn routes() -> OpenApiRouter {
         .routes(routes!(system::status))
         .routes(routes!(system::health))
         .routes(routes!(system::readiness))
+        .routes(routes!(owner::upgrade))
         .routes(routes!(owner::attach))
         .routes(routes!(owner::allow))
         .routes(routes!(owner::publish))

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
-use cellgate_gateway::{Allow, Allowed, Attached, Attachment, PolicySource};
+use cellgate_gateway::{Allow, Allowed, Attached, Attachment, PolicySource, Upgraded};
 use cellgate_policy_lang::Publication;
 use http::StatusCode;
 use http::header::UPGRADE;
@@ -47,6 +47,13 @@ pub(super) async fn attach(
     Body(wanted): Body<AttachRequest, MAX_OWNERS_BODY>,
 ) -> Result<Json<Attached>> {
     Ok(Json(owner.attach(wanted.attachment, wanted.secrets.into_iter().collect()).await?))
+}
+
+/// `cellgate upgrade`.
+#[utoipa::path(post, path = "/v1/owner/upgrade", tag = "owner",
+    responses((status = OK, description = "The new binary is serving", body = Object)))]
+pub(super) async fn upgrade(owner: Owner) -> Result<Json<Upgraded>> {
+    Ok(Json(owner.upgrade().await?))
 }
 
 /// `cellgate allow`.

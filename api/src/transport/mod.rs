@@ -38,7 +38,7 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, arr
     let (service, pass) = (Arc::clone(&arrival.service), Mutex::new(Some(pass)));
     let answer = service_fn(|mut request: Request<Incoming>| {
         // An upgrade waits for every pass, so it cannot hold one.
-        let pass = pass.lock().take().filter(|_| request.uri().path() != "/v1/upgrade");
+        let pass = pass.lock().take().filter(|_| request.uri().path() != "/v1/owner/upgrade");
         request.extensions_mut().insert(arrival.clone());
         // A task of its own, so that a call is carried out in full even if the client leaves.
         let call = tokio::spawn(async move {

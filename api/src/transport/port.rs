@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_gateway::{BoundFrontend, Frontend, Pass, Service, port};
+use cellgate_gateway::{BoundFrontend, Frontend, Pass, Service, inherit_or, port};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -47,7 +47,7 @@ impl Frontend for ApiPort {
         }
         let tls = self.tls.as_ref().map(|(chain, key)| acceptor(chain, key)).transpose()?;
         let (listener, address) = port::listen(self.address)?;
-        let reservation = cellgate_proxy::reserve(address)
+        let reservation = inherit_or(&format!("reservation {address}"), || cellgate_proxy::reserve(address))
             .map_err(|cause| format!("cannot close {address} to cells: {cause}. Name another port"))?;
         let notice = format!("the API is at {}://{address}", if tls.is_some() { "https" } else { "http" });
         Ok(BoundFrontend { notice, serve: Box::pin(accept(listener, reservation, tls, Arc::clone(service))) })

@@ -144,6 +144,9 @@ pub struct Record<'a> {
     /// The name of the secret that the rule adds; several are joined by commas.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<Cow<'a, str>>,
+    /// The address of the guest that it came from, if the cell is an interface.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guest: Option<IpAddr>,
     /// The resolved address that was dialled or refused, unless a parent proxy chose it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,

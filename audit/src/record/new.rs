@@ -205,6 +205,11 @@ impl<'a> NewRecord<'a> {
         Self(Record { cell: cell.unwrap_or_default().into(), ..self.0 })
     }
 
+    /// Names the guest behind an interface that the traffic came from.
+    pub fn by_guest(self, guest: Option<IpAddr>) -> Self {
+        Self(Record { guest, ..self.0 })
+    }
+
     /// Gives a `start` the cell's labels.
     pub fn labelled(self, labels: BTreeMap<String, String>) -> Self {
         Self(Record { labels, ..self.0 })

@@ -81,6 +81,11 @@ impl<'a> Traffic<'a> {
         Self(Record { action: action.map(Cow::from), ..self.0 })
     }
 
+    /// Names the guest behind an interface that it came from.
+    pub fn by_guest(self, guest: Option<IpAddr>) -> Self {
+        Self(Record { guest, ..self.0 })
+    }
+
     /// Marks it if no rule covers it.
     pub fn observed_if(self, observed: bool) -> Self {
         Self(Record { observed, ..self.0 })

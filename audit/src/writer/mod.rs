@@ -208,6 +208,11 @@ impl Log {
         tail.file.file.unlock().ok();
     }
 
+    /// The other end of a [`Relay`].
+    pub fn write_relayed(&self, record: Record<'_>) -> Result<Written, LogError> {
+        self.write(NewRecord(record))
+    }
+
     /// Why no decision can be recorded at present.
     pub fn obstacle(&self) -> Option<LogError> {
         let tail = self.0.tail.lock();

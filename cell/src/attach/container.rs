@@ -10,14 +10,16 @@
 
 use std::io::{self, BufReader, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{fs, thread};
 
 use cellgate_policy_lang::Policy;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
@@ -25,8 +27,9 @@ use serde_json::Value;
 
 use super::error::{AttachError, Problem};
 use super::{Namespace, NamespaceId, OtherLinks};
+use crate::channel::Descriptors;
 use crate::error::{At, During};
-use crate::identity::Containers;
+use crate::identity::remote::Remote;
 use crate::programs::FileId;
 use crate::{Identity, Network, Step};
 
@@ -35,40 +38,96 @@ const MAX_REPORT: u64 = 4 << 20;
 const PATIENCE: Duration = Duration::from_secs(30);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 
+/// The socket of the process that watches their programs, beside the runtime's. The number is its protocol's.
+const IDENTITY_SOCKET: &str = "ids-1";
+
 /// A cell that awaits its containers. Its wiring is never undone: it ends with their namespace.
 pub struct Container {
     listener: Arc<UnixListener>,
-    socket: PathBuf,
+    /// Missing once it is another process's.
+    socket: Option<PathBuf>,
     namespace: Arc<OnceLock<(NamespaceId, PathBuf)>>,
+    /// Ends the thread that takes the runtime's reports.
+    stop: Arc<OwnedFd>,
+    reception: Option<JoinHandle<()>>,
+}
+
+/// Whether a cell has had a gateway before.
+pub enum Earlier {
+    /// It is new.
+    Never,
+    /// That one has stopped.
+    Stopped,
+    /// That one has handed over its [`Container`]'s socket, and then those of any [`Network`].
+    HandedOver(Descriptors),
 }
 
 impl Container {
     /// Listens at `socket`, which an [`OciConfig`](super::OciConfig) names. `deliver` is given the
-    /// network once it is wired: now if it is at `namespace`, else when the first container has one.
+    /// network once it is wired: now if it is at `namespace` or was wired before, else when the first container has one.
     pub fn expect(
         socket: &Path,
         policy: &Policy,
         namespace: Option<(&Path, &NamespaceId)>,
+        earlier: Earlier,
         deliver: impl FnOnce(Network) + Send + 'static,
     ) -> Result<(Self, Identity), AttachError> {
-        let containers = Containers::new(policy);
+        let helper = socket.with_file_name(IDENTITY_SOCKET);
+        let survivor = Remote::at(&helper);
+        let recalled =
+            (!matches!(earlier, Earlier::Never)).then(|| survivor.recall::<(NamespaceId, PathBuf)>());
+        let (containers, recalled) = match recalled {
+            Some(Ok(recalled)) => (survivor, recalled),
+            // A pod comes back even so, for the containers that will be started in it.
+            Some(Err(cause)) if namespace.is_none() => return Err(Problem::Orphaned(cause).into()),
+            _ => (Remote::start(&helper).at(&helper).during(Step::Identity)?, None),
+        };
+        containers.adopt(policy).during(Step::Identity)?;
         let identity = containers.identity();
+        let (listener, inherited) = match earlier {
+            Earlier::HandedOver(mut sockets) => {
+                let listener = UnixListener::from(sockets.required().during(Step::Sockets)?);
+                (listener, Some(sockets.collect::<Vec<_>>()).filter(|rest| !rest.is_empty()))
+            }
+            Earlier::Never | Earlier::Stopped => {
+                // Left by a gateway that died. If it cannot be removed, binding says so.
+                let _ = fs::remove_file(socket);
+                (UnixListener::bind(socket).at(socket).during(Step::Identity)?, None)
+            }
+        };
         let mut reception = Reception {
             containers,
             deliver: Some(Box::new(deliver)),
             wired: None,
             namespace: Arc::default(),
         };
-        namespace.map(|(path, id)| reception.wire(path, id)).transpose()?;
-        let namespace = Arc::clone(&reception.namespace);
+        if let Some((path, id)) = namespace.or(recalled.as_ref().map(|(id, path)| (&**path, id))) {
+            reception.wire(path, id, inherited)?;
+        }
 
-        // Left by a gateway that died. If it cannot be removed, binding says so.
-        let _ = fs::remove_file(socket);
-        let listener = Arc::new(UnixListener::bind(socket).at(socket).during(Step::Identity)?);
-        let theirs = Arc::clone(&listener);
-        let receive = move || reception.run(&theirs);
-        thread::Builder::new().name("container".into()).spawn(receive).during(Step::Identity)?;
-        Ok((Self { listener, socket: socket.to_owned(), namespace }, identity))
+        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC).during(Step::Identity)?);
+        let (listener, namespace) = (Arc::new(listener), Arc::clone(&reception.namespace));
+        let theirs = (Arc::clone(&listener), Arc::clone(&stop));
+        let receive = move || reception.run(&theirs.0, &theirs.1);
+        let reception =
+            thread::Builder::new().name("container".into()).spawn(receive).during(Step::Identity)?;
+        let (socket, reception) = (Some(socket.to_owned()), Some(reception));
+        Ok((Self { listener, socket, namespace, stop, reception }, identity))
+    }
+
+    /// Finishes the report in hand, and gives the socket, in which later ones wait for the next gateway.
+    pub fn hand_over(mut self) -> io::Result<OwnedFd> {
+        self.socket = None;
+        rustix::io::write(&self.stop, &1_u64.to_ne_bytes())?;
+        // If it has panicked, it has stopped too.
+        let _ = self.reception.take().map(JoinHandle::join);
+        self.listener.as_fd().try_clone_to_owned()
+    }
+
+    /// For a cell that has ended. The process that watches its programs then ends with the last of them.
+    pub fn dismiss(socket: &Path) {
+        // Otherwise it goes with the runtime's folder.
+        let _ = fs::remove_file(socket.with_file_name(IDENTITY_SOCKET));
     }
 
     /// Is filled in with the containers' network namespace and a path to it, once that has been wired.
@@ -92,9 +151,9 @@ impl Container {
 
 impl Drop for Container {
     fn drop(&mut self) {
-        // Wakes the thread in `accept`. Neither fails in a way that leaves anything open.
-        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
-        let _ = fs::remove_file(&self.socket);
+        // Neither fails in a way that leaves anything open.
+        let _ = rustix::io::write(&self.stop, &1_u64.to_ne_bytes());
+        let _ = self.socket.as_ref().map(fs::remove_file);
     }
 }
 
@@ -123,29 +182,31 @@ struct ProcessState {
 }
 
 struct Reception {
-    containers: Arc<Containers>,
+    containers: Arc<Remote>,
     deliver: Option<Box<dyn FnOnce(Network) + Send>>,
     wired: Option<FileId>,
     namespace: Arc<OnceLock<(NamespaceId, PathBuf)>>,
 }
 
 impl Reception {
-    fn run(mut self, listener: &UnixListener) {
-        for stream in listener.incoming() {
-            match stream.and_then(|stream| self.receive(&stream)) {
-                Err(_) if is_shut(listener) => return,
-                Err(error) => {
-                    tracing::warn!(%error, "cannot watch a container's programs, so it can start none");
-                    thread::sleep(PAUSE_AFTER_ERROR);
-                }
-                Ok(()) => {}
+    fn run(mut self, listener: &UnixListener, stop: &OwnedFd) {
+        loop {
+            let mut polled = [PollFd::new(stop, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
+            let waited = rustix::io::retry_on_intr(|| poll(&mut polled, None)).map_err(io::Error::from);
+            let [stop, _] = polled;
+            if !stop.revents().is_empty() {
+                return;
+            }
+            if let Err(error) = waited.and_then(|_| listener.accept()).and_then(|(it, _)| self.receive(&it)) {
+                tracing::warn!(%error, "cannot watch a container's programs, so it can start none");
+                thread::sleep(PAUSE_AFTER_ERROR);
             }
         }
     }
 
     fn receive(&mut self, stream: &UnixStream) -> io::Result<()> {
         match read_report(stream)? {
-            (report, Some(listener)) => self.watch(&serde_json::from_value(report)?, listener),
+            (report, Some(listener)) => self.watch(&serde_json::from_value(report)?, &listener),
             (report, None) => {
                 let Announcement { pid, namespace } = serde_json::from_value(report)?;
                 let path = namespace_of(pid);
@@ -161,12 +222,22 @@ impl Reception {
         if self.wired.is_some() {
             return if self.is_wired(path) { Ok(()) } else { Err(Problem::OutsideItsCell.into()) };
         }
-        self.wire(path, &Namespace::at(path).identify()?)
+        self.wire(path, &Namespace::at(path).identify()?, None)
     }
 
-    fn wire(&mut self, path: &Path, id: &NamespaceId) -> Result<(), AttachError> {
+    fn wire(
+        &mut self,
+        path: &Path,
+        id: &NamespaceId,
+        inherited: Option<Vec<OwnedFd>>,
+    ) -> Result<(), AttachError> {
         let file = path.metadata().map_err(|cause| Problem::NoNamespace { path: path.to_owned(), cause })?;
-        let network = Namespace::at(path).wire_with(id, OtherLinks::Cut, self.containers.identity())?;
+        let identity = self.containers.identity();
+        let network = match inherited {
+            Some(sockets) => Network::adopt(sockets.into(), Vec::new(), identity).during(Step::Sockets)?,
+            None => Namespace::at(path).wire_with(id, OtherLinks::Cut, identity)?,
+        };
+        self.containers.remember(&(id, path)).during(Step::Identity)?;
         self.wired = Some(FileId::from(&file));
         self.namespace.get_or_init(|| (id.clone(), path.to_owned()));
         if let Some(deliver) = self.deliver.take() {
@@ -180,7 +251,7 @@ impl Reception {
         id.is_some() && id == self.wired
     }
 
-    fn watch(&self, process: &ProcessState, listener: OwnedFd) -> io::Result<()> {
+    fn watch(&self, process: &ProcessState, listener: &OwnedFd) -> io::Result<()> {
         let ProcessState { pid, metadata, state } = process;
         if state.status != "creating" {
             return self.containers.join(&state.id, listener);
@@ -193,13 +264,6 @@ impl Reception {
 
 fn namespace_of(process: i32) -> PathBuf {
     format!("/proc/{process}/ns/net").into()
-}
-
-fn is_shut(listener: &UnixListener) -> bool {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-    let mut polled = [PollFd::new(listener, PollFlags::IN)];
-    poll(&mut polled, Some(&Timespec::default())).is_ok()
-        && polled.iter().any(|it| it.revents().contains(PollFlags::HUP))
 }
 
 /// One JSON value, and the descriptor that came with its first byte. `runc run` never closes its end.

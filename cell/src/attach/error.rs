@@ -10,6 +10,13 @@ use crate::CellError;
 #[error(transparent)]
 pub struct AttachError(Problem);
 
+impl AttachError {
+    /// Whether trying again cannot help.
+    pub fn is_final(&self) -> bool {
+        matches!(&self.0, Problem::Orphaned(cause) if cause.kind() != io::ErrorKind::WouldBlock)
+    }
+}
+
 impl<P: Into<Problem>> From<P> for AttachError {
     fn from(problem: P) -> Self {
         Self(problem.into())
@@ -72,6 +79,10 @@ pub(crate) enum Problem {
     OutsideItsCell,
     #[error("the container's cell did not answer: {0}. See whether `cellgate status` lists it")]
     NoGateway(io::Error),
+    #[error(
+        "the process that watched its programs has gone ({0}), so it can start none. Restart the container"
+    )]
+    Orphaned(io::Error),
     #[error("{0}")]
     Reported(String),
 }

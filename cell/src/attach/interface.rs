@@ -1,11 +1,14 @@
 //! A tap, veth or bridge whose guests have the host as their default gateway and resolver.
 
+use std::os::fd::OwnedFd;
+
 use rustix::io::Errno;
 use rustix::net::netdevice::name_to_index;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
 use super::error::{AttachError, Problem};
+use crate::channel::Descriptors;
 use crate::error::During;
 use crate::network::links::{Link, Links};
 use crate::network::mark::Mark;
@@ -15,7 +18,7 @@ use crate::{Network, Step};
 /// A wired device. Its guests reach nothing but the [`Network`], even after this is dropped.
 pub struct Interface {
     /// While this is open, nothing else can change the rules.
-    _rules: Redirect,
+    rules: Redirect,
 }
 
 /// One device, as opposed to any that is later given its name or its index.
@@ -69,7 +72,28 @@ impl Interface {
         if earlier.is_none() {
             mark.put_on(link, &links).during(Step::Capture)?;
         }
-        Ok((Self { _rules: redirect }, network, InterfaceId(mark)))
+        Ok((Self { rules: redirect }, network, InterfaceId(mark)))
+    }
+
+    /// Takes on a device that another process wired. `sockets` are that of its [`Self::hand_over`], and then its
+    /// [`Network`]'s: DNS, refused datagrams, the listener, and any for DHCP.
+    pub fn inherit(
+        name: &str,
+        id: InterfaceId,
+        mut sockets: Descriptors,
+    ) -> Result<(Self, Network), AttachError> {
+        let links = Links::open().during(Step::Addresses)?;
+        let all = links.all().during(Step::Addresses)?;
+        let link = all.iter().find(|link| link.name == name && id.0.device(&links).ok() == Some(link.index));
+        let link = link.ok_or(Problem::Replaced(name.to_owned()))?;
+        let addresses = links.addresses(link).during(Step::Addresses)?;
+        let rules = Redirect::owned_by(name, sockets.required().during(Step::Sockets)?);
+        Ok((Self { rules }, Redirect::network(link, &addresses, id.0, sockets).during(Step::Sockets)?))
+    }
+
+    /// The socket that owns its rules.
+    pub fn hand_over(self) -> OwnedFd {
+        self.rules.socket
     }
 
     /// Leaves the device, which may be gone, as open as it was before it was wired. Drop its

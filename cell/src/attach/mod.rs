@@ -11,7 +11,7 @@ mod namespace;
 mod namespace_id;
 mod oci;
 
-pub use self::container::Container;
+pub use self::container::{Container, Earlier};
 pub use self::error::AttachError;
 pub(crate) use self::helper::{NAME as HELPER, main as helper_main};
 pub use self::interface::{Interface, InterfaceId};

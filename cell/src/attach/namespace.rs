@@ -48,6 +48,11 @@ impl<'a> Namespace<'a> {
         self.wire_with(id, other_links, Identity::unavailable())
     }
 
+    /// The [`Network`] that another process wired, from its sockets: DNS, refused datagrams, then the listeners.
+    pub fn inherit(sockets: Descriptors) -> Result<Network, AttachError> {
+        Ok(Network::adopt(sockets, Vec::new(), Identity::unavailable()).during(Step::Sockets)?)
+    }
+
     pub(super) fn wire_with(
         &self,
         id: &NamespaceId,

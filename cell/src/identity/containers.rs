@@ -9,23 +9,25 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
-use cellgate_policy_lang::{Policy, Selector};
+use cellgate_policy_lang::Selector;
 use parking_lot::Mutex;
 use rustix::process::Pid;
 
-use super::images::Images;
+use super::images::{Adopted, Images};
 use super::libraries::Libraries;
 use super::marks::Marks;
-use super::{Identity, Oversight, Shared, Watcher};
+use super::{Oversight, Shared, Watcher};
 use crate::Programs;
 use crate::programs::ToolPaths;
 use crate::view::Layout;
 
-pub(crate) struct Containers {
+#[derive(Default)]
+pub(super) struct Containers {
     pub(super) marks: Arc<Mutex<Marks>>,
     members: Mutex<Members>,
 }
 
+#[derive(Default)]
 struct Members {
     selectors: Vec<Selector>,
     /// By the runtime's id. Each lasts as long as one of its filters has processes.
@@ -33,17 +35,12 @@ struct Members {
 }
 
 impl Containers {
-    pub(crate) fn new(policy: &Policy) -> Arc<Self> {
-        let members = Members { selectors: policy.selectors().to_vec(), running: HashMap::new() };
-        Arc::new(Self { marks: Arc::default(), members: Mutex::new(members) })
-    }
-
-    pub(crate) fn identity(self: &Arc<Self>) -> Identity {
-        Identity { containers: Some(Arc::clone(self)), ..Identity::unavailable() }
+    pub(super) fn is_empty(&self) -> bool {
+        self.members.lock().running.values().all(|shared| shared.strong_count() == 0)
     }
 
     /// Resolves the programs of a container that has run none yet: `first` waits in `execve`.
-    pub(crate) fn admit(&self, id: &str, first: Pid, paths: ToolPaths, listener: OwnedFd) -> io::Result<()> {
+    pub(super) fn admit(&self, id: &str, first: Pid, paths: ToolPaths, listener: OwnedFd) -> io::Result<()> {
         let mut members = self.members.lock();
         let layout = Layout::of_container(first)?;
         let programs = Programs::in_container(&members.selectors, paths, &layout);
@@ -58,16 +55,16 @@ impl Containers {
     }
 
     /// A later process is judged against the files as they were when its container started.
-    pub(crate) fn join(&self, id: &str, listener: OwnedFd) -> io::Result<()> {
+    pub(super) fn join(&self, id: &str, listener: OwnedFd) -> io::Result<()> {
         let shared = self.members.lock().running.get(id).and_then(Weak::upgrade);
-        watch(listener, shared.ok_or(io::Error::other("this gateway did not see the container start"))?)
+        watch(listener, shared.ok_or(io::Error::other("the container was not seen to start"))?)
     }
 
-    pub(super) fn adopt(&self, policy: &Policy) -> Vec<String> {
+    pub(super) fn adopt(&self, selectors: &[Selector]) -> Vec<Adopted> {
         let mut members = self.members.lock();
-        members.selectors = policy.selectors().to_vec();
+        members.selectors = selectors.to_vec();
         let running = members.running.values().filter_map(Weak::upgrade);
-        running.flat_map(|shared| shared.images.lock().adopt(policy)).collect()
+        running.map(|shared| shared.images.lock().adopt(selectors)).collect()
     }
 }
 

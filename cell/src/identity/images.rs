@@ -10,9 +10,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cellgate_policy_lang::{Policy, Program};
+use cellgate_policy_lang::{Policy, Program, Selector};
 use rustix::fs::{Dir, Mode, OFlags};
 use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
 
 use crate::Programs;
 use crate::programs::{Autoloads, Circumstances, Identified, Start};
@@ -62,6 +63,20 @@ struct Image {
     is_stale: bool,
 }
 
+/// What came of new selectors.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Adopted {
+    warnings: Vec<String>,
+    missing: Vec<Selector>,
+}
+
+impl Adopted {
+    pub(super) fn warnings(mut self, policy: &Policy) -> Vec<String> {
+        self.warnings.extend(Programs::warnings_about(&self.missing, policy));
+        self.warnings
+    }
+}
+
 impl Images {
     pub(super) fn new(init: Pid, proc: OwnedFd, programs: Programs, layout: Layout) -> io::Result<Self> {
         let (running, launching, missed) = Default::default();
@@ -82,9 +97,10 @@ impl Images {
         })
     }
 
-    pub(super) fn adopt(&mut self, policy: &Policy) -> Vec<String> {
+    pub(super) fn adopt(&mut self, selectors: &[Selector]) -> Adopted {
         self.running.values_mut().for_each(|image| image.is_stale = true);
-        self.programs.adopt(policy, &self.layout, self.started)
+        let warnings = self.programs.adopt(selectors, &self.layout, self.started);
+        Adopted { warnings, missing: self.programs.missing().to_vec() }
     }
 
     /// Returns the launcher.

@@ -9,6 +9,7 @@ mod images;
 mod libraries;
 mod local_dials;
 mod marks;
+pub(crate) mod remote;
 mod unix;
 mod watcher;
 
@@ -21,11 +22,11 @@ use cellgate_policy_lang::{Caller, Policy};
 use parking_lot::Mutex;
 use rustix::process::Pid;
 
-pub(crate) use self::containers::Containers;
 use self::images::Images;
 use self::libraries::Libraries;
 pub(crate) use self::local_dials::LocalDials;
 use self::marks::Marks;
+use self::remote::Remote;
 pub(crate) use self::watcher::Oversight;
 use self::watcher::Watcher;
 use crate::thread::Thread;
@@ -38,7 +39,7 @@ pub struct Identity {
     /// Missing if the cell's programs cannot be watched.
     shared: Option<Arc<Shared>>,
     /// In its place, if the cell is made of containers.
-    containers: Option<Arc<Containers>>,
+    containers: Option<Arc<Remote>>,
 }
 
 struct Shared {
@@ -72,10 +73,6 @@ impl Identity {
         Self { shared: None, containers: None }
     }
 
-    fn marks(&self) -> Option<&Arc<Mutex<Marks>>> {
-        self.shared.as_ref().map(|it| &it.marks).or(self.containers.as_ref().map(|it| &it.marks))
-    }
-
     /// Makes the `programs` of a new policy match too, and returns what the owner should know about them.
     ///
     /// A file that the cell can write keeps its pin from the cell's start, and is not trusted without one.
@@ -83,27 +80,36 @@ impl Identity {
     /// from now on counts as its child. It reads files, and holds up the cell's programs meanwhile.
     pub fn adopt(&self, policy: &Policy) -> Vec<String> {
         if let Some(containers) = &self.containers {
-            return containers.adopt(policy);
+            return containers.adopt(policy).unwrap_or_else(|cause| {
+                vec![format!("its containers cannot be told of new programs: {cause}. Restart them")]
+            });
         }
-        self.shared.as_ref().map(|shared| shared.images.lock().adopt(policy)).unwrap_or_default()
+        let adopted = self.shared.as_ref().map(|shared| shared.images.lock().adopt(policy.selectors()));
+        adopted.map(|adopted| adopted.warnings(policy)).unwrap_or_default()
     }
 
     /// The program behind a socket accepted from one of the cell's listeners. It answers once
     /// for each connection, and never waits for the cell.
     pub fn caller(&self, accepted: BorrowedFd<'_>) -> Caller {
-        let Some(marks) = self.marks() else { return Caller::Unknown };
-        let dialled =
-            rustix::net::getsockname(accepted).ok().and_then(|address| SocketAddr::try_from(address).ok());
-        let program = sys::socket::mark(accepted)
-            .ok()
-            .zip(dialled)
-            .and_then(|(mark, to)| marks.lock().redeem(mark, to));
+        let marked = || {
+            let dialled = SocketAddr::try_from(rustix::net::getsockname(accepted).ok()?).ok()?;
+            Some((sys::socket::mark(accepted).ok()?, dialled))
+        };
+        let program = match (&self.shared, &self.containers) {
+            (Some(shared), _) => marked().and_then(|(mark, to)| shared.marks.lock().redeem(mark, to)),
+            (_, Some(containers)) => marked().and_then(|(mark, to)| containers.redeem(mark, to)),
+            (None, None) => return Caller::Unknown,
+        };
         program.map_or(Caller::Unmarked, Caller::Known)
     }
 
     /// The program behind a refused datagram. It grants nothing, so the mark is not used up.
     pub(crate) fn sender(&self, mark: u32) -> Caller {
-        let Some(marks) = self.marks() else { return Caller::Unknown };
-        marks.lock().peek(mark).map_or(Caller::Unmarked, Caller::Known)
+        let program = match (&self.shared, &self.containers) {
+            (Some(shared), _) => shared.marks.lock().peek(mark),
+            (_, Some(containers)) => containers.peek(mark),
+            (None, None) => return Caller::Unknown,
+        };
+        program.map_or(Caller::Unmarked, Caller::Known)
     }
 }

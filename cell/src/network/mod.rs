@@ -2,6 +2,7 @@
 
 pub(crate) mod borrowed;
 mod capture;
+mod dhcp;
 pub(crate) mod links;
 pub(crate) mod mark;
 mod netlink;
@@ -18,6 +19,7 @@ use std::{fs, io, thread};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
+pub use self::dhcp::DhcpSocket;
 use self::mark::Mark;
 pub use self::peer::local_user;
 pub use self::refused::{RefusedDatagram, RefusedDatagrams};
@@ -43,6 +45,8 @@ pub struct Network {
     pub dns: DnsSocket,
     /// Every other datagram. The sender has already been given an error.
     pub refused: RefusedDatagrams,
+    /// For the guests of a device, unless another server has the port.
+    pub dhcp: Option<DhcpSocket>,
     /// Tells where each accepted connection was going.
     pub capture: Capture,
 }
@@ -55,6 +59,11 @@ pub struct Capture {
 }
 
 impl Capture {
+    /// Whether each connection comes from a guest with an address of its own.
+    pub fn has_guests(self) -> bool {
+        self.device.is_some()
+    }
+
     /// The address that the cell dialled.
     pub fn dialled(self, accepted: BorrowedFd<'_>) -> io::Result<SocketAddr> {
         if let Some(mark) = self.device {
@@ -78,6 +87,7 @@ impl Network {
             refused: RefusedDatagrams::new(sockets.required()?, identity),
             listeners: sockets.map(TcpListener::from).collect(),
             forwarded: forwarded.into_iter().map(TcpListener::from).collect(),
+            dhcp: None,
             capture: Capture { device: None },
         })
     }
@@ -214,6 +224,7 @@ fn octets(address: IpAddr) -> Vec<u8> {
 
 #[cfg(fuzzing)]
 pub(crate) fn parse_any(input: &[u8]) {
+    dhcp::parse_any(input);
     refused::destination(input);
     netlink::messages(input).for_each(|(kind, body)| _ = netlink::attribute(body, kind));
 }

@@ -5,17 +5,19 @@
 //! forgets the socket that tproxy chose.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use rustix::net::{SocketType, sockopt};
 
+use super::dhcp::{self, DhcpSocket};
 use super::links::{Address, Link};
 use super::mark::Mark;
 use super::nftables::{self, Hook, Rule, TCP, Table, UDP};
 use super::{
     CAPTURE_PORT, Capture, DNS_PORT, DnsSocket, Network, RefusedDatagrams, new_socket, refused, unless_taken,
 };
+use crate::channel::Descriptors;
 use crate::error::During;
 use crate::sys::socket::set_option;
 use crate::{CellError, Identity, Step};
@@ -28,12 +30,16 @@ const FIRST_LOG_GROUP: u16 = 0x8000;
 /// The rules of one device. They outlast this value, and the process.
 pub(crate) struct Redirect {
     device: String,
-    socket: OwnedFd,
+    pub(crate) socket: OwnedFd,
 }
 
 impl Redirect {
     pub(crate) fn of(device: &str) -> io::Result<Self> {
-        Ok(Self { device: device.to_owned(), socket: nftables::open()? })
+        Ok(Self::owned_by(device, nftables::open()?))
+    }
+
+    pub(crate) fn owned_by(device: &str, socket: OwnedFd) -> Self {
+        Self { device: device.to_owned(), socket }
     }
 
     pub(crate) fn install(
@@ -47,12 +53,30 @@ impl Redirect {
         let listener = bound_to(link, SocketType::STREAM).during(Step::Sockets)?;
         rustix::net::listen(&listener, i32::MAX).during(Step::Sockets)?;
         let (group, reports) = free_log_group().during(Step::Capture)?;
+        // Another server may have the port to itself. Guests then need static addresses.
+        let dhcp =
+            dhcp::open(link).inspect_err(|error| tracing::debug!(%error, "there will be no DHCP")).ok();
         self.rules(addresses, group).replace_and_own(&self.socket).during(Step::Capture)?;
+        let sockets: Vec<_> = [dns, reports, listener].into_iter().chain(dhcp).collect();
+        Self::network(link, addresses, mark, sockets.into()).during(Step::Sockets)
+    }
+
+    pub(crate) fn network(
+        link: &Link,
+        addresses: &[Address],
+        mark: Mark,
+        mut sockets: Descriptors,
+    ) -> io::Result<Network> {
         Ok(Network {
-            listeners: vec![listener.into()],
+            dns: DnsSocket(sockets.required()?),
+            refused: RefusedDatagrams::new(sockets.required()?, Identity::unavailable())
+                .only_through(link.index),
+            listeners: vec![sockets.required()?.into()],
+            dhcp: sockets
+                .next()
+                .zip(addresses.first())
+                .map(|(it, address)| DhcpSocket::new(it, link, address)),
             forwarded: Vec::new(),
-            dns: DnsSocket(dns),
-            refused: RefusedDatagrams::new(reports, Identity::unavailable()).only_through(link.index),
             capture: Capture { device: Some(mark) },
         })
     }
@@ -70,8 +94,14 @@ impl Redirect {
     fn rules(&self, addresses: &[Address], log_group: u16) -> Table {
         let guest = || Rule::new().in_through(&self.device);
 
+        // A guest with no address cannot be redirected. tproxy matches only while cellgate's own socket is there,
+        // so no other server on the host hears the guest meanwhile.
+        let dhcp = || guest().protocol(UDP).port(dhcp::SERVER_PORT);
+        let server = addresses.first().map(|address| IpAddr::from(address.own));
+        let mut screen =
+            Vec::from_iter(server.map(|own| dhcp().family(own).hand_to(own, dhcp::SERVER_PORT).accept()));
         // The host would send its errors about a packet to whatever source the packet claims.
-        let mut screen = vec![guest().not_unicast().discard()];
+        screen.extend([dhcp().discard(), guest().not_unicast().discard()]);
         screen.extend(addresses.iter().map(|address| guest().sent_from(address.neighbours).accept()));
         screen.push(guest().discard());
 
@@ -81,6 +111,7 @@ impl Redirect {
         ];
         let admit = vec![
             guest().answering().accept(),
+            dhcp().accept(),
             guest().redirected().protocol(TCP).port(CAPTURE_PORT).accept(),
             guest().redirected().protocol(UDP).port(CAPTURE_PORT).accept(),
             guest().redirected().discard(),

@@ -28,6 +28,8 @@ pub struct RefusedDatagram {
     pub destination: SocketAddr,
     /// Known only if the socket was connected.
     pub caller: Caller,
+    /// Who sent it, if it came through a device.
+    pub guest: Option<IpAddr>,
 }
 
 impl RefusedDatagrams {
@@ -41,7 +43,7 @@ impl RefusedDatagrams {
     }
 
     /// Reads the next reports, or fails with `WouldBlock`.
-    pub fn receive(&mut self) -> io::Result<Vec<RefusedDatagram>> {
+    pub fn receive(&self) -> io::Result<Vec<RefusedDatagram>> {
         let mut buffer = [0; 8192];
         let (length, _) = rustix::net::recv(&self.socket, &mut buffer, RecvFlags::empty())?;
         let reports = netlink::messages(buffer.get(..length).unwrap_or_default());
@@ -56,8 +58,11 @@ impl RefusedDatagrams {
         if self.device.is_some() && self.device != number(INPUT_DEVICE) {
             return None;
         }
-        let destination = destination(netlink::attribute(attributes, PACKET)?)?;
-        Some(RefusedDatagram { destination, caller: self.identity.sender(number(MARK).unwrap_or(0)) })
+        let packet = netlink::attribute(attributes, PACKET)?;
+        // A device's rules let only IPv4 come this far.
+        let guest = self.device.and_then(|_| field::<4>(packet, 12)).map(IpAddr::from);
+        let caller = self.identity.sender(number(MARK).unwrap_or(0));
+        Some(RefusedDatagram { destination: destination(packet)?, caller, guest })
     }
 }
 

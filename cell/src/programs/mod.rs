@@ -151,7 +151,11 @@ impl Programs {
 
     /// A preset names tools that few hosts have all of, so only the owner's own lines are reported.
     pub(crate) fn warnings(&self, policy: &Policy) -> impl Iterator<Item = String> {
-        self.missing.iter().filter_map(|selector| {
+        Self::warnings_about(&self.missing, policy)
+    }
+
+    pub(crate) fn warnings_about(missing: &[Selector], policy: &Policy) -> impl Iterator<Item = String> {
+        missing.iter().filter_map(|selector| {
             let place = policy.mentions_of(selector).into_iter().next()?;
             let fix = match selector.kind() {
                 SelectorKind::Name(_) => {

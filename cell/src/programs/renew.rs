@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cellgate_policy_lang::{Policy, Program, Selector, SelectorKind, printable};
+use cellgate_policy_lang::{Program, Selector, SelectorKind, printable};
 
 use super::file::Found;
 use super::script::{Interpreter, Language};
@@ -22,7 +22,12 @@ const MAX_ARGUMENT: usize = 4096;
 
 impl Programs {
     /// Adds the selectors that are new, and says which of them cannot take effect. The rest keep their files.
-    pub(crate) fn adopt(&mut self, policy: &Policy, layout: &Layout, started: SystemTime) -> Vec<String> {
+    pub(crate) fn adopt(
+        &mut self,
+        selectors: &[Selector],
+        layout: &Layout,
+        started: SystemTime,
+    ) -> Vec<String> {
         let named = self.named.values().flat_map(|named| &named.selectors);
         let known: Vec<Selector> = named.chain(&self.globs).cloned().collect();
         let writable_pins = std::mem::take(&mut self.writable_pins);
@@ -30,7 +35,7 @@ impl Programs {
 
         let mut warnings = Vec::new();
         self.missing.clear();
-        for selector in policy.selectors().iter().filter(|selector| !known.contains(selector)) {
+        for selector in selectors.iter().filter(|selector| !known.contains(selector)) {
             if matches!(selector.kind(), SelectorKind::Package(_)) {
                 warnings.push(format!("`{selector}` is provided when a cell starts; start the cell again"));
                 continue;
@@ -55,7 +60,6 @@ impl Programs {
 
         self.writable_pins = writable_pins;
         self.pins.extend(pins);
-        warnings.extend(self.warnings(policy));
         warnings
     }
 

@@ -1,22 +1,32 @@
 //! `cellgate serve`: many cells in one process.
 
+mod lifeline;
 mod metrics;
+mod successor;
+mod takeover;
 
 use std::error::Error;
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, TryLockError};
+use std::io;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
 use tokio::runtime::{Builder, Runtime};
-use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::task::JoinSet;
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, JoinSet};
 
-use crate::control::{Carrier, ControlSocket, GATEWAY_SOCKET, Serving};
+use self::lifeline::{Lifeline, StopSignals};
+pub use self::lifeline::{STAND_BY, stand_by};
+pub use self::successor::TAKE_OVER;
+use self::successor::{Succeeded, Successor};
+use self::takeover::Takeover;
+use crate::control::{Carrier, ControlSocket, GATEWAY_SOCKET, Serving, SocketDir};
 use crate::declared::Declared;
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::events::Events;
@@ -24,12 +34,14 @@ use crate::files::{create_private, state_dir};
 use crate::history::History;
 use crate::notify::{ApprovalOptions, Notifier};
 use crate::policy_source::PolicySource;
-use crate::service::Service;
+use crate::service::{Service, UpgradeRequest};
 use crate::webhook::Webhook;
-use crate::{port, process};
+use crate::{heritage, port, process};
 
 /// Cells whose lookups hang hold a few dozen of these each, and must leave some for the rest.
 const MAX_BLOCKING_THREADS: usize = 4096;
+/// The processes of an upgraded gateway end a moment after the one that was killed.
+const LOCK_TIME: Duration = Duration::from_secs(2);
 
 /// How to serve.
 #[non_exhaustive]
@@ -50,6 +62,8 @@ pub struct ServeOptions {
     pub ceiling: Option<PathBuf>,
     /// The fingerprint that an earlier refusal of the ceiling gave.
     pub accepted: Option<String>,
+    /// A running gateway has started this one, with [`TAKE_OVER`], to replace it.
+    pub takes_over: bool,
 }
 
 impl Default for ServeOptions {
@@ -63,6 +77,7 @@ impl Default for ServeOptions {
             cells: None,
             ceiling: None,
             accepted: None,
+            takes_over: false,
         }
     }
 }
@@ -86,25 +101,52 @@ pub struct Gateway {
     service: Arc<Service>,
     tasks: JoinSet<()>,
     control: Serving,
-    stop_signals: [Signal; 2],
+    stop: StopSignals,
+    upgrades: mpsc::Receiver<UpgradeRequest>,
+    /// What an upgrade starts.
+    binary: PathBuf,
+    /// The gateway's end, and the other while this is the process that was first started.
+    lifeline: (Lifeline, Option<Lifeline>),
+    /// Ends when the gateway that this one replaced has finished.
+    predecessor: Option<JoinHandle<()>>,
     grace: Duration,
     notices: Vec<String>,
-    runtime: Runtime,
-    _lock: File,
+    runtime: Arc<Runtime>,
+    lock: OwnedFd,
 }
 
 impl Gateway {
     /// Only one can use a state directory at a time.
     pub fn start(options: ServeOptions, carrier: Carrier) -> Result<Self, GatewayError> {
+        if !options.takes_over {
+            return Self::open(options, carrier, None);
+        }
+        let (takeover, outcome, lifeline) =
+            Takeover::begin().map_err(failed_to("reach the running gateway"))?;
+        let started = Self::open(options, carrier, Some((takeover, lifeline)));
+        outcome.report(started.as_ref().map(Self::notices).map_err(ToString::to_string));
+        started
+    }
+
+    fn open(
+        options: ServeOptions,
+        carrier: Carrier,
+        takeover: Option<(Takeover, OwnedFd)>,
+    ) -> Result<Self, GatewayError> {
         let state = state_dir()?;
-        let lock = lock(&state)?;
+        let (lock, binary) = (lock(&state)?, successor::own_path().map_err(failed_to("find this binary"))?);
         process::adjust_limits()?;
         let runtime =
             Builder::new_multi_thread().enable_all().max_blocking_threads(MAX_BLOCKING_THREADS).build();
-        let runtime = runtime.map_err(failed_to("start the proxy's threads"))?;
+        let runtime = Arc::new(runtime.map_err(failed_to("start the proxy's threads"))?);
         let inside = runtime.enter();
-        let watch = |kind| signal(kind).map_err(failed_to("watch for signals"));
-        let stop_signals = [watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?];
+        let stop = StopSignals::watch().map_err(failed_to("watch for signals"))?;
+        let (takeover, lifeline) = takeover.unzip();
+        let lifeline = match lifeline {
+            Some(socket) => Lifeline::adopt(socket).map(|own| (own, None)),
+            None => Lifeline::pair().map(|(own, first)| (own, Some(first))),
+        };
+        let lifeline = lifeline.map_err(failed_to("prepare for upgrades"))?;
 
         let control = ControlSocket::bind(&state, GATEWAY_SOCKET.to_owned())?;
         let approvals = options.approvals.resolved(&[])?;
@@ -129,21 +171,28 @@ impl Gateway {
         notices.extend(service.load()?);
         service.declare(options.cells.as_deref().map(Declared::read).transpose()?.unwrap_or_default())?;
         Notifier::spawn(&approvals, service.subscribe(), true);
+        let predecessor = takeover.map(|takeover| runtime.block_on(takeover.complete(&service))).transpose();
+        let predecessor = predecessor.map_err(|cause| Problem::Frontend(cause.into()))?;
         notices.extend(runtime.block_on(service.resume()));
         // Only now, or a machine that has not yet been restored would be told that it is unknown.
         tasks.extend(frontends.into_iter().map(|frontend| frontend.serve));
         tasks.spawn(Arc::clone(&service).watch_cells());
+        let (upgrades, grace) = (service.upgrade_requests(), options.grace);
         let control = control.serve(Arc::clone(&service), carrier);
         drop(inside);
         Ok(Self {
             service,
             tasks,
             control,
-            stop_signals,
-            grace: options.grace,
+            stop,
+            upgrades,
+            binary,
+            lifeline,
+            predecessor,
+            grace,
             notices,
             runtime,
-            _lock: lock,
+            lock,
         })
     }
 
@@ -153,30 +202,88 @@ impl Gateway {
     }
 
     /// Serves until SIGTERM or SIGINT, lets open connections end, and closes every log. Cells stay attached
-    /// and closed until the next start. Returns the logs that could not be closed.
-    pub fn run(self) -> Vec<GatewayError> {
+    /// and closed until the next start. After an upgrade, it waits for its successors. Returns the exit status.
+    pub fn run(mut self) -> u8 {
+        let runtime = Arc::clone(&self.runtime);
+        let ending = runtime.block_on(async {
+            match self.serve().await {
+                Some((successor, request)) => self.give_way(successor, request).await,
+                None => Err(self.shut_down().await),
+            }
+        });
+        Arc::into_inner(runtime).into_iter().for_each(process::stop_threads);
+        ending.map_or_else(|status| status, lifeline::become_stand_by)
+    }
+
+    /// Until it is told to stop, or has a successor that is ready.
+    async fn serve(&mut self) -> Option<(Successor, UpgradeRequest)> {
+        loop {
+            let request = tokio::select! {
+                () = self.stop.next() => return None,
+                // Killing the process that was started must be a crash of the gateway, as it was before any upgrade.
+                order = self.lifeline.0.receive() => return order.map_or_else(|| std::process::exit(1), |_| None),
+                request = self.upgrades.recv() => request?,
+            };
+            match Successor::start(&self.binary, &self.service, &self.lifeline.0).await {
+                Ok(successor) => return Some((successor, request)),
+                Err(why) => drop(request.send(Err(Problem::Upgrade(why).into()))),
+            }
+        }
+    }
+
+    async fn shut_down(self) -> u8 {
+        let Self { service, mut tasks, control, upgrades, lifeline, grace, .. } = self;
+        heritage::release();
+        drop(upgrades);
+        tasks.shutdown().await;
+        // Commands are taken to the end, so that `revoke` can cut what is still flowing.
+        let failures = service.suspend(grace).await;
+        control.stop().await;
+        // One that is left behind only refuses its clients.
+        fs::remove_file(SocketDir::path_in(service.state_dir()).join(GATEWAY_SOCKET)).ok();
+        failures.iter().for_each(process::tell_owner);
+        let status = u8::from(!failures.is_empty());
+        lifeline.0.send(status);
+        status
+    }
+
+    /// Gives the lifeline that the first process is to wait on, or else the exit status.
+    async fn give_way(self, successor: Successor, request: UpgradeRequest) -> Result<OwnedFd, u8> {
         let Self {
             service,
             mut tasks,
             control,
-            stop_signals: [mut terminate, mut interrupt],
-            grace,
-            runtime,
+            mut stop,
+            upgrades,
+            lifeline: (own, first),
+            predecessor,
+            lock,
             ..
         } = self;
-        let failures = runtime.block_on(async {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
+        heritage::release();
+        drop((upgrades, own, lock));
+        tasks.shutdown().await;
+        let (outcome, succeeded): (_, Option<Succeeded>) = match successor.hand_over(&service).await {
+            Ok((upgraded, succeeded)) => (Ok(upgraded), Some(succeeded)),
+            Err(cause) => (
+                Err(failed_to("finish the upgrade, and the gateway has stopped. Start it again")(cause)),
+                None,
+            ),
+        };
+        drop(request.send(outcome));
+        control.stop().await;
+        let stopping = async {
+            loop {
+                stop.next().await;
+                // The gateway's own shutdown then ends the connections here too, within its grace.
+                first.iter().for_each(|lifeline| lifeline.send(0));
             }
-            tasks.shutdown().await;
-            // Commands are taken to the end, so that `revoke` can cut what is still flowing.
-            let failures = service.suspend(grace).await;
-            control.stop().await;
-            failures
-        });
-        process::stop_threads(runtime);
-        failures
+        };
+        tokio::select! {
+            () = succeeded.ok_or(1)?.finished(predecessor) => {}
+            () = stopping => {}
+        }
+        first.ok_or(0)?.copy().map_err(|_| 1)
     }
 }
 
@@ -188,12 +295,21 @@ fn ceiling(state: &Path, file: PathBuf, accepted: Option<&str>) -> Result<Policy
     Ok(policy)
 }
 
-fn lock(state: &Path) -> Result<File, GatewayError> {
+fn lock(state: &Path) -> Result<OwnedFd, GatewayError> {
     create_private(state)?;
-    let file = File::create(state.join("serve.lock")).map_err(failed_to("lock the state directory"))?;
-    match file.try_lock() {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(Problem::AlreadyServing(state.to_owned()).into()),
-        Err(TryLockError::Error(cause)) => Err(failed_to("lock the state directory")(cause)),
-    }
+    let take = || {
+        let (file, began) = (File::create(state.join("serve.lock"))?, Instant::now());
+        loop {
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) if began.elapsed() < LOCK_TIME => {
+                    std::thread::sleep(LOCK_TIME / 100)
+                }
+                locked => return locked.map(|()| file.into()).map_err(io::Error::from),
+            }
+        }
+    };
+    heritage::inherit_or("lock", take).map_err(|cause| match cause.kind() {
+        io::ErrorKind::WouldBlock => Problem::AlreadyServing(state.to_owned()).into(),
+        _ => failed_to("lock the state directory")(cause),
+    })
 }

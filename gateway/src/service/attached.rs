@@ -1,5 +1,7 @@
 //! One attached cell, from `attach` to `detach`, across restarts of the gateway.
 
+mod handover;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,9 +10,10 @@ use cellgate_proxy::Snapshot;
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 
+pub(super) use self::handover::{Inheritance, Readied};
 use super::Service;
 use super::claims::Claims;
-use super::spec::{specify, without_effect};
+use super::spec::without_effect;
 use crate::attachment::{Attached, Attachment, Expiry};
 use crate::error::{GatewayError, Problem};
 use crate::events::EndCause;
@@ -22,6 +25,7 @@ use crate::policy_source::{LastGood, fingerprint};
 use crate::source::{Check, Presence, Reported, Running, Source, SourceId};
 use crate::status::{CellStatus, GuestConfig, Reloaded};
 use crate::store::{EndedCell, Store, StoredCell};
+use crate::succession::{CellMemory, Order};
 
 /// How long what a sandbox sent just before it ended may take to reach its origin.
 const LAST_BYTES_TIME: Duration = Duration::from_secs(2);
@@ -180,11 +184,20 @@ impl AttachedCell {
         service: &Service,
         cause: OpenCause<'_>,
     ) -> Result<Attached, GatewayError> {
+        self.open_with(service, cause, None).await
+    }
+
+    pub(super) async fn open_with(
+        &self,
+        service: &Service,
+        cause: OpenCause<'_>,
+        inheritance: Option<Inheritance>,
+    ) -> Result<Attached, GatewayError> {
         let mut running = self.running.lock().await;
         if running.is_some() || self.is_ending() {
             return Err(Problem::Closed("another command has just changed it".to_owned()).into());
         }
-        let opened = Box::pin(self.try_to_open(service, cause, &mut running)).await;
+        let opened = Box::pin(self.try_to_open(service, cause, inheritance, &mut running)).await;
         let state = &mut *self.state.lock();
         state.retry.0 = None;
         if let Err(error) = &opened {
@@ -202,6 +215,7 @@ impl AttachedCell {
         &self,
         service: &Service,
         cause: OpenCause<'_>,
+        inheritance: Option<Inheritance>,
         running: &mut Option<Running>,
     ) -> Result<Attached, GatewayError> {
         let mut stored = self.stored();
@@ -213,13 +227,20 @@ impl AttachedCell {
             };
         }
         service.claims.take(self.name.as_str(), source, stored.source_id.as_ref())?;
-        let (spec, settings) = block_in_place(|| specify(service, &stored, cause))?;
-        let prepared = PreparedCell::new(spec).await?;
+        let (Readied { loaded, settings, is_continued }, sockets, names) = match inheritance {
+            Some(Inheritance { readied, sockets, state: CellMemory { names, spent, is_revoked } }) => {
+                self.state.lock().stored.revoked |= is_revoked;
+                readied.settings.ledger.take_over(spent);
+                (readied, Some(sockets), Some(names))
+            }
+            None => (Readied::new(service, &stored, cause).await?, None, None),
+        };
+        let prepared = PreparedCell { is_continued, ..loaded.open_log()? };
         let (CellSpec { exposure, authority, .. }, policy) = (&prepared.spec, &prepared.snapshot.policy);
         block_in_place(|| exposure.refuse_if_cell_sees(&prepared.snapshot.vault))?;
 
         let StoredCell { mut attachment, mut source_id, .. } = stored;
-        let wired = attachment.source.wire(policy, &mut source_id).await?;
+        let wired = attachment.source.wire(policy, &mut source_id, sockets).await?;
         if let Source::Container(container) = &attachment.source {
             block_in_place(|| {
                 History::of(&service.state).begin_while(&container.witness(), exposure.writable())
@@ -227,18 +248,23 @@ impl AttachedCell {
         }
         let (source, mut warnings, adopt) =
             (attachment.source.to_string(), prepared.warnings(), wired.adopt());
-        warnings.extend(without_effect(policy, adopt.is_some()));
+        warnings.extend(without_effect(policy, adopt.is_some()).into_iter().chain(wired.warning()));
+        // Traffic waits meanwhile, and an upgrade changes nothing of a cell that no file declares.
+        let is_stored = names.is_some() && !attachment.is_declared;
         let last_good = LastGood::of(&attachment.policy, &prepared.spec.policy, &prepared.snapshot.roots);
         self.state.lock().is_last_good = prepared.spec.is_last_good;
         let change = |stored: &mut StoredCell| {
             (stored.attachment, stored.source_id, stored.last_good) = (attachment, source_id, last_good);
             (stored.authority, stored.fingerprint) = (Some(authority.save()), fingerprint(policy, ""));
         };
-        self.save(&service.store, change).await?;
+        if !is_stored {
+            self.save(&service.store, change).await?;
+        }
 
         let machine = self.paired_key().map(|_| self.name.as_str());
         let wiring = Wiring { kind: source, settings, adopt, program: None, machine };
         let live = block_in_place(|| prepared.start(wiring, &service.events))?;
+        names.into_iter().for_each(|names| live.proxy.take_over(names));
         // Traffic starts under the lock, so a revocation either finds the live cell or is found here.
         loop {
             {
@@ -292,6 +318,9 @@ impl AttachedCell {
             return Ok(Reloaded { warnings, ..Reloaded::default() });
         };
         let mut reloaded = live.change(change).await?;
+        // What is open there was decided by the last policy, and has the last secrets.
+        let order = if reloaded.changes.is_empty() || !is_asked { Order::CloseIdle } else { Order::Cut };
+        reloaded.cut += service.predecessor.order(&self.name, order).await;
         let Snapshot { policy, roots, .. } = &*live.proxy.snapshot();
         reloaded.warnings.extend(without_effect(policy, live.knows_programs()));
         self.state.lock().is_last_good &= !is_asked;
@@ -314,12 +343,17 @@ impl AttachedCell {
     }
 
     /// Closes the cell and its log, and gives it back for the last totals. Meanwhile it can be revoked.
-    pub(super) async fn suspend(&self, grace: Duration) -> Result<Option<Arc<LiveCell>>, GatewayError> {
+    pub(super) async fn suspend(
+        &self,
+        service: &Service,
+        grace: Duration,
+    ) -> Result<Option<Arc<LiveCell>>, GatewayError> {
         let mut running = self.running.lock().await;
         let Some(running) = running.take() else { return Ok(None) };
         running.stop().await;
         let Some(live) = self.live() else { return Ok(None) };
-        live.proxy.settle(grace).await;
+        // Its last records there must come before this log closes.
+        tokio::join!(live.proxy.settle(grace), service.predecessor.order(&self.name, Order::Settle(grace)));
         self.state.lock().live = Err("it is being closed".to_owned());
         live.log.close(None).await.map(|()| Some(live))
     }
@@ -327,13 +361,13 @@ impl AttachedCell {
     /// Leaves nothing but the log. The inner result is that of [`Self::suspend`].
     pub(super) async fn end(
         &self,
-        store: &Store,
+        service: &Service,
         cause: EndCause,
     ) -> Result<Result<Option<Arc<LiveCell>>, GatewayError>, GatewayError> {
         self.state.lock().ending = Some(cause);
         let grace = if cause == EndCause::SandboxGone { LAST_BYTES_TIME } else { Duration::ZERO };
-        let suspended = self.suspend(grace).await;
-        let removed = self.remove(store, cause).await;
+        let suspended = self.suspend(service, grace).await;
+        let removed = self.remove(&service.store, cause).await;
         let state = &mut *self.state.lock();
         state.ending = state.is_removed.then_some(cause);
         removed.map(|()| suspended)
@@ -344,6 +378,9 @@ impl AttachedCell {
         let StoredCell { attachment, authority, source_id, .. } = self.stored();
         if authority.is_some() && cause == EndCause::Detached {
             attachment.source.remove(source_id).await?;
+        }
+        if let (Source::Container(container), Some(_)) = (&attachment.source, &authority) {
+            block_in_place(|| container.dismiss());
         }
         if let (Source::Container(container), EndCause::SandboxGone) = (&attachment.source, cause) {
             // Its runtime may never come to do this, as after a power failure.
@@ -392,7 +429,7 @@ impl AttachedCell {
         let reported = self.state.lock().reported.take_if(|reported| reported.get().is_some());
         let Some((id, path)) = reported.as_ref().and_then(|reported| reported.get()) else { return };
         self.state.lock().last_seen = Some(path.clone());
-        // If this fails, it stays closed after a restart, as any container does.
+        // If this fails, the process that watches its programs still knows the namespace.
         self.save(store, |stored| stored.source_id = Some(SourceId::Namespace(id.clone()))).await.ok();
     }
 

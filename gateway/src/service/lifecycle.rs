@@ -69,10 +69,13 @@ impl Service {
     }
 
     /// Closes every cell until the next start. Returns the logs that could not be closed.
-    pub(crate) async fn suspend(&self, grace: Duration) -> Vec<GatewayError> {
+    pub(crate) async fn suspend(self: &Arc<Self>, grace: Duration) -> Vec<GatewayError> {
         self.is_stopping.store(true, SeqCst);
         let open = self.all().into_iter().filter(|cell| cell.live().is_some());
-        let closing: JoinSet<_> = open.map(|cell| async move { cell.suspend(grace).await }).collect();
+        let closing: JoinSet<_> = open
+            .map(|cell| (cell, Arc::clone(self)))
+            .map(|(cell, service)| async move { cell.suspend(&service, grace).await })
+            .collect();
         closing.join_all().await.into_iter().filter_map(Result::err).collect()
     }
 
@@ -130,7 +133,7 @@ impl Service {
     }
 
     pub(super) async fn remove(&self, cell: &Arc<AttachedCell>, cause: EndCause) -> Result<(), GatewayError> {
-        let suspended = cell.end(&self.store, cause).await?;
+        let suspended = cell.end(self, cause).await?;
         let suspended = suspended.map(|live| self.note_departure(live));
         // If two commands remove it at once, the second must spare a namesake that has come between them.
         if let Entry::Occupied(place) = self.attached.lock().entry(cell.name.to_string())

@@ -12,6 +12,7 @@ mod spec;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod upgrade;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -21,10 +22,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use cellgate_audit::Feed;
+use cellgate_cell::Channel;
 use cellgate_policy_lang::Policy;
 use cellgate_proxy::{Answer, Counts};
 use cellgate_vault_adapter::Supplied;
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
 
 use self::attached::{AttachedCell, OpenCause};
 use self::claims::Claims;
@@ -33,6 +36,7 @@ pub(crate) use self::entrances::Entrances;
 use self::machines::Machines;
 pub use self::machines::{Greeting, MachineConnection, Membership};
 use self::tenants::Turns;
+pub(crate) use self::upgrade::UpgradeRequest;
 use crate::allow::{Allow, Allowed};
 use crate::attachment::{Attached, Attachment};
 use crate::error::{GatewayError, Problem};
@@ -45,6 +49,7 @@ use crate::process::tell_owner;
 use crate::source::{Check, Source, SourceId};
 use crate::status::{CellStatus, GuestConfig, Question, Reloaded, Status};
 use crate::store::{EndedCell, Store};
+use crate::succession::{Order, Predecessor};
 
 /// The cells of one process: all of a gateway's, or the one of a `run`.
 pub struct Service {
@@ -67,6 +72,11 @@ pub struct Service {
     declarations: Declarations,
     turns: Turns,
     gate: Gate,
+    /// The gateway that this one replaced, while that still has connections.
+    predecessor: Predecessor,
+    /// The way to the one that has replaced this. The store is then its alone.
+    successor: OnceLock<Arc<Mutex<Channel>>>,
+    upgrades: OnceLock<mpsc::Sender<UpgradeRequest>>,
     feed: Arc<Feed>,
 }
 
@@ -93,6 +103,9 @@ impl Service {
             declarations,
             turns,
             gate,
+            predecessor: Predecessor::default(),
+            successor: OnceLock::new(),
+            upgrades: OnceLock::new(),
             state,
             store,
             events,
@@ -257,8 +270,17 @@ impl Service {
     /// Cuts a cell off for good, and says how many connections were open. The log names `by`.
     pub async fn revoke(&self, name: &str, by: &str) -> Result<usize, GatewayError> {
         match self.find(name)? {
+            Found::Attached(cell) if let Some(relay) = self.successor.get() => {
+                upgrade::revoke_through(relay, &cell, by)
+            }
             Found::Run(cell) => Ok(cell.revoke(by).await),
-            Found::Attached(cell) => cell.revoke(&self.store, by).await,
+            Found::Attached(cell) => {
+                let (here, there) = tokio::join!(
+                    cell.revoke(&self.store, by),
+                    self.predecessor.order(&cell.name, Order::Revoke)
+                );
+                Ok(here? + there)
+            }
             Found::Ended(..) => Ok(0),
         }
     }

@@ -87,7 +87,7 @@ impl Service {
         }
         // Labels are on the record that starts a cell, so new ones take a new start.
         if (&now.labels, now.max_connections) != (&wanted.labels, wanted.max_connections) {
-            self.note_departure(cell.suspend(Duration::ZERO).await?);
+            self.note_departure(cell.suspend(self, Duration::ZERO).await?);
             let relabel = |now: &mut Attachment| {
                 (now.labels, now.max_connections) = (wanted.labels, wanted.max_connections)
             };

@@ -3,14 +3,14 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use cellgate_cell::NamespaceId;
+use cellgate_cell::{Descriptors, Earlier, NamespaceId};
 use cellgate_policy_lang::Policy;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::Netns;
 use super::captured::{Captured, Holder};
-use crate::error::{GatewayError, Problem};
+use crate::error::GatewayError;
 
 /// What `cellgate runtime` tells `serve` about a container.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -40,23 +40,33 @@ impl Container {
         self.socket.with_file_name("running")
     }
 
-    /// A container's seccomp listener dies with the gateway, and cannot be had again. A pod comes
-    /// back, for the containers that will be started in it.
-    pub(super) fn expect(&mut self) -> Result<Self, Problem> {
-        if std::mem::replace(&mut self.was_expected, true) && self.namespace.is_none() {
-            return Err(Problem::ContainerOrphaned);
+    /// Notes that it now has a gateway, and says what had become of the last.
+    pub(super) fn expect(&mut self, inherited: Option<Descriptors>) -> Earlier {
+        match (std::mem::replace(&mut self.was_expected, true), inherited) {
+            (_, Some(sockets)) => Earlier::HandedOver(sockets),
+            (true, None) => Earlier::Stopped,
+            (false, None) => Earlier::Never,
         }
-        Ok(self.clone())
     }
 
-    pub(super) fn wire(&self, policy: &Policy, id: Option<&NamespaceId>) -> Result<Captured, GatewayError> {
+    /// For a cell that has ended.
+    pub(crate) fn dismiss(&self) {
+        cellgate_cell::Container::dismiss(&self.socket);
+    }
+
+    pub(super) fn wire(
+        &self,
+        policy: &Policy,
+        id: Option<&NamespaceId>,
+        earlier: Earlier,
+    ) -> Result<Captured, GatewayError> {
         let path = self.namespace.as_ref().zip(id).map(|(namespace, id)| namespace.path_to(id));
         let namespace = path.as_deref().zip(id);
         let (sender, network) = oneshot::channel();
         // Nobody receives once the cell is detached, and the network then closes.
         let deliver = move |network| drop(sender.send(network));
         let (reception, identity) =
-            cellgate_cell::Container::expect(&self.socket, policy, namespace, deliver)?;
+            cellgate_cell::Container::expect(&self.socket, policy, namespace, earlier, deliver)?;
         Ok(Captured::awaited(network, identity, Holder::Container(reception)))
     }
 }

@@ -6,14 +6,16 @@ mod id;
 mod listen;
 mod netns;
 
-use std::fmt;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fmt, io};
 
-use cellgate_cell::Interface;
+use cellgate_cell::{Descriptors, Interface, Namespace};
 use cellgate_policy_lang::Policy;
 use cellgate_proxy::Proxy;
 use serde::{Deserialize, Serialize};
+use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::captured::Reported;
 use self::captured::{Captured, Holder, Reading};
@@ -112,29 +114,38 @@ impl Source {
     }
 
     /// Fills in what was left to the gateway to choose, so that a restart chooses the same. A namespace must
-    /// have its `id` already, and an interface gets one here.
+    /// have its `id` already, and an interface gets one here. `inherited` is from [`Running::hand_over`].
     pub(crate) async fn wire(
         &mut self,
         policy: &Arc<Policy>,
         id: &mut Option<SourceId>,
+        inherited: Option<Descriptors>,
     ) -> Result<Wired, GatewayError> {
         let namespace = id.as_ref().and_then(SourceId::namespace).cloned();
-        let captured = match self {
-            Self::Listen(listen) => return listen.bind().map(Wired::Listen),
-            Self::Paired { .. } => return Ok(Wired::Paired),
-            Self::Netns(netns) => {
+        let captured = match (self, inherited) {
+            (Self::Listen(listen), inherited) => return listen.bind(inherited).map(Wired::Listen),
+            (Self::Paired { .. }, _) => return Ok(Wired::Paired),
+            (Self::Netns(_), Some(sockets)) => Captured::ready(Namespace::inherit(sockets)?, Holder::Nothing),
+            (Self::Netns(netns), None) => {
                 let (netns, namespace) = (netns.clone(), namespace.ok_or(Problem::Unidentified)?);
                 Captured::ready(blocking(move || netns.wire(&namespace)).await?, Holder::Nothing)
             }
-            Self::Interface(name) => {
+            (Self::Interface(name), inherited) => {
                 let (name, earlier) = (name.clone(), id.as_ref().and_then(SourceId::interface));
-                let (rules, network, device) = blocking(move || Ok(Interface::wire(&name, earlier)?)).await?;
+                let wire = move || match earlier.zip(inherited) {
+                    Some((id, sockets)) => {
+                        Interface::inherit(&name, id, sockets).map(|(rules, it)| (rules, it, id))
+                    }
+                    None => Interface::wire(&name, earlier),
+                };
+                let (rules, network, device) = blocking(|| Ok(wire()?)).await?;
                 *id = Some(SourceId::Interface(device));
                 Captured::ready(network, Holder::Interface(rules))
             }
-            Self::Container(container) => {
-                let (expected, policy) = (container.expect()?, Arc::clone(policy));
-                blocking(move || expected.wire(&policy, namespace.as_ref())).await?
+            (Self::Container(container), inherited) => {
+                let (earlier, container, policy) =
+                    (container.expect(inherited), container.clone(), Arc::clone(policy));
+                blocking(move || container.wire(&policy, namespace.as_ref(), earlier)).await?
             }
         };
         Ok(Wired::Captured(captured))
@@ -198,6 +209,11 @@ impl Wired {
         }
     }
 
+    pub(crate) fn warning(&self) -> Option<String> {
+        let why = "another program has UDP port 67 to itself, so guests get no DHCP. Stop it, or give them addresses";
+        matches!(self, Self::Captured(captured) if captured.lacks_dhcp()).then(|| why.to_owned())
+    }
+
     pub(crate) fn reported(&self) -> Option<Reported> {
         if let Self::Captured(captured) = self { captured.reported() } else { None }
     }
@@ -212,6 +228,15 @@ impl Wired {
 }
 
 impl Running {
+    /// Takes no new connection, and gives its sockets, with the task of any clients that have yet to name a host.
+    pub(crate) async fn hand_over(self) -> io::Result<(Vec<OwnedFd>, Option<AbortOnDropHandle<()>>)> {
+        match self {
+            Self::Listen(accepting) => accepting.hand_over().map(|(socket, task)| (vec![socket], Some(task))),
+            Self::Captured(reading) => Ok((reading.hand_over().await?, None)),
+            Self::Paired => Ok((Vec::new(), None)),
+        }
+    }
+
     /// Takes in nothing more, and leaves the cell closed.
     pub(crate) async fn stop(self) {
         match self {

@@ -1,7 +1,7 @@
 //! Carries each of a cell's connections to the gateway. Its DNS is answered here, and forwards nothing.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use cellgate_gateway::{Outlet, VisitReport};
@@ -21,7 +21,13 @@ impl Outlet for Uplink {
         self.outbox.until_there_is_room()
     }
 
-    fn connection(self: &Arc<Self>, caller: Caller, dialled: SocketAddr, stream: TcpStream) {
+    fn connection(
+        self: &Arc<Self>,
+        _: Option<IpAddr>,
+        caller: Caller,
+        dialled: SocketAddr,
+        stream: TcpStream,
+    ) {
         self.forwarded(caller, self.dns.origin_at(dialled), stream);
     }
 
@@ -69,7 +75,7 @@ impl Outlet for Uplink {
         self.dns.answer(query)
     }
 
-    fn refused_datagram(&self, caller: Caller, destination: SocketAddr) {
+    fn refused_datagram(&self, _: Option<IpAddr>, caller: Caller, destination: SocketAddr) {
         // As on any machine, a flood of these loses reports: their sender cannot be made to wait.
         if self.outbox.has_room() {
             let (caller, origin) =

@@ -1,6 +1,7 @@
 //! One connection from a cell, and the list of those that are open.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
@@ -18,6 +19,8 @@ pub(crate) struct Connection {
     pub(crate) origin: Origin,
     /// Which of a paired machine's cells it came from.
     pub(crate) cell: Option<Arc<str>>,
+    /// Which of the guests behind an interface.
+    pub(crate) guest: Option<IpAddr>,
     /// Cutting these drops the connection, which resets it.
     pub(crate) tasks: Tasks,
     /// It only lives on to be told something: why it was refused, or about its own cell.
@@ -29,8 +32,18 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) fn new(caller: Caller, origin: Origin, cell: Option<Arc<str>>, tasks: &Tasks) -> Arc<Self> {
+        Self::of_guest(None, caller, origin, cell, tasks)
+    }
+
+    pub(crate) fn of_guest(
+        guest: Option<IpAddr>,
+        caller: Caller,
+        origin: Origin,
+        cell: Option<Arc<str>>,
+        tasks: &Tasks,
+    ) -> Arc<Self> {
         let (is_refused, is_narrow, transfers) = Default::default();
-        Arc::new(Self { caller, origin, cell, tasks: tasks.child(), is_refused, is_narrow, transfers })
+        Arc::new(Self { caller, origin, cell, guest, tasks: tasks.child(), is_refused, is_narrow, transfers })
     }
 
     pub(super) fn remember(&self, transfer: &Arc<Transfer>) {

@@ -116,8 +116,14 @@ impl Checkpoint {
     }
 
     /// Records a packet that has been refused already: by the cell's kernel unless `fault` says otherwise.
-    pub(crate) fn refuse_datagram(&self, caller: Caller, origin: Origin, fault: Option<Fault>) {
-        let connection = Connection::new(caller, origin, None, &self.tasks);
+    pub(crate) fn refuse_datagram(
+        &self,
+        guest: Option<std::net::IpAddr>,
+        caller: Caller,
+        origin: Origin,
+        fault: Option<Fault>,
+    ) {
+        let connection = Connection::of_guest(guest, caller, origin, None, &self.tasks);
         self.refuse(&connection, Kind::Datagram, fault.unwrap_or_else(datagram));
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cellgate_policy_lang::{Policy, Reason, RuleId, UploadLimit};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::Fault;
@@ -28,7 +28,25 @@ pub struct Ledger {
     /// A rule that has left the policy stays here, in case it comes back.
     meters: Mutex<Vec<(RuleId, Arc<Meter>)>>,
     storing: Arc<tokio::sync::Mutex<()>>,
+    /// Present once another process keeps the counts.
+    relay: RwLock<Option<SpendingRelay>>,
 }
+
+/// Has the process that took a ledger over call [`Ledger::spend_relayed`].
+pub type SpendingRelay = Arc<dyn Fn(Spending) -> Result<(), u64> + Send + Sync>;
+
+/// Bytes that are about to leave under one rule.
+#[derive(Deserialize, Serialize)]
+pub struct Spending {
+    rule: RuleId,
+    limit: u64,
+    bytes: u64,
+    later: u64,
+}
+
+/// A ledger's exact counts, on their way to another process.
+#[derive(Deserialize, Serialize)]
+pub struct UploadCounts(Vec<Entry>);
 
 struct Meter {
     spent: AtomicU64,
@@ -39,6 +57,7 @@ struct Meter {
 /// One rule's limit under one policy.
 pub(super) struct Allowance {
     limit: UploadLimit,
+    rule: RuleId,
     meter: Arc<Meter>,
     ledger: Arc<Ledger>,
 }
@@ -70,7 +89,57 @@ impl Ledger {
             },
         };
         let meters = entries.into_iter().map(|Entry { rule, bytes }| (rule, Meter::new(bytes, bytes)));
-        Ok(Self { file: Some(file), meters: Mutex::new(meters.collect()), storing: Arc::default() })
+        Ok(Self { file: Some(file), meters: Mutex::new(meters.collect()), ..Self::default() })
+    }
+
+    /// From now on all is spent through `relay`, so that two processes have one count.
+    pub fn hand_over(&self, relay: SpendingRelay) -> UploadCounts {
+        *self.relay.write() = Some(relay);
+        let meters = self.meters.lock();
+        UploadCounts(
+            meters
+                .iter()
+                .map(|(rule, it)| Entry { rule: rule.clone(), bytes: it.spent.load(Relaxed) })
+                .collect(),
+        )
+    }
+
+    /// Continues from [`Self::hand_over`], in place of the file. Call it before the ledger has a proxy.
+    pub fn take_over(&self, UploadCounts(entries): UploadCounts) {
+        *self.meters.lock() = entries.into_iter().map(|it| (it.rule, Meter::new(it.bytes, 0))).collect();
+    }
+
+    /// The other end of a [`SpendingRelay`]. A refusal gives what has been spent.
+    pub async fn spend_relayed(self: &Arc<Self>, spending: Spending) -> Result<(), u64> {
+        let Spending { rule, limit, bytes, later } = spending;
+        let meter = self.meters.lock().iter().find(|(known, _)| *known == rule).map(|(_, it)| Arc::clone(it));
+        let meter = meter.ok_or(limit)?;
+        self.take(&rule, &meter, limit, bytes, later)?;
+        self.cover(&meter, limit).await.map_err(|_| limit)
+    }
+
+    fn take(&self, rule: &RuleId, meter: &Meter, limit: u64, bytes: u64, later: u64) -> Result<(), u64> {
+        // Held to the end, so that a hand-over misses nothing.
+        let relay = self.relay.read();
+        if let Some(relay) = &*relay {
+            return relay(Spending { rule: rule.clone(), limit, bytes, later });
+        }
+        let fits = |total: &u64| total.checked_add(later).is_some_and(|all| all <= limit);
+        meter.spent.try_update(Relaxed, Relaxed, |spent| spent.checked_add(bytes).filter(fits)).map(drop)
+    }
+
+    /// Returns once the file says at least what `own` has spent.
+    async fn cover(self: &Arc<Self>, own: &Arc<Meter>, limit: u64) -> io::Result<()> {
+        let needed = own.spent.load(Relaxed);
+        if needed <= own.stored.load(Relaxed) {
+            return Ok(());
+        }
+        let ahead = needed.saturating_add(limit / STEPS).min(limit);
+        let amount = |meter: &Arc<Meter>| match meter.stored.load(Relaxed) {
+            stored if stored < needed && Arc::ptr_eq(meter, own) => ahead.max(needed),
+            stored => stored.max(meter.spent.load(Relaxed)),
+        };
+        self.store(amount).await
     }
 
     /// Deletes what [`Self::open`] would continue from.
@@ -108,8 +177,8 @@ impl Ledger {
                     unclaimed.iter().chain(&predecessors).filter(|(gone, _)| gone.overlaps(&rule));
                 Meter::new(overlapping.map(|(_, meter)| meter.spent.load(Relaxed)).max().unwrap_or(0), 0)
             });
-            meters.push((rule, Arc::clone(&meter)));
-            (Arc::clone(&limit.rule), Arc::new(Allowance { limit, meter, ledger: Arc::clone(self) }))
+            meters.push((rule.clone(), Arc::clone(&meter)));
+            (Arc::clone(&limit.rule), Arc::new(Allowance { limit, rule, meter, ledger: Arc::clone(self) }))
         };
         let allowances = limits.into_iter().map(allowance).collect();
         meters.extend(unclaimed);
@@ -125,7 +194,7 @@ impl Ledger {
 
     /// Replaces the file, unless it already says what `amount` gives for each meter.
     async fn store(self: &Arc<Self>, amount: impl Fn(&Arc<Meter>) -> u64) -> io::Result<()> {
-        let Some(file) = self.file.clone() else { return Ok(()) };
+        let Some(file) = self.file.clone().filter(|_| self.relay.read().is_none()) else { return Ok(()) };
         let turn = Arc::clone(&self.storing).lock_owned().await;
         let meters = self.meters.lock().clone();
         let uploads: Vec<_> =
@@ -162,10 +231,7 @@ impl Allowance {
     /// Takes `bytes`, provided that `later` more would still fit. A refusal takes nothing.
     pub(super) fn spend(&self, bytes: u64, later: u64) -> Result<(), Fault> {
         let limit = self.limit.bytes;
-        let fits = |total: &u64| total.checked_add(later).is_some_and(|all| all <= limit);
-        let taken =
-            self.meter.spent.try_update(Relaxed, Relaxed, |spent| spent.checked_add(bytes).filter(fits));
-        taken.map(drop).map_err(|spent| {
+        self.ledger.take(&self.rule, &self.meter, limit, bytes, later).map_err(|spent| {
             let left = limit.saturating_sub(spent);
             self.fault(format!(
                 "This is more than the {left} bytes left of the rule's upload_limit of {limit} bytes. \
@@ -176,16 +242,7 @@ impl Allowance {
 
     /// Returns once a crash would forget nothing that has been spent.
     pub(super) async fn stored(&self) -> Result<(), Fault> {
-        let needed = self.meter.spent.load(Relaxed);
-        if needed <= self.meter.stored.load(Relaxed) {
-            return Ok(());
-        }
-        let ahead = needed.saturating_add(self.limit.bytes / STEPS).min(self.limit.bytes);
-        let amount = |meter: &Arc<Meter>| match meter.stored.load(Relaxed) {
-            stored if stored < needed && Arc::ptr_eq(meter, &self.meter) => ahead.max(needed),
-            stored => stored.max(meter.spent.load(Relaxed)),
-        };
-        self.ledger.store(amount).await.map_err(|cause| Fault {
+        self.ledger.cover(&self.meter, self.limit.bytes).await.map_err(|cause| Fault {
             for_owner: Some(format!(
                 "The count for the rule's upload_limit cannot be stored in the state directory: {cause}."
             )),

@@ -28,6 +28,7 @@ use std::time::Duration;
 
 use cellgate_audit::{Log, LogError};
 use cellgate_policy_lang::{Inspection, Reason};
+use tokio_util::sync::CancellationToken;
 
 use self::action::Attempt;
 pub(crate) use self::action::{Action, Demand, Kind, RequestLine};
@@ -44,7 +45,7 @@ pub use self::inbound::{Report, Reported, Visit};
 use self::journal::Journal;
 pub use self::journal::{Alarm, Counts, OnSign, Refused, RefusedSummary};
 pub(crate) use self::journal::{Explained, Refusal};
-pub use self::ledger::Ledger;
+pub use self::ledger::{Ledger, Spending, SpendingRelay, UploadCounts};
 pub use self::limits::CountPlaces;
 use self::limits::Limits;
 use self::memory::Memory;
@@ -73,6 +74,10 @@ pub(crate) struct Checkpoint {
     /// Each visit holds a reference, so that they can be counted.
     open_visits: Arc<()>,
     pub(crate) tasks: Tasks,
+    /// Another process serves the cell's new connections, so those here should end once that loses nothing.
+    pub(crate) retired: CancellationToken,
+    /// That one has newer secrets, so no further request should come here.
+    pub(crate) outdated: CancellationToken,
 }
 
 impl Checkpoint {
@@ -90,6 +95,8 @@ impl Checkpoint {
             patience: settings.patience,
             visits: tasks.child(),
             open_visits: Arc::default(),
+            retired: CancellationToken::new(),
+            outdated: CancellationToken::new(),
             in_force,
             journal,
             ledger,

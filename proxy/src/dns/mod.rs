@@ -12,6 +12,7 @@ use cellgate_policy_lang::{DnsName, Host, Origin};
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use ipnet::Ipv4Net;
+pub use names::GivenNames;
 use names::Names;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -62,6 +63,14 @@ impl Dns {
     pub fn origin_at(&self, dialled: SocketAddr) -> Origin {
         let host = self.name_at(dialled.ip()).map_or_else(|| Host::from(dialled.ip()), Host::Name);
         Origin { host, port: dialled.port() }
+    }
+
+    pub(crate) fn hand_over(&self) -> GivenNames {
+        self.names.lock().hand_over()
+    }
+
+    pub(crate) fn take_over(&self, given: GivenNames) {
+        self.names.lock().take_over(given, Instant::now());
     }
 
     fn name_at(&self, address: IpAddr) -> Option<DnsName> {

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use cellgate_policy_lang::DnsName;
+use cellgate_policy_lang::{DnsName, Host};
 use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
 
 const MAX_NAMES: usize = 65_536;
 /// A name is live for this long after it was last looked up or dialled: far past its TTL, for careless caches.
@@ -22,6 +23,16 @@ pub(super) struct Names {
     entries: Vec<Option<Entry>>,
     offsets: HashMap<DnsName, usize>,
     hand: usize,
+    /// Another process gives the addresses out now.
+    is_frozen: bool,
+}
+
+/// Which name has which address, on its way to another process.
+#[derive(Deserialize, Serialize)]
+pub struct GivenNames {
+    pool: String,
+    start: u32,
+    names: Vec<Option<String>>,
 }
 
 struct Entry {
@@ -31,7 +42,35 @@ struct Entry {
 
 impl Names {
     pub(super) fn new(pool: Ipv4Net, own_address: IpAddr, start: u32) -> Self {
-        Self { pool, own_address, start, entries: Vec::new(), offsets: HashMap::new(), hand: 0 }
+        Self {
+            pool,
+            own_address,
+            start,
+            entries: Vec::new(),
+            offsets: HashMap::new(),
+            hand: 0,
+            is_frozen: false,
+        }
+    }
+
+    pub(super) fn hand_over(&mut self) -> GivenNames {
+        self.is_frozen = true;
+        let names = self.entries.iter().map(|entry| Some(entry.as_ref()?.name.as_str().to_owned())).collect();
+        GivenNames { pool: self.pool.to_string(), start: self.start, names }
+    }
+
+    /// Addresses from another pool then lead nowhere, as after a restart.
+    pub(super) fn take_over(&mut self, given: GivenNames, now: Instant) {
+        if given.pool != self.pool.to_string() {
+            return;
+        }
+        let entry = |text: Option<String>| match text?.parse() {
+            Ok(Host::Name(name)) => Some(Entry { name, used: now }),
+            _ => None,
+        };
+        (self.start, self.entries) = (given.start, given.names.into_iter().map(entry).collect());
+        let offset = |(at, entry): (usize, &Option<Entry>)| Some((entry.as_ref()?.name.clone(), at));
+        self.offsets = self.entries.iter().enumerate().filter_map(offset).collect();
     }
 
     pub(super) fn name_at(&mut self, address: Ipv4Addr, now: Instant) -> Option<DnsName> {
@@ -45,6 +84,7 @@ impl Names {
     /// `None` if every address belongs to a live name.
     pub(super) fn address_of(&mut self, name: DnsName, now: Instant) -> Option<Ipv4Addr> {
         let known = self.offsets.get(&name).copied();
+        (known.is_some() || !self.is_frozen).then_some(())?;
         let offset = known.or_else(|| self.unused_offset()).or_else(|| self.reclaimed_offset(now))?;
         *self.entries.get_mut(offset)? = Some(Entry { name: name.clone(), used: now });
         self.offsets.insert(name, offset);
@@ -86,8 +126,6 @@ impl Names {
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
-
-    use cellgate_policy_lang::Host;
 
     use super::*;
 

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -21,6 +22,7 @@ pub struct Flow {
     pub(crate) caller: Caller,
     pub(crate) origin: Origin,
     pub(crate) cell: Option<Arc<str>>,
+    pub(crate) guest: Option<IpAddr>,
     pub(crate) client: Client,
 }
 
@@ -41,12 +43,24 @@ impl Flow {
             tracing::debug!(%error, "the client has already gone");
         }
         let stream = if is_local { Watched::local(stream) } else { Watched::new(stream) };
-        Self { caller, origin, cell: None, client: Client::new(Stream::Socket(stream)) }
+        Self { caller, origin, cell: None, guest: None, client: Client::new(Stream::Socket(stream)) }
     }
 
     /// The same, for a connection that another machine captured. `cell` is what its records call its cell.
     pub fn tunnelled(cell: Arc<str>, caller: Caller, origin: Origin, stream: impl Tunnel) -> Self {
-        Self { caller, origin, cell: Some(cell), client: Client::new(Stream::Tunnel(Box::new(stream))) }
+        Self {
+            caller,
+            origin,
+            cell: Some(cell),
+            guest: None,
+            client: Client::new(Stream::Tunnel(Box::new(stream))),
+        }
+    }
+
+    /// Names the guest behind an interface that it came from, for its records.
+    #[must_use]
+    pub fn by_guest(self, guest: Option<IpAddr>) -> Self {
+        Self { guest, ..self }
     }
 
     /// Puts back bytes that were read from the stream before it became a flow.

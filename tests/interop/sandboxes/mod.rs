@@ -1,6 +1,7 @@
 //! Sandboxes that others make: containers under runc, Podman and Docker, pods, and a virtual machine.
 
 mod cni;
+mod compose;
 mod docker;
 mod kubernetes;
 mod old_kernel;
@@ -30,6 +31,7 @@ const SERVICES: &str = "search.tools.svc.cluster.local collector.monitoring.svc.
 pub(crate) fn tests() -> Vec<Test> {
     let modules = [
         cni::tests,
+        compose::tests,
         docker::tests,
         kubernetes::tests,
         old_kernel::tests,

@@ -101,6 +101,11 @@ for scene in own blocking; do as_owner /bin/env -- $run $scene with-a-thread && 
 fn console(mut lab: Lab, scene: &str, furnish: &str) -> String {
     lab.owner = Owner::Root;
     prepare(&lab);
+    console_with(&lab, scene, furnish, "")
+}
+
+/// The same in a lab that is prepared, with more options for QEMU.
+pub(super) fn console_with(lab: &Lab, scene: &str, furnish: &str, options: &str) -> String {
     lab.write("work/rootfs/init", INIT);
     lab.write("work/rootfs/scene", format!("{SETUP}{scene}poweroff -f\n"));
     lab.write("work/rootfs/etc/sockets.py", include_str!("../fixtures/unix_sockets.py"));
@@ -113,8 +118,8 @@ fn console(mut lab: Lab, scene: &str, furnish: &str) -> String {
         for module in {MODULES}; do find {qemu:?} -name $module.ko -exec cp -t rootfs/modules {{}} +; done
         {furnish}"#
     );
-    sh(&lab, &furnish).ok();
-    sh(&lab, &boot("-m 768")).ok()
+    sh(lab, &furnish).ok();
+    sh(lab, &boot(&format!("-m 768 {options}"))).ok()
 }
 
 async fn no_socket_of_the_hosts_is_reached_and_the_cells_own_work(lab: Lab) {

@@ -211,7 +211,7 @@ async fn a_container_that_cannot_be_confined_does_not_start(lab: Lab) {
     }
 }
 
-async fn a_container_stays_closed_once_its_gateway_has_died(lab: Lab) {
+async fn a_container_is_closed_without_a_gateway_and_goes_on_with_the_next(lab: Lab) {
     prepare(&lab);
     policy_for_curl(&lab);
     let (api, host) = (lab.https(443).await, Host::new(&lab));
@@ -224,7 +224,14 @@ async fn a_container_stays_closed_once_its_gateway_has_died(lab: Lab) {
     drop(gateway);
     assert_ne!(exec().code, Some(0));
     let gateway = host.gateway(&lab);
+    assert_eq!(exec().ok(), "ok");
+
+    // Only this test's processes are in its /proc.
+    let watcher = "for process in /proc/[0-9]*; do ! grep -qs '^cellgate-identity' $process/cmdline || echo ${process#/proc/}; done";
+    host.sh(&lab, &format!("kill -KILL $({watcher})")).ok();
     assert_ne!(exec().code, Some(0));
+    drop(gateway);
+    let gateway = host.gateway(&lab);
     assert!(host.sh(&lab, "cellgate status").ok().contains("Restart the container"));
 
     drop(gateway);
@@ -232,7 +239,34 @@ async fn a_container_stays_closed_once_its_gateway_has_died(lab: Lab) {
     let _gateway = host.gateway(&lab);
     assert_nothing_is_left(&lab);
     start(&lab, &host);
-    assert_eq!((exec().ok().as_str(), api.seen().len()), ("ok", 2));
+    assert_eq!((exec().ok().as_str(), api.seen().len()), ("ok", 3));
+    host.sh(&lab, &format!("{RUNTIME} delete --force one")).ok();
+    host.until(&lab, &format!("test -z \"$({watcher})\""));
+}
+
+async fn what_is_known_of_a_containers_programs_outlasts_an_upgrade_and_a_crash(lab: Lab) {
+    prepare(&lab);
+    policy_for_curl(&lab);
+    let (api, host) = (lab.https(443).await, Host::new(&lab));
+    let gateway = host.gateway(&lab);
+    let script = format!(
+        "for round in 1 2 3; do until [ -e /go$round ]; do sleep 0.1; done; ({SCENE}) > /out; mv /out /done$round; done"
+    );
+    configure(&lab, 0, &script, |config| config["root"]["readonly"] = json!(false));
+    host.sh(&lab, &format!("{RUNTIME} create one >/dev/null 2>&1; {RUNTIME} start one")).ok();
+    let round = |number| host.until(&lab, &format!("touch rootfs/go{number}; cat rootfs/done{number}"));
+
+    host.sh(&lab, "cellgate upgrade").ok();
+    assert_scene(&lab, &api, &round(1), 1);
+    drop(gateway);
+    let gateway = host.gateway(&lab);
+    assert_scene(&lab, &api, &round(2), 2);
+
+    // No later gateway takes the files as it finds them for the image's own.
+    drop(gateway);
+    host.sh(&lab, "cat rootfs/bin/stranger > rootfs/tools/curl").ok();
+    let _gateway = host.gateway(&lab);
+    assert!(round(3).contains("program_tainted") && api.seen().len() == 2);
 }
 
 async fn a_container_that_could_replace_the_notifier_does_not_start(lab: Lab) {
@@ -259,6 +293,7 @@ cellgate_lab::tests![
     a_policy_that_a_container_could_write_is_not_used_unseen,
     a_container_that_nobody_deletes_loses_its_cell,
     a_container_that_cannot_be_confined_does_not_start,
-    a_container_stays_closed_once_its_gateway_has_died,
+    a_container_is_closed_without_a_gateway_and_goes_on_with_the_next,
+    what_is_known_of_a_containers_programs_outlasts_an_upgrade_and_a_crash,
     a_container_that_could_replace_the_notifier_does_not_start,
 ];

@@ -4,17 +4,20 @@ mod http;
 mod socks;
 
 use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
+use cellgate_cell::Descriptors;
 use cellgate_policy_lang::Caller;
 use cellgate_proxy::{Flow, Proxy};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::GatewayError;
@@ -42,6 +45,11 @@ impl Listen {
         Self { address, token: with_token.then(String::new) }
     }
 
+    /// With a token that its owner chose.
+    pub(crate) fn with_token(address: SocketAddr, token: String) -> Self {
+        Self { address, token: Some(token) }
+    }
+
     fn needs_token(&self) -> bool {
         self.token.is_some() || !self.address.ip().to_canonical().is_loopback()
     }
@@ -49,15 +57,22 @@ impl Listen {
     pub(super) fn is_as_asked(&self, asked: &Self) -> bool {
         (self.address.ip(), self.needs_token()) == (asked.address.ip(), asked.needs_token())
             && [0, self.address.port()].contains(&asked.address.port())
+            && (asked.token.as_ref().is_none_or(String::is_empty) || asked.token == self.token)
     }
 
-    pub(super) fn bind(&mut self) -> Result<Bound, GatewayError> {
+    pub(super) fn bind(&mut self, inherited: Option<Descriptors>) -> Result<Bound, GatewayError> {
         if self.needs_token() && self.token.as_ref().is_none_or(String::is_empty) {
             self.token = Some(hex::encode(random::<16>()?));
         }
+        let open = |mut sockets: Descriptors| TcpListener::from_std(sockets.required()?.into());
         let listener;
-        (listener, self.address) = port::listen(self.address)?;
-        Ok(Bound { listener, port: self.address.port(), token: self.token.as_deref().map(Arc::from) })
+        (listener, self.address) =
+            port::located(self.address, inherited.map_or_else(|| port::bind(self.address), open))?;
+        Ok(Bound {
+            listener: Arc::new(listener),
+            port: self.address.port(),
+            token: self.token.as_deref().map(Arc::from),
+        })
     }
 
     pub(super) fn variables(&self, cell: &CellName) -> Vec<(String, String)> {
@@ -100,38 +115,48 @@ impl Admission {
 }
 
 pub(crate) struct Bound {
-    listener: TcpListener,
+    listener: Arc<TcpListener>,
     port: u16,
     token: Option<Arc<str>>,
 }
 
-pub(crate) struct Accepting(AbortOnDropHandle<()>);
+pub(crate) struct Accepting {
+    task: AbortOnDropHandle<()>,
+    listener: Arc<TcpListener>,
+    retired: CancellationToken,
+}
 
 impl Bound {
     pub(super) fn start(self, proxy: &Arc<Proxy>) -> Accepting {
-        Accepting(AbortOnDropHandle::new(tokio::spawn(self.accept(Arc::clone(proxy)))))
+        let (listener, retired) = (Arc::clone(&self.listener), CancellationToken::new());
+        let task = AbortOnDropHandle::new(tokio::spawn(self.accept(Arc::clone(proxy), retired.clone())));
+        Accepting { task, listener, retired }
     }
 
     /// Flows are handed on from this task alone, so none reaches the proxy after it has stopped.
-    async fn accept(self, proxy: Arc<Proxy>) {
-        let (mut greetings, refusals) = (JoinSet::new(), RefusalLimit::default());
+    async fn accept(self, proxy: Arc<Proxy>, retired: CancellationToken) {
+        let Self { listener, port, token } = self;
+        let (mut listener, mut greetings, refusals) =
+            (Some(listener), JoinSet::new(), RefusalLimit::default());
         loop {
             let next = async {
                 proxy.ready().await;
-                port::accept(&self.listener).await.0
+                Some(port::accept(listener.as_ref()?).await.0)
             };
             tokio::select! {
-                stream = next, if greetings.len() < MAX_GREETINGS => {
-                    greetings.spawn(tokio::time::timeout(GREETING_TIME, greet(stream, self.token.clone())));
+                () = retired.cancelled(), if listener.is_some() => listener = None,
+                Some(stream) = next, if listener.is_some() && greetings.len() < MAX_GREETINGS => {
+                    greetings.spawn(tokio::time::timeout(GREETING_TIME, greet(stream, token.clone())));
                 }
                 Some(greeted) = greetings.join_next() => match greeted {
                     Ok(Ok(Ok(flow))) => proxy.accept(flow),
                     Ok(Ok(Err(error))) => match error.downcast::<VisitRefusal>() {
-                        Ok(why) => refusals.record(self.port, why, |it| proxy.refused_visit(it)).await,
+                        Ok(why) => refusals.record(port, why, |it| proxy.refused_visit(it)).await,
                         Err(error) => tracing::debug!(%error, "a client of the proxy port was turned away"),
                     },
                     _ => {}
                 },
+                else => return,
             }
         }
     }
@@ -139,9 +164,15 @@ impl Bound {
 
 impl Accepting {
     pub(super) async fn stop(self) {
-        self.0.abort();
+        self.task.abort();
         // The error says that it was aborted.
-        self.0.await.ok();
+        self.task.await.ok();
+    }
+
+    /// The task ends when each client that it has accepted has become a flow.
+    pub(super) fn hand_over(self) -> io::Result<(OwnedFd, AbortOnDropHandle<()>)> {
+        self.retired.cancel();
+        Ok((self.listener.as_fd().try_clone_to_owned()?, self.task))
     }
 }
 

@@ -253,7 +253,7 @@ impl Journal {
             answers,
         };
         let record = match attempt.kind {
-            Kind::Datagram => NewRecord::datagram(caller, origin, refused),
+            Kind::Datagram => NewRecord::datagram(caller, origin, refused).by_guest(attempt.connection.guest),
             _ => traffic(attempt, &snapshot.vault).refused(refused),
         };
         let is_expected = |host: &str| snapshot.policy.expects_denial(caller, host, record.path.as_deref());
@@ -350,7 +350,7 @@ fn traffic<'a>(attempt: &'a Attempt, vault: &Vault) -> Traffic<'a> {
         Kind::Unparsed => Traffic::unparsed_request(caller, origin),
         Kind::Connect | Kind::Login(_) | Kind::Datagram => Traffic::connection(caller, origin),
     };
-    traffic.doing(
+    traffic.by_guest(attempt.connection.guest).doing(
         Operation::action(attempt.operations()).map(|action| vault.loggable_path(&action).into_owned()),
     )
 }

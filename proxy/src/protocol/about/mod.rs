@@ -1,5 +1,7 @@
 //! `http://cellgate.internal/`: what a cell may know about itself. Nothing here leaves, so nothing is decided.
 
+mod setup;
+
 use std::convert::Infallible;
 
 use bytes::Bytes;
@@ -21,6 +23,7 @@ const INDEX: &str = "\
 /policy       what this cell may reach
 /ca.pem       the certificate that its programs must trust
 /env          the placeholders that stand for its secrets, for a shell
+/setup        a script that installs those: eval \"$(curl -fsS http://cellgate.internal/setup)\"
 /known_hosts  the host key that its SSH clients must trust
 /git-signer   the program that has git's commits signed, if the cell may sign
 ";
@@ -28,8 +31,6 @@ const INDEX: &str = "\
 pub(crate) async fn serve(checkpoint: &Checkpoint, authority: &Authority, client: Client) {
     let service = service_fn(|request: Request<Incoming>| {
         let snapshot = checkpoint.snapshot();
-        let export =
-            |(name, value): (String, String)| format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
         let (status, text) = match request.uri().path() {
             _ if checkpoint.is_revoked() => {
                 (StatusCode::FORBIDDEN, "The owner has cut this cell off.\n".to_owned())
@@ -37,14 +38,10 @@ pub(crate) async fn serve(checkpoint: &Checkpoint, authority: &Authority, client
             "/" => (StatusCode::OK, INDEX.to_owned()),
             "/policy" => (StatusCode::OK, snapshot.policy.overview()),
             "/ca.pem" => (StatusCode::OK, authority.certificate_pem()),
-            "/known_hosts" => {
-                let setup = snapshot.policy.ssh_setup(|| authority.ssh_public_key());
-                (StatusCode::OK, setup.map(|setup| setup.known_hosts()).unwrap_or_default())
-            }
+            "/known_hosts" => (StatusCode::OK, setup::known_hosts(&snapshot, authority)),
             "/git-signer" => (StatusCode::OK, GIT_SIGNER.to_owned()),
-            "/env" => {
-                (StatusCode::OK, snapshot.vault.placeholder_variables().into_iter().map(export).collect())
-            }
+            "/env" => (StatusCode::OK, setup::exports(&snapshot)),
+            "/setup" => (StatusCode::OK, setup::script(&snapshot, authority)),
             _ => (StatusCode::NOT_FOUND, INDEX.to_owned()),
         };
         let mut response = Response::new(Full::<Bytes>::from(text));

@@ -89,7 +89,7 @@ impl Session {
                 Ok(clearing) => match clearing.await {
                     (Err(refusal), asked) => (refusal, Some(Box::new(asked))),
                     (Ok(clearance), asked) => match self.forward(clearance, asked).await {
-                        Ok(reply) => return Ok(reply),
+                        Ok(reply) => return Ok(self.last_if_retired(reply)),
                         Err(Unanswered::Declined) => {
                             return Err(h2::Error::from(h2::Reason::REFUSED_STREAM).into());
                         }
@@ -98,7 +98,7 @@ impl Session {
                     },
                 },
             };
-            Ok(own(Box::pin(self.refuse(refusal, asked.map(|asked| *asked))).await))
+            Ok(self.last_if_retired(own(Box::pin(self.refuse(refusal, asked.map(|asked| *asked))).await)))
         })
     }
 

@@ -20,12 +20,15 @@ mod unread;
 mod upload;
 mod websocket;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use cellgate_certs::Authority;
 use cellgate_policy_lang::{Origin, Reason};
+use http::header::CONNECTION;
+use http::{HeaderValue, Response, StatusCode};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -42,6 +45,7 @@ use crate::net::{Client, Dialler, Opening, Spare, Stream, Throttled};
 
 /// Nothing has been dialled, so a client that waits for the server to speak first would wait for ever.
 const FIRST_BYTES: Duration = Duration::from_secs(60);
+const IDLE_WHEN_RETIRED: Duration = Duration::from_secs(10);
 /// The limit on a request's headers, and on an HTTP/2 response's.
 const MAX_HEAD: u32 = 256 * 1024;
 /// For each HTTP/1 request.
@@ -172,10 +176,18 @@ impl Session {
                 // Each stream's window is reserved, so one that is stalled need not stall the others.
                 .initial_connection_window_size(window * MAX_STREAMS);
             Box::pin(async {
-                tokio::select! {
-                    biased;
-                    () = self.hang_up.notified() => Ok(()),
-                    ended = server.serve_connection(stream, service) => ended,
+                let (mut served, mut is_closing) = (pin!(server.serve_connection(stream, service)), false);
+                loop {
+                    tokio::select! {
+                        biased;
+                        () = self.hang_up.notified() => return Ok(()),
+                        ended = &mut served => return ended,
+                        // GOAWAY tells the client which requests were taken, so none is lost.
+                        () = self.http.checkpoint.retired.cancelled(), if !is_closing => {
+                            served.as_mut().graceful_shutdown();
+                            is_closing = true;
+                        }
+                    }
                 }
             })
             .await
@@ -193,7 +205,14 @@ impl Session {
                 // Nor may a request whose client has gone use up the owner's approval.
                 .half_close(!self.is_encrypted() && !may_be_held());
             let mut served = Box::new(server.serve_connection(stream, service).with_upgrades());
-            let ended = (&mut *served).await;
+            let ended = tokio::select! {
+                biased;
+                ended = &mut *served => ended,
+                () = self.left_idle() => {
+                    std::pin::Pin::new(&mut *served).graceful_shutdown();
+                    (&mut *served).await
+                }
+            };
             let ending = ended
                 .as_ref()
                 .err()
@@ -211,6 +230,31 @@ impl Session {
             Err(error) => tracing::debug!(%error, "an HTTP connection from the cell ended"),
             Ok(()) => {}
         }
+    }
+
+    /// HTTP/1 cannot close without a race against the next request. So a retired proxy says so in its next
+    /// response, and closes unannounced only a connection that the client has left alone for long.
+    async fn left_idle(&self) {
+        let Checkpoint { retired, outdated, .. } = &*self.http.checkpoint;
+        retired.cancelled().await;
+        let rested = async {
+            loop {
+                let was_idle = self.connection.under_way().is_empty();
+                tokio::time::sleep(IDLE_WHEN_RETIRED).await;
+                if was_idle && self.connection.under_way().is_empty() {
+                    return;
+                }
+            }
+        };
+        Box::pin(outdated.run_until_cancelled(rested)).await;
+    }
+
+    fn last_if_retired<B>(&self, mut reply: Response<B>) -> Response<B> {
+        let may_close = self.window.is_none() && reply.status() != StatusCode::SWITCHING_PROTOCOLS;
+        if may_close && self.http.checkpoint.retired.is_cancelled() {
+            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        reply
     }
 
     fn is_encrypted(&self) -> bool {
