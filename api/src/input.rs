@@ -23,7 +23,7 @@ pub(crate) struct Named<T = String>(pub(crate) T);
 /// A query's parameters, in order.
 pub(crate) struct Query(Vec<(String, String)>);
 
-/// A body of JSON, of at most `LIMIT` bytes. None at all counts as `{}`.
+/// A body of JSON, of at most `LIMIT` bytes. None at all, or `null`, counts as `{}`.
 pub(crate) struct Body<T, const LIMIT: usize = MAX_BODY>(pub(crate) T);
 
 impl<T: DeserializeOwned + Send> FromRequestParts<()> for Named<T> {
@@ -84,7 +84,7 @@ impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<()> for Body<T, LIMIT>
                 _ => return Err(Failure::invalid("the body did not arrive whole, within 10 seconds")),
             };
         match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii_start() {
-            [] => serde_json::from_str("{}"),
+            [] | b"null" => serde_json::from_str("{}"),
             object @ [b'{', ..] => serde_json::from_slice(object),
             _ => return Err(Failure::invalid("the body must be a JSON object")),
         }

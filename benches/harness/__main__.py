@@ -4,7 +4,6 @@ import argparse
 import tempfile
 from pathlib import Path
 
-import api
 import cost
 import endurance
 import fleet
@@ -18,6 +17,8 @@ import soak
 import ssh
 import startup
 from lab import Lab
+
+import api
 
 PARTS = {
     "startup": startup.report,

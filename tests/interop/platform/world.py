@@ -1,5 +1,6 @@
 """What the platform's tests share: a gateway's process, an origin that counts, and a job's way to it."""
 
+import atexit
 import ssl
 import subprocess
 import sys
@@ -31,7 +32,9 @@ def order(*words: str) -> str:
 
 def serve() -> subprocess.Popen[bytes]:
     api = ["--api", "127.0.0.1:7070", "--api-cert", CHAIN, "--api-key", KEY]
-    return subprocess.Popen(["cellgate", "serve", "--ceiling", "policy.toml", *api], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(["cellgate", "serve", "--ceiling", "policy.toml", *api])
+    atexit.register(process.kill)
+    return process
 
 
 def client(role: str) -> Client:
