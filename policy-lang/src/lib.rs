@@ -25,6 +25,7 @@ mod log;
 mod operation;
 mod overlap;
 mod package;
+mod path_index;
 mod pattern;
 mod policy;
 mod preset;

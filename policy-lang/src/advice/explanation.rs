@@ -166,7 +166,7 @@ impl Explanation<'_> {
     fn allowed_lines(&self, terms: Option<&Terms>) -> Vec<(&'static str, String)> {
         let Attempt { caller, target, .. } = self.attempt;
         let Some(terms) = terms else {
-            let rules = self.policy.rules_for(caller, target.origin());
+            let rules = self.policy.rules_for(caller, target.origin(), crate::rule_set::Needed::All);
             let names = listed(rules.iter().flatten().map(|found| self.describe_rule(&found.rule.name)));
             return vec![
                 ("rules", names),

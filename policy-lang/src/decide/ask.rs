@@ -4,6 +4,7 @@ use super::denial::Cause;
 use super::{Candidates, Decision, Permit, Question, Terms};
 use crate::pattern::readings::Readings;
 use crate::rule::Rule;
+use crate::rule_set::Needed;
 use crate::{Origin, Policy};
 
 /// The rule that asks about a connection that is not inspected.
@@ -48,7 +49,8 @@ impl Policy {
 
     /// Whether anything sent to `origin` could be held for the owner.
     pub fn may_ask_about(&self, origin: &Origin) -> bool {
-        let mut rules = self.rules.for_host(&origin.host).chain(self.rules.unmatched(&origin.host));
+        let mut rules =
+            self.rules.at_host(&origin.host, Needed::ForConnection).chain(self.rules.unmatched(&origin.host));
         rules.any(|found| found.rule.is_ask() && found.rule.covers.port(origin.port))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Denial;
 use crate::limit::{Limit, Limits};
 use crate::rule::Rule;
-use crate::rule_set::Candidate;
+use crate::rule_set::{Candidate, Needed};
 use crate::{Caller, LoginProtocol, Origin, Policy};
 
 /// What is read of a connection, from least to most. Plain HTTP always is.
@@ -65,7 +65,9 @@ impl Origin {
 impl Policy {
     /// What would be read of this connection. It is denied if no action on it could be allowed.
     pub fn inspection(&self, caller: &Caller, origin: &Origin) -> Result<Inspection, Denial> {
-        let rules = self.rules_for(caller, origin).map_err(|cause| Denial::new(cause, caller, origin))?;
+        let rules = self
+            .rules_for(caller, origin, Needed::ForConnection)
+            .map_err(|cause| Denial::new(cause, caller, origin))?;
         Ok(Inspection::under(&rules).max(self.limits.inspection(caller, origin)))
     }
 }

@@ -21,7 +21,7 @@ pub use self::inspection::Inspection;
 pub use self::terms::{Destination, Scope, Terms};
 use crate::pattern::readings::{Reading, Readings, readings};
 use crate::rule::Rule;
-use crate::rule_set::Candidate;
+use crate::rule_set::{Candidate, Needed};
 use crate::{Caller, Findings, Operation, Origin, Policy, Request};
 
 /// Sorted by rank, with no rule twice.
@@ -53,7 +53,8 @@ impl<'a> Action<'a> {
 impl Policy {
     /// Decides an action, before anything is resolved or dialled. A request repeats its connection's checks.
     pub fn decide(&self, caller: &Caller, origin: &Origin, action: Action<'_>) -> Decision {
-        let decided = self.rules_for(caller, origin).and_then(|rules| match action {
+        let needed = action.request().map_or(Needed::ForConnection, |request| Needed::ForPath(request.path));
+        let decided = self.rules_for(caller, origin, needed).and_then(|rules| match action {
             Action::Connect
                 if Inspection::under(&rules).max(self.limits.inspection(caller, origin))
                     >= Inspection::Required =>
@@ -110,7 +111,7 @@ impl Policy {
         ip: IpAddr,
     ) -> Result<(), Denial> {
         let refuse = |cause| Denial::new(cause, caller, origin);
-        let rules = self.rules_for(caller, origin).map_err(refuse)?;
+        let rules = self.rules_for(caller, origin, Needed::All).map_err(refuse)?;
         let allowing = rules.iter().filter(|found| !found.rule.is_deny());
         let answers = allowing
             .map(|found| Terms::new(&self.rules, origin, &[*found]).map_err(refuse)?.admit(ip, false));
@@ -118,11 +119,16 @@ impl Policy {
     }
 
     /// The rules for this program, host and port, provided that they allow the connection.
-    pub(crate) fn rules_for(&self, caller: &Caller, origin: &Origin) -> Result<Candidates<'_>, Cause> {
+    pub(crate) fn rules_for(
+        &self,
+        caller: &Caller,
+        origin: &Origin,
+        needed: Needed<'_>,
+    ) -> Result<Candidates<'_>, Cause> {
         if matches!(caller, Caller::Unmarked) {
             return Err(Cause::Unmarked);
         }
-        let mut rules = applicable(self.rules.for_host(&origin.host), caller, origin.port)?;
+        let mut rules = applicable(self.rules.at_host(&origin.host, needed), caller, origin.port)?;
         if !allows_some(&rules) {
             match (near_miss::most_specific(&self.rules, caller, origin), self.rules.unmatched(&origin.host))
             {

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::{IpAdd, IpNet};
 
 use crate::pattern::{HostPattern, NamePattern, samples};
-use crate::rule_set::Candidate;
+use crate::rule_set::{Candidate, Needed};
 use crate::{Host, Policy};
 
 /// Hosts that every rule of both policies treats alike.
@@ -64,8 +64,11 @@ fn of_host(example: Host, policies: [&Policy; 2]) -> Option<HostSort<'_>> {
 
 /// Each set of wildcards, `pattern` among them, that is exactly the set covering some name.
 fn sets_with<'a>(pattern: &HostPattern, policies: [&'a Policy; 2]) -> Option<Vec<BTreeSet<&'a HostPattern>>> {
-    let nearby: BTreeSet<_> =
-        policies.iter().flat_map(|policy| policy.rules.around(pattern)).map(|found| found.pattern).collect();
+    let nearby: BTreeSet<_> = policies
+        .iter()
+        .flat_map(|policy| policy.rules.around(pattern, Needed::All))
+        .map(|found| found.pattern)
+        .collect();
     let wildcards: Vec<_> = nearby.iter().filter_map(|one| Some(&names(one)?.wildcard)).collect();
     let covering = |text: Vec<u8>| -> BTreeSet<_> {
         let covers =
@@ -88,7 +91,8 @@ fn of_wildcards<'a>(set: &BTreeSet<&HostPattern>, policies: [&'a Policy; 2]) -> 
                 .is_some_and(|one| is_doubtful || one.leaves_its_owner(&example.to_string()));
             set.contains(found.pattern) && !(strays && found.rule.treatment.grant.is_some())
         };
-        let rules = policies.map(|policy| policy.rules.around(narrowest).filter(applies).collect());
+        let rules =
+            policies.map(|policy| policy.rules.around(narrowest, Needed::All).filter(applies).collect());
         let caveat = if is_doubtful { " (under a public suffix)" } else { "" };
         HostSort { label: format!("{narrowest}{caveat}"), example: example.clone(), rules, is_doubtful }
     };

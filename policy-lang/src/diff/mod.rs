@@ -9,6 +9,7 @@ mod hosts;
 mod limits;
 mod outcome;
 mod reactions;
+mod regions;
 mod samples;
 mod settings;
 mod traffic;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::hosts::edges;
+use super::regions::Region;
 use crate::pattern::readings::Reading;
 use crate::pattern::{PathPattern, PortRange, Wildcard, samples};
 use crate::rule::{Effect, Programs, Rule};
@@ -29,12 +30,12 @@ pub(super) struct Samples {
 
 impl Samples {
     /// `None` if there are too many sorts to list.
-    pub(super) fn telling_apart(rules: &[&Rule]) -> Option<Self> {
+    pub(super) fn telling_apart(rules: &[&Rule], region: &Region<'_, '_>) -> Option<Self> {
         Some(Self {
             callers: callers(rules)?,
             ports: ports(rules),
             methods: methods(rules),
-            paths: paths(rules)?,
+            paths: paths(rules, region)?,
             encryption: vec![certain("over TLS", true), certain("over plain HTTP", false)],
             addresses: addresses(rules),
         })
@@ -130,7 +131,7 @@ fn methods(rules: &[&Rule]) -> Vec<Sample<String>> {
     methods
 }
 
-fn paths(rules: &[&Rule]) -> Option<Vec<Sample<Option<Reading<'static>>>>> {
+fn paths(rules: &[&Rule], region: &Region<'_, '_>) -> Option<Vec<Sample<Option<Reading<'static>>>>> {
     let patterns: BTreeSet<_> = rules
         .iter()
         .flat_map(|rule| rule.covers.paths.iter().map(|pattern| (pattern, rule.effect != Effect::Allow)))
@@ -141,17 +142,29 @@ fn paths(rules: &[&Rule]) -> Option<Vec<Sample<Option<Reading<'static>>>>> {
     // These two set apart the texts that are no path, and those with a trailing slash.
     let shapes = [PathPattern::parse("/**").ok()?, PathPattern::parse("/**/").ok()?];
     let all = patterns.iter().copied().chain(shapes.iter().map(|shape| (shape, false)));
-    let automata: BTreeSet<Wildcard> = all.flat_map(|(pattern, is_deny)| pattern.automata(is_deny)).collect();
+    let mut automata: BTreeSet<Wildcard> =
+        all.flat_map(|(pattern, is_deny)| pattern.automata(is_deny)).collect();
+    if !region.stem.is_empty() {
+        automata.extend(PathPattern::parse(&format!("{}**", region.stem)).ok()?.automata(true));
+    }
     let has_escapes = patterns.iter().any(|(pattern, _)| pattern.as_str().contains('%'));
 
     let mut paths = vec![doubtful("paths that cannot be read, such as `*`", None)];
     for text in
         samples(&automata.iter().collect::<Vec<_>>())?.into_iter().filter(|text| text.starts_with(b"/"))
     {
+        let folded = text.to_ascii_lowercase();
+        if !folded.starts_with(region.stem.as_bytes()) {
+            continue;
+        }
         for is_rewritten in [false].into_iter().chain(has_escapes.then_some(true)) {
             let reading = Reading { bytes: text.clone().into(), is_rewritten };
             let label = path_label(&patterns, &reading);
-            paths.push(Sample { label, value: Some(reading), is_doubtful: is_rewritten });
+            paths.push(Sample {
+                label,
+                value: Some(reading),
+                is_doubtful: is_rewritten || region.gives_way_at(&folded),
+            });
         }
     }
     Some(paths)

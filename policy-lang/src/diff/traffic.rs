@@ -8,6 +8,7 @@ use smallvec::smallvec;
 
 use super::hosts::{self, HostSort};
 use super::outcome::{Change, Outcome, Probe};
+use super::regions::{Region, Regions};
 use super::samples::{Sample, Samples};
 use super::{Direction, Finding, Topic, contents};
 use crate::decide::conditions::wanted;
@@ -54,14 +55,23 @@ pub(super) fn compare(old: &Policy, new: &Policy) -> Vec<Finding> {
 impl Comparison<'_> {
     /// `None` if it would cost too much.
     fn compare_host(&mut self, sort: &HostSort<'_>) -> Option<()> {
-        let rules: Vec<&Rule> = sort.rules.iter().flatten().map(|found| found.rule).collect();
-        let [old, new] = sort.rules.each_ref().map(|rules| meaning(rules, &sort.example));
-        // Which limits share a meter shows only across hosts, so those rules are always tried.
-        if old == new && rules.iter().all(|rule| rule.treatment.upload_limit.is_none()) {
+        if !may_differ(&sort.rules, &sort.example) {
             return Some(());
         }
-        let samples = Samples::telling_apart(&rules)?;
-        let mut changes = self.try_all(sort, &samples, &rules)?;
+        let mut changes = BTreeMap::<_, Vec<_>>::new();
+        for region in
+            Regions::of(&sort.rules).iter().filter(|region| may_differ(&region.rules, &sort.example))
+        {
+            let rules: Vec<&Rule> = region.rules.iter().flatten().map(|found| found.rule).collect();
+            let samples = Samples::telling_apart(&rules, &region)?;
+            for (change, rows) in self.try_all(sort, &region, &samples, &rules)? {
+                let rows = merged(rows, &[5, 4, 3, 2, 1, 0]).into_iter();
+                changes
+                    .entry(change)
+                    .or_default()
+                    .extend(rows.map(|row| without_full_columns(row, &samples, &region)));
+            }
+        }
         let is_certain =
             |direction| changes.keys().any(|(change, doubtful)| change.direction == direction && !doubtful);
         let (widens, narrows) = (is_certain(Direction::Wider), is_certain(Direction::Narrower));
@@ -69,10 +79,10 @@ impl Comparison<'_> {
             !doubtful || !(if change.direction == Direction::Wider { widens } else { narrows })
         });
         for (change, rows) in changes {
-            let rows =
-                merged(rows, &[5, 4, 3, 2, 1, 0]).into_iter().map(|row| without_full_columns(row, &samples));
             self.changes.entry(change).or_default().extend(rows);
         }
+        let rules: Vec<&Rule> = sort.rules.iter().flatten().map(|found| found.rule).collect();
+        let [old, new] = sort.rules.each_ref().map(|rules| meaning(rules, &sort.example));
         if old != new && !widens && addresses_depend_on_grouping(&rules) {
             self.doubt(format!("the private addresses of {} now come from other rules", sort.label));
         }
@@ -82,6 +92,7 @@ impl Comparison<'_> {
     fn try_all(
         &mut self,
         sort: &HostSort<'_>,
+        region: &Region<'_, '_>,
         samples: &Samples,
         rules: &[&Rule],
     ) -> Option<BTreeMap<(Change, bool), Vec<Traffic>>> {
@@ -118,7 +129,7 @@ impl Comparison<'_> {
                 };
                 let mut contents = BTreeMap::<_, BTreeSet<String>>::new();
                 for way in ways.iter() {
-                    for change in self.changes_for(sort, &probe(&way.value)) {
+                    for change in self.changes_for(region, &probe(&way.value)) {
                         let is_doubtful = is_doubtful || way.is_doubtful || change.topic == Topic::Doubt;
                         contents.entry((change, is_doubtful)).or_default().insert(way.label.clone());
                     }
@@ -143,8 +154,8 @@ impl Comparison<'_> {
         Some(changes)
     }
 
-    fn changes_for(&mut self, sort: &HostSort<'_>, probe: &Probe<'_>) -> Vec<Change> {
-        let ([old_policy, new_policy], [old_rules, new_rules]) = (self.policies, &sort.rules);
+    fn changes_for(&mut self, region: &Region<'_, '_>, probe: &Probe<'_>) -> Vec<Change> {
+        let ([old_policy, new_policy], [old_rules, new_rules]) = (self.policies, &region.rules);
         let (old, new) =
             (Outcome::of(old_policy, old_rules, probe), Outcome::of(new_policy, new_rules, probe));
         self.meters.extend(old.meter().zip(new.meter()));
@@ -189,6 +200,12 @@ impl Comparison<'_> {
     }
 }
 
+/// Which limits share a meter shows only across hosts, so those rules are always tried.
+fn may_differ([old, new]: &[Vec<Candidate<'_>>; 2], host: &Host) -> bool {
+    meaning(old, host) != meaning(new, host)
+        || old.iter().any(|found| found.rule.treatment.upload_limit.is_some())
+}
+
 /// All that decides how `host`'s rules treat it.
 fn meaning<'a>(rules: &[Candidate<'a>], host: &Host) -> BTreeSet<impl Ord + use<'a>> {
     let describe = |&Candidate { rule, .. }: &Candidate<'a>| {
@@ -229,7 +246,7 @@ fn pairs<'a, A, B>(first: &'a [A], second: &'a [B]) -> impl Iterator<Item = (&'a
     first.iter().flat_map(move |a| second.iter().map(move |b| (a, b)))
 }
 
-fn without_full_columns(mut row: Traffic, samples: &Samples) -> Traffic {
+fn without_full_columns(mut row: Traffic, samples: &Samples, region: &Region<'_, '_>) -> Traffic {
     fn clear_if_full<T>(column: &mut BTreeSet<String>, samples: &[Sample<T>]) {
         if samples.iter().all(|sample| sample.is_doubtful || column.contains(&sample.label)) {
             column.clear();
@@ -239,7 +256,9 @@ fn without_full_columns(mut row: Traffic, samples: &Samples) -> Traffic {
     clear_if_full(programs, &samples.callers);
     clear_if_full(ports, &samples.ports);
     clear_if_full(methods, &samples.methods);
-    clear_if_full(paths, &samples.paths);
+    if region.is_whole_host() {
+        clear_if_full(paths, &samples.paths);
+    }
     clear_if_full(encryption, &samples.encryption);
     name_exceptions(programs, &samples.callers, "any program");
     name_exceptions(methods, &samples.methods, "any method");

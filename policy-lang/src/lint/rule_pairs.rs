@@ -9,10 +9,7 @@ use crate::source::Location;
 
 /// What the other rules do to `rule`, each with the place to show it at.
 pub(super) fn check<'a>(rules: &'a RuleSet, rule: &'a Rule) -> impl Iterator<Item = (Mistake, &'a Location)> {
-    let wider = || {
-        let found = rule.covers.hosts.iter().flat_map(|pattern| rules.around(pattern));
-        found.map(|found| found.rule).filter(|other| other.name != rule.name)
-    };
+    let wider = || rules.beside(rule).filter(|other| other.name != rule.name);
     let overridden = wider()
         .find_map(|other| denied_entirely(rule, other))
         .or_else(|| wider().find_map(|other| opened_by(rule, other)))

@@ -237,8 +237,7 @@ fn check_rival_secrets(rules: &RuleSet, report: &Report) {
     let mut reported = BTreeSet::new();
     for rule in rules.iter() {
         let Some(grant) = &rule.treatment.grant else { continue };
-        let neighbours = rule.covers.hosts.iter().flat_map(|pattern| rules.around(pattern));
-        let rival = neighbours.map(|found| found.rule).find(|other| {
+        let rival = rules.beside(rule).find(|other| {
             other.treatment.grant.as_ref().is_some_and(|theirs| theirs.clashes_with(grant))
                 && !reported.contains(&other.name)
                 && other.covers.overlaps(&rule.covers)

@@ -71,6 +71,11 @@ impl PathPattern {
         other.spellings().all(|theirs| self.spellings().any(|ours| ours.contains(theirs)))
     }
 
+    /// How every path begins that it matches, even loosely, in lower case. An escape or a scope has other spellings.
+    pub(crate) fn stem(&self) -> String {
+        self.text.split(['*', '%', '@']).next().unwrap_or_default().trim_end_matches('/').to_ascii_lowercase()
+    }
+
     pub(crate) fn as_str(&self) -> &str {
         &self.text
     }

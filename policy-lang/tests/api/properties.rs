@@ -75,6 +75,21 @@ fn texts(rules: &[Rule]) -> Vec<String> {
     rules.iter().enumerate().map(|(name, rule)| rule.text(name)).collect()
 }
 
+/// The same rules, and so many that cover no attempt that the host's paths are indexed.
+fn padded(rules: &[Rule]) -> Policy {
+    let mut all = texts(rules);
+    for (number, (start, rest)) in
+        texts(rules).iter().filter_map(|text| text.split_once("paths = ")).enumerate()
+    {
+        let end = rest.split_once(if rest.starts_with('[') { "']" } else { "'" }).unwrap().1;
+        let end = if rest.starts_with('[') { end } else { end.split_once('\'').unwrap().1 };
+        let copy =
+            |copy| format!("{}paths = '/zz{number}-{copy}'{end}", start.replace("'r", &format!("'{copy}-r")));
+        all.extend((0..17).map(copy));
+    }
+    load(&all)
+}
+
 fn load(texts: &[String]) -> Policy {
     parse(&text_of(texts))
 }
@@ -206,6 +221,32 @@ fn every_rule_and_edit_that_is_advised_admits_the_request() {
     assert!(advised.get() > 300 && obstructed.get() > 30, "{advised:?} {obstructed:?}");
 }
 
+fn misses_a_change(old: &Policy, new: &Policy, attempts: &[Attempt]) -> bool {
+    let diff = Diff::between(old, new);
+    attempts.iter().any(|attempt| {
+        let (old, new) = (old.judge(attempt), new.judge(attempt));
+        let gains_secret = new.secrets().iter().any(|secret| !old.secrets().contains(secret));
+        let is_wider = new.is_allowed() && (!old.is_allowed() || gains_secret);
+        let differs = (old.decision(), old.secrets()) != (new.decision(), new.secrets());
+        (is_wider && !diff.may_widen()) || (differs && diff.is_empty())
+    })
+}
+
+#[test]
+fn diff_misses_no_changed_decision_on_a_host_that_it_compares_by_regions() {
+    let cases = (vec(rule(0.3), 2..4), select(&CHOICES[3][3..]), attempts());
+    let check = |(mut rules, paths, attempts): (Vec<Rule>, &'static str, Vec<Attempt>)| {
+        let filler = |n| format!("deny programs = '*', hosts = '**.a.test', paths = '/zz{n}'");
+        let filled =
+            |rules: &[Rule]| load(&texts(rules).into_iter().chain((0..17).map(filler)).collect::<Vec<_>>());
+        let old = filled(&rules);
+        rules[0].keys[3] = paths;
+        prop_assert!(!misses_a_change(&old, &filled(&rules), &attempts));
+        Ok(())
+    };
+    TestRunner::new(Config { cases: 40, ..seeded() }).run(&cases, check).unwrap();
+}
+
 pub(crate) fn seeded() -> Config {
     Config { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
@@ -256,16 +297,15 @@ proptest! {
         let key = key.index(CHOICES.len());
         edited.get_mut(&mut changed).keys[key] = *value.get(CHOICES[key]);
         let (old, new) = (load(&texts(&rules)), load(&texts(&changed)));
-        let diff = Diff::between(&old, &new);
+        prop_assert!(!misses_a_change(&old, &new, &attempts));
+    }
+
+    #[test]
+    fn an_index_of_paths_changes_no_decision(rules in vec(rule(0.3), 1..5), attempts in attempts()) {
+        let (scanned, indexed) = (load(&texts(&rules)), padded(&rules));
         for attempt in &attempts {
-            let (old, new) = (old.judge(attempt), new.judge(attempt));
-            let gains_secret = new.secrets().iter().any(|secret| !old.secrets().contains(secret));
-            if new.is_allowed() && (!old.is_allowed() || gains_secret) {
-                prop_assert!(diff.may_widen(), "{:?}\n{}", attempt, diff);
-            }
-            if (old.decision(), old.secrets()) != (new.decision(), new.secrets()) {
-                prop_assert!(!diff.is_empty(), "{:?}", attempt);
-            }
+            let (a, b) = (scanned.judge(attempt), indexed.judge(attempt));
+            prop_assert_eq!((summary(&a), a.is_inspected()), (summary(&b), b.is_inspected()), "{:?}", attempt);
         }
     }
 
