@@ -66,7 +66,7 @@ async fn git_pushes_its_own_refs_with_lfs_and_moves_no_other(lab: Lab) {
         let work = format!(
             "git lfs install --skip-repo >&2; {git} clone -q {FORGE}/widgets.git v{version}; cd v{version}
              git lfs track '*.bin' >&2; echo weights {version} >model.bin; head -c 3M /dev/urandom >large
-             git add .; git commit -qm Work; {git} push -q origin HEAD:refs/heads/agent/v{version}
+             git add .; git commit -qm Work; {git} push -q origin HEAD:refs/heads/agent/v{version} >&2
              {git} clone -q -b agent/v{version} {FORGE}/widgets /tmp/again; cat /tmp/again/model.bin"
         );
         assert_eq!(lab.run(&policy, &["sh", "-ec", &work]).ok(), format!("weights {version}\n"));

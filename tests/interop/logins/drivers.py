@@ -73,6 +73,7 @@ def mysql():
     second = pymysql.connect(host="db.test", user="app", database="app")
     second._execute_command(pymysql.constants.COMMAND.COM_CHANGE_USER, b"root\0\0\0")
     print(refusal(second._read_ok_packet))
+    print(refusal(lambda: other.select_db("other")))
     hold(text)
 
 

@@ -40,11 +40,11 @@ async fn from_each_kind_of_cell(lab: &Lab, client: &str, over_tls: &str) {
         assert_says(&run("-u root app"), "ERROR 1045 (28000): cellgate refused this (foreign_credential)");
         assert_says(&run("-u app -pguess app"), "The client gives a password of its own");
         assert_says(&run("-u app other"), "(request_not_allowed)");
-        assert_says(&run("-u app app -e 'use other'"), "`database other`");
         assert_says(&run("-u app -h other.test"), "(host_not_allowed)");
 
         let printed = place.search_memory_during(lab, &driver(lab, "mysql"), KEY).await;
         assert_says(&printed, &format!("loaded 5000\nread 17000000 {mask}\ncancelled True\n(1045, "));
+        assert_says(&printed, "`database other`");
         assert_says(&printed, "COM_CHANGE_USER would change this connection's login");
     })
     .await;

@@ -15,7 +15,7 @@ host md5 all 127.0.0.1/32 md5
 host password all 127.0.0.1/32 password
 host all all 127.0.0.1/32 scram-sha-256
 END"#;
-    outside(lab, &format!("{programs:?}/initdb -N -U owner ~/db; {set_up}"));
+    outside(lab, &format!("{programs:?}/initdb -N -E UTF8 -U owner ~/db; {set_up}"));
     let start =
         format!("exec {programs:?}/postgres -D ~/db -k '' -h 127.0.0.1 -l -F -c log_connections=on 2>~/log");
     let server = lab.serve(lab.command("sh").args(["-c", &start]), 5432).await;

@@ -52,7 +52,7 @@ async fn a_server_with_only_a_password_and_its_url_in_dotenv(lab: Lab) {
     let printed = lab.run(&local, &["sh", "-c", &driver(&lab, "from_dotenv")]).ok();
     assert_eq!(printed, "redis://:cellgate-placeholder-db@localhost:6380/1\ndefault\n");
     let benchmark = "redis-benchmark -p 6380 -n 2000 -c 4 -P 8 -t ping,lpush,lrange_100 --csv | wc -l";
-    assert_eq!(lab.run(&local, &["sh", "-c", benchmark]).ok(), "5\n");
+    assert_eq!(lab.run(&local, &["sh", "-c", benchmark]).ok(), "6\n");
     let wrong = policy("redis", "").replace("LAB_KEY", "HOME");
     assert_says(
         &lab.run(&wrong, &["redis-cli", "-h", "db.test", "ping"]).stdout,

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use cellgate_policy_lang::{Caller, Reason, Verb, printable};
-use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, Request, Response, StatusCode, Version};
+use http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Version};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
@@ -63,7 +63,7 @@ impl Session {
         if !refusal.delay.is_zero() {
             tokio::time::sleep(refusal.delay).await;
         }
-        let plain = response(&refusal, connection);
+        let plain = response(&refusal, connection, asked.as_ref().map(|asked| &asked.head.headers));
         let Some(Asked { seen: Some(seen), mut body, line, .. }) = asked else { return plain };
         let (Seen { held, examined, .. }, why) = (*seen, message(&refusal, connection));
         if let Some(Ok((push, _))) = &held.push
@@ -114,6 +114,7 @@ fn message(refusal: &Explained, Connection { origin, .. }: &Connection) -> Strin
 fn response(
     refusal: &Explained,
     connection @ Connection { caller, origin, .. }: &Connection,
+    asked: Option<&HeaderMap>,
 ) -> Response<Full<Bytes>> {
     let (reason, seq) = refusal.recorded.unzip();
     let (status, proxy_error) = status(reason);
@@ -122,7 +123,7 @@ fn response(
         Caller::Known(program) => program.path.to_string_lossy(),
         _ => "unknown".into(),
     };
-    let body = serde_json::json!({
+    let mut body = serde_json::json!({
         "reason": reason,
         "program": program,
         "host": origin.host.to_string(),
@@ -130,6 +131,14 @@ fn response(
         "seq": seq,
         "message": message(refusal, connection),
     });
+    // kubectl and Helm print only the message of a `Status`.
+    let agent = asked.and_then(|headers| headers.get(USER_AGENT)?.to_str().ok()).unwrap_or_default();
+    if let Some(fields) =
+        body.as_object_mut().filter(|_| agent.contains(" kubernetes/") || agent.starts_with("Helm/"))
+    {
+        let status = [("apiVersion", "v1"), ("kind", "Status"), ("status", "Failure")];
+        fields.extend(status.map(|(name, value)| (name.to_owned(), value.into())));
+    }
 
     let mut response = typed(status, "application/json", format!("{body}\n"));
     match refusal.hint.as_deref() {
@@ -167,7 +176,7 @@ async fn answer_with(
 ) {
     let (answered, tasks) = (Notify::new(), &connection.tasks);
     let service = service_fn(|request: Request<Incoming>| {
-        let mut response = response(refusal, connection);
+        let mut response = response(refusal, connection, Some(request.headers()));
         if request.version() < Version::HTTP_2 {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
