@@ -217,6 +217,34 @@ async fn plain_http_is_answered_after_a_half_close(lab: Lab) {
     assert!(response.starts_with("HTTP/1.1 200") && response.ends_with("ok") && ended.is_ok(), "{response}");
 }
 
+/// An idle connection is taken out of its HTTP server, and put back when more comes.
+async fn a_pause_before_a_request_amid_its_head_or_amid_its_response_loses_nothing(lab: Lab) {
+    let (origin, cell) = (lab.https(443).await, lab.start(&allow("hosts = ['api.test']")));
+    let mut client = cell.tls("api.test:443", "api.test", &["http/1.1"]).await.unwrap();
+    let pause = || tokio::time::sleep(std::time::Duration::from_millis(300));
+    for size in [1, 200_000, 3] {
+        for piece in [
+            "PO",
+            "ST /a HTTP/1.1\r\nHost: api.test\r",
+            &format!("\nContent-Length: {size}\r\n\r\n"),
+            &"x".repeat(size),
+        ] {
+            pause().await;
+            client.write_all(piece.as_bytes()).await.unwrap();
+            client.flush().await.unwrap();
+        }
+        pause().await;
+        assert!(read_head(&mut client).await.starts_with("HTTP/1.1 200"));
+        let mut body = vec![0; size];
+        client.read_exact(&mut body).await.unwrap();
+        assert_eq!(body, vec![b'x'; size]);
+    }
+    pause().await;
+    client.shutdown().await.unwrap();
+    assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+    assert_eq!(origin.lines(), ["POST /a"; 3]);
+}
+
 async fn a_websocket_gets_the_secret_and_its_echo_is_masked_across_fragments(lab: Lab) {
     let (listener, tls) = (lab.listen(443).await, lab.tls(&["h2", "http/1.1"]));
     let cell = lab.start(&allow(RULE));
@@ -275,5 +303,6 @@ cellgate_lab::tests![
     an_upload_cut_short_is_an_error_at_the_origin,
     a_client_that_hangs_up_cancels_its_stream_at_the_origin,
     plain_http_is_answered_after_a_half_close,
+    a_pause_before_a_request_amid_its_head_or_amid_its_response_loses_nothing,
     a_websocket_gets_the_secret_and_its_echo_is_masked_across_fragments,
 ];

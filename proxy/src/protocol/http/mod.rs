@@ -7,6 +7,7 @@ mod ending;
 mod exchange;
 mod head;
 mod held;
+mod idle;
 mod issued_keys;
 mod mcp;
 mod origin;
@@ -20,6 +21,7 @@ mod unread;
 mod upload;
 mod websocket;
 
+use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,15 +35,16 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::io::AsyncBufReadExt;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
 
 use self::ending::{Ending, FromCell};
+use self::idle::{IDLE_AFTER, IdleTimer, Parkable};
 use self::origin::Origins;
 use crate::checkpoint::{Checkpoint, Connection, Fault, Kind, PASS_THROUGH, Sni, causes};
-use crate::net::{Client, Dialler, Opening, Spare, Stream, Throttled};
+use crate::net::{Client, Dialler, Duplex, Opening, Spare, Stream, Throttled};
 
 /// Nothing has been dialled, so a client that waits for the server to speak first would wait for ever.
 const FIRST_BYTES: Duration = Duration::from_secs(60);
@@ -163,67 +166,10 @@ impl Session {
 
     async fn serve(self: Arc<Self>, stream: impl FromCell, keeps_alive: bool) {
         let connection = Arc::clone(&self.connection);
-        let stream = TokioIo::new(Throttled::new(stream, move || connection.is_narrow.load(Relaxed)));
-        let service = service_fn(|request| Arc::clone(&self).exchange(request));
-        let ended = if let Some(window) = self.window {
-            let mut server = http2::Builder::new(self.connection.tasks.clone());
-            server
-                .auto_date_header(false)
-                .max_concurrent_streams(MAX_STREAMS)
-                .max_pending_accept_reset_streams(MAX_CANCELLED)
-                .max_header_list_size(MAX_HEAD)
-                .initial_stream_window_size(window)
-                // Each stream's window is reserved, so one that is stalled need not stall the others.
-                .initial_connection_window_size(window * MAX_STREAMS);
-            Box::pin(async {
-                let (mut served, mut is_closing) = (pin!(server.serve_connection(stream, service)), false);
-                loop {
-                    tokio::select! {
-                        biased;
-                        () = self.hang_up.notified() => return Ok(()),
-                        ended = &mut served => return ended,
-                        // GOAWAY tells the client which requests were taken, so none is lost.
-                        () = self.http.checkpoint.retired.cancelled(), if !is_closing => {
-                            served.as_mut().graceful_shutdown();
-                            is_closing = true;
-                        }
-                    }
-                }
-            })
-            .await
-        } else {
-            let may_be_held =
-                || self.http.checkpoint.snapshot().policy.may_ask_about(&self.connection.origin);
-            let mut server = http1::Builder::new();
-            server
-                .auto_date_header(false)
-                .preserve_header_case(true)
-                .max_header_size(MAX_HEAD as usize)
-                .max_headers(MAX_HEADERS)
-                .keep_alive(keeps_alive)
-                // Under TLS a close means that the client has gone, and its request is cancelled at the origin.
-                // Nor may a request whose client has gone use up the owner's approval.
-                .half_close(!self.is_encrypted() && !may_be_held());
-            let mut served = Box::new(server.serve_connection(stream, service).with_upgrades());
-            let ended = tokio::select! {
-                biased;
-                ended = &mut *served => ended,
-                () = self.left_idle() => {
-                    std::pin::Pin::new(&mut *served).graceful_shutdown();
-                    (&mut *served).await
-                }
-            };
-            let ending = ended
-                .as_ref()
-                .err()
-                .and_then(|error| causes(error).find_map(|it| it.downcast_ref::<Ending>()));
-            if let Some(&ending) = ending
-                && let Some(stream) = served.into_parts().map(|parts| parts.io.into_inner().into_inner())
-                && let Err(error) = Box::pin(ending.apply(stream)).await
-            {
-                tracing::debug!(%error, "a client did not stay for the end of a response");
-            }
-            ended
+        let stream = Throttled::new(stream, move || connection.is_narrow.load(Relaxed));
+        let ended = match self.window {
+            Some(window) => Box::pin(self.serve_http2(stream, window)).await,
+            None => self.serve_http1(stream, keeps_alive).await,
         };
         match ended {
             Err(error) if error.is_parse() => self.record_unparsed(&error),
@@ -232,29 +178,98 @@ impl Session {
         }
     }
 
-    /// HTTP/1 cannot close without a race against the next request. So a retired proxy says so in its next
-    /// response, and closes unannounced only a connection that the client has left alone for long.
-    async fn left_idle(&self) {
-        let Checkpoint { retired, outdated, .. } = &*self.http.checkpoint;
-        retired.cancelled().await;
-        let rested = async {
-            loop {
-                let was_idle = self.connection.under_way().is_empty();
-                tokio::time::sleep(IDLE_WHEN_RETIRED).await;
-                if was_idle && self.connection.under_way().is_empty() {
-                    return;
+    async fn serve_http2(self: &Arc<Self>, stream: impl Duplex + 'static, window: u32) -> hyper::Result<()> {
+        let mut server = http2::Builder::new(self.connection.tasks.clone());
+        server
+            .auto_date_header(false)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_pending_accept_reset_streams(MAX_CANCELLED)
+            .max_header_list_size(MAX_HEAD)
+            .initial_stream_window_size(window)
+            // Each stream's window is reserved, so one that is stalled need not stall the others.
+            .initial_connection_window_size(window * MAX_STREAMS);
+        let service = service_fn(|request| Arc::clone(self).exchange(request));
+        let (mut served, mut is_closing) =
+            (pin!(server.serve_connection(TokioIo::new(stream), service)), false);
+        loop {
+            tokio::select! {
+                biased;
+                () = self.hang_up.notified() => return Ok(()),
+                ended = &mut served => return ended,
+                // GOAWAY tells the client which requests were taken, so none is lost.
+                () = self.http.checkpoint.retired.cancelled(), if !is_closing => {
+                    served.as_mut().graceful_shutdown();
+                    is_closing = true;
                 }
             }
-        };
-        Box::pin(outdated.run_until_cancelled(rested)).await;
+        }
     }
 
-    fn last_if_retired<B>(&self, mut reply: Response<B>) -> Response<B> {
-        let may_close = self.window.is_none() && reply.status() != StatusCode::SWITCHING_PROTOCOLS;
-        if may_close && self.http.checkpoint.retired.is_cancelled() {
-            reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    async fn serve_http1(
+        self: &Arc<Self>,
+        stream: Throttled<impl FromCell, impl Fn() -> bool + Send + Unpin + 'static>,
+        keeps_alive: bool,
+    ) -> hyper::Result<()> {
+        let timer = IdleTimer::default();
+        let mut stream = Parkable::new(stream, &timer);
+        loop {
+            let service = service_fn(|request| Arc::clone(self).exchange(request));
+            let mut served = Box::new(
+                self.http1(&timer, keeps_alive)
+                    .serve_connection(TokioIo::new(stream), service)
+                    .with_upgrades(),
+            );
+            let ended = tokio::select! {
+                biased;
+                ended = &mut *served => ended,
+                () = self.left_idle() => {
+                    std::pin::Pin::new(&mut *served).graceful_shutdown();
+                    (&mut *served).await
+                }
+            };
+            let Err(error) = ended else { return Ok(()) };
+            let Some((io, unparsed)) = unbox(served).into_parts().map(|it| (it.io, it.read_buf)) else {
+                return Err(error);
+            };
+            stream = io.into_inner();
+            let ending = causes(&error).find_map(|it| it.downcast_ref::<Ending>()).copied();
+            if let Some(ending) = ending {
+                if let Err(error) = Box::pin(ending.apply(stream.stream.into_inner())).await {
+                    tracing::debug!(%error, "a client did not stay for the end of a response");
+                }
+                return Err(error);
+            }
+            // A body's error may be a timeout too, and has a cause.
+            let is_idle = error.is_timeout() && std::error::Error::source(&error).is_none();
+            if !is_idle {
+                return Err(error);
+            }
+            let parked = tokio::select! {
+                biased;
+                woken = stream.park(unparsed) => woken.map(ControlFlow::Continue),
+                () = self.left_idle() => stream.shutdown().await.map(ControlFlow::Break),
+            };
+            if !matches!(parked, Ok(ControlFlow::Continue(()))) {
+                return Ok(());
+            }
         }
-        reply
+    }
+
+    fn http1(&self, timer: &IdleTimer, keeps_alive: bool) -> http1::Builder {
+        let may_be_held = || self.http.checkpoint.snapshot().policy.may_ask_about(&self.connection.origin);
+        let mut server = http1::Builder::new();
+        server
+            .auto_date_header(false)
+            .preserve_header_case(true)
+            .max_header_size(MAX_HEAD as usize)
+            .max_headers(MAX_HEADERS)
+            .keep_alive(keeps_alive)
+            .timer(timer.clone())
+            .header_read_timeout(IDLE_AFTER)
+            // Under TLS a close means that the client has gone, and its request is cancelled at the origin.
+            // Nor may a request whose client has gone use up the owner's approval.
+            .half_close(!self.is_encrypted() && !may_be_held());
+        server
     }
 
     fn is_encrypted(&self) -> bool {
@@ -280,4 +295,10 @@ fn not_http(origin: &Origin) -> Fault {
         "cellgate reads the HTTP that is sent to {origin}, and this is another protocol. {PASS_THROUGH}"
     );
     Fault::new(Reason::ProtocolNotAllowed, why)
+}
+
+/// Frees the box, which a move out of it would keep until the end of its scope.
+#[expect(clippy::boxed_local, reason = "that is the point")]
+fn unbox<T>(boxed: Box<T>) -> T {
+    *boxed
 }
