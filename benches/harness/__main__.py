@@ -4,10 +4,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import authoring
 import cost
 import endurance
 import fleet
 import growth
+import interfaces
 import latency
 import memory
 import model
@@ -16,6 +18,7 @@ import project
 import soak
 import ssh
 import startup
+import work
 from lab import Lab
 
 import api
@@ -23,6 +26,7 @@ import api
 PARTS = {
     "startup": startup.report,
     "project": project.report,
+    "work": work.report,
     "cost": cost.report,
     "latency": latency.report,
     "memory": memory.report,
@@ -31,6 +35,8 @@ PARTS = {
     "postgres": postgres.report,
     "ssh": ssh.report,
     "growth": growth.report,
+    "authoring": authoring.report,
+    "interfaces": interfaces.report,
     "fleet": fleet.report,
     "api": api.report,
 }

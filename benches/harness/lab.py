@@ -18,7 +18,7 @@ PROXY_CORE = ["taskset", "-c", str(CORES[0])]
 OTHER_CORE = ["taskset", "-c", str(CORES[-1])]
 # Left to choose, the proxies would pick suites that differ twofold in cost.
 CIPHER, GROUP = "TLS_AES_128_GCM_SHA256", "X25519"
-LARGE_FILE_BYTES = 100_000_000
+LARGE_FILE_BYTES, MEDIUM_FILE_BYTES = 100_000_000, 32 << 20
 # The origin's ports. The rule for the last has `inspect = false`, so cellgate passes it through.
 API_PORT, EVENTS_PORT, PASSED_PORT = 443, 444, 446
 
@@ -63,6 +63,9 @@ class Proxy:
 
 
 class Lab:
+    # Settings for nginx.
+    scratch = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "fastcgi", "proxy", "scgi", "uwsgi"))
+
     def __init__(self, folder: Path, cellgate: Path) -> None:
         if [name for _, name in socket.if_nameindex()] != ["lo"]:
             raise SystemExit("this network has a way out: start the benchmark with benches/run")
@@ -81,6 +84,7 @@ class Lab:
         Path("hosts").write_text("127.0.0.1 localhost api.test\n")
         Path("small").write_text('{"object": "list", "data": []}\n' * 8)
         Path("large").write_bytes(os.urandom(LARGE_FILE_BYTES))
+        Path("medium").write_bytes(os.urandom(MEDIUM_FILE_BYTES))
         Path("policy.toml").write_text(
             'version = 1\nupstream.ca_files = ["ca.pem"]\nsecret.key = { from = "env:KEY", inject = "bearer" }\n'
             '[[allow]]\nprograms = ["h2load", "curl", "python3"]\nhosts = ["api.test"]\n'
@@ -129,11 +133,10 @@ class Lab:
         raise SystemExit(f"{name} did not listen on port {port}:\n{Path(f'{name}.out').read_text()}")
 
     def nginx(self, name: str, core: list[str], port: int, servers: str) -> int:
-        scratch = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "fastcgi", "proxy", "scgi", "uwsgi"))
         Path(f"{name}.conf").write_text(
             f"""daemon off; master_process off; user root; pid {name}.pid; events {{ worker_connections 8000; }}
             http {{
-                {scratch} keepalive_requests 1000000000; keepalive_timeout 1h; open_file_cache max=10;
+                {self.scratch} keepalive_requests 1000000000; keepalive_timeout 1h; open_file_cache max=10;
                 ssl_certificate api.pem; ssl_certificate_key api.key; ssl_protocols TLSv1.3;
                 ssl_conf_command Ciphersuites {CIPHER}; ssl_ecdh_curve {GROUP}; ssl_session_tickets off;
                 {servers}

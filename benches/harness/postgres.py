@@ -19,7 +19,8 @@ def report(lab: Lab, rounds: int) -> None:
     start_server(lab, programs)
     Path("postgres.toml").write_text(
         'version = 1\nupstream.ca_files = ["ca.pem"]\nsecret.db = { from = "env:KEY", inject = { postgres = "app" } }\n'
-        f'[[allow]]\nprograms = ["{programs}/pgbench"]\nhosts = ["api.test"]\naddresses = ["127.0.0.1"]\nsecret = "db"\n'
+        f'[[allow]]\nprograms = ["{programs}/pgbench"]\nhosts = ["api.test"]\n'
+        'addresses = ["127.0.0.1"]\nsecret = "db"\n'
     )
     cellgate = lab.start_cellgate(policy="postgres.toml")
     cellgate.port = PORT

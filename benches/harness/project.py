@@ -1,17 +1,14 @@
-"""What a cell costs in a large project: the search at its start, and the record of changed files."""
+"""What the search at a cell's start costs in a large project."""
 
-import resource
-import shutil
 import subprocess
 import time
 from pathlib import Path
 from statistics import median
 
 from lab import Lab
-from rounds import heading, interleaved, ratio, row, typical
+from rounds import heading, interleaved, row, typical
 
 STARTS = 9
-UNPACK = ["sh", "-c", "tar -xf files.tar && rm -r files"]
 
 
 def make_files(top: Path, count: int) -> None:
@@ -35,12 +32,6 @@ def report(lab: Lab, rounds: int) -> None:
         time.sleep(0.2)  # The kernel is still taking the last run's watches down.
         return elapsed * 1e3
 
-    def cpu_milliseconds(command: list[str]) -> float:
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        run(command, "empty")
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1e3
-
     Path("empty").mkdir()
     make_files(Path("large-project/node_modules"), 80_000)
     make_files(Path("large-project/src"), 20_000)
@@ -49,9 +40,6 @@ def report(lab: Lab, rounds: int) -> None:
     Path("large-project/.mcp.json").write_text("{}\n")
     for command in ("init", "add -A", "-c user.name=A -c user.email=a@b.test -c gc.auto=0 commit -m A", "gc"):
         run(["git", *command.split()], "large-project")
-    make_files(Path("files"), 50_000)
-    run(["tar", "-cf", "empty/files.tar", "files"], ".")
-    shutil.rmtree("files")
 
     large, small = interleaved(
         ["large-project", "empty"], lambda folder: median(start_milliseconds(folder) for _ in range(STARTS)), rounds
@@ -59,7 +47,3 @@ def report(lab: Lab, rounds: int) -> None:
     heading("From start to exit", "100,000 files in a repository", "An empty folder", "Added")
     added = [this - that for this, that in zip(large, small, strict=True)]
     row("`true` in a cell", typical(large, "ms"), typical(small, "ms"), typical(added, "ms"))
-
-    inside, outside = interleaved([[*lab.run_command(), *UNPACK], UNPACK], cpu_milliseconds, rounds)
-    heading("CPU time", "In a cell", "Outside", "Ratio (range)")
-    row("Untar and delete 50,000 files", typical(inside, "ms"), typical(outside, "ms"), ratio(inside, outside))
