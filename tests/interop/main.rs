@@ -13,6 +13,7 @@ mod credentials;
 mod curl;
 mod differential;
 mod git;
+mod installing;
 #[cfg(target_arch = "x86_64")]
 mod linux_5;
 mod log;
@@ -43,6 +44,7 @@ fn main() -> std::process::ExitCode {
         differential::tests(),
         differential::tls::tests(),
         git::tests(),
+        installing::tests(),
         #[cfg(target_arch = "x86_64")]
         linux_5::tests(),
         log::tests(),
