@@ -109,6 +109,12 @@ async fn input_that_the_command_leaves_is_left_for_the_next(lab: Lab) {
     for script in [format!("cat input | {commands}"), format!("{commands} < input")] {
         assert_eq!(outside(&lab, &script).ok(), "cell 1\n2\n3\n", "{script}");
     }
+    // In bulk too, whether the command stops amid a batch or pauses there.
+    let commands =
+        "{ run head -c 3000001; run sh -c 'head -c 700001; sleep 0.2; head -c 300001'; cat; } | cmp - input";
+    for script in [format!("cat input | {commands}"), format!("{{ {commands}; }} < input")] {
+        outside(&lab, &format!("seq 1000000 > input; {script}")).ok();
+    }
 }
 
 async fn no_descriptor_of_the_owners_enters_the_cell(lab: Lab) {

@@ -2,6 +2,7 @@
 
 mod clipboard;
 mod display;
+mod input;
 mod prompt;
 mod relay;
 mod streams;

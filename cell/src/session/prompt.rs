@@ -10,7 +10,7 @@ use cellgate_policy_lang::printable;
 use rustix::termios;
 
 use super::display::Display;
-use super::relay::write_all;
+use super::streams::write_all;
 
 const KEY_NAME: &str = "Ctrl-]";
 /// As it is, under kitty's protocol with each state of the locks, and under xterm's `modifyOtherKeys`.

@@ -1,22 +1,19 @@
 //! Carries the streams that are not a terminal, each on a thread of its own.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::{FileType, SeekFrom};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::RecvFlags;
-use rustix::pipe::{PipeFlags, SpliceFlags};
-use rustix::stdio::{stderr, stdin, stdout};
+use rustix::pipe::PipeFlags;
+use rustix::stdio::{stderr, stdout};
 
 use super::Streams;
+use super::input::feed;
+use super::streams::write_all;
 use crate::channel::Descriptors;
-
-/// The smallest size of a pipe. At this size it has room only when it is empty.
-const PAGE: usize = 4096;
 
 pub(super) struct Relays {
     /// Closed to tell the input's thread that the cell is gone.
@@ -36,7 +33,6 @@ impl Relays {
         let loss = Loss::default();
         if !streams.input_is_terminal {
             let pipe = ends.required()?;
-            rustix::pipe::fcntl_setpipe_size(&pipe, PAGE)?;
             // Other errors come of an input that was never meant to be read, such as `nohup`'s.
             let is_loss = |errno| matches!(errno, Errno::IO | Errno::ISDIR | Errno::STALE);
             spawn(&busy, &loss, "read standard input", is_loss, move || feed(&pipe, &cell_gone))?;
@@ -82,7 +78,7 @@ fn spawn(
 }
 
 fn drain(pipe: &OwnedFd, owners: BorrowedFd<'_>) -> io::Result<()> {
-    let mut buffer = vec![0; 16 * PAGE];
+    let mut buffer = vec![0; 64 << 10];
     loop {
         // If the reader leaves while the command is silent, its very next write has to fail.
         let mut ends = [PollFd::new(pipe, PollFlags::IN), PollFd::new(&owners, PollFlags::empty())];
@@ -98,62 +94,4 @@ fn drain(pipe: &OwnedFd, owners: BorrowedFd<'_>) -> io::Result<()> {
             length => write_all(owners, buffer.get(..length).unwrap_or_default())?,
         }
     }
-}
-
-/// Also for a descriptor that another program has left non-blocking.
-pub(super) fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match retry_on_intr(|| rustix::io::write(to, bytes)) {
-            Err(Errno::AGAIN) => {
-                _ = retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(&to, PollFlags::OUT)], None))?
-            }
-            written => bytes = bytes.get(written?..).unwrap_or_default(),
-        }
-    }
-    Ok(())
-}
-
-/// Takes from the owner's input only what the command reads, so that the rest is left for the
-/// next command of a script. Each page is first copied, and consumed once the cell has read it.
-fn feed(pipe: &OwnedFd, cell_gone: &OwnedFd) -> io::Result<()> {
-    let kind = FileType::from_raw_mode(rustix::fs::fstat(stdin())?.st_mode);
-    let mut page = [0; PAGE];
-    while wait_for(stdin(), PollFlags::IN, cell_gone)? {
-        let copied = match kind {
-            FileType::Fifo => retry_on_intr(|| rustix::pipe::tee(stdin(), pipe, PAGE, SpliceFlags::empty()))?,
-            _ => {
-                let length = retry_on_intr(|| peek(kind, &mut page))?;
-                write_all(pipe.as_fd(), page.get(..length).unwrap_or_default()).map(|()| length)?
-            }
-        };
-        let emptied = copied > 0 && wait_for(pipe.as_fd(), PollFlags::OUT, cell_gone)?;
-        let unread = usize::try_from(rustix::io::ioctl_fionread(pipe)?).unwrap_or(copied);
-        let consumed = if emptied { copied } else { copied.saturating_sub(unread) };
-        if consumed > 0 && matches!(kind, FileType::Fifo | FileType::RegularFile | FileType::Socket) {
-            retry_on_intr(|| rustix::io::read(stdin(), page.get_mut(..consumed).unwrap_or_default()))?;
-        }
-        if !emptied {
-            break;
-        }
-    }
-    Ok(())
-}
-
-/// Reads without consuming, where the kind of file allows it.
-fn peek(kind: FileType, page: &mut [u8; PAGE]) -> rustix::io::Result<usize> {
-    match kind {
-        FileType::RegularFile => {
-            rustix::io::pread(stdin(), page, rustix::fs::seek(stdin(), SeekFrom::Current(0))?)
-        }
-        FileType::Socket => rustix::net::recv(stdin(), page, RecvFlags::PEEK).map(|(length, _)| length),
-        _ => rustix::io::read(stdin(), page),
-    }
-}
-
-/// False if the cell has gone, or has closed the pipe that is waited on.
-fn wait_for(stream: BorrowedFd<'_>, readiness: PollFlags, cell_gone: &OwnedFd) -> io::Result<bool> {
-    let mut sources = [PollFd::new(&stream, readiness), PollFd::new(cell_gone, PollFlags::IN)];
-    retry_on_intr(|| rustix::event::poll(&mut sources, None))?;
-    let [stream, gone] = sources.map(|source| source.revents());
-    Ok(gone.is_empty() && !stream.contains(PollFlags::ERR))
 }

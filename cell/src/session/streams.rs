@@ -5,8 +5,10 @@
 //! The cell gets pipes and a terminal of its own, and the supervisor carries the bytes.
 
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::pipe::PipeFlags;
 use rustix::pty::OpenptFlags;
 use serde::{Deserialize, Serialize};
@@ -72,4 +74,17 @@ fn open_terminal(outside: &mut Vec<OwnedFd>) -> io::Result<OwnedFd> {
     let terminal = rustix::pty::ioctl_tiocgptpeer(&controller, flags)?;
     outside.push(controller);
     Ok(terminal)
+}
+
+/// Also for a descriptor that another program has left non-blocking.
+pub(super) fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match retry_on_intr(|| rustix::io::write(to, bytes)) {
+            Err(Errno::AGAIN) => {
+                _ = retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(&to, PollFlags::OUT)], None))?
+            }
+            written => bytes = bytes.get(written?..).unwrap_or_default(),
+        }
+    }
+    Ok(())
 }

@@ -17,7 +17,7 @@ use rustix::termios::{
 use super::Streams;
 use super::clipboard::{Queries, Replies};
 use super::prompt::{Dialog, Keys, Prompt};
-use super::relay::write_all;
+use super::streams::write_all;
 
 const LINE_MODES: LocalModes = LocalModes::ECHO.union(LocalModes::ICANON);
 /// No signal tells a running job that it has been brought to the foreground.

@@ -67,7 +67,7 @@ async fn psql_and_psycopg_from_each_kind_of_cell(lab: Lab) {
     let log = lab.log();
     let allowed = log.iter().find(|record| record["decision"] == "allow").unwrap();
     assert!(allowed["secret"] == "db" && allowed["action"] == "database app", "{allowed}");
-    assert!(log.iter().any(|record| record["scrubbed"] == 1 && record["complete"] == true), "{log:?}");
+    assert!(log.iter().any(|record| record["scrubbed"] == 1 && record["broken"].is_null()));
 }
 
 async fn each_way_to_ask_for_a_password_and_a_url_in_dotenv(lab: Lab) {
