@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use cellgate_gateway::{GatewayError, Run, RunOptions};
-use cellgate_policy_lang::printable;
+use cellgate_policy_lang::{printable, shell_string};
 
 use crate::question::Terminal;
 
@@ -43,5 +43,5 @@ pub(crate) fn accepting_command(error: &(dyn Error + 'static)) -> Option<String>
 fn quoted(word: &str) -> String {
     let is_plain = !word.is_empty()
         && word.chars().all(|next| next.is_ascii_alphanumeric() || "-_./:=@,+".contains(next));
-    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    if is_plain { word.to_owned() } else { shell_string(word) }
 }

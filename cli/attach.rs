@@ -9,6 +9,7 @@ use cellgate_api::Control;
 use cellgate_gateway::{
     Attachment, CellName, Expiry, Labels, Listen, Netns, PolicySource, Source, read_secret,
 };
+use cellgate_policy_lang::shell_string;
 use serde_json::json;
 
 use crate::accept::accepting_command;
@@ -186,7 +187,7 @@ pub(crate) fn env(args: &EnvArgs) -> Outcome {
     }
     for (name, value) in variables {
         if args.export {
-            print(format_args!("export {name}='{}'\n", value.replace('\'', r"'\''")))?;
+            print(format_args!("export {name}={}\n", shell_string(value)))?;
         } else {
             print(format_args!("{name}={value}\n"))?;
         }

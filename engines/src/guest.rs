@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use cellgate_gateway::GuestConfig;
+use cellgate_policy_lang::shell_string;
 
 use crate::error::{Problem, at};
 
@@ -21,8 +22,7 @@ pub(crate) fn variables(config: &GuestConfig) -> Vec<(String, String)> {
 
 /// Writes the certificates, and the variables as a shell script. `folder` may be a pod's to change.
 pub(crate) fn write(config: &GuestConfig, folder: &Path) -> Result<(), Problem> {
-    let export =
-        |(name, value): (String, String)| format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
+    let export = |(name, value): (String, String)| format!("export {name}={}\n", shell_string(&value));
     let script: String = variables(config).into_iter().map(export).collect();
     [("ca.pem", &config.ca), (BUNDLE, &config.bundle), (KNOWN_HOSTS, &config.known_hosts), ("env", &script)]
         .into_iter()

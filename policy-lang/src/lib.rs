@@ -79,7 +79,7 @@ pub use source::Source;
 pub use ssh::{GIT_SIGNER, SshSetup};
 pub use target::{InvalidTarget, Request, Target};
 pub use tenant::Overreach;
-pub use text::{printable, toml_list, toml_string};
+pub use text::{printable, shell_string, toml_list, toml_string};
 
 /// A JSON Schema of the policy file, for editors.
 pub const JSON_SCHEMA: &str = include_str!("schema.json");

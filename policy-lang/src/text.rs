@@ -66,3 +66,8 @@ pub fn toml_string(text: &str) -> String {
 pub fn toml_list(items: impl IntoIterator<Item = impl ToString>) -> String {
     format!("[{}]", listed(items.into_iter().map(|item| toml_string(&item.to_string()))))
 }
+
+/// One word that a shell reads as `text`.
+pub fn shell_string(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

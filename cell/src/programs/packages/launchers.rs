@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use aws_lc_rs::digest::{SHA256, digest};
-use cellgate_policy_lang::{Package, Registry};
+use cellgate_policy_lang::{Package, Registry, shell_string};
 
 use crate::executable::is_executable;
 use crate::view::search_path;
@@ -48,8 +48,8 @@ fn script(name: &str, packages: &[&(Package<'_>, PathBuf)]) -> String {
     let mut cases = String::new();
     for (Package { name, version, .. }, folder) in packages {
         let (commands, tag) = (folder.join("bin"), version.unwrap_or("latest"));
-        let usual = quoted(&usual_command(name, &commands));
-        let commands = quoted(&commands.to_string_lossy());
+        let usual = shell_string(&usual_command(name, &commands));
+        let commands = shell_string(&commands.to_string_lossy());
         _ = writeln!(
             cases,
             "    '{name}' | '{name}@{tag}' | '{name}=={tag}') commands={commands} usual={usual} ;;"
@@ -57,7 +57,7 @@ fn script(name: &str, packages: &[&(Package<'_>, PathBuf)]) -> String {
     }
     let real = search_path().into_iter().map(|folder| folder.join(name)).find(|path| is_executable(path));
     let real = real.unwrap_or_else(|| Path::new("/usr/bin").join(name));
-    SCRIPT.replacen("@REAL@", &quoted(&real.to_string_lossy()), 1).replacen("    #@CASES@\n", &cases, 1)
+    SCRIPT.replacen("@REAL@", &shell_string(&real.to_string_lossy()), 1).replacen("    #@CASES@\n", &cases, 1)
 }
 
 /// The package's only program, or else the command that has its name.
@@ -67,8 +67,4 @@ fn usual_command(package: &str, commands: &Path) -> String {
     let only = entries.first().filter(|first| entries.iter().all(|other| program(other) == program(first)));
     let own = package.rsplit('/').next().and_then(|name| name.split('[').next()).unwrap_or(package);
     only.map_or_else(|| own.to_owned(), |entry| entry.file_name().to_string_lossy().into_owned())
-}
-
-fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }

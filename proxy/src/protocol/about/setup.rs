@@ -1,6 +1,7 @@
 //! The shell script by which a guest installs its own certificate and placeholders.
 
 use cellgate_certs::{Authority, Trust};
+use cellgate_policy_lang::shell_string;
 
 use crate::checkpoint::Snapshot;
 
@@ -15,10 +16,11 @@ pub(super) fn script(snapshot: &Snapshot, authority: &Authority) -> String {
         ("known_hosts", known_hosts(snapshot, authority)),
         ("variables", trust.collect::<String>() + &exports(snapshot)),
     ];
-    let files = files.map(|(name, text)| format!("cellgate_file {name} {} &&\n", quoted(&text))).concat();
+    let files =
+        files.map(|(name, text)| format!("cellgate_file {name} {} &&\n", shell_string(&text))).concat();
     let in_home = snapshot.vault.placeholder_files().into_iter().map(|(path, content)| {
         let [path, content] =
-            [path.to_string_lossy(), String::from_utf8_lossy(&content)].map(|it| quoted(&it));
+            [path.to_string_lossy(), String::from_utf8_lossy(&content)].map(|it| shell_string(&it));
         format!("cellgate_home_file {path} {content} &&\n")
     });
     // In braces, so that a download which was cut short does nothing.
@@ -26,7 +28,7 @@ pub(super) fn script(snapshot: &Snapshot, authority: &Authority) -> String {
 }
 
 pub(super) fn exports(snapshot: &Snapshot) -> String {
-    let export = |(name, value): (String, String)| format!("export {name}={}\n", quoted(&value));
+    let export = |(name, value): (String, String)| format!("export {name}={}\n", shell_string(&value));
     snapshot.vault.placeholder_variables().into_iter().map(export).collect()
 }
 
@@ -36,8 +38,4 @@ pub(super) fn known_hosts(snapshot: &Snapshot, authority: &Authority) -> String 
         .ssh_setup(|| authority.ssh_public_key())
         .map(|setup| setup.known_hosts())
         .unwrap_or_default()
-}
-
-fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }
