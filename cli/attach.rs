@@ -119,18 +119,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
 }
 
 fn attach(args: Args) -> Outcome {
-    let inputs = args.policy.iter().chain(args.secret.iter().map(|(_, file)| file));
-    if inputs.filter(|file| *file == "-").count() > 1 {
-        return Err(
-            "standard input can hold only one thing. Give the others as files, or as <(COMMAND)".into()
-        );
-    }
-    let mut secrets = BTreeMap::new();
-    for (name, file) in args.secret {
-        if secrets.insert(name.clone(), read_secret(&file)?).is_some() {
-            return Err(format!("--secret {name} is given twice").into());
-        }
-    }
+    let secrets = read_secrets(args.secret, args.policy.as_deref())?;
     let SourceArgs { netns, interface, listen } = args.source;
     let source = listen.map(|address| Source::Listen(Listen::new(address, args.token)));
     let source =
@@ -161,7 +150,27 @@ fn attach(args: Args) -> Outcome {
     ))
 }
 
-fn named_file(text: &str) -> Result<(String, PathBuf), &'static str> {
+/// The values of `--secret`, beside a policy that may be piped too.
+pub(crate) fn read_secrets(
+    files: Vec<(String, PathBuf)>,
+    policy: Option<&std::path::Path>,
+) -> Result<BTreeMap<String, String>, Box<dyn std::error::Error>> {
+    let inputs = policy.into_iter().chain(files.iter().map(|(_, file)| &**file));
+    if inputs.filter(|file| *file == "-").count() > 1 {
+        return Err(
+            "standard input can hold only one thing. Give the others as files, or as <(COMMAND)".into()
+        );
+    }
+    let mut secrets = BTreeMap::new();
+    for (name, file) in files {
+        if secrets.insert(name.clone(), read_secret(&file)?).is_some() {
+            return Err(format!("--secret {name} is given twice").into());
+        }
+    }
+    Ok(secrets)
+}
+
+pub(crate) fn named_file(text: &str) -> Result<(String, PathBuf), &'static str> {
     let (name, file) =
         text.split_once('=').ok_or("write the secret's name, `=`, and the file that holds it")?;
     Ok((name.to_owned(), file.into()))

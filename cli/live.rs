@@ -40,9 +40,11 @@ pub(crate) struct RevokeArgs {
 }
 
 pub(crate) fn status(args: &StatusArgs) -> Outcome {
-    let (wanted, mut status) = (Labels::parse(&args.label)?, Control::new()?.status()?);
+    let (wanted, mut status) = (Labels::parse(&args.label)?, Control::new()?.status_of_fleet()?);
     status.cells.retain(|cell| cell.labels.include(&wanted));
-    status.machines.retain(|_| wanted.is_empty());
+    status
+        .machines
+        .retain(|it| it.traffic.as_ref().map_or(wanted.is_empty(), |it| it.labels.include(&wanted)));
     status.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     if args.json {
         return print_json(&status);
@@ -78,7 +80,14 @@ fn row(cell: &CellStatus) -> [String; 8] {
     [
         cell.name.clone(),
         cell.state.as_str().to_owned(),
-        printable(&cell.source).into_owned(),
+        printable(
+            &[Some(&*cell.source), cell.gateway.as_deref()]
+                .into_iter()
+                .flatten()
+                .collect::<Vec<_>>()
+                .join(" at "),
+        )
+        .into_owned(),
         cell.connections.to_string(),
         cell.counts.allowed.to_string(),
         cell.counts.refused.values().sum::<u64>().to_string(),
@@ -98,7 +107,8 @@ pub(crate) fn reload(args: ReloadArgs) -> Outcome {
 }
 
 pub(crate) fn revoke(args: &RevokeArgs) -> Outcome {
-    let cut = Control::new()?.revoke(&args.name)?;
+    let (cut, warnings) = Control::new()?.revoke(&args.name)?;
+    warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     if args.json {
         return print_json(&serde_json::json!({"cut": cut}));
     }

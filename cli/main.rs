@@ -11,7 +11,9 @@ mod cni;
 mod demo;
 mod doctor;
 mod enter;
+mod fleet;
 mod init;
+mod invite;
 mod live;
 mod log;
 mod manual;
@@ -84,6 +86,10 @@ enum Command {
     Runtime(runtime::Args),
     /// Ask a gateway to take this machine on, so that its cells need no secret here
     Pair(pair::Args),
+    /// Make, list and revoke the invitations with which machines enrol themselves
+    Invite(invite::Args),
+    /// Move this state directory into a fleet's database
+    Fleet(fleet::Args),
     /// List the cells that are running
     Status(live::StatusArgs),
     /// Read a running cell's policy again, and cut the connections that it forbids
@@ -130,6 +136,8 @@ fn main() -> ExitCode {
             Command::Detach(args) => conclude_as(args.json, attach::detach(&args)),
             Command::Runtime(args) => runtime::run(args),
             Command::Pair(args) => conclude(pair::run(args)),
+            Command::Invite(args) => conclude_as(args.json, invite::run(args)),
+            Command::Fleet(args) => conclude(fleet::run(args)),
             Command::Status(args) => conclude_as(args.json, live::status(&args)),
             Command::Reload(args) => conclude_as(args.json, live::reload(args)),
             Command::Revoke(args) => conclude_as(args.json, live::revoke(&args)),

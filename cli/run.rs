@@ -44,9 +44,10 @@ pub(crate) struct Args {
     /// Append the records here [default: logs/CELL.jsonl in the state directory]
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
-    /// Use a gateway that this machine is paired with. It holds the policy, the secrets and the log
+    /// Use a gateway that this machine is paired with. It holds the policy, the secrets and the log. Repeat it for
+    /// each of a fleet. With $CELLGATE_INVITE, the machine enrols itself
     #[arg(long, value_name = "URL", conflicts_with_all = ["policy", "preset", "log", "ask_timeout", "notify"])]
-    gateway: Option<PairingUrl>,
+    gateway: Vec<PairingUrl>,
     #[command(flatten)]
     approvals: ApprovalArgs,
     /// The command and its arguments. A known agent adds its preset, unless `--` comes before it
@@ -56,7 +57,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> ExitCode {
     let source = policy_source(&args);
-    let has_policy = !source.is_empty() || args.gateway.is_some() || args.observe;
+    let has_policy = !source.is_empty() || !args.gateway.is_empty() || args.observe;
     let run = match prepare(args, source) {
         Ok(run) => run,
         Err(error) => {
@@ -102,8 +103,8 @@ fn policy_source(args: &Args) -> PolicySource {
 }
 
 fn prepare(args: Args, source: PolicySource) -> Result<Run, Box<dyn Error>> {
-    if let Some(gateway) = &args.gateway {
-        return Ok(cellgate_pairing::prepare_run(gateway, args.name, args.command)?);
+    if !args.gateway.is_empty() {
+        return Ok(cellgate_pairing::prepare_run(&args.gateway, args.name, args.command)?);
     }
     let mut options = RunOptions::new(source, args.command);
     options.approvals = args.approvals.into();

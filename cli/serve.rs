@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use cellgate_api::{ApiPort, Control};
-use cellgate_gateway::{ApprovalOptions, Gateway, STAND_BY, ServeOptions, TAKE_OVER, Upgraded};
+use cellgate_gateway::{ApprovalOptions, FleetOptions, Gateway, STAND_BY, ServeOptions, TAKE_OVER, Upgraded};
 use cellgate_pairing::PairingPort;
 
 use crate::output::{Outcome, conclude, counted, print, print_json, say};
@@ -34,6 +34,16 @@ pub(crate) struct Args {
     /// Also accept paired machines here; `cellgate status` then shows the URL to pair with
     #[arg(long, value_name = "ADDR:PORT")]
     pairing: Option<SocketAddr>,
+    /// Be one of a fleet that shares this PostgreSQL and $CELLGATE_FLEET_KEY. The password can be in $PGPASSWORD
+    /// [default: $CELLGATE_DATABASE]
+    #[arg(long, value_name = "URL")]
+    database: Option<String>,
+    /// How long cells go on while the database is out of reach [default: 1m]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    database_grace: Option<Duration>,
+    /// How long the database keeps records and usage [default: 7d]
+    #[arg(long, value_name = "TIME", value_parser = cellgate_policy_lang::parse_duration)]
+    keep_records: Option<Duration>,
     /// Offer Prometheus metrics at http://ADDR:PORT/metrics
     #[arg(long, value_name = "ADDR:PORT")]
     metrics: Option<SocketAddr>,
@@ -83,6 +93,16 @@ pub(crate) fn run(args: Args) -> ExitCode {
     }
     let mut options = ServeOptions::default();
     options.takes_over = args.takes_over;
+    match FleetOptions::new(args.database) {
+        Ok(Some(mut fleet)) => {
+            fleet.grace = args.database_grace.unwrap_or(fleet.grace);
+            fleet.keep = args.keep_records.unwrap_or(fleet.keep);
+            options.fleet = Some(fleet);
+        }
+        Ok(None) if args.database_grace.or(args.keep_records).is_none() => {}
+        Ok(None) => return conclude(Err("--database-grace and --keep-records need --database".into())),
+        Err(error) => return conclude(Err(error.into())),
+    }
     options.approvals = args.approvals.into();
     options.frontends.extend(args.pairing.map(|address| Box::new(PairingPort(address)) as _));
     let tls = args.api_cert.zip(args.api_key);

@@ -96,7 +96,7 @@ impl FromRequestParts<()> for Probe {
     type Rejection = Failure;
 
     async fn from_request_parts(request: &mut Parts, (): &()) -> Result<Self> {
-        Ok(Self { is_ready: arrival(request)?.service.is_ready() })
+        Ok(Self { is_ready: arrival(request)?.service.fleet_wide().is_ready() })
     }
 }
 

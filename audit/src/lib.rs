@@ -59,6 +59,6 @@ pub use report::Report;
 pub use review::{Filter, InvalidFilter, Listing, Moment, Pattern, Records, ReviewError};
 pub use suggest::Suggestion;
 pub use summary::Summary;
-pub use usage::{Usage, UsageBy, UsageRow};
+pub use usage::{MinuteUsage, Usage, UsageBy, UsageRow};
 pub use verify::{Trust, Verification};
 pub use writer::{Deferred, Log, LogError, LogOptions, Observer, Relay, Written};

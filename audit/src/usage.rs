@@ -1,11 +1,11 @@
 //! What cells have used: requests, bytes and tokens, totalled from their logs.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::review::{InvalidFilter, Moment, Records, ReviewError};
+use crate::review::{Entry, InvalidFilter, Moment, Records, ReviewError};
 use crate::{Decision, Event};
 
 /// What to total by. It parses from `cell` or `label:KEY`.
@@ -66,24 +66,61 @@ impl Usage {
                 UsageBy::Cell => entry.cell.to_owned(),
                 UsageBy::Label(_) => values.get(&owner()).cloned().unwrap_or_default(),
             };
-            let row = rows.entry(name).or_default();
-            match (entry.decision, entry.event) {
-                (Some(Decision::Allow), Event::Request) => row.requests += 1,
-                (Some(Decision::Allow), _) => row.connections += 1,
-                (Some(Decision::Deny), _) => row.denied += 1,
-                _ => {}
-            }
-            for (total, more) in [
-                (&mut row.bytes_out, entry.bytes_out),
-                (&mut row.bytes_in, entry.bytes_in),
-                (&mut row.tokens_in, entry.tokens_in),
-                (&mut row.tokens_out, entry.tokens_out),
-            ] {
-                *total = total.saturating_add(more.unwrap_or(0));
-            }
+            rows.entry(name).or_default().count(entry);
             Ok(())
         })?;
         Ok(Self { usage: rows.into_iter().map(|(name, row)| UsageRow { name, ..row }).collect() })
+    }
+}
+
+impl UsageRow {
+    fn count(&mut self, entry: &Entry<'_>) {
+        match (entry.decision, entry.event) {
+            (Some(Decision::Allow), Event::Request) => self.requests += 1,
+            (Some(Decision::Allow), _) => self.connections += 1,
+            (Some(Decision::Deny), _) => self.denied += 1,
+            _ => {}
+        }
+        for (total, more) in [
+            (&mut self.bytes_out, entry.bytes_out),
+            (&mut self.bytes_in, entry.bytes_in),
+            (&mut self.tokens_in, entry.tokens_in),
+            (&mut self.tokens_out, entry.tokens_out),
+        ] {
+            *total = total.saturating_add(more.unwrap_or(0));
+        }
+    }
+}
+
+/// Totals records as they come, by the minute, for keeping elsewhere.
+#[derive(Default)]
+pub struct MinuteUsage {
+    /// The labels of each log that is open, by its cell.
+    pub open: BTreeMap<String, BTreeMap<String, String>>,
+    /// The cells whose logs have started or stopped.
+    pub changed: BTreeSet<String>,
+    /// By minutes since 1970, cell and labels.
+    pub rows: BTreeMap<(i64, String, BTreeMap<String, String>), UsageRow>,
+}
+
+impl MinuteUsage {
+    /// A line that is no record counts for nothing.
+    pub fn add(&mut self, line: &str) {
+        let is_plain = |it: &Entry<'_>| {
+            let texts = it.labels.iter().flat_map(|(key, value)| [&**key, &**value]);
+            !texts.chain([&*it.cell]).any(|text| text.contains('\0'))
+        };
+        let Some(entry) = Entry::parse(line.as_bytes(), 0).ok().filter(is_plain) else { return };
+        let owner = entry.cell.split('/').next().unwrap_or_default();
+        if entry.is_traffic() || entry.event == Event::Outcome {
+            let (name, labels) = (entry.cell.to_owned(), self.open.get(owner).cloned().unwrap_or_default());
+            let row = self.rows.entry((entry.time.millisecond() / 60_000, name.clone(), labels));
+            row.or_insert_with(|| UsageRow { name, ..UsageRow::default() }).count(&entry);
+        } else if matches!(entry.event, Event::Start | Event::Stop) && *owner == *entry.cell {
+            self.open.remove(owner);
+            self.open.extend((entry.event == Event::Start).then(|| (owner.to_owned(), entry.labels.clone())));
+            self.changed.insert(owner.to_owned());
+        }
     }
 }
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import authoring
 import cost
+import database
 import endurance
 import fleet
 import growth
@@ -39,6 +40,7 @@ PARTS = {
     "interfaces": interfaces.report,
     "fleet": fleet.report,
     "api": api.report,
+    "database": database.report,
 }
 
 

@@ -65,6 +65,12 @@ impl Roots {
         })
     }
 
+    /// Trusts the certificates in one PEM file, and no others.
+    pub fn only(file: &Path) -> Result<Self, CertError> {
+        let (private, files) = (certificates_in(file)?, vec![file.to_owned()]);
+        Ok(Self { system: Arc::default(), private, files, ..Self::load(&[])? })
+    }
+
     /// With the SSH host keys in these files.
     pub fn with_known_hosts(self, files: &[PathBuf]) -> Result<Self, CertError> {
         Ok(Self { known_hosts: KnownHosts::load(files)?, ..self })

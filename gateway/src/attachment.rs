@@ -41,9 +41,19 @@ pub struct Attachment {
     /// It comes from the file of `serve --cells`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_declared: bool,
+    /// For a machine that enrolled itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) enrolment: Option<Enrolment>,
     /// The fingerprint that an earlier refusal of the policy gave.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub accepted: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Enrolment {
+    /// Its id.
+    pub(crate) invitation: String,
+    pub(crate) is_ephemeral: bool,
 }
 
 /// The end of a cell's life, in milliseconds since 1970. It displays as RFC 3339.
@@ -60,6 +70,10 @@ impl Expiry {
         let length = lifetime.parse().ok().map(SignedDuration::from_secs).or_else(with_unit);
         let length = length.filter(|length| ALLOWED.contains(length)).ok_or(Problem::BadLifetime)?;
         Ok(Self((Timestamp::now() + length).as_millisecond()))
+    }
+
+    pub(crate) fn millisecond(self) -> i64 {
+        self.0
     }
 
     pub(crate) fn has_come(self) -> bool {
@@ -103,6 +117,7 @@ impl Attachment {
             labels: Labels::default(),
             expires: None,
             is_declared: false,
+            enrolment: None,
             accepted: None,
         }
     }
@@ -111,6 +126,10 @@ impl Attachment {
     pub fn for_gateway(self) -> Result<Self, GatewayError> {
         let log = self.log.map(|log| std::path::absolute(&log).unwrap_or(log));
         Ok(Self { policy: self.policy.for_gateway()?, log, ..self })
+    }
+
+    pub(crate) fn is_ephemeral(&self) -> bool {
+        self.enrolment.as_ref().is_some_and(|it| it.is_ephemeral)
     }
 
     pub(crate) fn search_domains(&self) -> Result<Vec<DnsName>, GatewayError> {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use cellgate_audit::LogError;
 use cellgate_cell::{AttachError, CellError};
 use cellgate_certs::CertError;
+use cellgate_fleet::DatabaseError;
 use cellgate_policy_lang::{Diagnostics, Overreach, printable};
 use cellgate_vault_adapter::VaultError;
 use serde::{Deserialize, Serialize};
@@ -72,6 +73,7 @@ impl GatewayError {
             | P::NoSuchQuestion(_)
             | P::NoSuchMachineRequest(_)
             | P::NoSuchToken(_)
+            | P::NoSuchInvitation(_)
             | P::NoSuchSupplied { .. } => ErrorKind::NotFound,
             P::Policy(_) => ErrorKind::InvalidPolicy,
             P::Overreach(_) => ErrorKind::PolicyNotPermitted,
@@ -83,6 +85,8 @@ impl GatewayError {
             | P::BadLabel { .. }
             | P::BadSearchDomain(_)
             | P::BadLifetime
+            | P::BadInvitation(_)
+            | P::BadFleetOption(_)
             | P::Unwanted(_)
             | P::MachineNeedsPolicy(_)
             | P::Declaration { .. } => ErrorKind::InvalidRequest,
@@ -91,12 +95,18 @@ impl GatewayError {
             | P::SourceTaken { .. }
             | P::OtherSandbox { .. }
             | P::TokenExists(_)
+            | P::Namesakes { .. }
+            | P::ChangedMeanwhile(_)
             | P::NotAttached(_)
             | P::NotMadeHere(_)
             | P::Ended(_)
             | P::Closed(_) => ErrorKind::Conflict,
             P::Upgrade(_) => ErrorKind::UpgradeFailed,
             P::Stopping | P::NotServing(_) => ErrorKind::Unavailable,
+            P::Database(DatabaseError::Away | DatabaseError::Unreachable(..) | DatabaseError::Failed(_))
+            | P::SilentGateway(_)
+            | P::RevocationWaits(_)
+            | P::RevokedOnlyHere(_) => ErrorKind::Unavailable,
             _ => ErrorKind::Failed,
         }
     }
@@ -237,6 +247,34 @@ pub(crate) enum Problem {
     Unrestored { path: PathBuf, cause: io::Error },
     #[error("{0}")]
     Frontend(Box<dyn std::error::Error + Send + Sync>),
+    #[error("{0}")]
+    BadInvitation(String),
+    #[error("no invitation has the id `{}`. `cellgate invite list` lists them", printable(.0))]
+    NoSuchInvitation(String),
+    #[error(transparent)]
+    Database(#[from] DatabaseError),
+    #[error("{0}")]
+    BadFleetOption(&'static str),
+    #[error("{} has machines of its own. `cellgate fleet import` moves them into the fleet", .0.display())]
+    NotImported(PathBuf),
+    #[error(
+        "the fleet has another pairing key, which these machines would not trust. Import into a database that has none yet, or detach them and enrol them anew"
+    )]
+    OtherPairingKey,
+    #[error("gateways {gateways} each have a cell named `{cell}`. Ask the one that you mean")]
+    Namesakes { cell: String, gateways: String },
+    #[error("machine {0} was changed at another gateway meanwhile, so this was undone. Repeat it")]
+    ChangedMeanwhile(String),
+    #[error(
+        "gateway {0} did not answer, and may or may not have done this. `cellgate status` shows if it is in touch"
+    )]
+    SilentGateway(String),
+    #[error(
+        "gateway {0} did not answer. It revokes the cell when it is back, and closes its cells by itself meanwhile"
+    )]
+    RevocationWaits(String),
+    #[error("it is cut off at this gateway only, which tells the others once it can: {0}")]
+    RevokedOnlyHere(DatabaseError),
     #[error("`{0}` is a machine, and needs a policy. Add --policy FILE")]
     MachineNeedsPolicy(String),
     #[error("no machine is asking to join under the id `{}`, and only a machine is given a policy. `cellgate pending` lists what waits", printable(.0))]

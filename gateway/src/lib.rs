@@ -8,7 +8,8 @@
 //! | `service` | Everything that can be done to cells, as typed methods. Start here. |
 //! | `succession`, `heritage` | What one gateway says and hands to the next, in an upgrade |
 //! | `events`, `alert`, `notify`, `webhook` | What has happened to cells, and telling the owner |
-//! | `store` | Cells, machines, tokens and keys that outlast the process |
+//! | `store` | Cells, machines, tokens and keys that outlast the process, in files or in a fleet's database |
+//! | `invitation`, `oidc` | What lets a machine enrol itself |
 //! | `source`, `intake`, `publish` | Where a cell's traffic comes from. All of it goes to an [`Outlet`]. |
 //! | `live` | One cell's proxy and log: start, reload, revoke |
 //! | `allow`, `desk` | Rules that the owner adds as they work, and the screen on which they do |
@@ -32,10 +33,12 @@ mod gate;
 mod heritage;
 mod history;
 mod intake;
+mod invitation;
 mod labels;
 mod live;
 mod name;
 mod notify;
+mod oidc;
 mod outlet;
 mod policy_source;
 pub mod port;
@@ -68,17 +71,21 @@ pub use files::state_dir;
 pub use gate::{Gate, Pass};
 pub use heritage::inherit_or;
 pub use history::{accept_policy, end_write_periods};
+pub use invitation::{Invitation, InvitationRequest, Invited};
 pub use labels::Labels;
 pub use live::{LiveCell, may_allow_a_browser};
 pub use name::CellName;
 pub use notify::ApprovalOptions;
+pub use oidc::OidcTrust;
 pub use outlet::Outlet;
 pub use policy_source::{PROJECT_POLICY, PolicySource, programs_digest};
 pub use process::own_account;
 pub use record::ship_logs;
 pub use run::{RemoteGateway, Run, RunOptions, RunReport};
-pub use serve::{BoundFrontend, Frontend, Gateway, STAND_BY, ServeOptions, TAKE_OVER, stand_by};
-pub use service::{Greeting, MachineConnection, Membership, Service};
+pub use serve::{
+    BoundFrontend, Frontend, Gateway, STAND_BY, ServeOptions, TAKE_OVER, move_into_fleet, stand_by,
+};
+pub use service::{FleetOptions, FleetWide, Greeting, MachineConnection, Membership, RecordStream, Service};
 pub use source::{Container, Listen, Netns, Source};
 pub use status::{
     CellState, CellStatus, GuestConfig, JoinRequest, MachineState, MachineStatus, Question, Reloaded, Status,

@@ -36,6 +36,7 @@ use crate::trajectory::Trajectory;
 const MAX_LOG_WAIT: Duration = Duration::from_millis(500);
 /// The folder, in the state directory, of the counts that outlast a cell or that cells share.
 const LIMITS: &str = "limits";
+const LAPSED: &str = "the fleet's database is out of reach. It opens by itself when that is back";
 const MAX_UNPUBLISHED_QUESTIONS: usize = 64;
 
 /// Tells whatever identifies a cell's programs about a new policy, and gives warnings. It may block.
@@ -76,6 +77,8 @@ pub(crate) enum Change<'a> {
     Policy(PolicySource, Supplied),
     /// The same policy, with these values.
     Secrets(Supplied),
+    /// What another gateway of the fleet has put in force for this machine.
+    Shared(Arc<Policy>, Supplied),
 }
 
 /// A cell whose secrets are fetched. Another process may still have its log.
@@ -274,11 +277,16 @@ impl LiveCell {
         let (new_source, new_supplied, accepted) = match &change {
             Change::Files { accepted } => (source.clone(), supplied.clone(), *accepted),
             Change::Policy(source, supplied) => (source.clone(), supplied.clone(), None),
-            Change::Secrets(supplied) => (source.clone(), supplied.clone(), None),
+            Change::Secrets(supplied) | Change::Shared(_, supplied) => {
+                (source.clone(), supplied.clone(), None)
+            }
         };
         // Before any secret is fetched, since a policy can name commands to run.
         let (files, roots) = match change {
             Change::Secrets(_) => (Arc::clone(base), Arc::clone(&earlier.roots)),
+            Change::Shared(policy, _) => {
+                (Arc::clone(&policy), Arc::new(block_in_place(|| load_roots(&policy))?))
+            }
             _ => block_in_place(|| self.read_policy(&new_source, base, &earlier.roots, accepted))?,
         };
         let policy = block_in_place(|| additions.applied_to(&files))?;
@@ -387,6 +395,8 @@ impl LiveCell {
 
     pub(crate) async fn status(&self) -> CellStatus {
         let failure = timeout(MAX_LOG_WAIT, self.log_failure()).await.ok().flatten();
+        let is_lapsed = self.proxy.has_lapsed() && !self.proxy.is_revoked();
+        let failure = failure.map(|it| it.to_string()).or(is_lapsed.then(|| LAPSED.to_owned()));
         let state = match &failure {
             Some(_) => CellState::Closed,
             None if self.proxy.is_revoked() => CellState::Revoked,
@@ -394,7 +404,7 @@ impl LiveCell {
         };
         CellStatus {
             state,
-            message: failure.map(|failure| failure.to_string()),
+            message: failure,
             log: Some(self.log.path().to_owned()),
             started: Some(format!("{:.0}", self.started)),
             connections: self.proxy.connections(),

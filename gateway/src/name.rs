@@ -12,6 +12,7 @@ use crate::error::{GatewayError, Problem};
 
 const MAX_LENGTH: usize = 64;
 const MAX_STEM: usize = 24;
+const KEY_DIGITS: usize = 12;
 
 /// Safe as a file name, a host name and a certificate's subject.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -37,6 +38,18 @@ impl CellName {
     pub fn of_this_machine() -> Self {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         host.parse().unwrap_or_else(|_| Self("machine".to_owned()))
+    }
+
+    /// The name of an invited machine: the start of this one, and of its key's fingerprint. So it cannot pass for
+    /// another machine, or continue another's log.
+    #[must_use]
+    pub fn for_key(&self, fingerprint: &str) -> Self {
+        let stem: String = self.0.chars().take(MAX_LENGTH - KEY_DIGITS - 1).collect();
+        Self(format!("{stem}-{}", fingerprint.get(..KEY_DIGITS).unwrap_or_default()))
+    }
+
+    pub(crate) fn is_of_key(&self, fingerprint: &str) -> bool {
+        self.0.rsplit_once('-').is_some_and(|(_, end)| Some(end) == fingerprint.get(..KEY_DIGITS))
     }
 
     /// As text.

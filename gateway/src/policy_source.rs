@@ -167,9 +167,15 @@ impl LastGood {
 
     /// `None` if it no longer loads, or its `ca_files` have changed too.
     pub(crate) fn load(&self, source: &PolicySource) -> Option<Policy> {
-        let policy = Policy::from_snapshot(None, source.file(), source.presets(), self.texts.clone()).ok()?;
-        let roots = Roots::load(policy.upstream().ca_files()).ok()?;
-        (acceptance(&policy, &roots) == self.acceptance).then_some(policy)
+        let (policy, changed_roots) = self.load_here(source).ok()?;
+        changed_roots.is_none().then_some(policy)
+    }
+
+    /// Also gives the roots that it has on this machine, if they are not those that it had.
+    pub(crate) fn load_here(&self, source: &PolicySource) -> Result<(Policy, Option<Roots>), GatewayError> {
+        let policy = Policy::from_snapshot(None, source.file(), source.presets(), self.texts.clone())?;
+        let roots = Some(load_roots(&policy)?).filter(|roots| acceptance(&policy, roots) != self.acceptance);
+        Ok((policy, roots))
     }
 }
 

@@ -36,7 +36,7 @@ pub struct Token {
     pub created: String,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct StoredToken {
     #[serde(flatten)]
     pub(crate) token: Token,
@@ -78,10 +78,14 @@ impl StoredToken {
     }
 
     pub(crate) fn is(&self, text: &str) -> bool {
-        verify_slices_are_equal(hash(text).as_bytes(), self.sha256.as_bytes()).is_ok()
+        has_hash(text, &self.sha256)
     }
 }
 
-fn hash(text: &str) -> String {
+pub(crate) fn has_hash(text: &str, sha256: &str) -> bool {
+    verify_slices_are_equal(hash(text).as_bytes(), sha256.as_bytes()).is_ok()
+}
+
+pub(crate) fn hash(text: &str) -> String {
     hex::encode(digest(&SHA256, text.as_bytes()))
 }

@@ -23,6 +23,12 @@ pub enum PairingError {
     /// The gateway's address, and why it gave no answer.
     #[error("cannot reach the gateway at {}: {}. Check that `cellgate serve --pairing` runs there", .0, printable(.1))]
     Unreachable(String, String),
+    /// The same, for one that took the connection.
+    #[error("the gateway at {} did not answer: {}. It may be overloaded, or behind a balancer that has none to offer", .0, printable(.1))]
+    Unanswered(String, String),
+    /// The URLs end differently.
+    #[error("these gateways have different keys, so they are not one fleet. Give URLs that end alike")]
+    NotOneFleet,
     /// The server at this address has another key.
     #[error(
         "the server at {0} does not hold the key that the URL names. Take the URL from `cellgate status` on the gateway"
@@ -48,16 +54,25 @@ impl From<cellgate_certs::CertError> for PairingError {
 
 fn explain(membership: &Membership) -> String {
     String::from(match membership {
-        Membership::Approved => "this machine is approved",
+        Membership::Approved | Membership::Enrolled { .. } => "this machine is approved",
         Membership::AwaitingApproval { code } => {
             let code = printable(code);
             return format!(
                 "this machine is awaiting_approval. On the gateway: cellgate approve {code} --policy FILE"
             );
         }
+        Membership::NotInvited { why } => {
+            return format!(
+                "CELLGATE_INVITE was refused: {}. `cellgate invite` on the gateway makes an invitation",
+                printable(why)
+            );
+        }
+        Membership::Unavailable => {
+            "the gateway cannot take this machine on now. It may be stopping, or have lost its database or the token's issuer. Try again"
+        }
         Membership::Revoked => "the gateway has revoked this machine. `cellgate pair URL` asks to join anew",
         Membership::Unknown => {
-            "this machine is not paired with that gateway. `cellgate pair URL` asks to join"
+            "this machine is not paired with that gateway. `cellgate pair URL` asks to join, or set CELLGATE_INVITE"
         }
         Membership::NameTaken => {
             "the gateway already has a machine or a cell of that name. Choose another with --name"

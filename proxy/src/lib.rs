@@ -35,8 +35,9 @@ use tokio::sync::mpsc;
 
 pub use self::checkpoint::reserve;
 pub use self::checkpoint::{
-    Alarm, Answer, CountPlaces, Counts, Lasts, Ledger, OnSign, Pending, Refused, RefusedSummary, Report,
-    Reported, Snapshot, Spending, SpendingRelay, Spent, UploadCounts, Visit,
+    Alarm, Answer, CountChange, CountPlaces, CountScope, Counts, Lasts, Lease, Ledger, OnSign, Pending,
+    Refused, RefusedSummary, Report, Reported, SharedCounts, Snapshot, Spending, SpendingRelay, Spent,
+    UploadCounts, Visit,
 };
 use self::checkpoint::{Checkpoint, Fault};
 pub use self::dns::{Dns, GivenNames, Lookup};
@@ -68,6 +69,10 @@ pub struct Settings {
     pub ledger: Arc<Ledger>,
     /// Where the counts of its `[[limit]]` tables are kept.
     pub counts: CountPlaces,
+    /// Those of them that other gateways change too.
+    pub shared_counts: Option<Arc<dyn SharedCounts>>,
+    /// While it has run out, nothing passes.
+    pub lease: Option<Arc<Lease>>,
     /// Its log may be on a slower disk than those of the other cells in this process.
     pub log_may_stall: bool,
     /// Hands the allocator's free memory back to the system. It is called off the workers, after a burst.
@@ -87,6 +92,8 @@ impl Settings {
             on_sign: None,
             ledger: Arc::default(),
             counts: CountPlaces::default(),
+            shared_counts: None,
+            lease: None,
             log_may_stall: false,
             release_free_memory: || (),
         }
@@ -217,6 +224,21 @@ impl Proxy {
     /// How much of each of its limits is spent. It may block.
     pub fn spent(&self) -> Vec<Spent> {
         self.checkpoint.spent()
+    }
+
+    /// Whether it is closed because its lease has run out.
+    pub fn has_lapsed(&self) -> bool {
+        self.checkpoint.has_lapsed()
+    }
+
+    /// Cuts every connection, for that reason.
+    pub fn cut_for_lapse(&self) {
+        self.checkpoint.cut_all(&Fault::lapsed());
+    }
+
+    /// Takes back what the answer to this question still stands for. False if there is nothing.
+    pub fn withdraw_answer(&self, id: &str) -> bool {
+        self.checkpoint.withdraw_answer(id)
     }
 
     /// The questions that await the owner, oldest first.

@@ -25,6 +25,7 @@ mod full_disk;
 mod gateway;
 mod init;
 mod inspection;
+mod invitations;
 mod limits;
 mod live;
 mod local_services;
@@ -81,6 +82,7 @@ fn main() -> std::process::ExitCode {
         init::tests(),
         inspection::tests(),
         limits::tests(),
+        invitations::tests(),
         live::tests(),
         local_services::tests(),
         main_job::tests(),

@@ -12,6 +12,7 @@ mod containment;
 mod credentials;
 mod curl;
 mod differential;
+mod fleet;
 mod git;
 mod installing;
 #[cfg(target_arch = "x86_64")]
@@ -43,6 +44,7 @@ fn main() -> std::process::ExitCode {
         curl::tests(),
         differential::tests(),
         differential::tls::tests(),
+        fleet::tests(),
         git::tests(),
         installing::tests(),
         #[cfg(target_arch = "x86_64")]

@@ -1,6 +1,7 @@
 //! Calls the API of whichever process holds the cell that a command is about.
 
 mod call;
+mod invitations;
 
 use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
@@ -38,10 +39,19 @@ impl Control {
         Self { state: state.to_owned() }
     }
 
-    /// Every cell, whether of `run` or of `serve`.
+    /// Every cell on this machine, whether of `run` or of `serve`.
     pub fn status(&self) -> Result<Status> {
+        self.status_by(&["owner", "here", "status"])
+    }
+
+    /// Those, and the cells of every other gateway of a fleet.
+    pub fn status_of_fleet(&self) -> Result<Status> {
+        self.status_by(&["status"])
+    }
+
+    fn status_by(&self, path: &[&str]) -> Result<Status> {
         let (mut all, mut others) = (Status::default(), Status::default());
-        for (socket, answer) in self.ask_each::<Status>(&Call::new("GET", &["status"]).quick())? {
+        for (socket, answer) in self.ask_each::<Status>(&Call::new("GET", path).quick())? {
             match answer {
                 Ok(status) if socket == GATEWAY_SOCKET => all = status,
                 Ok(status) => others.cells.extend(status.cells),
@@ -51,7 +61,8 @@ impl Control {
         }
         all.cells.extend(others.cells);
         all.cells.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Status { warnings: others.warnings, ..all })
+        all.warnings.extend(others.warnings);
+        Ok(all)
     }
 
     /// Every question that awaits the owner, and a warning for each process that did not answer.
@@ -117,10 +128,10 @@ impl Control {
         sent.ok_or_else(absent)?.switch_protocols()
     }
 
-    /// Cuts a cell off, and says how many connections were open.
-    pub fn revoke(&self, cell: &str) -> Result<usize> {
+    /// Cuts a cell off, and says how many connections were open. Also gives warnings.
+    pub fn revoke(&self, cell: &str) -> Result<(usize, Vec<String>)> {
         self.ask_about(cell, &Call::new("POST", &["cells", cell, "revoke"]).quick())
-            .map(|Revoked { cut }| cut)
+            .map(|Revoked { cut, warnings }| (cut, warnings))
     }
 
     /// A cell's certificates and placeholders.
@@ -141,7 +152,10 @@ impl Control {
 
     /// The same for a sandbox that is gone. It works while no gateway runs, so that the cell does not come back.
     pub fn detach_or_forget(&self, cell: &str) -> Result<()> {
-        match self.detach(cell) {
+        match self
+            .ask_about::<IgnoredAny>(cell, &Call::new("DELETE", &["owner", "here", "cells", cell]))
+            .map(drop)
+        {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unavailable) => {
                 cell.parse().map_or(Ok(()), |name| self.store().forget_cell(&name))
             }

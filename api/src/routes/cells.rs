@@ -59,7 +59,7 @@ pub(super) struct CellRequest {
 /// A number of seconds, or a time such as `15m`, `2h` or `7d`.
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`ttl` must be a whole number of seconds, or a time such as \"15m\"")]
-enum Lifetime {
+pub(super) enum Lifetime {
     Seconds(u64),
     Text(String),
 }
@@ -71,6 +71,9 @@ pub(super) struct Cell {
     /// `running`, `revoked` or `closed`.
     state: &'static str,
     labels: BTreeMap<String, String>,
+    /// In a fleet, the gateway that serves it. A machine may have several, joined by commas, or none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gateway: Option<String>,
     /// Where its traffic comes from, with any port that the gateway chose.
     source: String,
     /// Why it is closed, or what else its owner should know.
@@ -152,6 +155,9 @@ pub(super) struct Changed {
 pub(crate) struct Revoked {
     /// How many open connections it cut.
     pub(crate) cut: usize,
+    /// In a fleet, the gateways that have yet to hear of it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) warnings: Vec<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -178,14 +184,15 @@ pub(super) async fn put_cell(
     let mut attachment = Attachment::new(name.parse()?, PolicySource::of_tenant(wanted.policy), source);
     attachment.labels = wanted.labels;
     attachment.max_connections = wanted.max_connections.map(|most| most.get().into());
-    attachment.expires = match wanted.ttl {
-        Some(Lifetime::Seconds(seconds)) => Some(Expiry::after(&seconds.to_string())?),
-        Some(Lifetime::Text(text)) => Some(Expiry::after(&text)?),
-        None => None,
-    };
+    attachment.expires = wanted.ttl.map(Lifetime::end).transpose()?;
     let made = admin.put(attachment, wanted.secrets.into_iter().collect()).await?;
     let (ca_pem, env) = (made.guest.ca, made.guest.variables.into_iter().collect());
-    Ok(Json(MadeCell { cell: admin.cell(&name).await?.into(), ca_pem, env, warnings: made.warnings }))
+    Ok(Json(MadeCell {
+        cell: admin.fleet_wide().cell(&name).await?.into(),
+        ca_pem,
+        env,
+        warnings: made.warnings,
+    }))
 }
 
 /// Lists the cells and the approved machines, by name.
@@ -195,11 +202,7 @@ pub(super) async fn put_cell(
 pub(super) async fn list_cells(reader: Reader, mut query: Query) -> Result<Json<Cells>> {
     let wanted = Labels::parse(&query.all("label"))?;
     query.finish()?;
-    let status = reader.status().await;
-    let all =
-        status.cells.into_iter().chain(status.machines.into_iter().filter_map(|machine| machine.traffic));
-    let mut cells: Vec<Cell> = all.filter(|cell| cell.labels.include(&wanted)).map(Cell::from).collect();
-    cells.sort_by(|one, other| one.name.cmp(&other.name));
+    let cells = reader.fleet_wide().cells(&wanted).await?.into_iter().map(Cell::from).collect();
     Ok(Json(Cells { cells }))
 }
 
@@ -207,14 +210,14 @@ pub(super) async fn list_cells(reader: Reader, mut query: Query) -> Result<Json<
 #[utoipa::path(get, path = "/v1/cells/{name}", tag = "cells", params(CellPath),
     responses((status = OK, description = "The cell", body = Cell)))]
 pub(super) async fn get_cell(reader: Reader, Named(name): Named) -> Result<Json<Cell>> {
-    Ok(Json(reader.cell(&name).await?.into()))
+    Ok(Json(reader.fleet_wide().cell(&name).await?.into()))
 }
 
 /// Cuts a cell's connections, and removes all of it but its log. Needs an admin.
 #[utoipa::path(delete, path = "/v1/cells/{name}", tag = "cells", params(CellPath),
     responses((status = OK, description = "The cell has gone", body = Removed)))]
 pub(super) async fn delete_cell(admin: Admin, Named(name): Named) -> Result<Json<Removed>> {
-    admin.detach(&name).await?;
+    admin.fleet_wide().detach(&name).await?;
     Ok(Json(Removed { name }))
 }
 
@@ -222,7 +225,7 @@ pub(super) async fn delete_cell(admin: Admin, Named(name): Named) -> Result<Json
 #[utoipa::path(get, path = "/v1/cells/{name}/guest", tag = "cells", params(CellPath),
     responses((status = OK, description = "Certificates and placeholders", body = Guest)))]
 pub(super) async fn get_guest(admin: Admin, Named(name): Named) -> Result<Json<Guest>> {
-    Ok(Json(admin.guest_config(&name)?.into()))
+    Ok(Json(admin.fleet_wide().guest_config(&name).await?.into()))
 }
 
 /// Replaces the value of a supplied secret. No route gives a value back. Needs an admin.
@@ -234,7 +237,7 @@ pub(super) async fn put_secret(
     Named((name, secret)): Named<(String, String)>,
     Body(SecretValue { value }): Body<SecretValue>,
 ) -> Result<Json<Changed>> {
-    Ok(Json(admin.rotate(&name, &secret, value).await?.into()))
+    Ok(Json(admin.fleet_wide().rotate(&name, &secret, value).await?.into()))
 }
 
 /// Reads a cell's policy and secrets again, and opens it if it is closed. Needs an admin.
@@ -246,14 +249,24 @@ pub(super) async fn reload_cell(
     Named(name): Named,
     Body(request): Body<ReloadRequest>,
 ) -> Result<Json<Changed>> {
-    Ok(Json(admin.reload(&name, request.accept.as_deref()).await?.into()))
+    Ok(Json(admin.fleet_wide().reload(&name, request.accept.as_deref()).await?.into()))
 }
 
 /// Cuts a cell off, at once and for its life. Needs an admin.
 #[utoipa::path(post, path = "/v1/cells/{name}/revoke", tag = "cells", params(CellPath),
     responses((status = OK, description = "It is cut off", body = Revoked)))]
 pub(super) async fn revoke_cell(admin: Admin, Named(name): Named) -> Result<Json<Revoked>> {
-    Ok(Json(Revoked { cut: admin.revoke(&name, &admin.name()).await? }))
+    let (cut, warnings) = admin.fleet_wide().revoke(&name, &admin.name()).await?;
+    Ok(Json(Revoked { cut, warnings }))
+}
+
+impl Lifetime {
+    pub(super) fn end(self) -> Result<Expiry> {
+        Ok(match self {
+            Self::Seconds(seconds) => Expiry::after(&seconds.to_string())?,
+            Self::Text(text) => Expiry::after(&text)?,
+        })
+    }
 }
 
 impl From<CellStatus> for Cell {
@@ -263,6 +276,7 @@ impl From<CellStatus> for Cell {
             name,
             state: status.state.as_str(),
             labels: (*status.labels).clone(),
+            gateway: status.gateway,
             source,
             message: status.message.or(status.warning),
             started,

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use cellgate_audit::{CursorError, FeedReader};
-use cellgate_gateway::ErrorKind;
+use cellgate_audit::CursorError;
+use cellgate_gateway::{ErrorKind, RecordStream};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
-use tokio::task::block_in_place;
 
 use crate::access::Reader;
 use crate::error::{Failure, Result};
@@ -22,7 +21,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 struct Stream {
     caller: Reader,
-    records: FeedReader,
+    records: RecordStream,
     follows: bool,
 }
 
@@ -45,9 +44,12 @@ pub(super) async fn stream_events(caller: Reader, headers: HeaderMap, mut query:
     let follows = follows.map_err(|_| Failure::invalid("`follow` is true or false"))?;
     query.finish()?;
 
-    let records = block_in_place(|| caller.feed().reader(after)).map_err(|error| match error {
+    let records = caller.fleet_wide().records(after).await.map_err(|error| match &error {
         CursorError::Forgotten(_) => Failure::new(StatusCode::GONE, "cursor_expired", error),
         CursorError::Unknown(_) => Failure::of_kind(ErrorKind::NotFound, error),
+        CursorError::Unreadable(cause) if cause.kind() == std::io::ErrorKind::NotConnected => {
+            Failure::of_kind(ErrorKind::Unavailable, error)
+        }
         CursorError::Unreadable(_) => Failure::of_kind(ErrorKind::Failed, error),
     })?;
     let cursor = records.cursor().to_string();
@@ -70,7 +72,7 @@ impl Stream {
         let began = Instant::now();
         while self.caller.is_still_valid() {
             // The client learns of a failure when it asks again.
-            let records = block_in_place(|| self.records.read()).ok()?;
+            let records = self.records.read().await.ok()?;
             if !records.is_empty() {
                 return Some(
                     records.iter().map(|(id, record)| format!("id: {id}\ndata: {record}\n\n")).collect(),

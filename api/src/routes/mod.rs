@@ -2,6 +2,8 @@
 
 pub(crate) mod cells;
 mod events;
+mod here;
+pub(crate) mod invitations;
 pub(crate) mod owner;
 pub(crate) mod questions;
 mod system;
@@ -64,6 +66,11 @@ fn routes() -> OpenApiRouter {
         .routes(routes!(questions::reject))
         .routes(routes!(tokens::list_tokens, tokens::create_token))
         .routes(routes!(tokens::revoke_token))
+        .routes(routes!(invitations::list_invitations, invitations::create_invitation))
+        .routes(routes!(invitations::revoke_invitation))
+        .routes(routes!(invitations::invite_as_owner))
+        .routes(routes!(here::status_here))
+        .routes(routes!(here::detach_here))
         .routes(routes!(system::status))
         .routes(routes!(system::health))
         .routes(routes!(system::readiness))

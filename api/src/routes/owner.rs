@@ -64,7 +64,7 @@ pub(super) async fn allow(
     Named(name): Named,
     Body(allow): Body<Allow>,
 ) -> Result<Json<Allowed>> {
-    Ok(Json(owner.allow(&name, &allow).await?))
+    Ok(Json(owner.fleet_wide().allow(&name, &allow).await?))
 }
 
 /// `cellgate publish`.

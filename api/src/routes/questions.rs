@@ -70,7 +70,7 @@ impl Reply {
 #[utoipa::path(get, path = "/v1/questions", tag = "questions",
     responses((status = OK, description = "The questions", body = Questions)))]
 pub(super) async fn list_questions(reader: Reader) -> Result<Json<Questions>> {
-    let questions = reader.pending().iter().map(shown).collect::<Result<_>>()?;
+    let questions = reader.fleet_wide().pending().await.iter().map(shown).collect::<Result<_>>()?;
     Ok(Json(Questions { questions }))
 }
 
@@ -100,7 +100,7 @@ pub(super) async fn reject(
 
 async fn answer(approver: &Approver, id: &str, approves: bool, reply: &Reply) -> Result<Json<Question>> {
     let answer = Answer { approves, lasts: reply.lasts(), approver: approver.name() };
-    shown(&approver.answer(id, answer).await?).map(Json)
+    shown(&approver.fleet_wide().answer(id, answer).await?).map(Json)
 }
 
 fn shown(question: &cellgate_gateway::Question) -> Result<Question> {

@@ -17,7 +17,7 @@ pub(super) struct Health {
 #[utoipa::path(get, path = "/v1/status", tag = "gateway",
     responses((status = OK, description = "Every cell and machine, in full", body = Object)))]
 pub(super) async fn status(reader: Reader) -> Json<Status> {
-    Json(reader.status().await)
+    Json(reader.fleet_wide().status().await)
 }
 
 /// Says that the process answers. Needs no token.
@@ -32,5 +32,8 @@ pub(super) async fn readiness(probe: Probe) -> Result<Json<Health>> {
     if probe.is_ready {
         return Ok(health().await);
     }
-    Err(Failure::of_kind(ErrorKind::Unavailable, "the gateway is stopping, or a declared cell is not open"))
+    Err(Failure::of_kind(
+        ErrorKind::Unavailable,
+        "the gateway is stopping or has lost its database, or a declared cell is not open",
+    ))
 }

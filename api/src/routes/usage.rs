@@ -38,6 +38,8 @@ struct Totals {
 }
 
 /// Totals the logs in the state directory, those of ended cells included, as `cellgate usage` does.
+///
+/// In a fleet it totals those of every gateway, and `since` counts from the start of its minute.
 #[utoipa::path(get, path = "/v1/usage", tag = "events",
     params(
         ("by" = Option<String>, Query, nullable = false, pattern = "^(cell|label:.+)$", description = "`cell`, which is the default, or `label:KEY`."),
@@ -49,10 +51,14 @@ pub(super) async fn usage(reader: Reader, mut query: Query) -> Result<Json<Usage
     let since =
         query.one("since")?.map(|text| text.parse::<Moment>()).transpose().map_err(Failure::invalid)?;
     query.finish()?;
+    let by = by.unwrap_or_default();
+    if let Some(rows) = reader.fleet_wide().usage(&by, since).await? {
+        return Ok(Json(Usage { usage: rows.into_iter().map(Totals::from).collect(), warnings: Vec::new() }));
+    }
     let total = || {
         let mut records = Records::new(Filter::default(), false);
         Archive::new(reader.state_dir()).logs()?.iter().try_for_each(|log| records.add(log))?;
-        let rows = cellgate_audit::Usage::of(&mut records, &by.unwrap_or_default(), since)?.usage;
+        let rows = cellgate_audit::Usage::of(&mut records, &by, since)?.usage;
         let usage = rows.into_iter().map(Totals::from).collect();
         Ok::<_, Box<dyn std::error::Error>>(Usage { usage, warnings: records.take_warnings() })
     };

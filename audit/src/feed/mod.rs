@@ -132,6 +132,11 @@ impl FeedReader {
         self.after
     }
 
+    /// The number of the last record that there is for now.
+    pub fn present(&self) -> Result<u64, CursorError> {
+        Ok(self.feed.catch_up()?)
+    }
+
     /// The next records, each with its number, as they are in their logs. Empty if there are none for now.
     pub fn read(&mut self) -> Result<Vec<(u64, String)>, CursorError> {
         let records = self.read_indexed()?;

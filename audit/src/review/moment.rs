@@ -17,7 +17,8 @@ use super::entry::Text;
 pub struct Moment(Timestamp);
 
 impl Moment {
-    pub(crate) fn millisecond(self) -> i64 {
+    /// Since 1970.
+    pub fn millisecond(self) -> i64 {
         self.0.as_millisecond()
     }
 

@@ -1,5 +1,6 @@
 //! `cellgate serve`: many cells in one process.
 
+mod import;
 mod lifeline;
 mod metrics;
 mod successor;
@@ -21,6 +22,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
 
+pub use self::import::move_into_fleet;
 use self::lifeline::{Lifeline, StopSignals};
 pub use self::lifeline::{STAND_BY, stand_by};
 pub use self::successor::TAKE_OVER;
@@ -34,7 +36,7 @@ use crate::files::{create_private, state_dir};
 use crate::history::History;
 use crate::notify::{ApprovalOptions, Notifier};
 use crate::policy_source::PolicySource;
-use crate::service::{Service, UpgradeRequest};
+use crate::service::{FleetOptions, Service, UpgradeRequest};
 use crate::webhook::Webhook;
 use crate::{heritage, port, process};
 
@@ -64,6 +66,8 @@ pub struct ServeOptions {
     pub accepted: Option<String>,
     /// A running gateway has started this one, with [`TAKE_OVER`], to replace it.
     pub takes_over: bool,
+    /// The fleet to be part of.
+    pub fleet: Option<FleetOptions>,
 }
 
 impl Default for ServeOptions {
@@ -78,6 +82,7 @@ impl Default for ServeOptions {
             ceiling: None,
             accepted: None,
             takes_over: false,
+            fleet: None,
         }
     }
 }
@@ -150,11 +155,13 @@ impl Gateway {
 
         let control = ControlSocket::bind(&state, GATEWAY_SOCKET.to_owned())?;
         let approvals = options.approvals.resolved(&[])?;
-        let service = Service::new(state.clone(), approvals.clone(), Events::new(), None);
+        let mut service = Service::new(state.clone(), approvals.clone(), Events::new(), None);
+        let of_fleet =
+            options.fleet.map(|fleet| runtime.block_on(service.use_database(&fleet))).transpose()?;
         if let Some(file) = options.ceiling {
             service.set_ceiling(ceiling(&state, file, options.accepted.as_deref())?);
         }
-        let (mut tasks, mut notices) = (JoinSet::new(), Vec::new());
+        let (mut tasks, mut notices) = (JoinSet::new(), of_fleet.unwrap_or_default());
         let webhook = options.webhook.map(|url| Webhook::open(&url, &state)).transpose()?;
         if let Some(webhook) = &webhook {
             notices.push(webhook.notice());
@@ -171,12 +178,18 @@ impl Gateway {
         notices.extend(service.load()?);
         service.declare(options.cells.as_deref().map(Declared::read).transpose()?.unwrap_or_default())?;
         Notifier::spawn(&approvals, service.subscribe(), true);
+        takeover.iter().for_each(|_| service.inherit_lease());
         let predecessor = takeover.map(|takeover| runtime.block_on(takeover.complete(&service))).transpose();
         let predecessor = predecessor.map_err(|cause| Problem::Frontend(cause.into()))?;
+        // After a takeover there is no way back, so it goes on trying.
+        runtime
+            .block_on(service.join_fleet())
+            .or_else(|error| predecessor.as_ref().map(drop).ok_or(error))?;
         notices.extend(runtime.block_on(service.resume()));
         // Only now, or a machine that has not yet been restored would be told that it is unknown.
         tasks.extend(frontends.into_iter().map(|frontend| frontend.serve));
         tasks.spawn(Arc::clone(&service).watch_cells());
+        tasks.spawn(Arc::clone(&service).watch_machines());
         let (upgrades, grace) = (service.upgrade_requests(), options.grace);
         let control = control.serve(Arc::clone(&service), carrier);
         drop(inside);
@@ -238,6 +251,7 @@ impl Gateway {
         tasks.shutdown().await;
         // Commands are taken to the end, so that `revoke` can cut what is still flowing.
         let failures = service.suspend(grace).await;
+        service.leave_fleet().await;
         control.stop().await;
         // One that is left behind only refuses its clients.
         fs::remove_file(SocketDir::path_in(service.state_dir()).join(GATEWAY_SOCKET)).ok();

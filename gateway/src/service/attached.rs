@@ -299,7 +299,9 @@ impl AttachedCell {
             Change::Policy(source, values) => {
                 (Some(source.clone()), Some(service.store.seal(&self.name, values)?), None)
             }
-            Change::Secrets(values) => (None, Some(service.store.seal(&self.name, values)?), None),
+            Change::Secrets(values) | Change::Shared(_, values) => {
+                (None, Some(service.store.seal(&self.name, values)?), None)
+            }
         };
         let is_asked = !matches!(change, Change::Secrets(_));
         let note = |stored: &mut StoredCell| {

@@ -9,8 +9,8 @@ use crate::name::CellName;
 use crate::port::network_of;
 use crate::status::JoinRequest;
 
-const LIFE: Duration = Duration::from_mins(15);
-const MAX_WAITING: usize = 256;
+pub(super) const LIFE: Duration = Duration::from_mins(15);
+pub(super) const MAX_WAITING: usize = 256;
 const WINDOW: Duration = Duration::from_mins(1);
 /// In one window: from one address or IPv6 network, and from all together.
 const MAX_FROM_ONE: usize = 10;

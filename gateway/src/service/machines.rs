@@ -1,11 +1,11 @@
 //! Paired machines. An approved machine is an attached cell whose source is its key: one policy, authority and
 //! log for all that runs on it, since its root could pass any of its cells off as another.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -19,9 +19,10 @@ use crate::error::{GatewayError, Problem};
 use crate::events::EndCause;
 use crate::live::LiveCell;
 use crate::name::CellName;
+use crate::oidc::IssuerKeys;
 use crate::policy_source::PolicySource;
 use crate::source::Source;
-use crate::status::{CellState, CellStatus, JoinRequest, MachineState, MachineStatus};
+use crate::status::{CellState, JoinRequest, MachineState, MachineStatus};
 
 /// Each cell of a machine has a connection of its own.
 const MAX_CONNECTIONS: usize = 256;
@@ -60,12 +61,25 @@ pub enum Membership {
     TooManyRequests,
     /// Approved, but the gateway cannot serve it just now.
     Closed,
+    /// Its invitation has made it a machine.
+    Enrolled {
+        /// It is forgotten when it leaves.
+        ephemeral: bool,
+    },
+    /// What it showed is no invitation.
+    NotInvited {
+        /// For its owner.
+        why: String,
+    },
+    /// This gateway cannot tell just now. Another of its fleet may.
+    Unavailable,
 }
 
 #[derive(Default)]
 pub(super) struct Machines {
     url: OnceLock<String>,
-    joins: Mutex<Joins>,
+    pub(super) joins: Mutex<Joins>,
+    pub(super) issuers: IssuerKeys,
     /// By key, for those that have connected since the gateway started.
     seen: Mutex<HashMap<String, Arc<Contact>>>,
 }
@@ -76,6 +90,8 @@ struct Contact {
     latest: Mutex<Option<(Greeting, Timestamp)>>,
     /// The greeting of each open connection.
     connections: Mutex<Vec<Arc<Greeting>>>,
+    /// When a connection last ended, or else when that was first asked.
+    left: Mutex<Option<Instant>>,
 }
 
 /// A connection of an approved machine. The machine is online until the last is dropped.
@@ -104,12 +120,13 @@ impl MachineConnection {
 
 impl Drop for MachineConnection {
     fn drop(&mut self) {
+        *self.contact.left.lock() = Some(Instant::now());
         self.contact.connections.lock().retain(|open| !Arc::ptr_eq(open, &self.greeting));
     }
 }
 
 impl Service {
-    fn machine(&self, greeting: &Greeting, key: &str) -> Option<Arc<AttachedCell>> {
+    pub(super) fn machine(&self, greeting: &Greeting, key: &str) -> Option<Arc<AttachedCell>> {
         self.named(greeting.machine.as_str()).filter(|cell| cell.paired_key().as_deref() == Some(key))
     }
 
@@ -119,16 +136,23 @@ impl Service {
     }
 
     /// Admits a connection whose peer has proved that it holds `key`, if that machine is approved.
-    pub fn connect_machine(&self, greeting: Greeting, key: &str) -> Result<MachineConnection, Membership> {
-        let Some(machine) = self.machine(&greeting, key) else {
-            let code = self.machines.joins.lock().code_of(key, Instant::now());
-            return Err(code.map_or(Membership::Unknown, |code| Membership::AwaitingApproval { code }));
+    pub async fn connect_machine(
+        self: &Arc<Self>,
+        greeting: Greeting,
+        key: &str,
+    ) -> Result<MachineConnection, Membership> {
+        let machine = match &self.fleet {
+            Some(fleet) => fleet.machine(self, &greeting.machine, key).await?,
+            None => self.machine(&greeting, key).ok_or_else(|| {
+                let code = self.machines.joins.lock().code_of(key, Instant::now());
+                code.map_or(Membership::Unknown, |code| Membership::AwaitingApproval { code })
+            })?,
         };
         if machine.is_revoked() {
             return Err(Membership::Revoked);
         }
         let live = machine.live().ok_or(Membership::Closed)?;
-        let contact = Arc::clone(self.machines.seen.lock().entry(key.to_owned()).or_default());
+        let contact = self.machines.contact(key);
         let greeting = Arc::new(greeting);
         {
             let mut connections = contact.connections.lock();
@@ -141,7 +165,10 @@ impl Service {
     }
 
     /// Takes a request to join from the holder of `key`.
-    pub fn ask_to_join(&self, greeting: Greeting, key: &str, address: IpAddr) -> Membership {
+    pub async fn ask_to_join(&self, greeting: Greeting, key: &str, address: IpAddr) -> Membership {
+        if let Some(fleet) = &self.fleet {
+            return fleet.ask_to_join(self, greeting, key, address).await.unwrap_or(Membership::Unavailable);
+        }
         let is_taken = |cell: Arc<AttachedCell>| cell.paired_key().is_none() || !cell.is_revoked();
         match self.machine(&greeting, key) {
             Some(machine) if machine.is_revoked() => Membership::Revoked,
@@ -163,6 +190,9 @@ impl Service {
         log: Option<PathBuf>,
         accepted: Option<String>,
     ) -> Result<Attached, GatewayError> {
+        if let Some(fleet) = &self.fleet {
+            return fleet.approve_machine(self, code, policy, log, accepted).await;
+        }
         let request = self.machines.joins.lock().find(code, Instant::now());
         let (name, key) = request.ok_or_else(|| Problem::NoSuchMachineRequest(code.to_owned()))?;
         self.refuse_unless_serving()?;
@@ -197,11 +227,31 @@ impl Machines {
         self.joins.lock().all(Instant::now())
     }
 
-    pub(super) fn status(&self, key: &str, traffic: CellStatus) -> MachineStatus {
-        let contact = self.seen.lock().get(key).cloned().unwrap_or_default();
+    fn contact(&self, key: &str) -> Arc<Contact> {
+        Arc::clone(self.seen.lock().entry(key.to_owned()).or_default())
+    }
+
+    /// How many connections it has open, and when the last ended.
+    pub(super) fn presence(&self, key: &str) -> (usize, Instant) {
+        let contact = self.contact(key);
+        let connections = contact.connections.lock().len();
+        (connections, *contact.left.lock().get_or_insert_with(Instant::now))
+    }
+
+    /// How long it has had no connection.
+    pub(super) fn absence(&self, key: &str) -> Duration {
+        let (connections, left) = self.presence(key);
+        if connections == 0 { left.elapsed() } else { Duration::ZERO }
+    }
+
+    pub(super) fn forget_all_but(&self, keys: &HashSet<String>) {
+        self.seen.lock().retain(|key, contact| keys.contains(key) || Arc::strong_count(contact) > 1);
+    }
+
+    pub(super) async fn status(&self, key: &str, machine: &AttachedCell) -> MachineStatus {
+        let (contact, traffic) = (self.contact(key), machine.status().await);
         let (connections, latest) = (contact.connections.lock().clone(), contact.latest.lock().clone());
         MachineStatus {
-            name: traffic.name.clone(),
             state: match traffic.state {
                 CellState::Revoked => MachineState::Revoked,
                 CellState::Closed => MachineState::Closed,
@@ -213,6 +263,7 @@ impl Machines {
             last_seen: latest.map(|(_, time)| format!("{time:.0}")),
             cells: connections.iter().filter_map(|open| Some(open.cell.as_ref()?.to_string())).collect(),
             traffic: Some(traffic),
+            ..machine.stored().offline()
         }
     }
 }

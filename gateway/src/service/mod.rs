@@ -3,7 +3,9 @@
 mod attached;
 mod claims;
 mod declared;
+mod enrolment;
 mod entrances;
+mod fleet;
 mod joins;
 mod lifecycle;
 mod machines;
@@ -23,6 +25,7 @@ use std::sync::{Arc, OnceLock};
 
 use cellgate_audit::Feed;
 use cellgate_cell::Channel;
+use cellgate_fleet::DatabaseError;
 use cellgate_policy_lang::Policy;
 use cellgate_proxy::{Answer, Counts};
 use cellgate_vault_adapter::Supplied;
@@ -33,6 +36,8 @@ use self::attached::{AttachedCell, OpenCause};
 use self::claims::Claims;
 use self::declared::Declarations;
 pub(crate) use self::entrances::Entrances;
+use self::fleet::Fleet;
+pub use self::fleet::{FleetOptions, FleetWide, RecordStream};
 use self::machines::Machines;
 pub use self::machines::{Greeting, MachineConnection, Membership};
 use self::tenants::Turns;
@@ -78,6 +83,7 @@ pub struct Service {
     successor: OnceLock<Arc<Mutex<Channel>>>,
     upgrades: OnceLock<mpsc::Sender<UpgradeRequest>>,
     feed: Arc<Feed>,
+    fleet: Option<Arc<Fleet>>,
 }
 
 /// What a name refers to.
@@ -99,6 +105,7 @@ impl Service {
         let (ceiling, declarations, turns, gate) = Default::default();
         Arc::new(Self {
             feed: Feed::new(&state),
+            fleet: None,
             ceiling,
             declarations,
             turns,
@@ -169,7 +176,7 @@ impl Service {
         }
         for cell in self.all() {
             match cell.paired_key() {
-                Some(key) => status.machines.push(self.machines.status(&key, cell.status().await)),
+                Some(key) => status.machines.push(self.machines.status(&key, &cell).await),
                 None => status.cells.push(cell.status().await),
             }
         }
@@ -329,6 +336,9 @@ impl Service {
         match &self.run {
             Some(_) => Err(Problem::NotServing(self.state.clone())),
             None if self.is_stopping.load(SeqCst) => Err(Problem::Stopping),
+            None if self.fleet.as_ref().is_some_and(|fleet| fleet.has_lapsed()) => {
+                Err(DatabaseError::Away.into())
+            }
             None => Ok(()),
         }
     }

@@ -28,14 +28,19 @@ impl Service {
         });
     }
 
-    async fn revoke_tripped(&self) {
+    async fn revoke_tripped(self: &Arc<Self>) {
         for cell in self.live() {
             let Some(sign) = cell.proxy.tripped_by() else { continue };
             // A `run` that has ended has closed its log, and has nothing left to cut.
             if self.run.is_some() && cell.proxy.is_settled() {
                 continue;
             }
-            if let Err(error) = self.revoke(cell.name.as_str(), &format!("[[on]] {sign}")).await {
+            let (name, by) = (cell.name.as_str(), format!("[[on]] {sign}"));
+            let revoked = match self.named(name).and_then(|cell| cell.paired_key()) {
+                Some(_) => self.fleet_wide().revoke(name, &by).await.map(|(cut, _)| cut),
+                None => self.revoke(name, &by).await,
+            };
+            if let Err(error) = revoked {
                 tell_owner(format_args!("cell {} is cut off, but may not stay so: {error}", cell.name));
             }
         }

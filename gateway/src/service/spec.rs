@@ -28,6 +28,7 @@ pub(super) fn specify(
     let Attachment { name, labels, policy: source, log, .. } = attachment.clone();
     let source = source.under(service.ceiling.get());
     let ((policy, is_last_good), accepted) = match cause {
+        OpenCause::Restart if service.is_shared(stored) => ((service.shared_policy(stored)?, true), None),
         OpenCause::Restart => (policy_at_restart(&source, stored)?, None),
         OpenCause::Command { accepted } => ((source.load()?, false), accepted.map(str::to_owned)),
     };
@@ -42,6 +43,7 @@ pub(super) fn specify(
     settings.is_resumed = authority.is_some();
     settings.log_may_stall = log.is_some();
     settings.ledger = Arc::new(service.store.with(|store| store.ledger(&name, authority.is_some()))?);
+    service.fleet.iter().for_each(|fleet| fleet.bind(stored, &mut settings));
     let saved = service.store.with(|store| store.saved_rules(&name, authority.is_some()))?;
     let additions = Additions::new(Some(saved), None, false);
     let exposure = Exposure::of_mounts(attachment.source.mounts(), &policy)?;

@@ -23,7 +23,7 @@ use crate::status::Reloaded;
 pub(super) struct Turns(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
 
 impl Turns {
-    async fn take(&self, name: &str) -> OwnedMutexGuard<()> {
+    pub(super) async fn take(&self, name: &str) -> OwnedMutexGuard<()> {
         let turn = {
             let mut turns = self.0.lock();
             turns.retain(|_, turn| turn.strong_count() > 0);

@@ -50,8 +50,12 @@ impl Service {
         requests
     }
 
+    /// A fleet's machines are not handed over. They connect again.
     pub(crate) fn open_cells(&self) -> Vec<CellName> {
-        self.live().iter().map(|cell| cell.name.clone()).collect()
+        let handed_over = |cell: Arc<AttachedCell>| {
+            cell.live().filter(|_| !self.is_in_fleet() || cell.paired_key().is_none())
+        };
+        self.all().into_iter().filter_map(handed_over).map(|cell| cell.name.clone()).collect()
     }
 
     pub(crate) fn open_connections(&self) -> usize {
@@ -60,8 +64,13 @@ impl Service {
 
     /// Gives every open cell to the process behind `successor`. Each task ends when its cell has no connection
     /// left here. Call it off the runtime's workers, which may all wait on `relay` until the last cell has gone.
-    pub(crate) async fn hand_over(&self, successor: &Channel, relay: Channel) -> io::Result<JoinSet<()>> {
+    pub(crate) async fn hand_over(
+        self: &Arc<Self>,
+        successor: &Channel,
+        relay: Channel,
+    ) -> io::Result<JoinSet<()>> {
         self.is_stopping.store(true, SeqCst);
+        self.retire_from_fleet().await;
         let (mut released, mut draining) = (Vec::new(), JoinSet::new());
         for cell in self.all() {
             released.extend(cell.live().zip(cell.release_sockets().await).map(|(live, it)| (cell, live, it)));

@@ -20,6 +20,12 @@ pub struct MachineStatus {
     pub last_seen: Option<String>,
     /// The cells that are running on it.
     pub cells: Vec<String>,
+    /// The id of the invitation that enrolled it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub invitation: Option<String>,
+    /// It is forgotten when it leaves.
+    #[serde(default)]
+    pub ephemeral: bool,
     /// Its policy, log and totals, once it is approved.
     pub traffic: Option<CellStatus>,
 }
@@ -63,6 +69,8 @@ impl From<JoinRequest> for MachineStatus {
             system: Some(system),
             last_seen: None,
             cells: Vec::new(),
+            invitation: None,
+            ephemeral: false,
             traffic: None,
         }
     }

@@ -38,6 +38,9 @@ pub struct CellStatus {
     /// What it was given when it was made.
     #[serde(default)]
     pub labels: Labels,
+    /// In a fleet, the gateway that serves it. A machine may have several, joined by commas.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gateway: Option<String>,
     /// `run`, or how it is attached.
     pub source: String,
     /// Whether traffic can pass.
@@ -105,6 +108,7 @@ impl CellStatus {
         Self {
             name: name.to_string(),
             labels: labels.clone(),
+            gateway: None,
             source,
             state: CellState::Closed,
             message: Some(why),

@@ -4,21 +4,25 @@ use std::fs;
 use std::path::PathBuf;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use cellgate_fleet::Enrolled;
 use cellgate_proxy::Ledger;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{EndedCell, MachineKey, Result, Storage, StoredCell};
+use super::{EndedCell, Lookup, MachineKey, Result, Storage, StoredCell};
 use crate::allow::SavedRules;
 use crate::error::Problem;
 use crate::files;
+use crate::invitation::StoredInvitation;
 use crate::name::CellName;
 use crate::process::random;
 use crate::token::StoredToken;
 
-const CELLS: &str = "cells";
+pub(super) const CELLS: &str = "cells";
 const ENDED: &str = "ended";
-const GATEWAY_KEY: &str = "pairing-key.json";
-const TOKENS: &str = "tokens";
+pub(super) const GATEWAY_KEY: &str = "pairing-key.json";
+pub(super) const TOKENS: &str = "tokens";
+const INVITATIONS: &str = "invitations";
 const SEALING_KEY: &str = "supplied-key.json";
 /// Keeps that key out of the state directory, and so out of its backups.
 const SEALING_VARIABLE: &str = "CELLGATE_SUPPLIED_KEY";
@@ -28,6 +32,9 @@ const CELL_VERSION: u32 = 3;
 /// Beyond this many, the oldest are forgotten.
 const MAX_ENDED: usize = 1024;
 
+/// Held from reading an invitation to writing it. Only the gateway takes uses, and a directory has one.
+static INVITING: Mutex<()> = Mutex::new(());
+
 pub(super) struct Directory(pub(super) PathBuf);
 
 #[derive(Deserialize, Serialize)]
@@ -36,8 +43,12 @@ struct GatewayKey {
 }
 
 impl Directory {
-    fn file(&self, folder: &str, name: &CellName, extension: &str) -> PathBuf {
+    pub(super) fn file(&self, folder: &str, name: &CellName, extension: &str) -> PathBuf {
         self.0.join(folder).join(format!("{name}.{extension}"))
+    }
+
+    pub(super) fn invitation_file(&self, id: &str) -> PathBuf {
+        self.0.join(INVITATIONS).join(format!("{id}.json"))
     }
 
     fn machine_key_file(&self, gateway: &str) -> PathBuf {
@@ -119,6 +130,46 @@ impl Storage for Directory {
         files::remove(&self.file(TOKENS, name, "json"))
     }
 
+    fn invitations(&self, lookup: Lookup<'_>) -> Result<Vec<StoredInvitation>> {
+        let paths = match lookup {
+            Lookup::Id(id) => vec![self.invitation_file(id)],
+            Lookup::Issuer(_) | Lookup::All => files::files_in(&self.0.join(INVITATIONS))?,
+        };
+        let mut found = Vec::new();
+        for path in paths {
+            match files::read_if_present::<StoredInvitation>(&path)? {
+                Some(spent) if !spent.is_usable() => files::remove(&path)?,
+                usable => found.extend(usable),
+            }
+        }
+        found.retain(|it| !matches!(lookup, Lookup::Issuer(issuer) if it.issuer() != Some(issuer)));
+        Ok(found)
+    }
+
+    fn add_invitation(&self, invitation: &StoredInvitation) -> Result<()> {
+        files::write(&self.invitation_file(&invitation.about.id), invitation)
+    }
+
+    fn remove_invitation(&self, id: &str) -> Result<()> {
+        let _inviting = INVITING.lock();
+        files::remove(&self.invitation_file(id))
+    }
+
+    /// A crash between the two writes wastes a use.
+    fn add_machine(&self, machine: &StoredCell) -> Result<Enrolled> {
+        if let Some(enrolment) = &machine.attachment.enrolment {
+            let _inviting = INVITING.lock();
+            let Some(mut invitation) = self.invitations(Lookup::Id(&enrolment.invitation))?.pop() else {
+                return Ok(Enrolled::Uninvited);
+            };
+            if let Some(left) = &mut invitation.about.uses_left {
+                *left -= 1;
+                self.add_invitation(&invitation)?;
+            }
+        }
+        self.save_cell(machine).map(|()| Enrolled::Done)
+    }
+
     fn sealing_key(&self) -> Result<[u8; 32]> {
         let path = self.0.join(SEALING_KEY);
         let text = match std::env::var(SEALING_VARIABLE) {
@@ -140,8 +191,8 @@ impl Storage for Directory {
         Ok(files::read_if_present(&self.0.join(GATEWAY_KEY))?.map(|GatewayKey { key }| key))
     }
 
-    fn save_gateway_key(&self, key: &str) -> Result<()> {
-        files::write(&self.0.join(GATEWAY_KEY), &GatewayKey { key: key.to_owned() })
+    fn save_gateway_key(&self, key: &str) -> Result<String> {
+        files::write(&self.0.join(GATEWAY_KEY), &GatewayKey { key: key.to_owned() }).map(|()| key.to_owned())
     }
 
     fn machine_key(&self, gateway: &str) -> Result<Option<MachineKey>> {

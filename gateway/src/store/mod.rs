@@ -1,7 +1,10 @@
-//! What outlasts a gateway's process: attached cells and approved machines, ended cells, tokens and keys.
-//! Nothing else reads or writes these.
+//! What outlasts a gateway's process: attached cells and approved machines, ended cells, tokens, invitations
+//! and keys. Nothing else reads or writes these.
 
 mod directory;
+mod import;
+mod invitations;
+mod shared;
 
 use std::io;
 use std::path::Path;
@@ -9,14 +12,18 @@ use std::sync::Arc;
 
 use cellgate_cell::InterfaceId;
 use cellgate_certs::PeerKey;
+use cellgate_fleet::Enrolled;
 use cellgate_proxy::Ledger;
 use cellgate_vault_adapter::Supplied;
 use serde::{Deserialize, Serialize};
 
 use self::directory::Directory;
+pub(crate) use self::invitations::Lookup;
+pub(crate) use self::shared::{Shared, Terms};
 use crate::allow::SavedRules;
 use crate::attachment::Attachment;
 use crate::error::{GatewayError, Problem, failed_to};
+use crate::invitation::StoredInvitation;
 use crate::name::CellName;
 use crate::policy_source::LastGood;
 use crate::source::SourceId;
@@ -47,10 +54,18 @@ pub(crate) trait Storage: Send + Sync {
     fn add_token(&self, token: &StoredToken) -> Result<bool>;
     fn remove_token(&self, name: &CellName) -> Result<()>;
 
+    /// Only those that can still be used.
+    fn invitations(&self, lookup: Lookup<'_>) -> Result<Vec<StoredInvitation>>;
+    fn add_invitation(&self, invitation: &StoredInvitation) -> Result<()>;
+    fn remove_invitation(&self, id: &str) -> Result<()>;
+    /// Stores a new machine, if it can take a use of the invitation that its enrolment names.
+    fn add_machine(&self, machine: &StoredCell) -> Result<Enrolled>;
+
     /// What supplied secrets are encrypted under. It is made on first use.
     fn sealing_key(&self) -> Result<[u8; 32]>;
     fn gateway_key(&self) -> Result<Option<String>>;
-    fn save_gateway_key(&self, key: &str) -> Result<()>;
+    /// Gives the key that it then has, which is another if that came first.
+    fn save_gateway_key(&self, key: &str) -> Result<String>;
     fn machine_key(&self, gateway: &str) -> Result<Option<MachineKey>>;
     fn save_machine_key(&self, gateway: &str, key: &MachineKey) -> Result<()>;
 }
@@ -135,26 +150,32 @@ impl Store {
     }
 
     pub(crate) fn seal(&self, cell: &CellName, supplied: &Supplied) -> Result<Option<String>> {
+        self.seal_for(cell.as_str(), supplied)
+    }
+
+    fn seal_for(&self, owner: &str, supplied: &Supplied) -> Result<Option<String>> {
         if supplied.names().next().is_none() {
             return Ok(None);
         }
-        let sealed = supplied.seal(&self.with(|store| store.sealing_key())?, cell.as_str());
-        sealed.map(Some).ok_or_else(|| failed_to("encrypt the secrets")(io::Error::other("no randomness")))
+        seal(supplied, &self.with(|store| store.sealing_key())?, owner).map(Some)
     }
 
     pub(crate) fn unseal(&self, cell: &StoredCell) -> Result<Supplied> {
-        let Some(sealed) = &cell.supplied else { return Ok(Supplied::default()) };
-        let key = self.with(|store| store.sealing_key())?;
-        Ok(Supplied::unseal(sealed, &key, cell.attachment.name.as_str()).ok_or(Problem::WrongSealingKey)?)
+        self.unseal_for(cell.attachment.name.as_str(), cell.supplied.as_deref())
+    }
+
+    fn unseal_for(&self, owner: &str, sealed: Option<&str>) -> Result<Supplied> {
+        let Some(sealed) = sealed else { return Ok(Supplied::default()) };
+        unseal(sealed, &self.with(|store| store.sealing_key())?, owner)
     }
 
     /// The key that machines know this gateway by. It is made on first use.
     pub fn gateway_key(&self) -> Result<PeerKey> {
-        if let Some(key) = self.with(|store| store.gateway_key())? {
-            return Ok(PeerKey::restore(&key)?);
-        }
-        let key = PeerKey::generate()?;
-        self.with(|store| store.save_gateway_key(&key.save())).map(|()| key)
+        let key = match self.with(|store| store.gateway_key())? {
+            Some(key) => key,
+            None => self.with(|store| store.save_gateway_key(&PeerKey::generate()?.save()))?,
+        };
+        Ok(PeerKey::restore(&key)?)
     }
 
     /// This machine's key for the gateway whose key has this fingerprint.
@@ -166,4 +187,14 @@ impl Store {
     pub fn save_machine_key(&self, gateway: &str, key: &MachineKey) -> Result<()> {
         self.with(|store| store.save_machine_key(gateway, key))
     }
+}
+
+fn seal(supplied: &Supplied, key: &[u8; 32], owner: &str) -> Result<String> {
+    supplied
+        .seal(key, owner)
+        .ok_or_else(|| failed_to("encrypt the secrets")(io::Error::other("no randomness")))
+}
+
+fn unseal(sealed: &str, key: &[u8; 32], owner: &str) -> Result<Supplied> {
+    Ok(Supplied::unseal(sealed, key, owner).ok_or(Problem::WrongSealingKey)?)
 }

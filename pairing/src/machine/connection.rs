@@ -1,18 +1,23 @@
-//! One outbound connection to the gateway, directly or through the proxy that `HTTPS_PROXY` names.
+//! One outbound connection to whichever gateway answers, directly or through the proxy that `HTTPS_PROXY` names.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cellgate_certs::PeerKey;
-use cellgate_gateway::{CellName, Greeting, MachineKey};
+use cellgate_gateway::{CellName, Greeting, MachineKey, Membership};
 use cellgate_vault_adapter::OwnerDialler;
 use h2::SendStream;
 use h2::client::{Builder, ResponseFuture, SendRequest};
-use http::{HeaderValue, Method, Request, StatusCode, Uri, request};
+use http::{HeaderValue, Method, Request, StatusCode, request};
 use rustls::pki_types::ServerName;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
+use tokio_util::io::InspectReader;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::PairingError;
@@ -20,9 +25,18 @@ use crate::protocol::{self, BoxError, PairingUrl, read_json};
 
 /// Large, so that responses which their clients are not reading do not stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
+/// For a first try at a connection and its handshake. Each further round has twice as long.
+pub(super) const DIAL_TIME: Duration = Duration::from_secs(3);
+/// How long a run that is starting goes on trying a gateway that is busy, and one that says it cannot tell.
+const PATIENCE: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(5));
+const PAUSE: Duration = Duration::from_millis(500);
+const LISTENS: u32 = 10;
 
 pub(super) struct Dialler {
-    gateway: PairingUrl,
+    /// They have one key. There is at least one.
+    gateways: Vec<PairingUrl>,
+    /// Which to try first.
+    next: AtomicUsize,
     tls: TlsConnector,
     greeting: HeaderValue,
 }
@@ -32,15 +46,17 @@ pub(super) struct Connection {
     gateway: PairingUrl,
     greeting: HeaderValue,
     sender: SendRequest<Bytes>,
-    _driver: AbortOnDropHandle<Result<(), h2::Error>>,
+    has_heard: Arc<AtomicBool>,
+    driver: AbortOnDropHandle<Result<(), h2::Error>>,
 }
 
 impl Dialler {
     pub(super) fn new(
-        gateway: &PairingUrl,
+        gateways: &[PairingUrl],
         own: &MachineKey,
         cell: Option<&CellName>,
     ) -> Result<Self, PairingError> {
+        let gateway = first_of(gateways)?;
         let kernel = rustix::system::uname();
         let system = [kernel.sysname(), kernel.release(), kernel.machine()]
             .map(|part| part.to_string_lossy())
@@ -50,32 +66,128 @@ impl Dialler {
         Ok(Self {
             greeting: protocol::to_header(&greeting).map_err(|cause| out_of_reach(gateway, &*cause))?,
             tls: Arc::clone(&PeerKey::restore(&own.key)?.client(&gateway.pin)?).into(),
-            gateway: gateway.clone(),
+            gateways: gateways.to_vec(),
+            next: AtomicUsize::new(0),
         })
     }
 
-    pub(super) async fn dial(&self) -> Result<Connection, PairingError> {
-        let dialled =
-            timeout(protocol::SILENCE, self.try_to_dial()).await.unwrap_or_else(|_| Err("no answer".into()));
-        dialled.map_err(|cause| out_of_reach(&self.gateway, &*cause))
+    /// As [`Self::reach`], again and again while the trouble may pass.
+    pub(super) async fn reach_patiently<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        invitation: Option<&str>,
+    ) -> Result<(Connection, T), PairingError> {
+        let (began, mut time) = (Instant::now(), DIAL_TIME);
+        loop {
+            match self.reach(path, invitation, time).await {
+                Err(PairingError::Unanswered(..)) if began.elapsed() < PATIENCE.0 => {}
+                Err(PairingError::Refused(Membership::Unavailable)) if began.elapsed() < PATIENCE.1 => {}
+                reached => return reached,
+            }
+            sleep(PAUSE.mul_f32(0.5 + fastrand::f32())).await;
+            time = protocol::SILENCE.min(time * 2);
+        }
     }
 
-    async fn try_to_dial(&self) -> Result<Connection, BoxError> {
-        let host = self.gateway.authority.host().trim_matches(['[', ']']).to_owned();
-        let url: Uri = format!("https://{}", self.gateway.authority).parse()?;
-        let stream = OwnerDialler::of_environment().dial(&url).await?;
+    /// Tries each gateway once, until one answers a first request or gives an answer that any would.
+    pub(super) async fn reach<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        invitation: Option<&str>,
+        time: Duration,
+    ) -> Result<(Connection, T), PairingError> {
+        let mut failures = Vec::new();
+        for (place, gateway) in
+            self.gateways.iter().enumerate().cycle().skip(self.next.load(Relaxed)).take(self.gateways.len())
+        {
+            let ask = async {
+                let connection = self.dial(gateway, time).await?;
+                let shown = invitation.and_then(|text| protocol::to_header(&text).ok());
+                let request = shown
+                    .into_iter()
+                    .fold(connection.request(path), |it, shown| it.header(protocol::INVITATION, shown));
+                connection.ask(request, None).await.map(|answer| (connection, answer))
+            };
+            match ask.await {
+                Ok(reached) => {
+                    // If this one breaks, it is the least likely to serve.
+                    self.next.store(place + 1, Relaxed);
+                    return Ok(reached);
+                }
+                Err(PairingError::Refused(membership)) if !is_its_own(&membership) => {
+                    return Err(PairingError::Refused(membership));
+                }
+                Err(failure) => failures.push(failure),
+            }
+        }
+        let rank = |it: &PairingError| {
+            (!matches!(it, PairingError::Refused(_)), !matches!(it, PairingError::Unanswered(..)))
+        };
+        Err(failures.into_iter().min_by_key(rank).unwrap_or(PairingError::BadUrl))
+    }
+
+    async fn dial(&self, gateway: &PairingUrl, time: Duration) -> Result<Connection, PairingError> {
+        let dial = async {
+            let connect = async {
+                OwnerDialler::of_environment().dial(&format!("https://{}", gateway.authority).parse()?).await
+            };
+            let stream = connect.await.map_err(|cause| out_of_reach(gateway, &*cause))?;
+            self.shake_hands(gateway, stream).await.map_err(|cause| unanswered(gateway, &*cause))
+        };
+        timeout(time, dial).await.map_err(|silence| unanswered(gateway, &silence))?
+    }
+
+    async fn shake_hands(&self, gateway: &PairingUrl, stream: TcpStream) -> Result<Connection, BoxError> {
+        let (host, has_heard) =
+            (gateway.authority.host().trim_matches(['[', ']']).to_owned(), Arc::<AtomicBool>::default());
+        let hears = Arc::clone(&has_heard);
+        let stream = InspectReader::new(stream, move |_: &[u8]| hears.store(true, Relaxed));
         let stream = self.tls.connect(ServerName::try_from(host)?, stream).await?;
         let (sender, driver) = Builder::new()
             .initial_window_size(protocol::STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .handshake(stream)
             .await?;
-        let _driver = AbortOnDropHandle::new(tokio::spawn(driver));
-        Ok(Connection { gateway: self.gateway.clone(), greeting: self.greeting.clone(), sender, _driver })
+        let driver = AbortOnDropHandle::new(tokio::spawn(driver));
+        Ok(Connection {
+            gateway: gateway.clone(),
+            greeting: self.greeting.clone(),
+            sender,
+            has_heard,
+            driver,
+        })
     }
 }
 
+/// Fails unless all have its key.
+pub(super) fn first_of(gateways: &[PairingUrl]) -> Result<&PairingUrl, PairingError> {
+    gateways
+        .first()
+        .filter(|first| gateways.iter().all(|it| it.pin == first.pin))
+        .ok_or(PairingError::NotOneFleet)
+}
+
+/// Whether another gateway of the fleet might answer otherwise.
+fn is_its_own(refusal: &Membership) -> bool {
+    matches!(refusal, Membership::Closed | Membership::TooManyRequests | Membership::Unavailable)
+}
+
 impl Connection {
+    /// Resets its flows, whoever still has it.
+    pub(super) fn close(&self) {
+        self.driver.abort();
+    }
+
+    /// Returns when nothing has come for `time`. It listens in steps, so that a pause of this process counts as one.
+    pub(super) async fn fall_silent(&self, time: Duration) -> PairingError {
+        let mut quiet = 0;
+        while quiet < LISTENS {
+            sleep(time / LISTENS).await;
+            quiet = if self.has_heard.swap(false, Relaxed) { 0 } else { quiet + 1 };
+        }
+        PairingError::Unanswered(self.gateway.authority.to_string(), "it has fallen silent".to_owned())
+    }
+
     pub(super) fn request(&self, path: &str) -> request::Builder {
         Request::get(format!("https://{}{path}", self.gateway.authority))
     }
@@ -107,7 +219,7 @@ impl Connection {
             }
         };
         let answer = timeout(protocol::SILENCE, exchange).await.unwrap_or_else(|_| Err("no answer".into()));
-        answer.map_err(|cause: BoxError| out_of_reach(&self.gateway, &*cause))?.map_err(PairingError::Refused)
+        answer.map_err(|cause: BoxError| unanswered(&self.gateway, &*cause))?.map_err(PairingError::Refused)
     }
 }
 
@@ -118,5 +230,12 @@ fn out_of_reach(gateway: &PairingUrl, cause: &(dyn std::error::Error + 'static))
     match tls {
         Some(rustls::Error::InvalidCertificate(_)) => PairingError::WrongGateway(at),
         _ => PairingError::Unreachable(at, innermost.to_string()),
+    }
+}
+
+fn unanswered(gateway: &PairingUrl, cause: &(dyn std::error::Error + 'static)) -> PairingError {
+    match out_of_reach(gateway, cause) {
+        PairingError::Unreachable(at, why) => PairingError::Unanswered(at, why),
+        other => other,
     }
 }

@@ -3,7 +3,7 @@
 use cellgate_certs::PeerKey;
 use cellgate_gateway::{CellName, MachineKey, Membership, Store, state_dir};
 
-use super::connection::{Connection, Dialler};
+use super::connection::Dialler;
 use crate::error::PairingError;
 use crate::protocol::{self, PairingUrl};
 
@@ -31,7 +31,8 @@ pub fn pair(gateway: &PairingUrl, name: Option<CellName>) -> Result<Pairing, Pai
             name: name.clone(),
             key: key.take().map_or_else(|| PeerKey::generate().map(|key| key.save()), Ok)?,
         };
-        let code = match runtime.block_on(ask(&Dialler::new(gateway, &credentials, None)?))? {
+        let dialler = Dialler::new(std::slice::from_ref(gateway), &credentials, None)?;
+        let code = match runtime.block_on(dialler.reach_patiently(protocol::JOIN, None))?.1 {
             Membership::Approved => None,
             Membership::AwaitingApproval { code } => Some(code),
             Membership::Revoked if !is_new => continue,
@@ -40,9 +41,4 @@ pub fn pair(gateway: &PairingUrl, name: Option<CellName>) -> Result<Pairing, Pai
         store.save_machine_key(&gateway.pin, &credentials)?;
         return Ok(Pairing { name, code });
     }
-}
-
-async fn ask(dialler: &Dialler) -> Result<Membership, PairingError> {
-    let connection: Connection = dialler.dial().await?;
-    connection.ask(connection.request(protocol::JOIN), None).await
 }

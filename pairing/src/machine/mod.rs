@@ -1,6 +1,7 @@
 //! A paired machine's side. It makes cells and identifies their programs, and decides nothing.
 
 mod connection;
+mod enrol;
 mod forward;
 mod join;
 mod outbox;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cellgate_cell::{Cell, Declaration, Identity, OWN_ADDRESS};
 use cellgate_certs::{Roots, Trust};
-use cellgate_gateway::{CellName, GatewayError, Membership, RemoteGateway, Run, Store, state_dir};
+use cellgate_gateway::{CellName, GatewayError, RemoteGateway, Run, state_dir};
 use cellgate_policy_lang::{Policy, Selector};
 use cellgate_proxy::Dns;
 use parking_lot::Mutex;
@@ -17,7 +17,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::{JoinSet, block_in_place};
 use tokio_util::task::TaskTracker;
 
-use super::connection::{Connection, Dialler};
+use super::connection::{Connection, DIAL_TIME, Dialler};
+use super::enrol::{Admitted, INVITE_VARIABLE, admit};
 use super::outbox::Outbox;
 use crate::error::PairingError;
 use crate::protocol::{self, CellConfig, MachineEvent, PairingUrl};
@@ -26,15 +27,18 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 const MAX_CONNECTIONS: usize = 4000;
 
-/// Makes a cell whose policy, secrets and log are on `gateway`. Call on the main thread, as for [`Run::prepare`].
+/// Makes a cell whose policy, secrets and log are on the first of `gateways` that answers. With `CELLGATE_INVITE`,
+/// it enrols this machine if need be. Call on the main thread, as for [`Run::prepare`].
 pub fn prepare_run(
-    gateway: &PairingUrl,
+    gateways: &[PairingUrl],
     name: Option<CellName>,
     command: Vec<OsString>,
 ) -> Result<Run, PairingError> {
+    let stem = name.clone().unwrap_or_else(CellName::of_this_machine);
     let name = name.unwrap_or_else(|| CellName::for_command(&command));
     let runtime = Runtime::new().map_err(PairingError::Threads)?;
-    let (uplink, declaration) = runtime.block_on(Uplink::open(gateway, &state_dir()?, &name, command))?;
+    let (uplink, declaration) =
+        runtime.block_on(Uplink::open(gateways, &state_dir()?, &name, stem, command))?;
     Ok(Run::prepare_behind(uplink, declaration, runtime)?)
 }
 
@@ -48,6 +52,8 @@ pub(super) struct Uplink {
     pub(super) naming: Mutex<Arc<Naming>>,
     /// True while the gateway is away, and once it has revoked this machine. Published ports are then closed.
     pub(super) is_cut: watch::Sender<bool>,
+    is_fleet: bool,
+    is_ephemeral: bool,
     dialler: Dialler,
     background: Mutex<JoinSet<()>>,
 }
@@ -67,27 +73,27 @@ impl Naming {
 impl Uplink {
     /// Connects, and gives the declaration of the cell to make.
     async fn open(
-        gateway: &PairingUrl,
+        gateways: &[PairingUrl],
         state: &Path,
         cell: &CellName,
+        stem: CellName,
         command: Vec<OsString>,
     ) -> Result<(Arc<Self>, Declaration), PairingError> {
-        let credentials = Store::directory(state).machine_key(&gateway.pin)?;
-        let credentials = credentials.ok_or(PairingError::Refused(Membership::Unknown))?;
-        let dialler = Dialler::new(gateway, &credentials, Some(cell))?;
-        let connection = dialler.dial().await?;
-        let config: CellConfig = connection.ask(connection.request(protocol::CELL), None).await?;
+        let Admitted { dialler, connection, config, is_ephemeral, unsent } =
+            admit(gateways, state, cell, stem).await?;
         let (policy, roots) = (load(&config)?, Roots::load(&[])?);
         let trust = Trust::adding(&config.trusted, &roots, config.for_browsers)?;
         let uplink = Arc::new(Self {
             dns: Dns::new(policy.cell().address_pool(), OWN_ADDRESS.into()),
-            outbox: Outbox::new(cell, state.join("gateways").join(&gateway.pin).join("unsent")),
+            outbox: Outbox::new(cell, unsent),
             flows: TaskTracker::new(),
             room: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             connection: watch::Sender::new(Some(Arc::new(connection))),
             naming: Mutex::new(Naming::of(&config)),
             is_cut: watch::Sender::new(false),
             background: Mutex::default(),
+            is_fleet: config.is_fleet,
+            is_ephemeral,
             dialler,
         });
         let declaration = Declaration {
@@ -99,7 +105,7 @@ impl Uplink {
             placeholders: config.variables.iter().map(|(_, placeholder)| placeholder.clone()).collect(),
             state: state.to_owned(),
             variables: [trust.variables, config.variables].concat(),
-            withheld_variables: Vec::new(),
+            withheld_variables: vec![INVITE_VARIABLE.to_owned()],
             hidden: vec![state.to_owned()],
             frozen: roots.files().to_vec(),
             files: trust.files,
@@ -110,14 +116,25 @@ impl Uplink {
     }
 
     async fn stay_connected(self: Arc<Self>, identity: Identity) {
-        let mut pause = FIRST_PAUSE;
+        let (mut pause, mut dial_time) = (FIRST_PAUSE, DIAL_TIME);
         loop {
-            let connected = self.connection.borrow().clone();
-            let connection = match connected {
-                Some(connection) => Ok(connection),
-                None => self.dialler.dial().await.map(Arc::new),
+            let serve = async {
+                let connected = self.connection.borrow().clone();
+                let connection = match connected {
+                    Some(connection) => connection,
+                    None => {
+                        self.dialler.reach::<String>(protocol::HEARTBEAT, None, dial_time).await?.0.into()
+                    }
+                };
+                let ended = tokio::select! {
+                    ended = self.beat(&connection, &identity, &mut pause) => ended,
+                    silence = connection.fall_silent(protocol::FLEET_SILENCE), if self.is_fleet => Err(silence),
+                };
+                connection.close();
+                ended
             };
-            let Err(error) = async { self.beat(connection?, &identity, &mut pause).await }.await;
+            let Err(error) = serve.await;
+            dial_time = if pause == FIRST_PAUSE { DIAL_TIME } else { protocol::SILENCE.min(dial_time * 2) };
             tracing::debug!(%error, "the gateway is away");
             self.connection.send_replace(None);
             self.is_cut.send_replace(true);
@@ -133,7 +150,7 @@ impl Uplink {
     /// A heartbeat with no edition is answered at once, so the first shows that a new connection is good.
     async fn beat(
         &self,
-        connection: Arc<Connection>,
+        connection: &Arc<Connection>,
         identity: &Identity,
         pause: &mut Duration,
     ) -> Result<std::convert::Infallible, PairingError> {
@@ -156,7 +173,7 @@ impl Uplink {
                 })?;
                 *self.naming.lock() = naming;
             }
-            self.connection.send_if_modified(|current| current.replace(Arc::clone(&connection)).is_none());
+            self.connection.send_if_modified(|current| current.replace(Arc::clone(connection)).is_none());
             *pause = FIRST_PAUSE;
         }
     }
@@ -185,6 +202,12 @@ impl RemoteGateway for Uplink {
         self.outbox.wait_until_delivered().await;
         let mut background = std::mem::take(&mut *self.background.lock());
         background.shutdown().await;
+        let connection = self.connection.borrow().clone();
+        if let Some(connection) = connection.filter(|_| self.is_ephemeral) {
+            // If this is not heard, the gateway forgets the machine once it has been absent.
+            let leave = connection.ask::<()>(connection.request(protocol::LEAVE), None);
+            let _unheard = tokio::time::timeout(protocol::BEAT, leave).await;
+        }
         self.outbox.keep_the_rest()
     }
 }

@@ -21,6 +21,9 @@ pub(crate) struct CellConfig {
     pub(crate) home_files: Vec<(PathBuf, Vec<u8>)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) ssh: Option<SshSetup>,
+    /// Other gateways can serve the machine too.
+    #[serde(default)]
+    pub(crate) is_fleet: bool,
 }
 
 /// Events of one run, in order. It is sent again until it is acknowledged.
@@ -129,7 +132,11 @@ mod tests {
         }
         check::<Greeting>(r#"{"machine":"m","cell":"c","version":"1","system":"s"}"#);
         check::<Membership>(r#"{"state":"awaiting_approval","code":"00"}"#);
-        for state in ["approved", "revoked", "unknown", "name_taken", "too_many_requests", "closed"] {
+        check::<Membership>(r#"{"state":"enrolled","ephemeral":true}"#);
+        check::<Membership>(r#"{"state":"not_invited","why":"w"}"#);
+        for state in
+            ["approved", "revoked", "unknown", "name_taken", "too_many_requests", "closed", "unavailable"]
+        {
             check::<Membership>(&format!(r#"{{"state":"{state}"}}"#));
         }
         check::<MachineEvent>(r#"{"inbound":{"port":80,"refused":{"other_user":7},"left_out":2}}"#);

@@ -2,9 +2,11 @@
 //!
 //! ```text
 //! POST /v1/join        Greeting ─▶ Membership   anyone with a key may ask
+//! GET  /v1/enrol       ─▶ Membership            or show an invitation
 //! GET  /v1/cell        ─▶ CellConfig            all else needs the owner's approval
 //! GET  /v1/heartbeat   ─▶ 204, after a while or when the policy's programs change, or on `revoke`
 //! POST /v1/events      Batch ─▶ 204, once it is in the log
+//! GET  /v1/leave       ─▶ 200, once an ephemeral machine is forgotten
 //! CONNECT HOST:PORT    one flow, with its caller in a header
 //! ```
 //!
@@ -25,12 +27,16 @@ pub(crate) use self::stream::Stream;
 pub use self::url::PairingUrl;
 
 pub(crate) const JOIN: &str = "/v1/join";
+pub(crate) const ENROL: &str = "/v1/enrol";
+pub(crate) const LEAVE: &str = "/v1/leave";
 pub(crate) const CELL: &str = "/v1/cell";
 pub(crate) const HEARTBEAT: &str = "/v1/heartbeat";
 pub(crate) const EVENTS: &str = "/v1/events";
 
 /// On every request: a `Greeting`. HPACK sends it whole only once.
 pub(crate) const GREETING: &str = "cellgate-greeting";
+/// On a request to enrol: an invitation, or an OIDC token.
+pub(crate) const INVITATION: &str = "cellgate-invitation";
 /// On a flow: a [`SentCaller`].
 pub(crate) const CALLER: &str = "cellgate-caller";
 /// On a flow or a heartbeat: which [`CellConfig`] the machine identifies programs by.
@@ -41,6 +47,9 @@ pub(crate) const REVOKED: &str = "revoked";
 /// The gateway holds each heartbeat for this long. Either side gives the other up after `SILENCE`.
 pub(crate) const BEAT: Duration = Duration::from_secs(5);
 pub(crate) const SILENCE: Duration = Duration::from_secs(20);
+/// The same in a fleet, where a machine has other gateways to go to. Any byte counts as a sign of life.
+pub(crate) const FLEET_BEAT: Duration = Duration::from_secs(2);
+pub(crate) const FLEET_SILENCE: Duration = Duration::from_secs(5);
 
 pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
 pub(crate) const MAX_HEAD: u32 = 256 * 1024;

@@ -64,10 +64,20 @@ impl Link {
         let greeting =
             from_header(request.headers(), protocol::GREETING).filter(is_short).ok_or("no greeting")?;
 
+        // Each is a task of its own, so that a stranger's time running out leaves nothing half done.
+        let (gateway, own_key) = (Arc::clone(&service), key.to_owned());
         if request.uri().path() == protocol::JOIN {
-            answer(respond, StatusCode::OK, &service.ask_to_join(greeting, key, address))?;
+            let asking = tokio::spawn(async move { gateway.ask_to_join(greeting, &own_key, address).await });
+            answer(respond, StatusCode::OK, &asking.await?)?;
+        } else if request.uri().path() == protocol::ENROL {
+            let shown: String =
+                from_header(request.headers(), protocol::INVITATION).ok_or("no invitation")?;
+            let membership =
+                tokio::spawn(async move { gateway.enrol(greeting, &own_key, &shown).await }).await?;
+            let is_enrolled = matches!(membership, Membership::Enrolled { .. });
+            answer(respond, if is_enrolled { StatusCode::OK } else { StatusCode::FORBIDDEN }, &membership)?;
         } else {
-            match service.connect_machine(greeting, key) {
+            match tokio::spawn(async move { gateway.connect_machine(greeting, &own_key).await }).await? {
                 Ok(machine) => {
                     connection.set_target_window_size(CONNECTION_WINDOW);
                     return Ok(Some(Self {
@@ -104,6 +114,12 @@ impl Link {
                     None => return,
                 },
             };
+            if request.uri().path() == protocol::LEAVE {
+                return self
+                    .leave(respond)
+                    .await
+                    .unwrap_or_else(|error| tracing::debug!(%error, "a machine left unheard"));
+            }
             if request.uri().path() == protocol::HEARTBEAT {
                 deadline = Instant::now() + protocol::SILENCE;
                 self.handler.machine.note_heartbeat();
@@ -116,6 +132,13 @@ impl Link {
                 requests.spawn(Arc::clone(&self.handler).respond(request, respond));
             }
         }
+    }
+
+    async fn leave(mut self, respond: SendResponse<Bytes>) -> Result<(), BoxError> {
+        self.handler.service.machine_has_left(&self.handler.machine).await?;
+        answer(respond, StatusCode::OK, &())?;
+        Ok(timeout(protocol::BEAT, async { while let Some(Ok(_)) = self.connection.accept().await {} })
+            .await?)
     }
 }
 
@@ -163,12 +186,13 @@ impl Handler {
                     }
                 };
                 if request.headers().get(protocol::EDITION).is_some_and(|known| *known == news()) {
-                    let _unchanged = timeout(protocol::BEAT, until_changed(events, live)).await;
+                    let beat = if self.service.is_in_fleet() { protocol::FLEET_BEAT } else { protocol::BEAT };
+                    let _unchanged = timeout(beat, until_changed(events, live)).await;
                 }
                 answer(respond, StatusCode::OK, &news())
             }
             _ if live.proxy().is_revoked() => answer(respond, StatusCode::FORBIDDEN, &Membership::Revoked),
-            protocol::CELL => answer(respond, StatusCode::OK, &cell_config(live)),
+            protocol::CELL => answer(respond, StatusCode::OK, &cell_config(live, self.service.is_in_fleet())),
             protocol::EVENTS => {
                 let batch = read_json(request.into_body()).await?;
                 // A task of its own, so that a broken connection does not stop it halfway.
@@ -191,7 +215,7 @@ async fn until_changed(mut events: Subscription, live: &LiveCell) {
     }
 }
 
-fn cell_config(live: &LiveCell) -> CellConfig {
+fn cell_config(live: &LiveCell, is_fleet: bool) -> CellConfig {
     let Snapshot { policy, roots, vault, .. } = &*live.proxy().snapshot();
     CellConfig {
         edition: programs_digest(policy),
@@ -201,6 +225,7 @@ fn cell_config(live: &LiveCell) -> CellConfig {
         variables: vault.placeholder_variables(),
         home_files: vault.placeholder_files(),
         ssh: policy.ssh_setup(|| live.proxy().authority().ssh_public_key()),
+        is_fleet,
     }
 }
 

@@ -13,7 +13,7 @@ use crate::protocol::{Batch, MachineEvent, SentCaller};
 /// Runs beyond these are forgotten, and looked up in the log if they are heard from again.
 const MAX_RUNS: usize = 4096;
 
-/// By the key of each machine that has connected.
+/// By the key of each machine that is connected, or was lately.
 #[derive(Default)]
 pub(super) struct Receipts(parking_lot::Mutex<HashMap<String, Arc<MachineReceipts>>>);
 
@@ -23,7 +23,12 @@ pub(super) struct MachineReceipts(tokio::sync::Mutex<HashMap<u64, u64>>);
 
 impl Receipts {
     pub(super) fn of(&self, key: &str) -> Arc<MachineReceipts> {
-        Arc::clone(self.0.lock().entry(key.to_owned()).or_default())
+        let mut machines = self.0.lock();
+        // Only when it would grow, so that this is seldom.
+        if machines.len() == machines.capacity() {
+            machines.retain(|_, receipts| Arc::strong_count(receipts) > 1);
+        }
+        Arc::clone(machines.entry(key.to_owned()).or_default())
     }
 }
 

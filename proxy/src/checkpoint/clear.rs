@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::action::Attempt;
 use super::approval::{Approval, Consulted, Waiter};
 use super::clearance::Unwritten;
+use super::limits::Prepaid;
 use super::memory::Admission;
 use super::transfer::Basis;
 use super::{Action, Checkpoint, Clearance, Connection, Fault, Preview, Refusal, Transfer};
@@ -26,6 +27,8 @@ enum Need {
     Findings(Wanted),
     Preview,
     Estimate(Arc<Limit>),
+    /// Whether these limits, whose counts are elsewhere, have room for it.
+    Room(Vec<Arc<Limit>>),
 }
 
 /// Dropping it before it has an outcome records that the client gave up.
@@ -44,6 +47,7 @@ struct Known {
     estimate: Option<Option<Estimate>>,
     /// The owner's answer to this very action.
     approval: Option<Approval>,
+    prepaid: Option<Prepaid>,
 }
 
 impl Checkpoint {
@@ -137,7 +141,16 @@ impl Checkpoint {
         action.screen(&snapshot.vault, terms).map_err(refuse)?;
 
         let allowance = in_force.allowance(terms).map_err(refuse)?;
-        let reserved = self.limits.charge(terms.limits(), known.estimate.flatten()).map_err(refuse)?;
+        let shared = self.limits.shared_among(terms.limits());
+        let prepaid = known.prepaid.take().filter(|prepaid| prepaid.is_for(&shared));
+        if prepaid.is_none() && !shared.is_empty() {
+            if let Basis::Approved(approved) = &basis {
+                known.approval = Some(approved.kept());
+            }
+            return needs(Need::Room(shared));
+        }
+        let reserved =
+            self.limits.charge(terms.limits(), known.estimate.flatten(), prepaid).map_err(refuse)?;
         if let Some(allowance) = &allowance {
             let (now, later) = action.size();
             if let Err(fault) = allowance.spend(now, later) {
@@ -189,6 +202,11 @@ impl Reading {
             Need::Estimate(limit) => {
                 action.estimate(limit, checkpoint).await.map(|it| known.estimate = Some(it))
             }
+            Need::Room(limits) => checkpoint
+                .limits
+                .prepay(limits, known.estimate.flatten())
+                .await
+                .map(|it| known.prepaid = Some(it)),
         };
         *has_outcome = true;
         read.map(|()| attempt.clone()).map_err(|fault| checkpoint.journal.refuse(attempt, fault, None))
@@ -198,7 +216,12 @@ impl Reading {
 impl Drop for Reading {
     fn drop(&mut self) {
         if !self.has_outcome {
-            let why = "The request was given up before its body had been examined, so none of it was sent.";
+            let why = match self.need {
+                Need::Room(_) => {
+                    "The request was given up before its limits had been checked, so none of it was sent."
+                }
+                _ => "The request was given up before its body had been examined, so none of it was sent.",
+            };
             self.checkpoint.journal.refuse(&self.attempt, Fault::new(Reason::AmbiguousRequest, why), None);
         }
     }

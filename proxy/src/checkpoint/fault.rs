@@ -61,6 +61,11 @@ impl Fault {
         Self::new(Reason::Revoked, "The owner has cut this cell off. Nothing more will pass.")
     }
 
+    pub(crate) fn lapsed() -> Self {
+        let why = "The gateway has lost its fleet's database, and could miss a revocation. Nothing passes until it is back.";
+        Self::new(Reason::Revoked, why)
+    }
+
     pub(crate) fn second_method(trouble: &str) -> Self {
         let why = format!(
             "A header gives this request a second method, {trouble}. Send it with the method that it means."

@@ -17,6 +17,7 @@ mod memory;
 mod names;
 mod reload;
 mod reserved;
+mod shared;
 mod signature;
 mod snapshot;
 mod spent;
@@ -52,6 +53,7 @@ use self::memory::Memory;
 pub(crate) use self::memory::{Reservation, Width};
 pub(crate) use self::names::{HostHeader, Sni};
 pub use self::reserved::reserve;
+pub use self::shared::{CountChange, CountScope, Lease, SharedCounts};
 use self::snapshot::InForce;
 pub use self::snapshot::Snapshot;
 pub use self::spent::Spent;
@@ -84,14 +86,18 @@ impl Checkpoint {
     pub(crate) fn new(snapshot: Snapshot, log: Arc<Log>, settings: &Settings) -> Arc<Self> {
         let (tasks, ledger, policy) =
             (Tasks::default(), Arc::clone(&settings.ledger), Arc::clone(&snapshot.policy));
-        let in_force = InForce::new(snapshot, &ledger);
+        let in_force = InForce::new(snapshot, &ledger, settings.lease.clone());
         let may_stall = settings.log_may_stall || policy.log().sync();
         let journal = Journal::new(log, may_stall, Arc::clone(&in_force), &tasks, settings.on_sign.clone());
         Arc::new(Self {
             approvals: Approvals::new(Arc::clone(&journal), settings.on_question.clone()),
             connections: Connections::new(settings.max_connections),
             memory: Memory::new(policy.cell().buffer_memory(), settings.release_free_memory),
-            limits: Limits::new(settings.counts.clone(), ledger.folder_for_limits()),
+            limits: Limits::new(
+                settings.counts.clone(),
+                ledger.folder_for_limits(),
+                settings.shared_counts.clone(),
+            ),
             patience: settings.patience,
             visits: tasks.child(),
             open_visits: Arc::default(),
@@ -168,6 +174,10 @@ impl Checkpoint {
 
     pub(crate) async fn answer(&self, id: &str, answer: Answer) -> Result<Option<Pending>, LogError> {
         self.approvals.answer(id, answer).await
+    }
+
+    pub(crate) fn withdraw_answer(&self, id: &str) -> bool {
+        self.approvals.withdraw(id)
     }
 
     pub(crate) fn refused(&self) -> Vec<Refused> {

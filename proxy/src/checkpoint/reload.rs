@@ -25,13 +25,11 @@ impl Checkpoint {
         self.approvals.forget_all();
         let visits = Arc::strong_count(&self.open_visits) - 1;
         self.visits.cut();
-        visits
-            + self
-                .connections
-                .not_refused()
-                .iter()
-                .map(|connection| self.cut(connection, Fault::revoked()))
-                .count()
+        visits + self.cut_all(&Fault::revoked())
+    }
+
+    pub(crate) fn cut_all(&self, fault: &Fault) -> usize {
+        self.connections.not_refused().iter().map(|connection| self.cut(connection, fault.clone())).count()
     }
 
     pub(crate) fn tripped_by(&self) -> Option<Sign> {
@@ -39,7 +37,11 @@ impl Checkpoint {
     }
 
     pub(crate) fn is_revoked(&self) -> bool {
-        self.in_force.read().snapshot().is_err()
+        self.in_force.read().is_revoked()
+    }
+
+    pub(crate) fn has_lapsed(&self) -> bool {
+        self.in_force.read().has_lapsed()
     }
 
     fn cut(&self, connection: &Arc<Connection>, fault: Fault) {

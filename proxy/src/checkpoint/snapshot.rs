@@ -8,8 +8,8 @@ use cellgate_policy_lang::{Origin, ParentProxy, Policy, Reason, Sign, Terms};
 use cellgate_vault_adapter::{Injector, Vault};
 use parking_lot::{RwLock, RwLockReadGuard};
 
-use super::Fault;
 use super::ledger::{Allowance, Ledger};
+use super::{Fault, Lease};
 
 /// A policy, and what was loaded for it. An action keeps the snapshot that allowed it.
 #[derive(Clone)]
@@ -33,6 +33,7 @@ pub(super) struct Current {
     is_revoked: bool,
     /// The sign for which `[[on]]` revokes it. It is found under the read lock.
     tripped_by: OnceLock<Sign>,
+    lease: Option<Arc<Lease>>,
 }
 
 impl Snapshot {
@@ -53,14 +54,10 @@ impl Snapshot {
 }
 
 impl InForce {
-    pub(super) fn new(snapshot: Snapshot, ledger: &Arc<Ledger>) -> Arc<Self> {
+    pub(super) fn new(snapshot: Snapshot, ledger: &Arc<Ledger>, lease: Option<Arc<Lease>>) -> Arc<Self> {
         let allowances = ledger.adopt(&snapshot.policy);
-        Arc::new(Self(RwLock::new(Current {
-            snapshot: Arc::new(snapshot),
-            allowances,
-            is_revoked: false,
-            tripped_by: OnceLock::new(),
-        })))
+        let (snapshot, tripped_by) = (Arc::new(snapshot), OnceLock::new());
+        Arc::new(Self(RwLock::new(Current { snapshot, allowances, is_revoked: false, tripped_by, lease })))
     }
 
     /// Holds off any change.
@@ -98,8 +95,19 @@ impl InForce {
 
 impl Current {
     pub(super) fn snapshot(&self) -> Result<&Arc<Snapshot>, Fault> {
-        let is_closed = self.is_revoked || self.tripped_by.get().is_some();
-        if is_closed { Err(Fault::revoked()) } else { Ok(&self.snapshot) }
+        match (self.is_revoked(), self.has_lapsed()) {
+            (true, _) => Err(Fault::revoked()),
+            (false, true) => Err(Fault::lapsed()),
+            (false, false) => Ok(&self.snapshot),
+        }
+    }
+
+    pub(super) fn is_revoked(&self) -> bool {
+        self.is_revoked || self.tripped_by.get().is_some()
+    }
+
+    pub(super) fn has_lapsed(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.left().is_zero())
     }
 
     pub(super) fn allowances(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<Allowance>)> {

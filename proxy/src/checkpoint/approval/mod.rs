@@ -27,7 +27,7 @@ const MAX_QUESTIONS: usize = 64;
 const QUESTION_LIFE: Duration = Duration::from_hours(1);
 
 /// What the owner says to a question.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Eq, PartialEq, serde::Deserialize, serde::Serialize)]
 pub struct Answer {
     /// Otherwise it is rejected.
     pub approves: bool,
@@ -111,6 +111,11 @@ impl Approved {
     pub(super) fn id(&self) -> &str {
         &self.approval.id
     }
+
+    /// For the next look at the same action, which has already used up any answer for one attempt.
+    pub(super) fn kept(&self) -> Approval {
+        Approval { is_used: None, ..self.approval.clone() }
+    }
 }
 
 impl Approvals {
@@ -170,6 +175,7 @@ impl Approvals {
             let shown = Pending {
                 opens_private: question.terms().opens_private(),
                 preview: preview.shown(&self.journal.vault()),
+                topics: topic.digests(question.is_about_connection()),
                 ..self.journal.ask(attempt, question)?
             };
             if self.on_question.as_ref().is_some_and(|notifier| notifier.try_send(shown.clone()).is_err()) {
@@ -214,6 +220,10 @@ impl Approvals {
         };
         self.journal.answer(attempt, shown, reply, answer.clone()).await?;
         Ok(self.state.lock().settle(id, &answer))
+    }
+
+    pub(super) fn withdraw(&self, id: &str) -> bool {
+        self.state.lock().standing.extract_if(|_, standing| *standing.id == *id).count() > 0
     }
 
     /// Has all that is waiting put to the policy again.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::path::PathBuf;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use cellgate_audit::Record;
 use cellgate_policy_lang::{Caller, Operation, Origin, Question};
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,9 @@ pub struct Pending {
     pub count: u64,
     /// How many of them are still held.
     pub waiting: usize,
+    /// Stand for what one answer covers, and for what a lasting one does. They are the same on every gateway.
+    #[serde(skip)]
+    pub topics: [Vec<u8>; 2],
 }
 
 impl Pending {
@@ -68,12 +72,13 @@ impl Pending {
             opens_private: false,
             count: 0,
             waiting: 0,
+            topics: Default::default(),
         }
     }
 }
 
 /// All that the owner is shown. An answer covers nothing that differs in any of it.
-#[derive(Clone, Eq, Hash, PartialEq)]
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(super) struct Topic {
     /// The executable, its script, and whether it is tainted.
     program: Option<(PathBuf, Option<PathBuf>, bool)>,
@@ -100,6 +105,12 @@ impl Topic {
             operations: attempt.operations().to_vec(),
             secrets: question.terms().grants().iter().map(|grant| grant.secret().name().to_owned()).collect(),
         }
+    }
+
+    /// A release that spells a topic differently only asks again.
+    pub(super) fn digests(&self, is_about_connection: bool) -> [Vec<u8>; 2] {
+        let lasting = if is_about_connection { self.whole_connection() } else { self.whatever_its_bytes() };
+        [self, &lasting].map(|topic| digest(&SHA256, format!("{topic:?}").as_bytes()).as_ref().to_vec())
     }
 
     pub(super) fn is_about_bytes(&self) -> bool {

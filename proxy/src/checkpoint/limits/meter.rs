@@ -60,8 +60,7 @@ impl Meter {
             let mut count = before;
             let result = change(&mut count);
             if count != before {
-                let text = serde_json::to_string(&Stored { v: VERSION, count: Some(count) })?;
-                file.write_all_at(format!("{text:width$}\n", width = SIZE - 1).as_bytes(), 0)?;
+                file.write_all_at(format!("{:width$}\n", count.spelled()?, width = SIZE - 1).as_bytes(), 0)?;
             }
             Ok(result)
         });
@@ -81,14 +80,24 @@ fn lock(file: &File) -> io::Result<()> {
 
 fn read(file: &File) -> io::Result<Count> {
     let mut text = [b' '; SIZE];
-    if file.read_at(&mut text, 0)? == 0 {
-        return Ok(Count::default());
-    }
-    match serde_json::from_slice(&text) {
-        Ok(Stored { v: VERSION, count: Some(count) }) => Ok(count),
-        _ => {
-            Err(io::Error::other("it is damaged, or from a newer cellgate; delete it to count from nothing"))
+    let length = file.read_at(&mut text, 0)?;
+    Count::parse(text.split_at(length).0)
+}
+
+impl Count {
+    /// No text at all is a count that has not begun.
+    pub(super) fn parse(text: &[u8]) -> io::Result<Self> {
+        match serde_json::from_slice(text) {
+            _ if text.is_empty() => Ok(Self::default()),
+            Ok(Stored { v: VERSION, count: Some(count) }) => Ok(count),
+            _ => Err(io::Error::other(
+                "it is damaged, or from a newer cellgate; delete it to count from nothing",
+            )),
         }
+    }
+
+    pub(super) fn spelled(self) -> io::Result<String> {
+        Ok(serde_json::to_string(&Stored { v: VERSION, count: Some(self) })?)
     }
 }
 

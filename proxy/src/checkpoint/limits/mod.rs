@@ -1,6 +1,7 @@
 //! `[[limit]]`: charges each action to the limits on it, or refuses it and charges none.
 
 mod meter;
+mod prepaid;
 mod reserved;
 
 use std::collections::{BTreeMap, HashMap};
@@ -14,8 +15,10 @@ use cellgate_policy_lang::{Limit, Reason, spelled};
 use parking_lot::Mutex;
 
 use self::meter::{Count, Meter};
+pub(super) use self::prepaid::Prepaid;
+use self::prepaid::SharedMeter;
 pub(super) use self::reserved::Reserved;
-use super::{Fault, Hint};
+use super::{CountScope, Fault, Hint, SharedCounts};
 use crate::read::tokens::Estimate;
 
 /// What is reserved for an answer that its request does not bound. No model writes more.
@@ -39,6 +42,7 @@ pub(super) struct Limits {
     places: CountPlaces,
     /// The folder of the counts that are for this cell's life, if that is longer than the process's.
     own: Option<PathBuf>,
+    shared: Option<Arc<dyn SharedCounts>>,
     meters: Mutex<HashMap<MeterKey, Arc<Meter>>>,
     /// By their limit, of which each policy has its own.
     known: Mutex<Vec<(Arc<Limit>, Arc<Meter>)>>,
@@ -46,31 +50,48 @@ pub(super) struct Limits {
 
 /// What one action has taken from one limit.
 pub(super) struct Charge {
-    meter: Arc<Meter>,
+    kept: Kept,
     limit: Arc<Limit>,
     since: u64,
     tokens: u64,
 }
 
+enum Kept {
+    Here(Arc<Meter>),
+    Elsewhere(SharedMeter),
+}
+
 impl Limits {
-    pub(super) fn new(places: CountPlaces, own: Option<PathBuf>) -> Self {
-        Self { places, own, meters: Mutex::default(), known: Mutex::default() }
+    pub(super) fn new(
+        places: CountPlaces,
+        own: Option<PathBuf>,
+        shared: Option<Arc<dyn SharedCounts>>,
+    ) -> Self {
+        Self { places, own, shared, meters: Mutex::default(), known: Mutex::default() }
     }
 
+    /// `prepaid` has the charges to those of `limits` that are shared.
     pub(super) fn charge(
         &self,
         limits: &[Arc<Limit>],
         estimate: Option<Estimate>,
+        prepaid: Option<Prepaid>,
     ) -> Result<Reserved, Fault> {
         let mut reserved = Reserved::new(estimate);
+        reserved.charges = prepaid.map(Prepaid::into_charges).unwrap_or_default();
         if limits.is_empty() {
             return Ok(reserved);
         }
         let now = micros(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        for limit in limits {
+        for limit in limits.iter().filter(|limit| self.shared_for(limit).is_none()) {
             let charged = self.meter(limit).and_then(|meter| {
                 let taken = meter.update(|count| take(limit, count, now, estimate))?;
-                Ok(taken.map(|(since, tokens)| Charge { meter, limit: Arc::clone(limit), since, tokens }))
+                Ok(taken.map(|(since, tokens)| Charge {
+                    kept: Kept::Here(meter),
+                    limit: Arc::clone(limit),
+                    since,
+                    tokens,
+                }))
             });
             match charged.unwrap_or_else(|cause| Err(self.uncounted(limit, &cause))) {
                 Ok(charge) => reserved.charges.push(charge),
@@ -86,6 +107,8 @@ impl Limits {
     /// The requests and the tokens that count against it now.
     pub(super) fn used(&self, limit: &Arc<Limit>, now: Duration) -> Option<(u64, u64)> {
         let count = self.meter(limit).and_then(|meter| meter.update(|count| *count)).ok()?;
+        // A shared count is not known here until this cell has been charged to it.
+        (count.since > 0 || self.shared_for(limit).is_none()).then_some(())?;
         let is_over = limit.per.is_some_and(|per| count.since.saturating_add(micros(per)) <= micros(now));
         Some(if is_over { (0, 0) } else { (count.requests, count.tokens) })
     }
@@ -107,29 +130,42 @@ impl Limits {
         Ok(meter)
     }
 
-    /// Cells that lack the label share a count too, so that leaving it off gains nothing.
+    /// The meter of a shared limit is only a copy, in memory.
     fn file(&self, limit: &Limit) -> Option<PathBuf> {
-        let CountPlaces { common, heir, labels } = &self.places;
-        let (folder, scope) = match (&limit.shared_by, limit.per) {
-            (Some(label), _) => (common, [label.as_str(), labels.get(label).map_or("", String::as_str)]),
-            (None, Some(_)) => (common, ["", heir]),
-            (None, None) => (&self.own, ["", ""]),
+        self.shared_for(limit).is_none().then_some(())?;
+        let folder = if scope_of(limit) == CountScope::Life { &self.own } else { &self.places.common };
+        Some(folder.as_ref()?.join(self.key(limit)).with_extension("json"))
+    }
+
+    /// Cells that lack the label share a count too, so that leaving it off gains nothing.
+    fn key(&self, limit: &Limit) -> String {
+        let CountPlaces { heir, labels, .. } = &self.places;
+        let scope = match (&limit.shared_by, limit.per) {
+            (Some(label), _) => [label.as_str(), labels.get(label).map_or("", String::as_str)],
+            (None, Some(_)) => ["", heir],
+            (None, None) => ["", ""],
         };
         let hash = digest(&SHA256, [scope.join("\0"), limit.id.clone()].join("\0").as_bytes());
-        let name: String = hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect();
-        Some(folder.as_ref()?.join(name).with_extension("json"))
+        hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
     }
 
     fn uncounted(&self, limit: &Limit, cause: &io::Error) -> Fault {
-        let file = self.file(limit).unwrap_or_default();
-        Fault {
-            for_owner: Some(format!(
-                "The count of limit `{}` cannot be kept in {}: {cause}.",
-                limit.name,
-                file.display()
-            )),
-            ..exceeded(limit, "cannot be counted, so nothing was sent. The owner's log has the cause")
-        }
+        uncounted(limit, &format!(" in {}: {cause}", self.file(limit).unwrap_or_default().display()))
+    }
+}
+
+fn scope_of(limit: &Limit) -> CountScope {
+    match (&limit.shared_by, limit.per) {
+        (Some(_), _) => CountScope::Label,
+        (None, Some(_)) => CountScope::Name,
+        (None, None) => CountScope::Life,
+    }
+}
+
+fn uncounted(limit: &Limit, how: &str) -> Fault {
+    Fault {
+        for_owner: Some(format!("The count of limit `{}` cannot be kept{how}.", limit.name)),
+        ..exceeded(limit, "cannot be counted, so nothing was sent. The owner's log has the cause")
     }
 }
 

@@ -3,7 +3,7 @@
 use cellgate_audit::Tokens;
 
 use super::meter::Count;
-use super::{Charge, interval};
+use super::{Charge, Kept, interval};
 use crate::read::tokens::Estimate;
 
 /// Tokens that are never settled, as after a crash, stay spent.
@@ -19,13 +19,7 @@ impl Reserved {
 
     /// For an action that is refused after all.
     pub(in crate::checkpoint) fn refund(self) {
-        for charge in &self.charges {
-            charge.adjust(|count| {
-                count.requests = count.requests.saturating_sub(1);
-                count.tokens = count.tokens.saturating_sub(charge.tokens);
-                count.rested = count.rested.saturating_sub(interval(&charge.limit));
-            });
-        }
+        self.charges.iter().for_each(Charge::refund);
     }
 
     /// What an answer is taken to have cost that gave no last count: all that it could have. If it is whole and
@@ -46,20 +40,35 @@ impl Reserved {
 
     pub(in crate::checkpoint) fn settle(&self, cost: Tokens) {
         for charge in self.charges.iter().filter(|charge| charge.limit.tokens.is_some()) {
-            let cost = cost.input.saturating_add(cost.output);
-            charge.adjust(|count| {
-                count.tokens = count.tokens.saturating_sub(charge.tokens).saturating_add(cost)
+            let (reserved, cost) = (charge.tokens, cost.input.saturating_add(cost.output));
+            charge.adjust(move |count| {
+                count.tokens = count.tokens.saturating_sub(reserved).saturating_add(cost)
             });
         }
     }
 }
 
 impl Charge {
+    pub(super) fn refund(&self) {
+        let (tokens, interval) = (self.tokens, interval(&self.limit));
+        self.adjust(move |count| {
+            count.requests = count.requests.saturating_sub(1);
+            count.tokens = count.tokens.saturating_sub(tokens);
+            count.rested = count.rested.saturating_sub(interval);
+        });
+    }
+
     /// A charge belongs to the period in which it was made.
-    fn adjust(&self, change: impl FnOnce(&mut Count)) {
-        let adjusted = self.meter.update(|count| (count.since == self.since).then(|| change(count)));
-        if let Err(error) = adjusted {
-            tracing::debug!(%error, "what was reserved from a limit stays spent");
+    fn adjust(&self, change: impl FnOnce(&mut Count) + Send + 'static) {
+        let since = self.since;
+        let adjust = move |count: &mut Count| (count.since == since).then(|| change(count));
+        match &self.kept {
+            Kept::Elsewhere(meter) => drop(meter.update(|count, _| adjust(count))),
+            Kept::Here(meter) => {
+                if let Err(error) = meter.update(adjust) {
+                    tracing::debug!(%error, "what was reserved from a limit stays spent");
+                }
+            }
         }
     }
 }

@@ -1,5 +1,7 @@
 //! `upload_limit`: what each rule has sent, over all of a cell's connections, policies and gateways.
 
+mod drawn;
+
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
@@ -13,7 +15,7 @@ use cellgate_policy_lang::{Policy, Reason, RuleId, UploadLimit};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
+use super::{Fault, SharedCounts};
 
 const VERSION: u32 = 1;
 const LIMITS: &str = "limits";
@@ -25,6 +27,10 @@ const STEPS: u64 = 64;
 #[derive(Default)]
 pub struct Ledger {
     file: Option<PathBuf>,
+    /// In place of a file, for a cell that other gateways serve too.
+    shared: Option<Arc<dyn SharedCounts>>,
+    /// Those of the policy in force.
+    rules: Mutex<Rules>,
     /// A rule that has left the policy stays here, in case it comes back.
     meters: Mutex<Vec<(RuleId, Arc<Meter>)>>,
     storing: Arc<tokio::sync::Mutex<()>>,
@@ -48,10 +54,14 @@ pub struct Spending {
 #[derive(Deserialize, Serialize)]
 pub struct UploadCounts(Vec<Entry>);
 
+type Rules = Arc<[(UploadLimit, RuleId)]>;
+
 struct Meter {
     spent: AtomicU64,
     /// What the file says. No byte leaves until this covers it.
     stored: AtomicU64,
+    /// What other gateways had drawn, when this one last did.
+    elsewhere: AtomicU64,
 }
 
 /// One rule's limit under one policy.
@@ -60,6 +70,8 @@ pub(super) struct Allowance {
     rule: RuleId,
     meter: Arc<Meter>,
     ledger: Arc<Ledger>,
+    /// All of that policy's.
+    rules: Rules,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -77,19 +89,24 @@ struct Entry {
 impl Ledger {
     /// Continues from `file` if it exists. One that cannot be read is an error, since nothing may be refilled.
     pub fn open(file: PathBuf) -> io::Result<Self> {
-        let entries: Vec<Entry> = match fs::read(&file) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
-            text => match serde_json::from_slice::<Stored<Option<serde_json::Value>>>(&text?)? {
-                Stored { v: VERSION, uploads } => serde_json::from_value(uploads.into())?,
-                Stored { v, .. } => {
-                    return Err(io::Error::other(format!(
-                        "its format, version {v}, is newer than this cellgate"
-                    )));
-                }
-            },
+        let ledger = match fs::read(&file) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Self::default(),
+            text => Self::parse(&text?)?,
+        };
+        Ok(Self { file: Some(file), ..ledger })
+    }
+
+    fn parse(text: &[u8]) -> io::Result<Self> {
+        let entries: Vec<Entry> = match serde_json::from_slice::<Stored<Option<serde_json::Value>>>(text)? {
+            Stored { v: VERSION, uploads } => serde_json::from_value(uploads.into())?,
+            Stored { v, .. } => {
+                return Err(io::Error::other(format!(
+                    "its format, version {v}, is newer than this cellgate"
+                )));
+            }
         };
         let meters = entries.into_iter().map(|Entry { rule, bytes }| (rule, Meter::new(bytes, bytes)));
-        Ok(Self { file: Some(file), meters: Mutex::new(meters.collect()), ..Self::default() })
+        Ok(Self { meters: Mutex::new(meters.collect()), ..Self::default() })
     }
 
     /// From now on all is spent through `relay`, so that two processes have one count.
@@ -158,9 +175,14 @@ impl Ledger {
     /// Finds each limit of `policy` its meter. A rule keeps its own if it keeps its name or what it covers.
     /// Any other starts at the most that was spent under a rule that has gone and that it overlaps.
     pub(super) fn adopt(self: &Arc<Self>, policy: &Policy) -> HashMap<Arc<str>, Arc<Allowance>> {
+        self.adopt_rules(&policy.upload_limits().collect())
+    }
+
+    fn adopt_rules(self: &Arc<Self>, rules: &Rules) -> HashMap<Arc<str>, Arc<Allowance>> {
+        *self.rules.lock() = Arc::clone(rules);
         let mut meters = self.meters.lock();
         let mut unclaimed = std::mem::take(&mut *meters);
-        let mut limits: Vec<_> = policy.upload_limits().map(|(limit, rule)| (limit, rule, None)).collect();
+        let mut limits: Vec<_> = rules.iter().cloned().map(|(limit, rule)| (limit, rule, None)).collect();
         let mut predecessors = Vec::new();
         for is_same in [RuleId::eq, RuleId::is_namesake_of, RuleId::covers_same_as] {
             for (_, rule, meter) in limits.iter_mut().filter(|(_, _, meter)| meter.is_none()) {
@@ -173,12 +195,15 @@ impl Ledger {
         }
         let allowance = |(limit, rule, meter): (UploadLimit, RuleId, Option<Arc<Meter>>)| {
             let meter = meter.unwrap_or_else(|| {
+                // A shared count inherits by itself.
+                let overlapping = unclaimed.iter().chain(&predecessors);
                 let overlapping =
-                    unclaimed.iter().chain(&predecessors).filter(|(gone, _)| gone.overlaps(&rule));
+                    overlapping.filter(|(gone, _)| self.shared.is_none() && gone.overlaps(&rule));
                 Meter::new(overlapping.map(|(_, meter)| meter.spent.load(Relaxed)).max().unwrap_or(0), 0)
             });
             meters.push((rule.clone(), Arc::clone(&meter)));
-            (Arc::clone(&limit.rule), Arc::new(Allowance { limit, rule, meter, ledger: Arc::clone(self) }))
+            let (ledger, rules) = (Arc::clone(self), Arc::clone(rules));
+            (Arc::clone(&limit.rule), Arc::new(Allowance { limit, rule, meter, ledger, rules }))
         };
         let allowances = limits.into_iter().map(allowance).collect();
         meters.extend(unclaimed);
@@ -187,6 +212,7 @@ impl Ledger {
 
     /// Stores exactly what was spent. If that fails, the file still says at least as much.
     pub(super) async fn settle(self: &Arc<Self>) {
+        self.give_back().await;
         if let Err(error) = self.store(|meter| meter.spent.load(Relaxed)).await {
             tracing::debug!(%error, "the upload counts stay rounded up");
         }
@@ -218,21 +244,22 @@ impl Ledger {
 
 impl Meter {
     fn new(spent: u64, stored: u64) -> Arc<Self> {
-        Arc::new(Self { spent: spent.into(), stored: stored.into() })
+        Arc::new(Self { spent: spent.into(), stored: stored.into(), elsewhere: 0.into() })
     }
 }
 
 impl Allowance {
     /// The bytes that are spent, and the limit.
     pub(super) fn used(&self) -> (u64, u64) {
-        (self.meter.spent.load(Relaxed), self.limit.bytes)
+        (self.meter.spent.load(Relaxed).saturating_add(self.meter.elsewhere.load(Relaxed)), self.limit.bytes)
     }
 
     /// Takes `bytes`, provided that `later` more would still fit. A refusal takes nothing.
     pub(super) fn spend(&self, bytes: u64, later: u64) -> Result<(), Fault> {
         let limit = self.limit.bytes;
-        self.ledger.take(&self.rule, &self.meter, limit, bytes, later).map_err(|spent| {
-            let left = limit.saturating_sub(spent);
+        let room = limit.saturating_sub(self.meter.elsewhere.load(Relaxed));
+        self.ledger.take(&self.rule, &self.meter, room, bytes, later).map_err(|spent| {
+            let left = room.saturating_sub(spent);
             self.fault(format!(
                 "This is more than the {left} bytes left of the rule's upload_limit of {limit} bytes. \
                  The owner could raise it."
@@ -242,6 +269,9 @@ impl Allowance {
 
     /// Returns once a crash would forget nothing that has been spent.
     pub(super) async fn stored(&self) -> Result<(), Fault> {
+        if let Some(shared) = &self.ledger.shared {
+            return self.draw(shared).await;
+        }
         self.ledger.cover(&self.meter, self.limit.bytes).await.map_err(|cause| Fault {
             for_owner: Some(format!(
                 "The count for the rule's upload_limit cannot be stored in the state directory: {cause}."
