@@ -1,4 +1,4 @@
-# A namespace whose pods are all cells. List it in the DaemonSet's REQUIRED_NAMESPACES.
+# A namespace whose pods are all cells. List it in the chart's nodes.requiredNamespaces.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 from_debian busybox-static containernetworking-plugins cpio curl iproute2 jq openssl podman runc systemd
 from_conda cluster etcd kubernetes-client=1.34 kubernetes-node=1.34 kubernetes-server=1.34
+from_conda helm kubernetes-helm
 from_pypi kubernetes kubernetes-validate
 
 # unpacked_from_debian NAME PACKAGE...: with whatever they lack, into $CELLGATE_TOOLS/NAME/root.

@@ -98,6 +98,6 @@ start kubelet "${client[@]}" --config "$PWD/kubelet.yaml" --node-ip $address
 start kube-scheduler "${client[@]}" --leader-elect=false --secure-port 0
 start kube-controller-manager "${client[@]}" --leader-elect=false --secure-port 0 \
     --root-ca-file /run/apiserver/apiserver.crt \
-    --controllers daemonset,nodelifecycle,root-ca-cert-publisher,serviceaccount
+    --controllers daemonset,nodelifecycle,persistentvolume-binder,root-ca-cert-publisher,serviceaccount,statefulset
 touch cluster-is-up
 wait -n

@@ -1,11 +1,22 @@
-//! The manifests in `deploy/kubernetes`, against Kubernetes' schemas and in a cluster of one node.
+//! The chart in `deploy/helm` and the examples, against Kubernetes' schemas and in a cluster of one node.
 
-use cellgate_lab::{Finished, KEY, Lab, allow};
+use cellgate_lab::{Finished, KEY, Lab, Net, allow};
 use serde_json::{Value, json};
 
-use super::{Daemon, Host, assert_refused, copy_deploy, prepare, sh, write_runc_for_one_id};
+use super::{Daemon, Host, assert_refused, copy_deploy, prepare, relay_to_lab, sh, write_runc_for_one_id};
+use crate::fleet::{FLEET_KEY, PASSWORD, Postgres};
 
 const FETCH: &str = r#"curl -sS -H "Authorization: Bearer $OPENAI_API_KEY""#;
+const CHART: &str = "cellgate deploy/helm/cellgate -n cellgate";
+/// The lab's API server is not on its service's port, and its cluster has one user id.
+const VALUES: &str = "
+database: {secret: database}
+nodes: {requiredNamespaces: [agents], env: [{name: KUBERNETES_SERVICE_PORT, value: '6443'}]}
+pairing:
+  enabled: true
+  replicas: 2
+  securityContext: {runAsNonRoot: false, runAsUser: null, runAsGroup: null, fsGroup: null}
+";
 
 struct Cluster<'a> {
     lab: &'a Lab,
@@ -75,7 +86,7 @@ impl<'a> Cluster<'a> {
     }
 }
 
-/// As the operator would: the manifests, the namespace `agents`, its policies and their secret.
+/// As the operator would: the chart, its database, the namespace `agents`, its policies and their secret.
 fn install(cluster: &Cluster<'_>) {
     let secret =
         "[secret.key]\nfrom = 'file:/etc/cellgate/secrets/key'\ninject = 'bearer'\nenv = 'OPENAI_API_KEY'";
@@ -91,26 +102,84 @@ fn install(cluster: &Cluster<'_>) {
         let rules = rules.map(|rule| allow(&format!("programs = ['{programs}']\n{rule}"))).concat();
         cluster.lab.write(&format!("work/policies/agents.{name}.toml"), head.clone() + &rules);
     }
+    give_it_a_database_and_disks(cluster);
+    // At first for no node.
+    cluster
+        .host
+        .sh(cluster.lab, &format!("helm install {CHART} -f values.yaml --set nodes.nodeSelector.pool=none"))
+        .ok();
     a_pod_waits_for_a_node_that_has_the_plugin(cluster);
-    // The lab's API server is not on its service's port.
-    let port = "s/^\\( *\\)- name: NODE_NAME/\\1- {name: KUBERNETES_SERVICE_PORT, value: \"6443\"}\\n&/";
-    cluster.host.sh(cluster.lab, &format!("sed -i '{port}' deploy/kubernetes/gateway.yaml")).ok();
     for line in [
-        "apply -f deploy/kubernetes",
         "-n cellgate create secret generic secrets --from-literal key=$LAB_KEY",
         "-n cellgate create configmap policies --from-file policies --from-file ../etc/lab-ca.pem",
         "create namespace other",
     ] {
         cluster.kubectl(line).ok();
     }
+    cluster.host.sh(cluster.lab, &format!("helm upgrade {CHART} -f values.yaml")).ok();
     cluster.await_gateway();
+}
+
+fn give_it_a_database_and_disks(cluster: &Cluster<'_>) {
+    let listener = Net::of(cluster.host.pid).within(|| std::net::TcpListener::bind("0.0.0.0:5432").unwrap());
+    listener.set_nonblocking(true).unwrap();
+    tokio::spawn(relay_to_lab(tokio::net::TcpListener::from_std(listener).unwrap()));
+    let password = PASSWORD.replace('@', "%40");
+    // The pods have no DNS, and the name is only for the certificate.
+    let url = format!(
+        "postgres://cellgate:{password}@db.test/fleet?hostaddr=10.77.0.1&sslrootcert=/etc/cellgate/database/lab-ca.pem"
+    );
+    let disk = |name: &str| {
+        let path = json!({"path": format!("/var/lib/{name}"), "type": "DirectoryOrCreate"});
+        let spec =
+            json!({"capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": path});
+        json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec})
+            .to_string()
+    };
+    cluster.lab.write("work/disks.json", disk("disk-0") + &disk("disk-1"));
+    cluster.lab.write("work/values.yaml", VALUES);
+    let keys = format!(
+        "--from-literal 'url={url}' --from-literal fleet-key={FLEET_KEY} --from-file ../etc/lab-ca.pem"
+    );
+    for line in [
+        "create namespace cellgate",
+        &format!("-n cellgate create secret generic database {keys}"),
+        "create -f disks.json",
+    ] {
+        cluster.kubectl(line).ok();
+    }
+}
+
+fn the_pairing_gateways_are_one_fleet_with_the_node(cluster: &Cluster<'_>) {
+    cluster.until("-n cellgate wait --for condition=Ready pod --all");
+    let order = |pod: u8, line: &str| {
+        cluster.kubectl(&format!("-n cellgate exec cellgate-pairing-{pod} -- cellgate {line}")).ok()
+    };
+    let [first, second] =
+        [0, 1].map(|pod| serde_json::from_str::<Value>(&order(pod, "status --json")).unwrap());
+    assert_eq!(
+        first["cells"].as_array().unwrap().iter().filter(|it| it["state"] == "running").count(),
+        2,
+        "{first}"
+    );
+    assert_ne!(first["pairing_url"], second["pairing_url"]);
+
+    let code =
+        cluster.host.sh(cluster.lab, &format!("cellgate pair {} --name runner", first["pairing_url"])).ok();
+    let code = code.lines().next().unwrap().rsplit(' ').next().unwrap();
+    order(1, &format!("approve {code} --preset pypi"));
+    assert!(
+        cluster
+            .host
+            .sh(cluster.lab, &format!("cellgate pair {}", second["pairing_url"]))
+            .ok()
+            .contains("already approved")
+    );
 }
 
 /// As on a new node: the pod `plugin` is there before the DaemonSet's.
 fn a_pod_waits_for_a_node_that_has_the_plugin(cluster: &Cluster<'_>) {
-    cluster
-        .kubectl("apply -f deploy/kubernetes/admission.yaml -f deploy/kubernetes/example/namespace.yaml")
-        .ok();
+    cluster.kubectl("apply -f deploy/kubernetes/example/namespace.yaml").ok();
     cluster.until("-n agents get serviceaccount default");
     cluster.until("wait --for condition=Ready node/node");
     let anywhere = "s/cellgate.plugin: installed/any: node/";
@@ -152,6 +221,7 @@ fn the_gateway_can_only_label_its_own_node(cluster: &Cluster<'_>) {
 /// One test, because a cluster takes most of a minute to start.
 async fn pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart(lab: Lab) {
     let (api, collector, cluster) = (lab.https(443).await, lab.http(4318).await, Cluster::start(&lab));
+    let _postgres = Postgres::new(&lab);
     install(&cluster);
     let by_curl = |pod: &mut Value| pod["metadata"]["annotations"]["cellgate.policy"] = json!("curl");
     the_gateway_can_only_label_its_own_node(&cluster);
@@ -167,7 +237,9 @@ async fn pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart(la
     assert!(by_plugin("https://10.77.0.1:6443/").ok().contains("host_not_allowed"));
     assert!(cluster.exec("runtime", "stranger -sS https://api.test/").ok().contains("program_not_allowed"));
 
-    cluster.kubectl("-n cellgate delete pod --all").ok();
+    the_pairing_gateways_are_one_fleet_with_the_node(&cluster);
+
+    cluster.kubectl("-n cellgate delete pod -l app.kubernetes.io/name=cellgate").ok();
     cluster.await_gateway();
     assert_eq!(by_plugin("https://api.test/").ok(), "ok");
     assert_ne!(by_runtime().code, Some(0), "its programs can no longer be told apart");
@@ -208,18 +280,25 @@ fn only_pods_that_can_be_confined_start(cluster: &Cluster<'_>) {
     cluster.assert_unstarted("agents", "unnamed", "must name a policy");
 }
 
-async fn the_manifests_fit_kubernetes_schemas_and_their_policy_is_sound(lab: Lab) {
+async fn the_chart_and_the_examples_fit_kubernetes_schemas(lab: Lab) {
     copy_deploy(&lab);
     let validate = |files: &str| sh(&lab, &format!("kubernetes-validate --strict -k 1.34 {files}"));
-    let said = validate("deploy/kubernetes/*.yaml deploy/kubernetes/example/*.yaml").ok();
-    assert_eq!(said.matches(" passed ").count(), 15, "{said}");
+    let render = |values: &str| {
+        sh(&lab, &format!("helm template {CHART} --kube-version 1.34.0 --set {values} > chart.yaml"))
+    };
+    assert_refused(&render("node.enabled=false"), "node");
+    assert_refused(&render("pairing.enabled=true"), "Set database.secret");
+    render("pairing.enabled=true,database.secret=database,pairing.api.tlsSecret=api,policies.name=text").ok();
+    sh(&lab, "helm lint --strict --kube-version 1.34.0 deploy/helm/cellgate").ok();
+    let said = validate("chart.yaml deploy/kubernetes/example/*.yaml").ok();
+    assert_eq!(said.matches(" passed ").count(), 19, "{said}");
 
-    sh(&lab, "sed s/hostPID/hostPid/ deploy/kubernetes/gateway.yaml > misspelt.yaml").ok();
+    sh(&lab, "sed s/hostPID/hostPid/ chart.yaml > misspelt.yaml").ok();
     assert_refused(&validate("misspelt.yaml"), "hostPid");
     sh(&lab, "sed -n 's/^    //p' deploy/kubernetes/example/policies.yaml > policy.toml; cellgate policy check policy.toml").ok();
 }
 
 cellgate_lab::tests![
     pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart,
-    the_manifests_fit_kubernetes_schemas_and_their_policy_is_sound,
+    the_chart_and_the_examples_fit_kubernetes_schemas,
 ];

@@ -1,29 +1,23 @@
-apiVersion: v1
-kind: Namespace
-metadata:
-  name: cellgate
-  labels:
-    pod-security.kubernetes.io/enforce: privileged
----
+{{- if .Values.nodes.enabled }}
+{{- $nodes := .Values.nodes }}
 # Its one right is in node-label.yaml. The gateway itself uses its token only for Vault's Kubernetes login.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: cellgate
-  namespace: cellgate
+  namespace: {{ .Release.Namespace }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: cellgate
-  namespace: cellgate
+  namespace: {{ .Release.Namespace }}
 spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: cellgate
-  # A restart interrupts the node's cells, so the operator chooses when.
   updateStrategy:
-    type: OnDelete
+    type: {{ $nodes.updateStrategy }}
   template:
     metadata:
       labels:
@@ -31,10 +25,9 @@ spec:
     spec:
       serviceAccountName: cellgate
       priorityClassName: system-node-critical
-      nodeSelector:
-        kubernetes.io/os: linux
-      tolerations:
-        - operator: Exists
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") $nodes.nodeSelector | toJson }}
+      tolerations: {{ toJson $nodes.tolerations }}
       # To cut pods' links at the node's end, and to inspect their programs.
       hostNetwork: true
       hostPID: true
@@ -44,44 +37,50 @@ spec:
         options: [{name: ndots, value: "1"}]
       initContainers:
         - name: prepare-node
-          image: cellgate:0.1.0
+          image: {{ include "cellgate.image" . }}
           command: [prepare-node, /node/plugins, /node/networks]
           env:
             - name: REQUIRED_NAMESPACES
-              value: agents
+              value: {{ join " " $nodes.requiredNamespaces | quote }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- range $nodes.env }}
+            - {{ toJson . }}
+            {{- end }}
           volumeMounts:
             - {name: plugins, mountPath: /node/plugins}
             - {name: networks, mountPath: /node/networks}
       containers:
         - name: gateway
-          image: cellgate:0.1.0
-          args: [serve]
+          image: {{ include "cellgate.image" . }}
+          args:
+            {{- include "cellgate.args" . | nindent 12 }}
+            {{- range $nodes.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            # The plugin and the runtime name this, and the namespaces, by their paths on the node.
+            - {name: CELLGATE_HOME, value: /var/lib/cellgate}
+            {{- include "cellgate.env" . | nindent 12 }}
+            {{- range $nodes.env }}
+            - {{ toJson . }}
+            {{- end }}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
-          resources:
-            requests: {cpu: 100m, memory: 128Mi}
-          readinessProbe:
-            exec:
-              command: [sh, -c, "cellgate status --json | jq .serving | grep -x true"]
+          resources: {{ toJson $nodes.resources }}
+          {{- include "cellgate.probes" "/var/lib/cellgate" | nindent 10 }}
           volumeMounts:
-            # The plugin and the runtime name these by their paths on the node.
-            - {name: state, mountPath: /var/lib/cellgate}
+            {{- include "cellgate.mounts" . | nindent 12 }}
             - {name: namespaces, mountPath: /run/netns, mountPropagation: HostToContainer}
-            - {name: policies, mountPath: /etc/cellgate/policies, readOnly: true}
-            - {name: secrets, mountPath: /etc/cellgate/secrets, readOnly: true}
       volumes:
+        {{- include "cellgate.volumes" . | nindent 8 }}
         - name: plugins
-          hostPath: {path: /opt/cni/bin, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote $nodes.cni.plugins }}, type: DirectoryOrCreate}
         - name: networks
-          hostPath: {path: /etc/cni/net.d, type: DirectoryOrCreate}
+          hostPath: {path: {{ quote $nodes.cni.networks }}, type: DirectoryOrCreate}
         - name: state
           hostPath: {path: /var/lib/cellgate, type: DirectoryOrCreate}
         - name: namespaces
           hostPath: {path: /run/netns, type: DirectoryOrCreate}
-        - name: policies
-          configMap: {name: policies}
-        - name: secrets
-          secret: {secretName: secrets, defaultMode: 0400, optional: true}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- if .Values.nodes.enabled }}
 # No CNI plugin is called for a pod on the host's network, and a privileged pod could undo its wiring.
 # Pod Security's baseline level forbids both, so a pod may name a policy only where that is enforced.
 apiVersion: admissionregistration.k8s.io/v1
@@ -34,3 +35,4 @@ metadata:
 spec:
   policyName: cellgate
   validationActions: [Deny]
+{{- end }}

@@ -1,3 +1,4 @@
+{{- if .Values.nodes.enabled }}
 # Lets the DaemonSet say that its node has the plugin, and change nothing else of any node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -12,7 +13,7 @@ metadata:
   name: cellgate-node-label
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: cellgate-node-label}
 subjects:
-  - {kind: ServiceAccount, name: cellgate, namespace: cellgate}
+  - {kind: ServiceAccount, name: cellgate, namespace: {{ .Release.Namespace }} }
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -25,7 +26,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
   matchConditions:
     - name: by-the-gateway
-      expression: request.userInfo.username == 'system:serviceaccount:cellgate:cellgate'
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:cellgate'
   variables:
     - {name: old, expression: "oldObject.metadata.?labels.orValue({})"}
     - {name: new, expression: "object.metadata.?labels.orValue({})"}
@@ -47,3 +48,4 @@ metadata:
 spec:
   policyName: cellgate-node-label
   validationActions: [Deny]
+{{- end }}
