@@ -183,11 +183,17 @@ async fn declared_cells_follow_their_file_and_decide_readiness(lab: Lab) {
     drop(gateway);
 
     lab.write("work/one.key", "new-key-of-one");
-    let gateway = start(declare("one", 3128) + "labels.team = 'red'");
+    let gateway = start(format!("\u{feff}{}labels.team = 'red'", declare("one", 3128).replace('\n', "\r\n")));
     port.get("api.test").await;
     let cells = &crate::gateway::json(&lab, "status --json").await["cells"];
     assert!(cells[0]["labels"]["team"] == "red" && cells[1].is_null(), "{cells}");
-    assert_eq!(keys(&origin), ["key-of-one", "new-key-of-one"]);
+    lab.write("work/one.key", "last-key-of-one");
+    lab.write("work/cells.toml", declare("one", 3128) + &declare("two", 3129));
+    order(&lab, "upgrade").await.ok();
+    port.get("api.test").await;
+    let cells = &crate::gateway::json(&lab, "status --json").await["cells"];
+    assert!(cells[0]["labels"] == json!({}) && cells[1]["state"] == "running", "{cells}");
+    assert_eq!(keys(&origin), ["key-of-one", "new-key-of-one", "last-key-of-one"]);
     drop(gateway);
 
     lab.write("work/cells.toml", declare("one", 3128).replace("listen", "lisen"));

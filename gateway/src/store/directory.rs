@@ -259,6 +259,23 @@ mod tests {
     }
 
     #[test]
+    fn a_tenants_cell_saved_in_format_3_still_has_its_secret() {
+        let cell = sample("format-3/tenant.json");
+        let supplied = read("format-3/supplied-key.json", SEALING_KEY, |store| store.unseal(&cell).unwrap());
+
+        assert!(supplied == [("openai".to_owned(), "sample-key".to_owned())].into_iter().collect());
+        assert!(cell.attachment.policy.is_tenants() && cell.attachment.expires.is_some());
+        assert_eq!(cell.attachment.labels["tenant"], "acme");
+    }
+
+    #[test]
+    fn a_token_saved_in_format_1_still_works() {
+        let text = "cgt_platform_4ae8097a49a30b6df8c137c94b60e3c7a0d7334fa1b54f86b53ce1ebe0cbc5c3";
+        let token = read("format-3/token.json", "tokens/platform.json", |store| store.authenticate(text));
+        assert_eq!(token.unwrap().unwrap().role.as_str(), "admin");
+    }
+
+    #[test]
     fn cells_saved_in_format_2_still_open() {
         let (namespace, interface) = (sample("format-2/namespace.json"), sample("format-2/interface.json"));
 

@@ -94,5 +94,9 @@ assert Counter(it.record["path"] for it in history if it.record["event"] == "req
 
 process.terminate()
 assert process.wait() == 0
-order("log", "verify", *[path.split("/")[2] for path in keys])
+# A run that the crash ended has no `stop`, which `verify` reports.
+steps = Counter((it.record["cell"], it.record["event"]) for it in history)
+whole = [cell for cell, event in steps if event == "start" and steps[cell, "start"] == steps[cell, "stop"]]
+assert len(whole) >= JOBS - AT_ONCE
+order("log", "verify", *whole)
 print(f"{len(keys)} jobs, {len(counted)} tenants, {len(seen)} requests")
