@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use crate::error::{Failure, Result};
 
@@ -91,6 +92,16 @@ impl<T: DeserializeOwned, const LIMIT: usize> FromRequest<()> for Body<T, LIMIT>
         .map(Self)
         .map_err(|cause| Failure::invalid(format!("the body is not as this route needs it: {cause}")))
     }
+}
+
+/// For a field that holds a whole number, which JSON may also write as `90.0`.
+pub(crate) fn whole<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    field: D,
+) -> std::result::Result<T, D::Error> {
+    let value = Value::deserialize(field)?;
+    let as_integer =
+        value.as_f64().and_then(|number| number.to_string().parse::<u64>().ok()).map(Value::from);
+    T::deserialize(as_integer.unwrap_or(value)).map_err(serde::de::Error::custom)
 }
 
 /// For a field that holds secrets: serde's own message would repeat what it found there.

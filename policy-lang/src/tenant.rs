@@ -232,7 +232,10 @@ mod tests {
         let ceiling =
             Policy::parse("c.toml".as_ref(), &format!("{rules}{SHARED_KEY}[log]\nsync = true")).unwrap();
 
-        for text in [allow(&format!("{inner}\nsecret = 'key'")) + OWN_KEY, allow(shared) + SHARED_KEY] {
+        let asking = allow(&inner.replace("/16", "/24"))
+            + "[[ask]]\nprograms = '*'\nhosts = 'in.test'\npaths = '/held'";
+        for text in [allow(&format!("{inner}\nsecret = 'key'")) + OWN_KEY, allow(shared) + SHARED_KEY, asking]
+        {
             assert!(verdict(&text, Some(&ceiling)).unwrap().log().sync());
         }
         for text in [

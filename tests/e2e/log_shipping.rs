@@ -97,6 +97,19 @@ async fn records_arrive_live_at_the_collector_that_the_environment_names(lab: La
     assert_eq!(fs::read_dir(outbox.path()).unwrap().count(), 0);
 }
 
+async fn shipping_goes_on_through_an_upgrade(lab: Lab) {
+    let mut collector = Collector::start(&lab, Some(StatusCode::SERVICE_UNAVAILABLE)).await;
+    let _gateway = Gateway::of(as_json(lab.cellgate(&["serve"])));
+    let port = Port::attach(&lab, "one", OTLP, "").await;
+    port.get("before.test").await;
+    order(&lab, "upgrade").await.ok();
+    port.get("after.test").await;
+    collector.answer.send_replace(Some(StatusCode::OK));
+    collector.wait_for("after.test").await;
+
+    assert!(stored(&lab, "one").lines().all(|line| collector.text().contains(line)));
+}
+
 async fn a_collector_that_stalls_or_fails_holds_nothing_up_and_then_gets_everything(lab: Lab) {
     let api = lab.https(443).await;
     let mut collector = Collector::start(&lab, None).await;
@@ -244,6 +257,7 @@ cellgate_lab::tests![
     retry_after_is_kept_to_even_as_the_cell_ends,
     a_gateway_ships_each_cell_and_catches_up_after_a_restart,
     records_arrive_live_at_the_collector_that_the_environment_names,
+    shipping_goes_on_through_an_upgrade,
     a_collector_that_stalls_or_fails_holds_nothing_up_and_then_gets_everything,
     what_an_absent_collector_missed_goes_with_a_later_run_or_on_request,
 ];

@@ -51,7 +51,7 @@ async fn putting_a_cell_again_changes_only_what_differs(lab: Lab) {
         "409 conflict"
     );
     admin.put("one", json!({"labels": {"tenant": "a"}, "secrets": {}})).await;
-    admin.put("two", json!({"labels": {"tenant": "b"}, "ttl": 1})).await;
+    admin.put("two", json!({"labels": {"tenant": "b"}, "ttl": 1.0})).await;
     assert_eq!(
         (port.get("api.test").await.verdict(), keys(&origin)),
         ("200".into(), vec!["key-of-one".into()])

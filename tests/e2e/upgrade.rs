@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use crate::attach::{WITH_KEY, attach, routed_guest};
 use crate::gateway::{Api, Gateway, Port, TENANT, allow_any, keys, order, records, shell, until};
 use crate::live::{endless, open_stream, still_flows};
+use crate::pairing::{Machine, PAIRING};
 
 /// `/stream` ticks until it is told to end, and then echoes the key.
 async fn origin(lab: &Lab) -> (Origin, watch::Sender<bool>) {
@@ -244,6 +245,22 @@ async fn killing_either_process_is_a_crash_of_the_whole_gateway(lab: Lab) {
     assert_eq!(port.get("api.test").await.verdict(), "200");
 }
 
+async fn a_paired_machine_finishes_its_stream_and_moves_to_the_new_process(lab: Lab) {
+    let ((_origin, end), _gateway) = (origin(&lab).await, Gateway::start(&lab, &PAIRING));
+    let cell = Machine::approved(&lab, "runner", &allow_any(WITH_KEY)).await.start();
+    let stream = open_stream(&cell, Http::V1).await;
+    upgrade(&lab).await;
+    assert_eq!(cell.fetch("GET https://api.test/").await.verdict(), "200");
+    end.send_replace(true);
+    assert!(Answer::read(stream).await.unwrap().text().ends_with(" end"));
+
+    until(&lab, "status --json", |status| status["machines"][0]["state"] == "online").await;
+    while cell.tls("api.test:443", "api.test", &[]).await.is_err() {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    assert_eq!(cell.fetch("GET https://api.test/").await.verdict(), "200");
+}
+
 async fn an_interface_goes_on_and_its_records_name_the_guest(mut lab: Lab) {
     lab.owner = Owner::Root;
     let (_plain, _gateway) = (lab.http(80).await, Gateway::start(&lab, &[]));
@@ -266,5 +283,6 @@ cellgate_lab::tests![
     both_processes_spend_from_one_upload_limit,
     if_the_new_binary_cannot_start_the_old_one_carries_on,
     killing_either_process_is_a_crash_of_the_whole_gateway,
+    a_paired_machine_finishes_its_stream_and_moves_to_the_new_process,
     an_interface_goes_on_and_its_records_name_the_guest,
 ];

@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use crate::access::{Admin, Reader};
 use crate::error::{Failure, Json, Result};
-use crate::input::{Body, Named, Query, unquoted};
+use crate::input::{Body, Named, Query, unquoted, whole};
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -39,6 +39,7 @@ pub(super) struct CellRequest {
     #[schema(value_type = BTreeMap<String, String>)]
     labels: Labels,
     /// How long from now the cell ends by itself. Without it, it stays.
+    #[serde(default, deserialize_with = "whole")]
     ttl: Option<Lifetime>,
     /// The absolute path of a network namespace, on the gateway.
     #[schema(value_type = Option<String>)]
@@ -53,6 +54,7 @@ pub(super) struct CellRequest {
     token: bool,
     /// How many connections it may have open.
     #[schema(value_type = Option<u16>, minimum = 1, maximum = 65535)]
+    #[serde(default, deserialize_with = "whole")]
     max_connections: Option<NonZeroU16>,
 }
 

@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 
 use crate::access::{Approver, Reader};
 use crate::error::{Failure, Json, Result};
-use crate::input::{Body, Named};
+use crate::input::{Body, Named, whole};
 
 /// Something that awaits an answer. Its other fields are those of `cellgate pending --json`.
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -40,7 +40,7 @@ pub struct Reply {
     #[serde(default)]
     always: bool,
     /// For this many seconds.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "whole", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<u32>, minimum = 1, maximum = 4294967295u32)]
     seconds: Option<NonZeroU32>,
 }

@@ -83,7 +83,7 @@ impl Comparison<'_> {
         }
         let rules: Vec<&Rule> = sort.rules.iter().flatten().map(|found| found.rule).collect();
         let [old, new] = sort.rules.each_ref().map(|rules| meaning(rules, &sort.example));
-        if old != new && !widens && addresses_depend_on_grouping(&rules) {
+        if old != new && !widens && addresses_depend_on_grouping(&rules) && !has_no_other_addresses(sort) {
             self.doubt(format!("the private addresses of {} now come from other rules", sort.label));
         }
         Some(())
@@ -225,6 +225,21 @@ fn meaning<'a>(rules: &[Candidate<'a>], host: &Host) -> BTreeSet<impl Ord + use<
         )
     };
     rules.iter().map(describe).collect()
+}
+
+/// Whether the old rules all admit the same addresses, however they group, and no new one admits any other.
+fn has_no_other_addresses(sort: &HostSort<'_>) -> bool {
+    let [old, new] = sort.rules.each_ref().map(|rules| {
+        let allowing = rules.iter().map(|found| found.rule).filter(|rule| !rule.is_deny());
+        let ranges =
+            allowing.map(|rule| (&rule.treatment.addresses, rule.covers.deliberate_networks().collect()));
+        ranges.collect::<BTreeSet<(_, Vec<_>)>>()
+    });
+    let Some((wide, all_listed)) = old.first().filter(|_| old.len() == 1) else { return false };
+    new.iter().all(|(addresses, listed)| {
+        addresses.iter().all(|network| wide.iter().any(|outer| outer.contains(network)))
+            && listed.iter().all(|network| all_listed.contains(network))
+    })
 }
 
 /// The readings of one path, and the secrets of one request, must agree on addresses rule by rule. No
