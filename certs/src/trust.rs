@@ -49,8 +49,9 @@ pub struct Trust {
 impl Trust {
     /// Every root that a cell should trust, as one PEM file.
     pub fn bundle(authority: &Authority, roots: &Roots) -> String {
-        let all: Vec<_> = roots.all().chain([authority.certificate().clone()]).collect();
-        to_pem(all.iter())
+        // The system's are not decoded, which would be most of the work of attaching a cell.
+        let added = to_pem(roots.private.iter().chain([authority.certificate()]));
+        format!("{}\n{added}", String::from_utf8_lossy(&roots.system))
     }
 
     /// The variables that make clients read such a bundle.

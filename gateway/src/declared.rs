@@ -68,6 +68,10 @@ impl Declared {
             if let Some(version) = version.filter(|&version| version != 1) {
                 return Err(format!("it has version {version}, and this cellgate reads version = 1"));
             }
+            // As a write that failed leaves it. Taken at its word, it would end every declared cell.
+            if version.is_none() && cell.is_empty() {
+                return Err("it is empty. To declare no cell, write version = 1".to_owned());
+            }
             let file = path::absolute(path).map_err(|cause| cause.to_string())?;
             let declare = |(name, table): (String, Table)| {
                 table.declare(&name, &file).map_err(|why| format!("[cell.{}]: {why}", name.escape_debug()))

@@ -196,9 +196,12 @@ async fn declared_cells_follow_their_file_and_decide_readiness(lab: Lab) {
     assert_eq!(keys(&origin), ["key-of-one", "new-key-of-one", "last-key-of-one"]);
     drop(gateway);
 
-    lab.write("work/cells.toml", declare("one", 3128).replace("listen", "lisen"));
-    let refused = order(&lab, "serve --cells cells.toml").await;
-    assert!(refused.code == Some(2) && refused.stderr.contains("unknown field `lisen`"), "{refused:?}");
+    let mistyped = declare("one", 3128).replace("listen", "lisen");
+    for (text, cause) in [(mistyped.as_str(), "unknown field `lisen`"), ("", "it is empty")] {
+        lab.write("work/cells.toml", text);
+        let refused = order(&lab, "serve --cells cells.toml").await;
+        assert!(refused.code == Some(2) && refused.stderr.contains(cause), "{refused:?}");
+    }
     assert!(lab.path(&format!("{STATE}/cells/one.json")).exists());
 }
 
