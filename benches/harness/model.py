@@ -9,7 +9,7 @@ from cost import H2LOAD
 from lab import OTHER_CORE, Lab, Proxy
 from rounds import heading, interleaved, row, typical
 
-PORT, REQUESTS = 447, 300
+PORT, REQUESTS = 447, 100
 
 
 def conversation() -> str:

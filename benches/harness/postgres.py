@@ -8,7 +8,7 @@ from pathlib import Path
 from lab import OTHER_CORE, PROXY_CORE, Lab, Proxy
 from rounds import heading, interleaved, ratio, row, typical
 
-PORT, BOUNCER_PORT, CLIENTS, TRANSACTIONS = 5432, 6432, 8, 40_000
+PORT, BOUNCER_PORT, CLIENTS, TRANSACTIONS = 5432, 6432, 8, 16_000
 PROGRAMS = Path("/usr/lib/postgresql")
 # Neither server runs as root.
 UNPRIVILEGED = ["unshare", "--map-user=1", "--map-group=1"]

@@ -35,7 +35,7 @@ async fn each_package_installs_and_runs_the_demo(lab: Lab) {
     // The loader fails on any symbol that this glibc lacks.
     let old = format!("{tools}/oldest-glibc/x86_64-conda-linux-gnu/sysroot/lib64");
     as_root(&format!(
-        "LD_BIND_NOW=1 {old}/ld-linux-x86-64.so.2 --library-path {old}:/usr/lib/x86_64-linux-gnu ../bin/cellgate --version"
+        "LD_BIND_NOW=1 {old}/ld-linux-x86-64.so.2 --library-path {old}:{tools}/oldest-glibc/lib ../bin/cellgate --version"
     ));
 
     if lab.has_real_root_for("the system's packages") {

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
@@ -123,9 +122,9 @@ impl Names {
         if self.0.len() >= MAX_MEMBERS {
             return Err(E::custom(format_args!("an object has more than {MAX_MEMBERS} keys")));
         }
-        let mut hasher = DefaultHasher::new();
-        folded(name).for_each(|letter| letter.hash(&mut hasher));
-        self.0.push(hasher.finish());
+        // FNV-1a. A cell that finds two names with one hash only has its request refused.
+        let mix = |hash: u64, letter: char| (hash ^ u64::from(letter)).wrapping_mul(0x100_0000_01b3);
+        self.0.push(folded(name).fold(0xcbf2_9ce4_8422_2325, mix));
         Ok(())
     }
 

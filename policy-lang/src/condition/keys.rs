@@ -100,6 +100,7 @@ impl<'a> Tally<'a> {
 /// A name as an origin sees it that ignores letter case, as Go's and .NET's parsers do, or that stops at NUL.
 pub(super) fn folded(name: &str) -> impl Iterator<Item = char> {
     let fold = |letter: char| match letter {
+        '\0'..='\x7f' => letter.to_ascii_lowercase(),
         'ſ' => 's',
         'İ' | 'ı' => 'i',
         _ => letter.to_lowercase().next().unwrap_or(letter),
@@ -110,7 +111,11 @@ pub(super) fn folded(name: &str) -> impl Iterator<Item = char> {
 /// Protocol Buffers also take `file_uri` for `fileUri`.
 pub(crate) fn is_same_name(a: &str, b: &str) -> bool {
     let plain = |name| folded(name).enumerate().filter(|(at, it)| *at == 0 || *it != '_').map(|(_, it)| it);
-    plain(a).eq(plain(b))
+    match (a.as_bytes().first(), b.as_bytes().first()) {
+        // This runs for each key of each rule, at each member of a large body.
+        (Some(a @ 1..0x80), Some(b @ 1..0x80)) if !a.eq_ignore_ascii_case(b) => false,
+        _ => a == b || plain(a).eq(plain(b)),
+    }
 }
 
 /// `a[]`, `a[b]` and `a.b` all set `a`, in one framework or another.

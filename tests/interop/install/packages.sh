@@ -2,4 +2,4 @@
 # shellcheck source=packaging/tools.sh
 source packaging/tools.sh
 from_debian pipx
-from_conda oldest-glibc --no-deps sysroot_linux-64=2.34
+from_conda oldest-glibc --no-deps libgcc sysroot_linux-64=2.34
