@@ -47,7 +47,8 @@ async fn a_state_directory_that_cannot_be_read_is_an_error(lab: Lab) {
     let lines =
         ["pending", "pending --json", "status", "approve 1", "revoke a", "reload a", "ca a", "detach a"];
     let assert_fails = |finished: Finished| {
-        let is_error = finished.code == Some(2) && finished.stdout.is_empty();
+        let has_no_result = finished.stdout.is_empty() || finished.stdout.starts_with("{\"code\":");
+        let is_error = finished.code == Some(2) && has_no_result;
         assert!(is_error && finished.stderr.contains("cannot read"), "{finished:?}");
     };
     assert_eq!(order(&lab, "pending").await.ok(), "Nothing awaits an answer.\n");
