@@ -239,6 +239,9 @@ async fn pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart(la
 
     the_pairing_gateways_are_one_fleet_with_the_node(&cluster);
 
+    // A node with cgroups ends these with the DaemonSet's container. Only this test's processes are in its /proc.
+    let watchers = "grep -ls '^cellgate-identity' /proc/[0-9]*/cmdline | cut -d/ -f3";
+    cluster.host.sh(&lab, &format!("kill -KILL $({watchers})")).ok();
     cluster.kubectl("-n cellgate delete pod -l app.kubernetes.io/name=cellgate").ok();
     cluster.await_gateway();
     assert_eq!(by_plugin("https://api.test/").ok(), "ok");
