@@ -212,6 +212,7 @@ async fn the_log_suggests_and_replays_by_name_and_a_reload_shows_it(lab: Lab) {
     assert!(format!("{reloaded:?}").contains("addComment"), "{reloaded:?}");
     assert_eq!(mutate("deleteRef").await.status, 403);
     assert!(!json!(lab.log()).to_string().contains("private\\"));
+    assert!(!cell.finish().stderr.contains("cellgate allow"));
 }
 
 cellgate_lab::tests![

@@ -135,7 +135,7 @@ impl Denial {
                 let what = Operation::action(culprits).map_or("this".to_owned(), |it| format!("`{it}`"));
                 let allowed: Vec<_> = allowed.iter().map(ToString::to_string).collect();
                 let only = if allowed.is_empty() { "" } else { ", only " };
-                format!("No rule allows {caller} {what} on {origin}{only}{}", allowed.join(" or "))
+                format!("No rule allows {what} from {caller} at {origin}{only}{}", allowed.join(" or "))
             }
             Cause::Denied { rule } => format!("Rule `{rule}` denies this"),
             Cause::DeniedContent { rule, culprits, keys, .. } => match Operation::action(culprits) {

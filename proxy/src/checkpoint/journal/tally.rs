@@ -33,6 +33,8 @@ pub struct Refused {
     pub address: Option<IpAddr>,
     /// It was UDP, which no rule allows.
     pub is_datagram: bool,
+    /// The first missed a rule's conditions, which a rule for the whole host would undo.
+    pub misses_conditions: bool,
 }
 
 /// All that a cell was refused.
@@ -93,6 +95,7 @@ impl Tally {
                 request,
                 address,
                 is_datagram,
+ misses_conditions: reason == Reason::RequestNotAllowed && record.rule.is_some(),
             });
         }
     }
