@@ -12,6 +12,7 @@ const REFERENCE: &str = concat!(
     include_str!("../../docs/conditions.md"),
     include_str!("../../docs/limits.md"),
     include_str!("../../docs/logins.md"),
+    include_str!("../../docs/start/policy.md"),
 );
 
 fn blocks(language: &str) -> impl Iterator<Item = &'static str> {
