@@ -14,7 +14,7 @@ from lab import API_PORT, Lab
 from peers import PORTS
 from rounds import heading, row
 
-RUNNERS, CELLS, SECONDS, REQUESTS, LIMITED = 200, 100, 30, 20_000, 500
+RUNNERS, CELLS, SECONDS, REQUESTS, LIMITED = 200, 100, 30, 5_000, 200
 # An idle connection reports the rows that it has written within this time.
 SETTLE_SECONDS = 11
 URL = f"https://api.test:{API_PORT}/small"
@@ -22,7 +22,8 @@ TOTALS = """
     select (select sum(calls) from pg_stat_statements s join pg_roles r on r.oid = userid where rolname = 'cellgate'),
         (select sum(n_tup_ins + n_tup_upd + n_tup_del) from pg_stat_all_tables where schemaname <> 'pg_catalog'),
         pg_current_wal_insert_lsn() - '0/0',
-        (select sum(pg_total_relation_size(relid)) from pg_stat_user_tables)"""
+        (select sum(pg_total_relation_size(relid)) from pg_stat_user_tables),
+        (select sum(calls) from pg_stat_statements where query like 'WITH beat%')"""
 Run = subprocess.Popen[str]
 
 
@@ -33,13 +34,14 @@ class Cost:
     wal_bytes: float
     stored_bytes: float
     cpu_seconds: float
+    check_ins: float
     seconds: float
 
     def less(self, other: "Cost", times: float = 1) -> "Cost":
         return Cost(*(ours - theirs * times for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     def show(self, title: str, count: float) -> None:
-        statements, rows, wal, stored, cpu, _ = (max(total / count, 0) for total in astuple(self))
+        statements, rows, wal, stored, cpu, *_ = (max(total / count, 0) for total in astuple(self))
         row(title, f"{statements:.3f}", f"{rows:.3f}", f"{wal:,.0f}", f"{stored:,.0f}", f"{cpu * 1e6:,.0f} µs")
 
 
@@ -73,8 +75,8 @@ class Postgres:
             with suppress(OSError):
                 if (process / "comm").read_text() == "postgres\n":
                     nanoseconds += int((process / "schedstat").read_text().split()[0])
-        statements, rows, wal, stored = self.ask(TOTALS)
-        return Cost(statements, rows, wal, stored, nanoseconds / 1e9, time.monotonic())
+        statements, rows, wal, stored, check_ins = self.ask(TOTALS)
+        return Cost(statements, rows, wal, stored, nanoseconds / 1e9, check_ins, time.monotonic())
 
 
 class Gateway:
@@ -141,7 +143,8 @@ def report(lab: Lab, _rounds: int) -> None:
         count, earlier = work(), last
         cost = (last := postgres.totals()).less(earlier)
         if title:
-            cost.less(idle, cost.seconds / idle.seconds).show(title, count)
+            # By its check-ins and not by the clock, since a gateway that is short of CPU makes fewer.
+            cost.less(idle, cost.check_ins / idle.check_ins).show(title, count)
 
     enrolling = 0.0
 
@@ -197,11 +200,13 @@ def react(lab: Lab, postgres: Postgres, spare: Gateway) -> None:
         other = Gateway(lab, postgres)
         name = json.loads(other.order("status", "--json"))["machines"][0]["name"]
         began = time.monotonic()
-        revoking = subprocess.Popen([*other.command, "revoke", name], env=lab.environment, stdout=subprocess.DEVNULL)
+        revoke, unseen = [*other.command, "revoke", name], subprocess.DEVNULL
+        revoking = subprocess.Popen(revoke, env=lab.environment, stdout=unseen, stderr=unseen)
         step(cell)
         if how == signal.SIGKILL:
             row("Revoking it at a third", "A request is refused", f"{time.monotonic() - began:.1f} s")
-        revoking.wait()
-        os.kill(doomed.pid, signal.SIGKILL)
+        else:
+            os.kill(doomed.pid, signal.SIGKILL)
         cell[0].kill()
+        revoking.wait()
         other.order("detach", name)

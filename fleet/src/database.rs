@@ -60,7 +60,7 @@ impl Database {
         // Before the commit, so that a gateway with the wrong key migrates nothing.
         keys.open::<()>("fleet", fleet.get(1)).map_err(|_| DatabaseError::WrongKey(address.to_string()))?;
         work.finish().await?;
-        let pools = [(1, 3), (3, 6), (4, 8), (2, 60), (2, 60)].map(pool);
+        let pools = [(1, 5), (3, 6), (4, 8), (2, 60), (2, 60)].map(pool);
         Ok(Self { address, keys, pools, is_away: AtomicBool::new(false) })
     }
 

@@ -67,7 +67,7 @@ fn explain(membership: &Membership) -> String {
                 printable(why)
             );
         }
-        Membership::Unavailable => {
+        Membership::Unavailable | Membership::Busy => {
             "the gateway cannot take this machine on now. It may be stopping, or have lost its database or the token's issuer. Try again"
         }
         Membership::Revoked => "the gateway has revoked this machine. `cellgate pair URL` asks to join anew",

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::cells::Lifetime;
 use crate::access::{Admin, Owner};
 use crate::error::{Json, Result};
-use crate::input::{Body, MAX_OWNERS_BODY, Named, unquoted};
+use crate::input::{Body, MAX_OWNERS_BODY, Named, unquoted, whole};
 
 /// What the machines that an invitation enrols are to have.
 #[derive(Deserialize, ToSchema)]
@@ -28,8 +28,10 @@ pub(super) struct InvitationTerms {
     labels: Labels,
     /// How many machines it can enrol. By default, one.
     #[schema(value_type = Option<u32>, minimum = 1, maximum = 4294967295u32)]
+    #[serde(default, deserialize_with = "whole")]
     uses: Option<NonZeroU32>,
     /// How long from now it can be used. By default, an hour.
+    #[serde(default, deserialize_with = "whole")]
     ttl: Option<Lifetime>,
     /// Each machine is forgotten when it leaves.
     #[serde(default)]

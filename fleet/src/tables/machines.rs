@@ -81,8 +81,10 @@ impl Database {
         let (sealed, labels) =
             (self.keys.seal(&sealed_as(name, key), terms)?, serde_json::to_string(labels)?);
         let mut work = self.transaction(Lane::General).await?;
-        let insert = "INSERT INTO machines (name, key, is_revoked, is_ephemeral, labels, summary, sealed)
-            SELECT $1, $2, $3, $4, $5::text::jsonb, $6, $7
+        // It has longer for its first connection, which may be one of a crowd.
+        let insert =
+            "INSERT INTO machines (name, key, is_revoked, is_ephemeral, labels, summary, sealed, left_at)
+            SELECT $1, $2, $3, $4, $5::text::jsonb, $6, $7, now() + interval '30s'
             WHERE NOT EXISTS (SELECT FROM cells WHERE name = $1 AND NOT is_machine)
             ON CONFLICT DO NOTHING RETURNING 1";
         if work

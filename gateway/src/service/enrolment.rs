@@ -41,7 +41,7 @@ impl Service {
     pub async fn enrol(self: &Arc<Self>, greeting: Greeting, key: &str, shown: &str) -> Membership {
         self.try_to_enrol(greeting, key, shown).await.unwrap_or_else(|error| {
             tracing::debug!(%error, "a machine could not be enrolled");
-            Membership::Unavailable
+            self.fleet.as_ref().map_or(Membership::Unavailable, |fleet| fleet.excuse())
         })
     }
 

@@ -73,6 +73,8 @@ pub enum Membership {
     },
     /// This gateway cannot tell just now. Another of its fleet may.
     Unavailable,
+    /// The same, for a cause that is likely to pass in a moment.
+    Busy,
 }
 
 #[derive(Default)]
@@ -167,7 +169,7 @@ impl Service {
     /// Takes a request to join from the holder of `key`.
     pub async fn ask_to_join(&self, greeting: Greeting, key: &str, address: IpAddr) -> Membership {
         if let Some(fleet) = &self.fleet {
-            return fleet.ask_to_join(self, greeting, key, address).await.unwrap_or(Membership::Unavailable);
+            return fleet.ask_to_join(self, greeting, key, address).await.unwrap_or_else(|_| fleet.excuse());
         }
         let is_taken = |cell: Arc<AttachedCell>| cell.paired_key().is_none() || !cell.is_revoked();
         match self.machine(&greeting, key) {

@@ -28,7 +28,7 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 /// For a first try at a connection and its handshake. Each further round has twice as long.
 pub(super) const DIAL_TIME: Duration = Duration::from_secs(3);
 /// How long a run that is starting goes on trying a gateway that is busy, and one that says it cannot tell.
-const PATIENCE: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(5));
+const PATIENCE: (Duration, Duration) = (Duration::from_mins(1), Duration::from_secs(3));
 const PAUSE: Duration = Duration::from_millis(500);
 const LISTENS: u32 = 10;
 
@@ -77,11 +77,13 @@ impl Dialler {
         path: &str,
         invitation: Option<&str>,
     ) -> Result<(Connection, T), PairingError> {
-        let (began, mut time) = (Instant::now(), DIAL_TIME);
+        let (began, mut time, mut refused) = (Instant::now(), DIAL_TIME, None);
         loop {
             match self.reach(path, invitation, time).await {
-                Err(PairingError::Unanswered(..)) if began.elapsed() < PATIENCE.0 => {}
-                Err(PairingError::Refused(Membership::Unavailable)) if began.elapsed() < PATIENCE.1 => {}
+                Err(PairingError::Unanswered(..) | PairingError::Refused(Membership::Busy))
+                    if began.elapsed() < PATIENCE.0 => {}
+                Err(PairingError::Refused(Membership::Unavailable))
+                    if refused.get_or_insert_with(Instant::now).elapsed() < PATIENCE.1 => {}
                 reached => return reached,
             }
             sleep(PAUSE.mul_f32(0.5 + fastrand::f32())).await;
@@ -169,7 +171,10 @@ pub(super) fn first_of(gateways: &[PairingUrl]) -> Result<&PairingUrl, PairingEr
 
 /// Whether another gateway of the fleet might answer otherwise.
 fn is_its_own(refusal: &Membership) -> bool {
-    matches!(refusal, Membership::Closed | Membership::TooManyRequests | Membership::Unavailable)
+    matches!(
+        refusal,
+        Membership::Busy | Membership::Closed | Membership::TooManyRequests | Membership::Unavailable
+    )
 }
 
 impl Connection {

@@ -134,9 +134,16 @@ mod tests {
         check::<Membership>(r#"{"state":"awaiting_approval","code":"00"}"#);
         check::<Membership>(r#"{"state":"enrolled","ephemeral":true}"#);
         check::<Membership>(r#"{"state":"not_invited","why":"w"}"#);
-        for state in
-            ["approved", "revoked", "unknown", "name_taken", "too_many_requests", "closed", "unavailable"]
-        {
+        for state in [
+            "approved",
+            "revoked",
+            "unknown",
+            "name_taken",
+            "too_many_requests",
+            "closed",
+            "unavailable",
+            "busy",
+        ] {
             check::<Membership>(&format!(r#"{{"state":"{state}"}}"#));
         }
         check::<MachineEvent>(r#"{"inbound":{"port":80,"refused":{"other_user":7},"left_out":2}}"#);

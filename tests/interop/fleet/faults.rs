@@ -8,7 +8,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::process::{Child, Stdio};
+use std::process::{Command, Stdio};
 
 use cellgate_lab::{Answer, Finished, Http, KEY, Lab, Origin, Owner, allow, request, streamed};
 use serde_json::{Value, json};
@@ -32,14 +32,15 @@ const PARTITION: &str = "ip -n gateway-2 neighbour add 10.9.2.9 lladdr 02:00:00:
 const HEAL: &str = "ip -n gateway-2 route del 10.9.0.2";
 
 /// Each request has a connection and a path of its own, so curl never repeats one.
-fn start_machine(lab: &Lab, number: usize, gateways: &[Gateway<'_>; 3], invitation: &str) -> Child {
+fn machine_command(lab: &Lab, number: usize, gateways: &[Gateway<'_>; 3], invitation: &str) -> Command {
     let in_turn = [0, 1, 2].map(|next| &gateways[(number + next) % 3]);
     let script = format!(
         "curl -s --http1.1 -H 'Connection: close' --cacert $NODE_EXTRA_CA_CERTS --rate 30/m -m 10 \
          https://api.test/{number}/[1-999] >/dev/null & read end; kill $!"
     );
     let mut run = run_command(lab, &format!("m{number}"), &in_turn, invitation);
-    run.args(["sh", "-c", &script]).stdin(Stdio::piped()).spawn().unwrap()
+    run.args(["sh", "-c", &script]).stdin(Stdio::piped());
+    run
 }
 
 /// How many requests of each machine the origin has seen.
@@ -80,9 +81,15 @@ async fn a_hundred_machines_outlast_a_kill_a_partition_and_a_restart_of_the_data
     let policy =
         "[[allow]]\nprograms = ['curl']\nhosts = ['api.test']\naddresses = ['10.9.0.1/32']\nsecret = 'key'";
     let invitation = gateways[0].invite(policy, &format!("--uses {MACHINES} --ephemeral")).await;
-    let mut machines: Vec<_> =
-        (0..MACHINES).map(|number| start_machine(&lab, number, &gateways, &invitation)).collect();
-    until_all_go_on(&origin, &[]).await;
+    // Making a command gives the owner all of `home`, which a cell of root's must not meet as it starts.
+    let mut commands =
+        Vec::from_iter((0..MACHINES).map(|number| machine_command(&lab, number, &gateways, &invitation)));
+    let mut machines = Vec::from_iter(commands.iter_mut().map(|run| run.spawn().unwrap()));
+    until("every machine has enrolled", async || {
+        assert!(machines.iter_mut().all(|machine| machine.try_wait().unwrap().is_none()));
+        !counts(&origin).contains(&0)
+    })
+    .await;
 
     let (first, name) = one_at(&gateways[0]).await;
     gateways[2].order(&format!("revoke {name}")).await.ok();
@@ -128,8 +135,8 @@ async fn a_hundred_machines_outlast_a_kill_a_partition_and_a_restart_of_the_data
         logged.iter().filter(|it| it.contains(r#""event":"request","decision":"allow""#)).count()
     );
     gateways[0].kill();
-    for gateway in &gateways {
-        gateway.order("log verify").await.ok();
+    for gateway in &gateways[1..] {
+        gateway.order("log verify $CELLGATE_HOME/logs").await.ok();
     }
 }
 

@@ -7,7 +7,8 @@ mod sharing;
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 use cellgate_lab::{Cell, Finished, Lab, Owner, Test};
 use serde_json::Value;
@@ -262,7 +263,8 @@ async fn sh(lab: &Lab, script: &str) -> String {
 
 /// The harness's time limit bounds this.
 async fn until(what: &str, mut is_so: impl AsyncFnMut() -> bool) {
-    eprintln!("waiting until {what}");
+    static BEGAN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    eprintln!("{:.0?}: waiting until {what}", BEGAN.elapsed());
     while !is_so().await {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cellgate_lab::{Cell, KEY, Lab, Origin, allow, request};
+use cellgate_lab::{Cell, Http, KEY, Lab, Origin, allow, request};
 use serde_json::{Value, json};
 
 use super::{
@@ -240,11 +240,14 @@ async fn a_sign_that_revokes_a_machine_revokes_it_everywhere(lab: Lab) {
     let cells = [start_cell(&lab, "runner", &[&one], &invitation), start_cell(&lab, "runner", &[&two], "")];
     assert_eq!(verdict(&cells[1], "api.test").await, "200");
 
-    cells[0]
-        .send(request("GET https://api.test/", &[("authorization", "Bearer sk-someone-elses-key")], ""))
-        .await;
-    until("the other gateway has revoked it", async || verdict(&cells[1], "api.test").await == "403 revoked")
-        .await;
+    let foreign = request("GET https://api.test/", &[("authorization", "Bearer sk-someone-elses-key")], "");
+    // The revocation may cut the refusal off.
+    drop(cells[0].connect("https://api.test", Http::V1).await.begin(foreign).await);
+    until("the other gateway has revoked it", async || {
+        two.get("/v1/owner/here/status").await["machines"][0]["state"] == "revoked"
+    })
+    .await;
+    assert_eq!(verdict(&cells[1], "api.test").await, "403 revoked");
 }
 
 cellgate_lab::tests![

@@ -67,7 +67,7 @@ impl Fleet {
         };
         find.await.unwrap_or_else(|error| {
             tracing::debug!(%error, "a machine was turned away");
-            Err(Membership::Unavailable)
+            Err(self.excuse())
         })
     }
 
@@ -87,6 +87,7 @@ impl Fleet {
         let cell = self.hold(service, name, key).await?;
         if let Some(cell) = cell.as_ref().filter(|cell| cell.live().is_none()) {
             drop(cell.open(service, OpenCause::Restart).await);
+            self.held.lock().get_mut(name).into_iter().for_each(|held| held.wanted = Instant::now());
         }
         Ok(cell)
     }

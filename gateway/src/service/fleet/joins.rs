@@ -25,7 +25,7 @@ impl Fleet {
         Ok(match self.machine_with(key).await?.filter(|(machine, _)| machine.name == *name) {
             Some((_, true)) => Membership::Revoked,
             // It has been approved this very moment.
-            Some((_, false)) => Membership::Unavailable,
+            Some((_, false)) => Membership::Busy,
             None => match self.database().joins::<JoinRequest>(Some(key)).await?.pop() {
                 Some((_, JoinRequest { code, .. })) => Membership::AwaitingApproval { code },
                 None => Membership::Unknown,

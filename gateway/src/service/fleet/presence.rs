@@ -13,12 +13,14 @@ use tokio::time::sleep;
 use super::{Fleet, Result};
 use crate::error::Problem;
 use crate::process::tell_owner;
-use crate::service::Service;
 use crate::service::enrolment::ABSENCE;
+use crate::service::{Membership, Service};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// No machine is let in on the word of a check-in that is older than this.
 const FRESH: Duration = Duration::from_secs(3);
+/// For this long, a database that does not answer may only be busy.
+const DOUBT: Duration = Duration::from_secs(8);
 const TIDY_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Fleet {
@@ -34,6 +36,12 @@ impl Fleet {
 
     pub(super) fn is_in_touch(&self) -> bool {
         !self.database().is_away() && self.lease.left() + FRESH > self.grace
+    }
+
+    /// What to tell a machine that cannot be looked up.
+    pub(in crate::service) fn excuse(&self) -> Membership {
+        let may_pass = !self.has_lapsed() && self.lease.left() + DOUBT > self.grace;
+        if may_pass { Membership::Busy } else { Membership::Unavailable }
     }
 
     async fn keep_checking_in(self: Arc<Self>, service: Arc<Service>, mut taken: HashSet<i64>) {
