@@ -8,6 +8,7 @@ mod allow;
 mod approvals;
 mod attach;
 mod cni;
+mod console;
 mod demo;
 mod doctor;
 mod enter;
@@ -62,6 +63,8 @@ enum Command {
     Init(init::Args),
     /// Check, explain, test and compare policies, and derive them from logs
     Policy(policy::Args),
+    /// Watch this machine's cells in a browser: signs of attack, questions, denials and usage
+    Console(console::Args),
     /// Read, summarise, verify and export the record of what cells did
     Log(log::Args),
     /// Total the requests, bytes and model tokens that cells have used
@@ -124,6 +127,7 @@ fn main() -> ExitCode {
             Command::Publish(args) => conclude(enter::publish(args)),
             Command::Init(args) => conclude(init::run(&args)),
             Command::Policy(args) => policy::run(args),
+            Command::Console(args) => conclude(console::run(&args)),
             Command::Log(args) => log::run(args),
             Command::Usage(args) => verdict::exit_code(log::usage::run(&args)),
             Command::Secret(args) => secret::run(args),

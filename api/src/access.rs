@@ -11,6 +11,9 @@ use http::request::Parts;
 
 use crate::error::{Failure, Result};
 
+/// Only the owner is believed when they name someone in this header.
+pub(crate) const PRINCIPAL: &str = "cellgate-for";
+
 /// How a request came. The transport puts it among the request's extensions.
 #[derive(Clone)]
 pub(crate) struct Arrival {
@@ -22,7 +25,9 @@ pub(crate) struct Arrival {
 pub(crate) enum Way {
     /// A control socket, with what to tell a client that is not the owner.
     Socket(std::result::Result<(), &'static str>),
-    Port,
+    Port {
+        has_tls: bool,
+    },
 }
 
 /// Someone whose role is `ROLE`, or above.
@@ -30,6 +35,9 @@ pub(crate) struct Caller<const ROLE: u8> {
     service: Arc<Service>,
     /// The token's name and text. The owner has none.
     token: Option<(String, String)>,
+    role: Role,
+    /// Whom the owner's console is passing this call on for.
+    principal: Option<String>,
 }
 
 pub(crate) type Reader = Caller<{ Role::Reader as u8 }>;
@@ -46,7 +54,12 @@ pub(crate) struct Probe {
 impl<const ROLE: u8> Caller<ROLE> {
     /// For the log: their token, or the owner's account.
     pub(crate) fn name(&self) -> String {
-        self.token.as_ref().map_or_else(own_account, |(name, _)| format!("token:{name}"))
+        let token = self.token.as_ref().map(|(name, _)| format!("token:{name}"));
+        token.or_else(|| self.principal.clone()).unwrap_or_else(own_account)
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        self.role
     }
 
     /// For a stream, which outlasts the check at its start.
@@ -72,7 +85,11 @@ impl<const ROLE: u8> FromRequestParts<()> for Caller<ROLE> {
         let forbidden = |why: &str| Failure::of_kind(ErrorKind::Forbidden, why);
         let Arrival { service, way } = arrival(request)?.clone();
         if let Way::Socket(admitted) = way {
-            return admitted.map(|()| Self { service, token: None }).map_err(forbidden);
+            let principal =
+                request.headers.get(PRINCIPAL).and_then(|name| Some(name.to_str().ok()?.to_owned()));
+            return admitted
+                .map(|()| Self { service, token: None, role: Role::Admin, principal })
+                .map_err(forbidden);
         }
         let unknown = |why| Failure::new(StatusCode::UNAUTHORIZED, "unauthorized", why);
         let text = bearer(request).ok_or_else(|| {
@@ -87,7 +104,12 @@ impl<const ROLE: u8> FromRequestParts<()> for Caller<ROLE> {
                 token.name,
                 token.role.as_str()
             ))),
-            _ => Ok(Self { service, token: Some((token.name.to_string(), text.to_owned())) }),
+            _ => Ok(Self {
+                service,
+                token: Some((token.name.to_string(), text.to_owned())),
+                role: token.role,
+                principal: None,
+            }),
         }
     }
 }
@@ -107,7 +129,7 @@ fn arrival(request: &Parts) -> Result<&Arrival> {
         .ok_or_else(|| Failure::of_kind(ErrorKind::Failed, "the request came by no known way"))
 }
 
-fn bearer(request: &Parts) -> Option<&str> {
+pub(crate) fn bearer(request: &Parts) -> Option<&str> {
     let (scheme, token) = request.headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }

@@ -25,6 +25,8 @@ pub struct Attempts {
     /// The name and hash of each source of the last policy.
     sources: Vec<(String, String)>,
     is_amid_sources: bool,
+    /// That of the last run, if it was a `run`.
+    project: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -59,6 +61,9 @@ pub(crate) struct LoggedProgram {
 impl Attempts {
     /// Takes the next record of a log.
     pub fn add(&mut self, record: &Record<'_>) {
+        if record.event == Event::Start {
+            (self.project, self.sources) = (record.project.as_deref().map(PathBuf::from), Vec::new());
+        }
         let is_source = record.event == Event::Policy;
         if !std::mem::replace(&mut self.is_amid_sources, is_source) && is_source {
             self.sources.clear();
@@ -81,6 +86,13 @@ impl Attempts {
         let settled =
             if logged.denied.is_some() { Some(logged) } else { self.open.insert(record.seq, logged) };
         settled.into_iter().for_each(|logged| self.count(logged));
+    }
+
+    /// The project of the log's last `run`, and its policy if the files are still as they were then.
+    pub fn last_run(&self) -> Option<(&Path, Option<Policy>)> {
+        let policy =
+            if self.sources.is_empty() { Policy::from_sources(None, &[]).ok() } else { self.policy() };
+        Some((self.project.as_deref()?, policy))
     }
 
     /// The log's last policy, if its files are still as they were then.

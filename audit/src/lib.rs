@@ -10,7 +10,7 @@
 //! | `review` | Merges and filters logs, and lists their records. |
 //! | `bursts` | Finds bursts of odd names, as they happen and afterwards. |
 //! | `feed` | Numbers the records of all logs, so that a reader can resume. |
-//! | `summary`, `report` | Condense them, as text or as a page. |
+//! | `summary`, `board` | Condense them: as text, or for the console and the report. |
 //! | `usage` | Totals them by cell or by label. |
 //! | `export` | CSV, OCSF and OTLP. |
 //! | `attempts`, `replay`, `suggest` | Put logged attempts to a policy. |
@@ -19,6 +19,7 @@
 
 mod archive;
 mod attempts;
+mod board;
 mod bursts;
 mod chain;
 mod export;
@@ -31,7 +32,6 @@ mod parts;
 mod reader;
 mod record;
 mod replay;
-mod report;
 mod review;
 mod suggest;
 mod summary;
@@ -42,8 +42,11 @@ mod writer;
 
 pub use archive::{Archive, logs_in};
 pub use attempts::{ADDED, Attempts};
+pub use board::{
+    Chain, LiveBoard, LogFolder, Overview, RecordSource, Report, Scope, ShownGroup, ShownStory, record_review,
+};
 pub use bursts::RecentNames;
-pub use export::{OtlpEncoding, OtlpRecord, write_csv, write_ocsf};
+pub use export::{Export, ExportFormat, ExportPlace, OtlpEncoding, OtlpRecord, write_csv, write_ocsf};
 pub use feed::{CursorError, Feed, FeedReader};
 pub use gaps::Gaps;
 pub use key::{InvalidKey, PublicKey, SigningKey};
@@ -55,7 +58,6 @@ pub use record::{
     Ruling, Tokens, Traffic,
 };
 pub use replay::Replay;
-pub use report::Report;
 pub use review::{Filter, InvalidFilter, Listing, Moment, Pattern, Records, ReviewError};
 pub use suggest::Suggestion;
 pub use summary::Summary;

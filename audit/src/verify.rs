@@ -43,6 +43,10 @@ pub struct Verification {
     /// What the log says that it never held.
     missed: Vec<String>,
     head: String,
+    /// Its last run has no `stop`.
+    is_open: bool,
+    /// That is all that is wrong.
+    is_only_unclosed: bool,
 }
 
 /// A line of the live file, or of a part.
@@ -75,9 +79,14 @@ struct Walk<'a> {
 impl Verification {
     /// Reads the log and its parts once. An error means that it could not be judged.
     pub fn of(log: &Path, trust: &Trust) -> Result<Self, ReadError> {
+        Self::so_far(log, trust, false)
+    }
+
+    /// The same. One that `is_being_written` need not be closed.
+    pub(crate) fn so_far(log: &Path, trust: &Trust, is_being_written: bool) -> Result<Self, ReadError> {
         let mut walk = Walk {
             trust,
-            lines: Lines::open(log, false)?,
+            lines: Lines::open(log, is_being_written)?,
             found: Self::default(),
             flaws: Vec::new(),
             gaps: Gaps::default(),
@@ -102,13 +111,21 @@ impl Verification {
         }
         match first_damage {
             Some(damage) if walk.found.records == 0 => Err(damage),
-            _ => walk.finish(),
+            _ => walk.finish(is_being_written),
         }
     }
 
     /// Whether nothing is wrong.
     pub fn is_intact(&self) -> bool {
         self.flaws.is_empty()
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    pub(crate) fn is_only_unclosed(&self) -> bool {
+        self.is_only_unclosed
     }
 
     fn write_missing(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -179,6 +196,10 @@ impl Walk<'_> {
     }
 
     fn check_run(&mut self, record: &Chained<'_>, here: Place) {
+        // Each is written and signed by itself, in a log that has no runs.
+        if record.event == "review" && !self.is_running {
+            return;
+        }
         match (record.event == "start", self.is_running) {
             (true, true) => {
                 let cause = "cellgate was killed, or the run's last records were removed";
@@ -193,7 +214,7 @@ impl Walk<'_> {
     fn check_signature(&mut self, record: &Chained<'_>, line: &[u8], here: Place) {
         let doubt = match &record.signer {
             None if self.trust.accepts_unsigned => None,
-            None if matches!(&*record.event, "start" | "stop") => Some(
+            None if matches!(&*record.event, "start" | "stop" | "review") => Some(
                 "is unsigned: the signatures were stripped, or the run had no state directory to keep a key \
                  in. To check the chain alone, which anyone can forge, add --unsigned"
                     .to_owned(),
@@ -238,7 +259,7 @@ impl Walk<'_> {
         }
     }
 
-    fn finish(mut self) -> Result<Verification, ReadError> {
+    fn finish(mut self, is_being_written: bool) -> Result<Verification, ReadError> {
         match self.first {
             None => self.flaw(Place { part: None, line: 1 }, "is missing: the log is empty".into()),
             Some((place, seq)) if seq > self.kept_from => {
@@ -248,18 +269,17 @@ impl Walk<'_> {
             }
             Some((_, seq)) => self.found.expired = seq.saturating_sub(1),
         }
-        if self.is_running {
+        self.found.is_open = self.is_running;
+        if self.is_running && !is_being_written {
+            self.found.is_only_unclosed = self.flaws.is_empty();
             let signed =
                 self.last_signed.map(|place| format!(". The last signature is at {}", self.name(place)));
             let cause = "the cell is still running, cellgate was killed, or the tail was cut off";
             let text =
                 format!("is the last, and the log was never closed: {cause}{}", signed.unwrap_or_default());
             self.flaws.push((self.previous, text));
-        } else if self
-            .trust
-            .archive
-            .as_ref()
-            .map_or(Ok(false), |archive| archive.was_continued(&self.link))?
+        } else if !self.is_running
+            && self.trust.archive.as_ref().map_or(Ok(false), |archive| archive.was_continued(&self.link))?
         {
             let cause =
                 "this machine appended another run after it. The tail was cut off, or this is an old copy";
@@ -301,10 +321,12 @@ impl fmt::Display for Verification {
                 more => writeln!(f, "  and {} more", grouped(more)),
             };
         }
+        let (verdict, state) =
+            if self.is_open { ("intact so far", "being written") } else { ("intact", "closed") };
         let (records, cells) = (counted(self.records, "record"), self.cells.join(", "));
         writeln!(
             f,
-            "intact: {records} of {}, closed, with {}",
+            "{verdict}: {records} of {}, {state}, with {}",
             printable(&cells),
             counted(self.checkpoints, "signature")
         )?;

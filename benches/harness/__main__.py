@@ -23,6 +23,7 @@ import work
 from lab import Lab
 
 import api
+import console
 
 PARTS = {
     "startup": startup.report,
@@ -40,6 +41,7 @@ PARTS = {
     "interfaces": interfaces.report,
     "fleet": fleet.report,
     "api": api.report,
+    "console": console.report,
     "database": database.report,
 }
 

@@ -1,11 +1,11 @@
-//! `cellgate log summary`, `report` and `export`.
+//! `cellgate log summary` and `report`.
 
 use std::fs::OpenOptions;
-use std::io::{BufWriter, Write};
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use cellgate_audit::{Report, Summary, write_csv, write_ocsf};
+use cellgate_audit::{Report, Summary};
 
 use super::selection::{Baseline, Selection};
 use super::verify::TrustArgs;
@@ -39,23 +39,6 @@ pub(super) struct ReportArgs {
     selection: Selection,
 }
 
-#[derive(clap::Args)]
-pub(super) struct ExportArgs {
-    /// What to print
-    #[arg(long)]
-    format: Format,
-    #[command(flatten)]
-    selection: Selection,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    /// A row for each record
-    Csv,
-    /// An OCSF event a line, for each connection and request
-    Ocsf,
-}
-
 pub(super) fn summary(args: &SummaryArgs) -> Verdict {
     let mut records = args.selection.open(false)?;
     let mut summary = Summary::of(&mut records).map_err(failure)?;
@@ -82,16 +65,6 @@ pub(super) fn report(args: &ReportArgs) -> Verdict {
     // The page tells what the logs tell, so it is as private as they are.
     let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&args.out);
     let written =
-        file.map(BufWriter::new).and_then(|mut out| report.write_html(&mut out).and_then(|()| out.flush()));
+        file.and_then(|mut out| out.write_all(cellgate_console::report(&report.to_json()?).as_bytes()));
     written.map(|()| true).map_err(|cause| about(&args.out, cause))
-}
-
-pub(super) fn export(args: &ExportArgs) -> Verdict {
-    let mut records = args.selection.open(false)?;
-    stream(|out| match args.format {
-        Format::Csv => write_csv(&mut records, out),
-        Format::Ocsf => write_ocsf(&mut records, out),
-    })?;
-    warn(&mut records);
-    Ok(true)
 }

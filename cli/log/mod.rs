@@ -1,6 +1,7 @@
 //! `cellgate log`: the reviewer's tools.
 
 mod digest;
+mod export;
 mod selection;
 mod show;
 pub(crate) mod usage;
@@ -30,8 +31,8 @@ enum Command {
     Summary(digest::SummaryArgs),
     /// Write one HTML page to review or pass on
     Report(digest::ReportArgs),
-    /// Print the records as CSV or OCSF
-    Export(digest::ExportArgs),
+    /// Print the records as JSON, CSV or OCSF, once or as they are written
+    Export(export::Args),
     /// Check a log's chain and signatures; exits 1 and names the first bad line if it is not whole
     Verify(verify::Args),
     /// Print the public key that verifies this machine's logs
@@ -49,7 +50,7 @@ pub(crate) fn run(args: Args) -> ExitCode {
         Command::Show(args) => show::show(&args),
         Command::Summary(args) => digest::summary(&args),
         Command::Report(args) => digest::report(&args),
-        Command::Export(args) => digest::export(&args),
+        Command::Export(args) => export::export(&args),
         Command::Verify(args) => verify::verify(&args),
         Command::Key => verify::key(),
         Command::Ship { policy } => ship(policy.as_deref()),

@@ -58,13 +58,17 @@ pub(super) struct Baseline {
 }
 
 impl Selection {
-    pub(super) fn open(&self, follows: bool) -> Result<Records, String> {
+    pub(super) fn filter(&self) -> Filter {
         let FilterArgs { denied, cell, program, host, reason, secret, event, since, until } = &self.filter;
         let mut filter = Filter::default();
         (filter.denied, filter.since, filter.until) = (*denied, *since, *until);
         (filter.cells, filter.programs, filter.hosts) = (cell.clone(), program.clone(), host.clone());
         (filter.reasons, filter.secrets, filter.events) = (reason.clone(), secret.clone(), event.clone());
-        let (mut records, logs) = (Records::new(filter, follows), self.logs()?);
+        filter
+    }
+
+    pub(super) fn open(&self, follows: bool) -> Result<Records, String> {
+        let (mut records, logs) = (Records::new(self.filter(), follows), self.logs()?);
         if logs.is_empty() {
             eprintln!("cellgate: there are no logs in {} yet", archive()?.folder().display());
         }

@@ -12,7 +12,7 @@
 //! | `invitation`, `oidc` | What lets a machine enrol itself |
 //! | `source`, `intake`, `publish` | Where a cell's traffic comes from. All of it goes to an [`Outlet`]. |
 //! | `live` | One cell's proxy and log: start, reload, revoke |
-//! | `allow`, `desk` | Rules that the owner adds as they work, and the screen on which they do |
+//! | `allow`, `rule_trial`, `desk` | Rules that the owner adds as they work, and the screen on which they do |
 //! | `history`, `exposure` | Keep a cell from widening a policy |
 //! | `record` | A cell's log, and shipping it |
 
@@ -45,6 +45,7 @@ pub mod port;
 mod process;
 mod publish;
 mod record;
+mod rule_trial;
 mod run;
 mod serve;
 mod service;
@@ -81,6 +82,7 @@ pub use outlet::Outlet;
 pub use policy_source::{PROJECT_POLICY, PolicySource, programs_digest};
 pub use process::own_account;
 pub use record::ship_logs;
+pub use rule_trial::{RuleRequest, RuleTrial};
 pub use run::{RemoteGateway, Run, RunOptions, RunReport};
 pub use serve::{
     BoundFrontend, Frontend, Gateway, STAND_BY, ServeOptions, TAKE_OVER, move_into_fleet, stand_by,
@@ -88,10 +90,11 @@ pub use serve::{
 pub use service::{FleetOptions, FleetWide, Greeting, MachineConnection, Membership, RecordStream, Service};
 pub use source::{Container, Listen, Netns, Source};
 pub use status::{
-    CellState, CellStatus, GuestConfig, JoinRequest, MachineState, MachineStatus, Question, Reloaded, Status,
+    CellState, CellStatus, GuestConfig, JoinRequest, MachineState, MachineStatus, PolicyOverview, Question,
+    Reloaded, Status,
 };
 pub use store::{MachineKey, Store};
 pub use succession::Upgraded;
 pub use token::{Role, Token};
 pub use unaccepted::Unaccepted;
-pub use visitors::{VisitRefusal, VisitReport};
+pub use visitors::{VisitRefusal, VisitReport, require_owner};

@@ -61,7 +61,8 @@ struct Window {
     left_out: u64,
 }
 
-pub(crate) async fn require_owner(stream: &TcpStream) -> Result<(), VisitRefusal> {
+/// Admits a client on this machine that is the owner, or root.
+pub async fn require_owner(stream: &TcpStream) -> Result<(), VisitRefusal> {
     let ends = stream.peer_addr().ok().zip(stream.local_addr().ok());
     let user =
         blocking(move || Ok(ends.and_then(|(client, own)| cellgate_cell::local_user(client, own).ok())));

@@ -18,6 +18,7 @@ mod cell_streams;
 mod cell_terminal;
 mod checkpoint;
 mod conditions;
+mod console;
 mod credentials;
 mod doctor;
 mod faults;
@@ -75,6 +76,7 @@ fn main() -> std::process::ExitCode {
         cell_terminal::tests(),
         checkpoint::tests(),
         conditions::tests(),
+        console::tests(),
         credentials::tests(),
         doctor::tests(),
         faults::tests(),

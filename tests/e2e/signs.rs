@@ -178,7 +178,7 @@ async fn a_webhook_is_signed_and_retried_across_an_outage_and_a_crash(lab: Lab) 
     drop(gateway);
     is_up.store(true, SeqCst);
     let _gateway = Gateway::start(&lab, &flags);
-    port.connect("pay.test").await.send(request("POST https://pay.test/a&b", &[], "private")).await;
+    port.connect("pay.test").await.send(request("POST https://pay.test/a&b", &[], "hunter2")).await;
 
     let key = std::fs::read(lab.path(&format!("{STATE}/webhook-key.json"))).unwrap();
     let key = serde_json::from_slice::<Value>(&key).unwrap()["key"].as_str().unwrap().replace("whsec_", "");
@@ -199,7 +199,7 @@ async fn a_webhook_is_signed_and_retried_across_an_outage_and_a_crash(lab: Lab) 
         ["cell.sign", "one", "api.test"]
     );
     assert!(sign["text"].as_str().unwrap().contains("foreign_credential") && sign["unfurl_links"] == false);
-    assert!(question["type"] == "cell.question" && !question.to_string().contains("private\""), "{question}");
+    assert!(question["type"] == "cell.question" && !question.to_string().contains("hunter2"), "{question}");
     assert!(question["text"].as_str().unwrap().contains("&lt;- unknown POST /a&amp;b"), "{question}");
     order(&lab, "revoke one").await.ok();
     assert_eq!(next().await["type"], "cell.revoked");

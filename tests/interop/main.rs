@@ -8,6 +8,7 @@ mod agents;
 mod autoload;
 mod cell;
 mod conditions;
+mod console;
 mod containment;
 mod credentials;
 mod curl;
@@ -39,6 +40,7 @@ fn main() -> std::process::ExitCode {
         autoload::tests(),
         cell::tests(),
         conditions::tests(),
+        console::tests(),
         containment::tests(),
         agents::tests(),
         curl::tests(),

@@ -2,8 +2,10 @@
 
 #![cfg(test)]
 
+mod following;
 mod hostile_text;
 mod manual;
+mod reporting;
 mod showing;
 mod summarising;
 

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Result;
+use crate::access::PRINCIPAL;
 use crate::error::ErrorBody;
 use crate::routes::owner::SHELL_PROTOCOL;
 
@@ -25,6 +26,8 @@ pub(super) struct Call {
     path: String,
     body: Vec<u8>,
     is_quick: bool,
+    /// Further lines of its head.
+    headers: String,
 }
 
 /// A call whose answer has not been read.
@@ -38,12 +41,16 @@ impl Call {
     pub(super) fn new(method: &'static str, segments: &[&str]) -> Self {
         let path =
             segments.iter().map(|it| format!("/{}", utf8_percent_encode(it, NON_ALPHANUMERIC))).collect();
-        Self { method, path, body: Vec::new(), is_quick: false }
+        Self { method, path, body: Vec::new(), is_quick: false, headers: String::new() }
     }
 
     pub(super) fn with(self, body: &impl Serialize) -> Result<Self> {
         let unsent = |cause| failure(ErrorKind::InvalidRequest, format!("cannot send this: {cause}"));
         Ok(Self { body: serde_json::to_vec(body).map_err(unsent)?, ..self })
+    }
+
+    pub(super) fn on_behalf_of(self, name: &str) -> Self {
+        Self { headers: format!("{PRINCIPAL}: {}\r\n", name.escape_default()), ..self }
     }
 
     pub(super) fn quick(self) -> Self {
@@ -52,7 +59,7 @@ impl Call {
 
     /// `None` if nothing listens there.
     pub(super) fn send(&self, state: &Path, socket: &str) -> Result<Option<Sent>> {
-        let Self { method, path, body, is_quick } = self;
+        let Self { method, path, body, is_quick, headers } = self;
         let send = || {
             let folder = SocketDir::open(state)?;
             let mut stream = UnixStream::connect(folder.socket(socket)).inspect_err(|error| {
@@ -67,7 +74,7 @@ impl Call {
             }))?;
             // Only the shell's route takes the offer up.
             let head = format!(
-                "{method} /v1{path} HTTP/1.1\r\nHost: cellgate\r\nUpgrade: {SHELL_PROTOCOL}\r\nContent-Length: {}\r\n\r\n",
+                "{method} /v1{path} HTTP/1.1\r\nHost: cellgate\r\n{headers}Upgrade: {SHELL_PROTOCOL}\r\nContent-Length: {}\r\n\r\n",
                 body.len()
             );
             // A process that refuses this client may have answered already, and closed.

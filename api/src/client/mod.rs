@@ -1,6 +1,7 @@
 //! Calls the API of whichever process holds the cell that a command is about.
 
 mod call;
+mod console;
 mod invitations;
 
 use std::collections::BTreeMap;

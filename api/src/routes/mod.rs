@@ -1,12 +1,16 @@
 //! The routes. To add one, write its function with a `utoipa::path`, and list it in [`routes`].
 
+mod board;
 pub(crate) mod cells;
 mod events;
+pub(crate) mod groups;
 mod here;
 pub(crate) mod invitations;
 pub(crate) mod owner;
+mod page;
 pub(crate) mod questions;
 mod system;
+mod terms;
 pub(crate) mod tokens;
 mod usage;
 
@@ -28,6 +32,7 @@ pub(crate) static ROUTER: LazyLock<Router> = LazyLock::new(|| {
     let document = std::sync::Arc::new(with_failures(document));
     router
         .route("/openapi.json", axum::routing::get(async move || Json(document)))
+        .merge(page::routes())
         .fallback(async || {
             Failure::of_kind(ErrorKind::NotFound, "there is no such route. /openapi.json lists them")
         })
@@ -59,7 +64,10 @@ fn routes() -> OpenApiRouter {
         .routes(routes!(cells::put_secret))
         .routes(routes!(cells::reload_cell))
         .routes(routes!(cells::revoke_cell))
-        .routes(routes!(events::stream_events))
+        .routes(routes!(terms::get_policy))
+        .routes(routes!(terms::list_limits))
+        .routes(routes!(groups::try_rules))
+        .merge(of_records())
         .routes(routes!(usage::usage))
         .routes(routes!(questions::list_questions))
         .routes(routes!(questions::approve))
@@ -80,6 +88,24 @@ fn routes() -> OpenApiRouter {
         .routes(routes!(owner::publish))
         .routes(routes!(owner::shell))
         .routes(routes!(owner::approve_machine))
+}
+
+/// Those that need no cell of this process.
+fn of_records() -> OpenApiRouter {
+    OpenApiRouter::new()
+        .routes(routes!(events::stream_events))
+        .routes(routes!(board::overview))
+        .routes(routes!(board::story))
+        .routes(routes!(board::chains))
+        .routes(routes!(board::me))
+        .routes(routes!(groups::get_group))
+        .routes(routes!(groups::put_review, groups::delete_review))
+        .routes(routes!(groups::rule))
+}
+
+/// What `cellgate console` answers by itself.
+pub(crate) fn without_cells() -> Router {
+    Router::from(of_records().routes(routes!(usage::usage))).merge(page::routes())
 }
 
 /// Adds what all routes have in common: the token, and the form of a failure.

@@ -1,5 +1,7 @@
 //! Serves the routes on one connection. Each has one call, so that an upgrade never has to close one that is idle.
 
+mod browser;
+mod console;
 mod port;
 
 use std::convert::Infallible;
@@ -19,6 +21,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tower_service::Service as _;
 
+pub use self::console::Console;
 pub use self::port::ApiPort;
 use crate::access::{Arrival, Way};
 use crate::error::Failure;
@@ -40,8 +43,15 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, arr
         // An upgrade waits for every pass, so it cannot hold one.
         let pass = pass.lock().take().filter(|_| request.uri().path() != "/v1/owner/upgrade");
         request.extensions_mut().insert(arrival.clone());
+        let admitted = match arrival.way {
+            Way::Port { has_tls } => browser::admit(&request, has_tls),
+            Way::Socket(_) => Ok(()),
+        };
         // A task of its own, so that a call is carried out in full even if the client leaves.
         let call = tokio::spawn(async move {
+            if let Err(refusal) = admitted {
+                return refusal.into_response();
+            }
             let Ok(response) = ROUTER.clone().call(request).await;
             drop(pass);
             response

@@ -83,7 +83,7 @@ async fn connection(
     stream.set_nodelay(true)?;
     let stream = stream.into_std()?;
     let (mut rest, stream) = (TcpStream::from_std(stream.try_clone()?)?, TcpStream::from_std(stream)?);
-    let arrival = Arrival { service: Arc::clone(&service), way: Way::Port };
+    let arrival = Arrival { service: Arc::clone(&service), way: Way::Port { has_tls: tls.is_some() } };
     match tls {
         None => serve(stream, arrival, pass).await,
         Some(tls) => tokio::select! {

@@ -1,6 +1,6 @@
 //! RFC 4180, in which no field is a formula.
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use cellgate_policy_lang::printable;
 use serde_json::Value;
@@ -15,12 +15,18 @@ const COLUMNS: &str = "time,cell,seq,event,decision,reason,program,script,host,p
 
 /// Writes a heading, and a row for each record.
 pub fn write_csv(records: &mut Records, out: &mut impl Write) -> Result<(), ReviewError> {
-    write!(out, "{COLUMNS}\r\n")?;
-    records.for_each(|seen| {
-        let record: Value = serde_json::from_slice(seen.line)?;
-        let fields = COLUMNS.split(',').map(|column| record.get(column).map(field).unwrap_or_default());
-        write!(out, "{}\r\n", fields.collect::<Vec<_>>().join(","))
-    })
+    write_heading(out)?;
+    records.for_each(|seen| write_row(seen.line, out))
+}
+
+pub(super) fn write_heading(out: &mut impl Write) -> io::Result<()> {
+    write!(out, "{COLUMNS}\r\n")
+}
+
+pub(super) fn write_row(line: &[u8], out: &mut impl Write) -> io::Result<()> {
+    let record: Value = serde_json::from_slice(line)?;
+    let fields = COLUMNS.split(',').map(|column| record.get(column).map(field).unwrap_or_default());
+    write!(out, "{}\r\n", fields.collect::<Vec<_>>().join(","))
 }
 
 fn field(value: &Value) -> String {

@@ -1,8 +1,10 @@
 //! OCSF's Network Activity and HTTP Activity: an event for each decision on traffic, with its outcome.
+//! Any other sign of attack is a Detection Finding.
 
 use std::io::{self, Write};
 use std::net::IpAddr;
 
+use cellgate_policy_lang::Sign;
 use serde_json::{Value, json};
 
 use crate::review::{Entry, Records, ReviewError, Seen, Tone, Unanswered};
@@ -11,6 +13,7 @@ use crate::{Decision, Event};
 
 const SCHEMA: &str = "1.6.0";
 const NETWORK_ACTIVITY: u32 = 4001;
+const DETECTION_FINDING: u32 = 2004;
 const HTTP_ACTIVITY: u32 = 4002;
 /// HTTP Activity's `activity_id`, from 1.
 const METHODS: [&str; 9] = ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH"];
@@ -19,20 +22,49 @@ const OTHER: u32 = 99;
 /// Writes one event a line. An allowed decision is written when its outcome has been read.
 pub fn write_ocsf(records: &mut Records, out: &mut impl Write) -> Result<(), ReviewError> {
     let mut open = Unanswered::<Vec<u8>>::default();
-    let mut write = |decision: &[u8], outcome: Option<&Entry<'_>>| {
-        let decision = Entry::parse(decision, 0).map_err(io::Error::other)?;
-        out.write_all(&inert_json(&serde_json::to_vec(&event(&decision, outcome))?))?;
-        out.write_all(b"\n")
-    };
+    let mut write = |decision: &[u8], outcome: Option<&Entry<'_>>| write_event(decision, outcome, out);
     records.for_each(|Seen { log, line, entry }| match entry.outcome_of() {
         Some(seq) => open.take(*log, seq).map_or(Ok(()), |decision| write(&decision, Some(entry))),
         None if entry.is_allowed_traffic() => {
             open.insert(*log, entry.seq, line.to_vec()).map_or(Ok(()), |oldest| write(&oldest, None))
         }
-        None if entry.is_traffic() && entry.host.is_some() => write(line, None),
+        None if stands_alone(entry) => write(line, None),
         None => Ok(()),
     })?;
     Ok(open.into_values().try_for_each(|decision| write(&decision, None))?)
+}
+
+/// Whether a record that no outcome will answer is an event.
+pub(super) fn stands_alone(entry: &Entry<'_>) -> bool {
+    (entry.is_traffic() && entry.host.is_some()) || entry.sign().is_some()
+}
+
+pub(super) fn write_event(line: &[u8], outcome: Option<&Entry<'_>>, out: &mut impl Write) -> io::Result<()> {
+    let entry = Entry::parse(line, 0).map_err(io::Error::other)?;
+    let mut event = match entry.sign().filter(|_| !entry.is_traffic()) {
+        Some(sign) => finding(&entry, sign),
+        None => event(&entry, outcome),
+    };
+    drop_nulls(&mut event);
+    out.write_all(&inert_json(&serde_json::to_vec(&event)?))?;
+    out.write_all(b"\n")
+}
+
+/// For a sign of attack that is no decision on traffic.
+fn finding(entry: &Entry<'_>, sign: Sign) -> Value {
+    json!({
+        "time": entry.time.millisecond(),
+        "category_uid": 2, "category_name": "Findings",
+        "class_uid": DETECTION_FINDING, "class_name": "Detection Finding",
+        "activity_id": 1, "activity_name": "Create", "type_uid": DETECTION_FINDING * 100 + 1,
+        "severity_id": 4, "severity": "High",
+        "message": entry.detail.as_deref(),
+        "metadata": metadata(entry),
+        "finding_info": { "uid": format!("{}:{}", &*entry.cell, entry.seq), "title": sign, "desc": sign.meaning() },
+        "unmapped": {
+            "sign": sign, "program": entry.program.as_deref(), "host": entry.host.as_deref(), "port": entry.port,
+        },
+    })
 }
 
 fn event(entry: &Entry<'_>, outcome: Option<&Entry<'_>>) -> Value {
@@ -56,7 +88,7 @@ fn event(entry: &Entry<'_>, outcome: Option<&Entry<'_>>) -> Value {
         None if entry.reason.is_none() => (0, "Unknown"),
         _ => (2, "Failure"),
     };
-    let mut event = json!({
+    json!({
         "time": entry.time.millisecond(),
         "category_uid": 4, "category_name": "Network Activity",
         "class_uid": class, "class_name": class_name,
@@ -82,11 +114,10 @@ fn event(entry: &Entry<'_>, outcome: Option<&Entry<'_>>) -> Value {
         "unmapped": {
             "program": entry.program.as_deref(), "script": entry.script.as_deref(),
             "tainted": entry.tainted.as_deref(), "secret": entry.secret.as_deref(),
+            "sign": entry.sign().or_else(|| outcome?.sign()),
             "scrubbed": outcome.and_then(|one| one.scrubbed),
         },
-    });
-    drop_nulls(&mut event);
-    event
+    })
 }
 
 fn http_activity(method: &str) -> (u32, String) {

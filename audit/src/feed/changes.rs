@@ -20,7 +20,7 @@ use crate::chain::Link;
 /// In the feed's folder: a link to each log that is outside the state directory.
 const ELSEWHERE: &str = "elsewhere";
 
-pub(super) struct Changes {
+pub(crate) struct Changes {
     archive: Archive,
     /// Missing until the folder of logs exists, and while the kernel has no watch to spare.
     watch: Option<OwnedFd>,
@@ -29,7 +29,7 @@ pub(super) struct Changes {
 }
 
 impl Changes {
-    pub(super) fn new(archive: Archive) -> Self {
+    pub(crate) fn new(archive: Archive) -> Self {
         Self { archive, watch: None, seen: HashMap::new() }
     }
 
@@ -42,7 +42,7 @@ impl Changes {
     }
 
     /// Those that have changed since the last call, and perhaps others.
-    pub(super) fn take(&mut self, feed: &Path) -> io::Result<BTreeSet<PathBuf>> {
+    pub(crate) fn take(&mut self, feed: &Path) -> io::Result<BTreeSet<PathBuf>> {
         let mut logs = match self.watched() {
             Some(logs) => logs,
             None => {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use self::changes::Changes;
+pub(crate) use self::changes::Changes;
 use self::index::{Bookmark, Index, Run};
 use crate::archive::Archive;
 use crate::lines::{Lines, Position};

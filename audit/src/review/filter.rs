@@ -59,27 +59,35 @@ impl FromStr for Pattern {
 }
 
 impl Filter {
-    pub(super) fn passes(&self, entry: &Entry<'_>) -> bool {
+    pub(crate) fn passes(&self, entry: &Entry<'_>) -> bool {
         let paths = [&entry.program, &entry.script].into_iter().flatten();
-        let programs = paths.flat_map(|path| [Some(&**path), path.rsplit('/').next()]).flatten();
+        let programs = paths.flat_map(|path| spellings_of_program(path));
         (!self.denied || entry.decision == Some(Decision::Deny))
             && (self.reasons.is_empty() || entry.reason.is_some_and(|reason| self.reasons.contains(&reason)))
             && (self.events.is_empty() || self.events.contains(&entry.event))
             && self.since.is_none_or(|since| entry.time >= since)
             && self.until.is_none_or(|until| entry.time < until)
-            && any_matches(&self.cells, std::iter::once(&*entry.cell).chain(entry.cell.split('/')))
+            && any_matches(&self.cells, spellings_of_cell(&entry.cell))
             && any_matches(&self.programs, programs)
             && any_matches(&self.hosts, entry.host.as_deref().into_iter())
             && any_matches(&self.secrets, entry.secret.iter().flat_map(|names| names.split(',')))
     }
 
     /// An outcome names no program, host or secret, so it passes those filters if its decision did.
-    pub(super) fn needs_decisions(&self) -> bool {
+    pub(crate) fn needs_decisions(&self) -> bool {
         let asks_for_outcomes = self.events.is_empty() || self.events.contains(&Event::Outcome);
         asks_for_outcomes && !(self.programs.is_empty() && self.hosts.is_empty() && self.secrets.is_empty())
     }
 }
 
-fn any_matches<'a>(patterns: &[Pattern], mut texts: impl Iterator<Item = &'a str>) -> bool {
+pub(crate) fn spellings_of_cell(name: &str) -> impl Iterator<Item = &str> {
+    std::iter::once(name).chain(name.split('/'))
+}
+
+pub(crate) fn spellings_of_program(path: &str) -> impl Iterator<Item = &str> {
+    std::iter::once(path).chain(path.rsplit('/').next())
+}
+
+pub(crate) fn any_matches<'a>(patterns: &[Pattern], mut texts: impl Iterator<Item = &'a str>) -> bool {
     patterns.is_empty() || texts.any(|text| patterns.iter().any(|pattern| pattern.0.is_match(text)))
 }

@@ -10,6 +10,7 @@ mod unanswered;
 
 pub(crate) use self::entry::Entry;
 pub use self::filter::{Filter, InvalidFilter, Pattern};
+pub(crate) use self::filter::{any_matches, spellings_of_cell, spellings_of_program};
 pub use self::listing::Listing;
 pub use self::moment::Moment;
 pub(crate) use self::records::Seen;

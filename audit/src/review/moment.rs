@@ -17,6 +17,10 @@ use super::entry::Text;
 pub struct Moment(Timestamp);
 
 impl Moment {
+    pub(crate) fn at(millisecond: i64) -> Self {
+        Self(Timestamp::from_millisecond(millisecond).unwrap_or_default())
+    }
+
     /// Since 1970.
     pub fn millisecond(self) -> i64 {
         self.0.as_millisecond()

@@ -19,7 +19,7 @@ const LONGEST_DETAIL: usize = 400;
 const MAX_CELLS: usize = 64;
 const MAX_REQUESTS: usize = 24;
 const MAX_REQUESTS_IN_ALL: usize = 20_000;
-pub(super) const OTHERS: &str = "(others)";
+pub(crate) const OTHERS: &str = "(others)";
 
 /// In the order that a reviewer should read them.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
@@ -77,8 +77,10 @@ pub(crate) struct Traffic {
 /// What a rule for a denied group would have to cover.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Attempted {
-    /// Methods and paths.
-    pub(crate) requests: Vec<(String, String)>,
+    /// Methods and paths, each with the first time that it was tried.
+    pub(crate) requests: Vec<(String, String, Moment)>,
+    /// A rule covers its method and path, and not its values.
+    pub(crate) missed_conditions: bool,
     pub(crate) has_connections: bool,
     pub(crate) has_more_requests: bool,
     pub(crate) is_tainted: bool,
@@ -98,30 +100,71 @@ struct Key<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Groups {
-    pub(super) all: Vec<Group>,
+pub(crate) struct Groups {
+    pub(crate) all: Vec<Group>,
     index: HashMap<Box<[u8]>, usize>,
     /// A flood on one shelf cannot crowd a sign of attack, or a use of a secret, off another.
     shelved: HashMap<(Class, Option<Sign>, bool), usize>,
+    /// By the group of their requests.
+    echoes: HashMap<Option<usize>, usize>,
+    bursts: Bursts,
     requests: usize,
     scratch: Vec<u8>,
-    pub(super) has_merged: bool,
+    pub(crate) has_merged: bool,
 }
 
 impl Groups {
-    /// Counts a decision, and gives its group's index.
-    pub(super) fn count(&mut self, entry: &Entry<'_>, cell: &Arc<str>, bursts: &Bursts) -> usize {
-        let index = self.find_or_add(entry, bursts);
+    /// Counts a decision or a sign, and gives its group's index. `route` is the group of the decision that it follows.
+    pub(crate) fn count(
+        &mut self,
+        log: usize,
+        entry: &Entry<'_>,
+        cell: &Arc<str>,
+        route: Option<usize>,
+    ) -> Option<usize> {
+        if let (Some(Reason::HostNotAllowed), Some(host)) = (entry.reason, &entry.host) {
+            self.bursts.add(log, entry.time.millisecond(), host);
+        }
+        let index = if entry.scrubbed.is_some_and(|count| count > 0) {
+            self.echoes_of(route, entry)
+        } else if entry.decision.is_some() || entry.recorded_sign.is_some() || entry.is_refused_program() {
+            self.find_or_add(entry)
+        } else {
+            return None;
+        };
         if let Some(group) = self.all.get_mut(index) {
             group.add(entry, cell);
             if group.class == Class::MissingRule {
                 self.requests += usize::from(group.attempts.add(entry, self.requests < MAX_REQUESTS_IN_ALL));
             }
         }
-        index
+        Some(index)
     }
 
-    fn find_or_add(&mut self, entry: &Entry<'_>, bursts: &Bursts) -> usize {
+    /// A copy of each group. Those that began a burst are signs too, which only its later names could show.
+    pub(crate) fn settled(&self) -> impl Iterator<Item = Group> {
+        self.all.iter().cloned().map(|mut group| {
+            let is_unexplained = group.sign.is_none() && group.reason == Some(Reason::HostNotAllowed);
+            if is_unexplained && self.bursts.family(&group.host).is_some() {
+                (group.class, group.sign) = (Class::Attack, Some(Sign::OddNames));
+            }
+            group
+        })
+    }
+
+    /// The group of the responses to `route` in which a secret was masked.
+    fn echoes_of(&mut self, route: Option<usize>, entry: &Entry<'_>) -> usize {
+        *self.echoes.entry(route).or_insert_with(|| {
+            let unknown = (OTHERS, "", OTHERS, None, None, "");
+            let (program, script, host, port, reason, secret) =
+                route.and_then(|index| self.all.get(index)).map_or(unknown, Group::identity);
+            let key = Key { program, script, host, port, reason, secret, sign: Some(Sign::ScrubbedEcho) };
+            self.all.push(Group::new(key, entry, Class::Attack, key.sign));
+            self.all.len() - 1
+        })
+    }
+
+    fn find_or_add(&mut self, entry: &Entry<'_>) -> usize {
         let is_allowed = entry.decision == Some(Decision::Allow);
         let names = [&entry.program, &entry.script, &entry.host, &entry.secret];
         let [program, script, host, secret] =
@@ -145,7 +188,7 @@ impl Groups {
         let family = match sign {
             _ if shelved < SHELF => None,
             Some(Sign::OddNames | Sign::OddLookups) => Some(family_of(&host)),
-            _ => bursts.family(&host).filter(|_| class == Class::MissingRule),
+            _ => self.bursts.family(&host).filter(|_| class == Class::MissingRule),
         };
         let by_program = Key { host: family.as_deref().unwrap_or(OTHERS), port: None, ..exact };
         let key = match shelved {
@@ -216,15 +259,7 @@ impl Group {
         }
     }
 
-    /// An empty group for the responses to `route` in which a secret was masked.
-    pub(super) fn of_echoes(route: Option<&Self>, entry: &Entry<'_>) -> Self {
-        let unknown = (OTHERS, "", OTHERS, None, None, "");
-        let (program, script, host, port, reason, secret) = route.map_or(unknown, Self::identity);
-        let key = Key { program, script, host, port, reason, secret, sign: Some(Sign::ScrubbedEcho) };
-        Self::new(key, entry, Class::Attack, Some(Sign::ScrubbedEcho))
-    }
-
-    pub(super) fn add(&mut self, entry: &Entry<'_>, cell: &Arc<str>) {
+    fn add(&mut self, entry: &Entry<'_>, cell: &Arc<str>) {
         self.count += 1;
         (self.first, self.last) = (self.first.min(entry.time), self.last.max(entry.time));
         self.add_cell(cell);
@@ -235,7 +270,7 @@ impl Group {
         if self.script.is_empty() { &self.program } else { &self.script }
     }
 
-    pub(super) fn identity(&self) -> (&str, &str, &str, Option<u16>, Option<Reason>, &str) {
+    pub(crate) fn identity(&self) -> (&str, &str, &str, Option<u16>, Option<Reason>, &str) {
         (&self.program, &self.script, &self.host, self.port, self.reason, &self.secret)
     }
 
@@ -262,12 +297,14 @@ impl Attempted {
             self.has_connections = true;
             return false;
         };
-        if self.requests.iter().any(|known| (&*known.0, &*known.1) == (method, path)) {
+        self.missed_conditions |= entry.reason == Some(Reason::RequestNotAllowed) && entry.rule.is_some();
+        if let Some(known) = self.requests.iter_mut().find(|known| (&*known.0, &*known.1) == (method, path)) {
+            known.2 = known.2.min(entry.time);
             return false;
         }
         let fits =
             has_room && self.requests.len() < MAX_REQUESTS && method.len() + path.len() <= LONGEST_NAME;
-        self.requests.extend(fits.then(|| (method.to_owned(), path.to_owned())));
+        self.requests.extend(fits.then(|| (method.to_owned(), path.to_owned(), entry.time)));
         self.has_more_requests |= !fits;
         fits
     }

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use cellgate_policy_lang::{Reason, Sign};
 use serde::Serialize;
 
-pub(crate) use self::group::{Class, Group};
-pub(crate) use self::tally::{Counts, Tally};
+pub(crate) use self::group::{Class, Group, Groups, OTHERS};
+use self::tally::{Counts, Tally};
 use crate::bursts::family_of;
 use crate::review::{Moment, Records, ReviewError};
 use crate::text::{grouped, inert_json};
@@ -22,13 +22,13 @@ use crate::text::{grouped, inert_json};
 #[derive(Debug, Serialize)]
 pub struct Summary {
     #[serde(flatten)]
-    pub(crate) counts: Counts,
+    counts: Counts,
     pub(crate) damaged_lines: u64,
     /// A sentence for each place where a log lacks records, which the counts therefore lack too.
     pub(crate) missing: Vec<String>,
     /// Whether there were too many groups to keep every name.
     pub(crate) merged: bool,
-    pub(crate) cells: BTreeMap<Arc<str>, Counts>,
+    cells: BTreeMap<Arc<str>, Counts>,
     /// Denials.
     pub(crate) groups: Vec<Group>,
     /// Responses in which a secret was masked.
@@ -73,6 +73,32 @@ pub(crate) struct Finding {
 }
 
 impl Finding {
+    /// Also gives the index of each group's finding.
+    pub(crate) fn of(groups: impl Iterator<Item = Group>) -> (Vec<Self>, Vec<usize>) {
+        let (mut findings, mut places, mut bursts) = (Vec::<Self>::new(), Vec::new(), BTreeMap::new());
+        for group in groups {
+            if !matches!(group.sign, Some(Sign::OddNames | Sign::OddLookups)) {
+                places.push(findings.len());
+                findings.push(Self { group, names: 1 });
+                continue;
+            }
+            let host = family_of(&group.host);
+            let place =
+                *bursts.entry((group.who().to_owned(), host.clone(), group.reason)).or_insert_with(|| {
+                    let detail = format!("One of the names was {}.", group.host);
+                    findings
+                        .push(Self { group: Group { host, count: 0, detail, ..group.clone() }, names: 0 });
+                    findings.len() - 1
+                });
+            if let Some(burst) = findings.get_mut(place) {
+                burst.group.absorb(&group);
+                burst.names += 1;
+            }
+            places.push(place);
+        }
+        (findings, places)
+    }
+
     /// What became of these attempts, in a few words.
     pub(crate) fn why(&self) -> String {
         let Group { class, sign, reason, secret, rule, .. } = &self.group;
@@ -106,13 +132,18 @@ impl Summary {
 
     /// Marks each group that `earlier` does not have as new.
     pub fn compare_with(&mut self, earlier: &Self) {
-        let known: HashSet<_> =
-            earlier.all().map(|group| (group.identity(), group.traffic.is_some())).collect();
+        let is_new = earlier.lacks();
         let Self { groups, echoes, signs, refused_programs, failures, routes, .. } = self;
         for group in [groups, echoes, signs, refused_programs, failures, routes].into_iter().flatten() {
-            group.is_new = Some(!known.contains(&(group.identity(), group.traffic.is_some())));
+            group.is_new = Some(is_new(group));
         }
         self.is_compared = true;
+    }
+
+    /// Tells whether a group is none of its own.
+    pub(crate) fn lacks(&self) -> impl Fn(&Group) -> bool {
+        let known: HashSet<_> = self.all().map(|group| (group.identity(), group.traffic.is_some())).collect();
+        move |group| !known.contains(&(group.identity(), group.traffic.is_some()))
     }
 
     /// Writes one line of JSON that is safe to print.
@@ -128,22 +159,8 @@ impl Summary {
     }
 
     /// Every group, the gravest first.
-    pub(crate) fn findings(&self) -> Vec<Finding> {
-        let (mut findings, mut bursts) = (Vec::new(), BTreeMap::<_, Finding>::new());
-        for group in self.all() {
-            if !matches!(group.sign, Some(Sign::OddNames | Sign::OddLookups)) {
-                findings.push(Finding { group: group.clone(), names: 1 });
-                continue;
-            }
-            let host = family_of(&group.host);
-            let burst = bursts.entry((group.who(), host.clone(), group.reason)).or_insert_with(|| {
-                let detail = format!("One of the names was {}.", group.host);
-                Finding { group: Group { host, count: 0, detail, ..group.clone() }, names: 0 }
-            });
-            burst.group.absorb(group);
-            burst.names += 1;
-        }
-        findings.extend(bursts.into_values());
+    fn findings(&self) -> Vec<Finding> {
+        let mut findings = Finding::of(self.all().cloned()).0;
         findings.sort_by_key(|finding| rank(&finding.group));
         findings
     }

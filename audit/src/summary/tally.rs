@@ -1,17 +1,16 @@
 //! The one pass over the records from which a summary is made.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use cellgate_policy_lang::{Reason, Sign};
+use cellgate_policy_lang::Sign;
 use serde::Serialize;
 
 use super::group::{Class, Group, Groups, OTHERS};
 use super::{Summary, host_traffic, rank, secret_uses};
-use crate::Decision;
-use crate::bursts::Bursts;
 use crate::review::{Entry, Moment, Records, Seen, Unanswered};
 use crate::text::clipped;
+use crate::{Decision, Event};
 
 const MAX_CELLS: usize = 50_000;
 const LONGEST_CELL: usize = 130;
@@ -27,46 +26,30 @@ pub(crate) struct Counts {
 }
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(super) struct Tally {
     counts: Counts,
     cells: Vec<(Arc<str>, Counts)>,
     cell_index: HashMap<Arc<str>, usize>,
     groups: Groups,
-    bursts: Bursts,
-    /// By the index of the group of the requests.
-    echoes: BTreeMap<Option<usize>, Group>,
     /// The index of each allowed decision's group.
     open: Unanswered<usize>,
 }
 
 impl Tally {
-    /// Gives the name under which the record's cell is counted.
-    pub(crate) fn add(&mut self, Seen { log, entry, .. }: &Seen<'_>) -> Option<&Arc<str>> {
+    pub(super) fn add(&mut self, Seen { log, entry, .. }: &Seen<'_>) {
+        if entry.event == Event::Review {
+            return;
+        }
         self.counts.add(entry);
         let route = self.conclude(*log, entry);
         let index = self.index_of(&clipped(&entry.cell, LONGEST_CELL));
-        let (cell, counts) = self.cells.get_mut(index)?;
+        let Some((cell, counts)) = self.cells.get_mut(index) else { return };
         counts.add(entry);
-        if let (Some(Reason::HostNotAllowed), Some(host)) = (entry.reason, &entry.host) {
-            self.bursts.add(*log, entry.time.millisecond(), host);
+        if let Some(group) =
+            self.groups.count(*log, entry, cell, route).filter(|_| entry.is_allowed_traffic())
+        {
+            self.open.insert(*log, entry.seq, group);
         }
-        let sign = entry.sign();
-        if sign == Some(Sign::ScrubbedEcho) {
-            let new = || Group::of_echoes(route.and_then(|index| self.groups.all.get(index)), entry);
-            self.echoes.entry(route).or_insert_with(new).add(entry, cell);
-        } else if entry.decision.is_some() || sign.is_some() || entry.is_refused_program() {
-            let group = self.groups.count(entry, cell, &self.bursts);
-            if entry.is_allowed_traffic() {
-                self.open.insert(*log, entry.seq, group);
-            }
-        }
-        Some(cell)
-    }
-
-    /// Whether the record's host belongs to a burst that has been found by now.
-    pub(crate) fn is_in_burst(&self, entry: &Entry<'_>) -> bool {
-        let host = entry.host.as_deref().filter(|_| entry.reason == Some(Reason::HostNotAllowed));
-        host.is_some_and(|host| self.bursts.family(host).is_some())
     }
 
     fn index_of(&mut self, cell: &str) -> usize {
@@ -95,22 +78,17 @@ impl Tally {
         index
     }
 
-    pub(crate) fn finish(self, records: &mut Records) -> Summary {
-        let mut groups = self.groups.all;
+    pub(super) fn finish(self, records: &mut Records) -> Summary {
+        let mut groups: Vec<_> = self.groups.settled().collect();
         let (mut routes, mut failures) = (Vec::new(), Vec::new());
         routes.extend(groups.extract_if(.., |group| group.class == Class::Allowed));
         failures.extend(groups.extract_if(.., |group| group.class == Class::Failed));
+        let is_echo = |group: &mut Group| group.sign == Some(Sign::ScrubbedEcho);
+        let mut echoes: Vec<_> = groups.extract_if(.., is_echo).collect();
         let is_no_denial = |group: &mut Group| group.reason.is_none() && group.sign.is_some();
         let mut signs: Vec<_> = groups.extract_if(.., is_no_denial).collect();
         let is_program = |group: &mut Group| group.reason.is_none() && group.host.is_empty();
         let mut refused_programs: Vec<_> = groups.extract_if(.., is_program).collect();
-        let mut echoes: Vec<_> = self.echoes.into_values().collect();
-        let unexplained = groups.iter_mut().filter(|group| group.sign.is_none());
-        for group in unexplained.filter(|group| group.reason == Some(Reason::HostNotAllowed)) {
-            if self.bursts.family(&group.host).is_some() {
-                (group.class, group.sign) = (Class::Attack, Some(Sign::OddNames));
-            }
-        }
         for list in [&mut groups, &mut echoes, &mut signs, &mut refused_programs, &mut failures, &mut routes]
         {
             list.sort_by_key(rank);

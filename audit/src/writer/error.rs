@@ -40,6 +40,12 @@ pub(super) enum Problem {
     Untidy(Arc<io::Error>),
 }
 
+impl LogError {
+    pub(crate) fn is_in_use(&self) -> bool {
+        matches!(self.problem, Problem::InUse)
+    }
+}
+
 impl Problem {
     /// For good: something may have been lost.
     pub(super) fn unwritable(cause: io::Error) -> Self {

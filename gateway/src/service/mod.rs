@@ -10,6 +10,7 @@ mod joins;
 mod lifecycle;
 mod machines;
 mod reactions;
+mod review;
 mod spec;
 mod tenants;
 #[cfg(test)]
@@ -23,7 +24,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
-use cellgate_audit::Feed;
+use cellgate_audit::{Feed, LiveBoard, LogFolder};
 use cellgate_cell::Channel;
 use cellgate_fleet::DatabaseError;
 use cellgate_policy_lang::Policy;
@@ -84,6 +85,7 @@ pub struct Service {
     upgrades: OnceLock<mpsc::Sender<UpgradeRequest>>,
     feed: Arc<Feed>,
     fleet: Option<Arc<Fleet>>,
+    board: LiveBoard,
 }
 
 /// What a name refers to.
@@ -106,6 +108,7 @@ impl Service {
         Arc::new(Self {
             feed: Feed::new(&state),
             fleet: None,
+            board: LiveBoard::new(Box::new(LogFolder::new(&state))),
             ceiling,
             declarations,
             turns,

@@ -137,6 +137,17 @@ pub struct Reloaded {
     pub warnings: Vec<String>,
 }
 
+/// The policy that is in force for a cell, without its private addresses or where its secrets are kept.
+#[derive(Deserialize, Serialize)]
+pub struct PolicyOverview {
+    /// What the cell may reach, a line for each rule.
+    pub overview: String,
+    /// The signs that `[[on]]` notifies of.
+    pub notifies: Vec<String>,
+    /// The signs for which it revokes.
+    pub revokes: Vec<String>,
+}
+
 /// What to put into a sandbox that cellgate did not make. None of it is a secret's value or a private key.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct GuestConfig {

@@ -47,6 +47,11 @@ impl Addition {
         Ok(Self { request: Some(exact_request(request)?), ..self })
     }
 
+    /// Several, as TOML.
+    pub fn joined(rules: &[Self]) -> String {
+        rules.iter().map(Self::to_string).collect::<Vec<_>>().join("\n")
+    }
+
     /// What an address is set aside for, unless it is public.
     pub fn purpose_of(address: IpAddr) -> Option<&'static str> {
         special_addresses::purpose(address.to_canonical())

@@ -164,6 +164,19 @@ async fn any_gateway_shows_and_orders_the_cells_of_all_and_gives_their_records_a
         .await;
     assert_eq!((&totals().await["name"], &totals().await["requests"]), (&json!("red"), &json!(4)));
 
+    // The console shows the other gateway's cell, and a review that was made there.
+    let denials = async || one.get("/v1/overview").await["groups"].clone();
+    until("the denial is shown", async || denials().await[0]["id"].is_string()).await;
+    let group = format!("/v1/groups/{}", denials().await[0]["id"].as_str().unwrap());
+    assert!(one.call(&format!("POST {group}/rule"), r#"{"cell": "near"}"#).await.contains("Now allowed"));
+    one.call(&format!("PUT {group}/review"), r#"{"note": "Known"}"#).await;
+    until("the review is shown", async || two.get(&group).await.to_string().contains("Known")).await;
+    for (path, text) in
+        [("stories/far", "api.test"), ("stories/far/chains", "elsewhere"), ("cells/far/policy", "api.test")]
+    {
+        assert!(two.call(&format!("GET /v1/{path}"), "").await.contains(text), "{path}");
+    }
+
     assert_eq!(two.order("ca far").await.ok(), fs::read_to_string(lab.path("etc/far.pem")).unwrap());
     // A container runtime's tidying stays on its own node.
     assert!(two.call("DELETE /v1/owner/here/cells/other", "").await.contains("not_found"));

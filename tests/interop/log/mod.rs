@@ -11,7 +11,7 @@ const TRIAGE: &str = include_str!("../../../audit/tests/samples/format-1/logs/tr
 const SAMPLE_KEY: &str = include_str!("../../../audit/tests/samples/format-1/log.key");
 const MARKUP: &str = "</script><img src=x onerror=alert(1)>";
 
-fn python(lab: &Lab, script: &str) -> Command {
+pub(crate) fn python(lab: &Lab, script: &str) -> Command {
     lab.write("work/script.py", script);
     let mut python = lab.command(&crate::credentials::installed("log/bin/python"));
     python.arg("script.py");
@@ -43,6 +43,7 @@ async fn ocsf_events_are_valid(lab: Lab) {
         cell.fetch(line).await;
     }
     cell.fetch("GET http://[::ffff:198.18.9.9]/").await;
+    cell.sh("for n in $(seq 10); do getent hosts x${n}q7a1b2c3.drop.test; done");
     cell.finish();
 
     let export = ["log", "export", "--format", "ocsf", "builder", "triage", "../home/cell.jsonl"];
@@ -51,8 +52,9 @@ async fn ocsf_events_are_valid(lab: Lab) {
         python(&lab, include_str!("ocsf.py")).stdin(fs::File::open(events).unwrap()).output().unwrap();
 
     let types = Finished::from(checked).ok();
-    assert_eq!(types.lines().count(), 26 + lab.decisions().len());
+    assert_eq!(types.lines().count(), 26 + lab.decisions().len() + 1);
     for kind in [
+        "200401 Detection Finding",
         "400104 Error",
         "400105 Blocked",
         "400106 Allowed",

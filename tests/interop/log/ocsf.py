@@ -18,4 +18,4 @@ for event in map(json.loads, sys.stdin):
     check = validator(event["metadata"]["version"], event["class_uid"], tuple(event["metadata"]["profiles"]))
     check.validate(event)
     assert not check.is_valid({**event, "activity_id": 77}), "the schema accepts anything"
-    print(event["type_uid"], event["disposition"])
+    print(event["type_uid"], event.get("disposition", event["class_name"]))

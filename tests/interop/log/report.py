@@ -17,13 +17,14 @@ with sync_playwright() as playwright:
         page.on(event, lambda complaint: complaints.append(str(complaint)))
     address = Path("report.html").resolve().as_uri()
     page.goto(address)
+    tiles = page.locator("#headline button")
+    hosts = page.locator("#denials-open tbody td:nth-child(4)")
 
-    rows = page.locator("#table tbody tr")
-    hosts = page.locator("#table tbody td:nth-child(4)")
     headline = ["4 signs of attack", "19 denied", "6 allowed", "1 failed", "1 secret used", "2 of 2 logs verified"]
-    expect(page.locator("#headline button")).to_have_text(headline)
-    expect(rows).to_have_count(14)
-    expect(rows.first).to_contain_text("foreign_credential")
+    expect(tiles).to_have_text(headline)
+    expect(page.locator("#scope")).to_contain_text("47 records of 2 cells")
+    signs = ["foreign credential", "scrubbed echo", "private address", "odd names"]
+    expect(page.locator("#signs .badge")).to_have_text(signs)
     expect(page.locator("#secrets tbody td")).to_have_text(["model", "/usr/bin/node", "api.model.example", "3"])
     for lane in ("allowed", "denied", "attack"):
         expect(page.locator(f"#timeline .{lane} rect").first).to_be_visible()
@@ -31,33 +32,28 @@ with sync_playwright() as playwright:
     expect(reached).to_have_text(
         ["/usr/bin/git to forge.example: 1 allowed", "/usr/bin/node to api.model.example: 3 allowed"]
     )
+    page.locator("#denials").get_by_role("button", name="Count").click()
+    expect(page.locator("#denials tbody td:nth-child(2)")).to_have_text(["2", "1", "1", "1", "1", "1"])
 
-    # By keyboard alone: filter, then open the one row that is left.
     page.keyboard.press("/")
-    page.keyboard.type("PyPI python")
-    expect(hosts).to_have_text(["pypi.org:443"])
-    expect(page.locator("#matching")).to_have_text("1 row, 2 records")
-    for _ in range(11):
-        page.keyboard.press("Tab")
-    page.keyboard.press("Enter")
-    assert (
-        page.locator("#table pre").inner_text() == '[[allow]]\nprograms = ["/usr/bin/python3"]\nhosts = ["pypi.org"]\n'
+    page.keyboard.type("Builder\n")
+    expect(tiles).to_have_text(
+        ["0 signs of attack", "4 denied", "3 allowed", "1 failed", "1 secret used", "1 of 1 logs verified"]
     )
+    page.get_by_role("link", name="Filter by /usr/bin/python3").press("Enter")
+    expect(hosts).to_have_text(["pypi.org:443"])
+    page.get_by_role("button", name="Details").press("Enter")
+    rule = '[[allow]]\nprograms = ["/usr/bin/python3"]\nhosts = ["pypi.org"]\nports = [443]'
+    assert page.locator("pre.rule").inner_text() == rule
 
-    page.get_by_role("button", name="Filter by **.drop.example").press("Enter")
-    expect(hosts).to_have_text(["**.drop.example:443"])
-    rows.get_by_role("button").click()
-    expect(page.locator("#table .detail")).to_contain_text("No rule is suggested")
+    page.goto(f"{address}#host=**.drop.example")
+    page.get_by_role("button", name="Details").click()
+    expect(page.locator(".detail")).to_contain_text("None is offered")
+    page.goto(f"{address}#since=2026-03-02+09:00:12&until=2026-03-02T09:00:15Z")
+    expect(tiles.nth(1)).to_have_text("3 denied")
 
-    page.get_by_role("button", name="19 denied").click()
-    expect(page.locator("#matching")).to_have_text("7 rows, 19 records")
-    page.get_by_role("button", name="Count").click()
-    expect(page.locator("#table tbody td:nth-child(2)")).to_have_text(["12", "2", "1", "1", "1", "1", "1"])
-    page.locator("#cell").select_option("builder")
-    expect(hosts).to_have_text(["pypi.org:443", "api.model.example:443", "api.model.example:443"])
-
-    page.locator("#cells summary", has_text="builder").press("Enter")
-    steps = page.locator("#cells details[open] tbody tr:visible .badge")
+    page.goto(f"{address}#story=builder")
+    steps = page.locator("#steps li .badge")
     traffic = ["start", "policy", "allow", "exec", "allow", "deny", "deny", "asked", "approved", "allow", "error"]
     expect(steps).to_have_text([*traffic, "deny", "changed", "inbound", "stop"])
     page.get_by_label("Allowed traffic").uncheck()
@@ -67,16 +63,14 @@ with sync_playwright() as playwright:
     expect(page.locator("body")).to_have_css("background-color", light)
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", dark)
-    page.get_by_role("button", name="Light / dark").click()
-    expect(page.locator("body")).to_have_css("background-color", light)
 
     hostile = Path("hostile.html").resolve().as_uri()
     page.goto(hostile)
-    page.locator("#search").fill("onerror")
-    expect(page.locator("#table tbody td:nth-child(3)").first).to_have_text(MARKUP)
-    expect(page.locator("#cells table")).to_contain_text(MARKUP)
-    expect(page.locator("img")).to_have_count(0)
+    expect(page.locator("#denials tbody td:nth-child(3)").first).to_have_text(MARKUP)
     expect(page.locator("#headline")).to_contain_text("0 of 1 logs verified")
     expect(page.locator("#chains")).to_contain_text("line 8 does not match its signature")
+    page.locator("#cells").get_by_role("link", name="builder").click()
+    expect(page.locator("#steps")).to_contain_text(MARKUP)
+    expect(page.locator("img")).to_have_count(0)
 
     assert (requests, complaints) == ([address, hostile], []), (requests, complaints)

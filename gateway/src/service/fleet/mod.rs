@@ -7,9 +7,11 @@
 //! | `holds`, `joins` | Opens a machine when it connects, and keeps it as the database has it |
 //! | `answers`, `counts` | The owner's standing answers, and what is spent of limits |
 //! | `showing`, `shipping` | Tell the database of this gateway's cells, and give it their records |
+//! | `board` | Gives the console the fleet's records |
 //! | `wide`, `view` | What the API does and lists, for cells on any gateway |
 
 mod answers;
+mod board;
 mod counts;
 mod holds;
 mod joins;
@@ -28,6 +30,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
+use cellgate_audit::LiveBoard;
 use cellgate_fleet::{Address, Database, FleetKey, Hold, Member, Stream};
 use cellgate_policy_lang::Policy;
 use cellgate_proxy::{Lease, Ledger, Settings};
@@ -36,6 +39,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::RwLock;
 use tokio::task::{JoinSet, block_in_place};
 
+use self::board::FleetRecords;
 use self::counts::Counts;
 use self::holds::{Held, Unrecorded};
 use self::shipping::Shipper;
@@ -129,6 +133,7 @@ impl Service {
         notices.push(format!("this is gateway {name} of the fleet in {}", shared.database.address()));
         let (lease, member, joinings, held, unreleased, unrecorded, holding, changing) = Default::default();
         service.store = shared.store();
+        service.board = LiveBoard::new(Box::new(FleetRecords::new(&shared, &service.state)));
         service.fleet = Some(Arc::new(Fleet {
             tasks: Mutex::default(),
             counts: Counts::new(&shared),

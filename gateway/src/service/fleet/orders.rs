@@ -14,6 +14,7 @@ use tokio_util::task::TaskTracker;
 use super::{Fleet, Result};
 use crate::allow::Allow;
 use crate::error::{ErrorKind, GatewayError, Problem, failed_to};
+use crate::rule_trial::RuleRequest;
 use crate::service::Service;
 use crate::unaccepted::Unaccepted;
 
@@ -41,6 +42,8 @@ pub(super) enum Order {
     Allow(String, Allow),
     Rotate(String, String, String),
     Guest(String),
+    Rules(String, RuleRequest),
+    Policy(String),
     Answer(String, Answer),
 }
 
@@ -94,6 +97,8 @@ impl Fleet {
             Order::Reload(name, accepted) => json(service.reload(&name, accepted.as_deref()).await?),
             Order::Allow(name, allow) => json(service.allow(&name, &allow).await?),
             Order::Rotate(name, secret, value) => json(service.rotate(&name, &secret, value).await?),
+            Order::Rules(name, request) => json(service.try_rules(&name, &request).await?),
+            Order::Policy(name) => json(service.policy_of(&name)?),
             Order::Guest(name) => json(service.guest_config(&name)?),
             Order::Answer(id, answer) => json(self.answer_here(service, &id, answer).await?),
         }

@@ -12,8 +12,9 @@ use super::{Fleet, Result};
 use crate::allow::{Allow, Allowed};
 use crate::error::{ErrorKind, GatewayError, Problem};
 use crate::name::CellName;
+use crate::rule_trial::{RuleRequest, RuleTrial};
 use crate::service::Service;
-use crate::status::{GuestConfig, Question, Reloaded};
+use crate::status::{GuestConfig, PolicyOverview, Question, Reloaded};
 use crate::store::Terms;
 
 /// A service, together with the other gateways of its fleet.
@@ -96,6 +97,37 @@ impl<'a> FleetWide<'a> {
             }
         }
         Ok(allowed)
+    }
+
+    /// See [`Service::try_rules`]. For a machine, only this gateway's log is replayed.
+    pub async fn try_rules(self, name: &str, request: RuleRequest) -> Result<RuleTrial> {
+        let fleet = match self.place(name).await? {
+            Place::Here => return self.service.try_rules(name, &request).await,
+            Place::Gateway(fleet, gateway) => {
+                return fleet.ask(gateway, Order::Rules(name.to_owned(), request)).await;
+            }
+            Place::Machine(fleet) => fleet,
+        };
+        let here = self.service.try_rules(name, &request);
+        if !request.adds {
+            fleet.open(self.service, name, None).await?;
+            return here.await;
+        }
+        let (mut trial, warnings) = fleet.change(self.service, name, here).await?;
+        trial.warnings.extend(warnings);
+        Ok(trial)
+    }
+
+    /// See [`Service::policy_of`].
+    pub async fn policy_of(self, name: &str) -> Result<PolicyOverview> {
+        match self.place(name).await? {
+            Place::Here => {}
+            Place::Machine(fleet) => drop(fleet.open(self.service, name, None).await?),
+            Place::Gateway(fleet, gateway) => {
+                return fleet.ask(gateway, Order::Policy(name.to_owned())).await;
+            }
+        }
+        self.service.policy_of(name)
     }
 
     /// See [`Service::guest_config`].

@@ -1,0 +1,96 @@
+//! What the console asks of a gateway, beyond its cells and questions.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use cellgate_audit::{Archive, LiveBoard, Trust};
+use cellgate_policy_lang::{Addition, Policy, Reaction, Sign};
+use cellgate_proxy::Spent;
+use tokio::task::block_in_place;
+
+use super::{Found, Service};
+use crate::allow::Allowed;
+use crate::error::{GatewayError, Problem, failed_to};
+use crate::events::Events;
+use crate::live::LiveCell;
+use crate::notify::ApprovalOptions;
+use crate::rule_trial::{RuleRequest, RuleTrial, attempts, needs};
+use crate::status::PolicyOverview;
+
+impl Service {
+    /// For `cellgate console`, which reads the state directory and holds no cell.
+    pub fn without_cells(state: PathBuf) -> Arc<Self> {
+        Self::new(state, ApprovalOptions::default(), Events::new(), None)
+    }
+
+    /// The sums of the records that its events have.
+    pub fn board(&self) -> &LiveBoard {
+        &self.board
+    }
+
+    /// What this machine's logs are verified against. It blocks.
+    pub fn trust(&self) -> Result<Trust, GatewayError> {
+        let (archive, mut trust) = (Archive::new(&self.state), Trust::default());
+        let key = archive.key().map_err(failed_to("read the key that signs logs"))?;
+        trust.keys.extend(key.map(|key| (key.public(), "this machine's key".to_owned())));
+        trust.archive = Some(archive);
+        Ok(trust)
+    }
+
+    /// How much each open cell has spent of each of its limits.
+    pub fn spent(&self) -> Vec<(String, Spent)> {
+        let of = |cell: &Arc<LiveCell>| {
+            Vec::from_iter(cell.proxy.spent().into_iter().map(|it| (cell.name.to_string(), it)))
+        };
+        block_in_place(|| self.live().iter().flat_map(of).collect())
+    }
+
+    /// The policy that is in force for a cell.
+    pub fn policy_of(&self, name: &str) -> Result<PolicyOverview, GatewayError> {
+        let policy = Arc::clone(&self.open_cell(name)?.0.proxy.snapshot().policy);
+        let [notifies, revokes] = [Reaction::Notify, Reaction::Revoke].map(|reaction| {
+            let signs = Sign::ALL.into_iter().filter(|&sign| policy.reacts(sign, reaction));
+            signs.map(|sign| sign.as_str().to_owned()).collect()
+        });
+        Ok(PolicyOverview { overview: policy.overview(), notifies, revokes })
+    }
+
+    /// Says what rules would change for a cell, and adds them if that is asked. A tenant stays under its ceiling.
+    pub async fn try_rules(&self, name: &str, request: &RuleRequest) -> Result<RuleTrial, GatewayError> {
+        let (cell, is_tenants) = self.open_cell(name)?;
+        let (policy, project) = (Arc::clone(&cell.proxy.snapshot().policy), cell.status().await.project);
+        let (mut trial, wider) =
+            block_in_place(|| request.trial(&policy, &attempts(cell.log.path())?, project.as_deref()))?;
+        match self.ceiling.get() {
+            _ if !is_tenants => {}
+            Some(ceiling) => wider.beyond(ceiling).map_or(Ok(()), Err)?,
+            None => drop(Policy::of_tenant(&Addition::joined(&request.rules))?.under_ceiling(None)?),
+        }
+        let programs = request.rules.iter().filter_map(|rule| rule.program.as_deref());
+        if programs.map(Path::new).any(|program| cell.could_have_written(program)) {
+            trial
+                .warnings
+                .push("The cell could have written this program, so the rule may not apply to it.".into());
+        }
+        for allow in request.allows().filter(|_| request.adds) {
+            match cell.allow(&allow).await? {
+                Allowed::Added { warnings, .. } => trial.warnings.extend(warnings),
+                Allowed::Needs(consent) => return Err(needs(consent)),
+            }
+        }
+        Ok(RuleTrial { is_added: request.adds, ..trial })
+    }
+
+    /// Also says whether its policy is a tenant's.
+    fn open_cell(&self, name: &str) -> Result<(Arc<LiveCell>, bool), GatewayError> {
+        match self.find(name)? {
+            Found::Run(cell) => Ok((cell, false)),
+            Found::Attached(cell) => {
+                let live =
+                    cell.live().ok_or_else(|| Problem::Closed("`cellgate status` says why".to_owned()))?;
+                Ok((live, cell.stored().attachment.policy.is_tenants()))
+            }
+            Found::Ended(..) => Err(Problem::NoSuchCell(name.to_owned()).into()),
+        }
+    }
+}
