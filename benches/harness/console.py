@@ -58,7 +58,8 @@ def report(lab: Lab, rounds: int) -> None:
         cold, warm, live = [], [], []
         for turn in range(rounds):
             start = time.time()
-            with subprocess.Popen([lab.cellgate, "console"], stdout=pipe, text=True, env=environment) as console:
+            console = subprocess.Popen([lab.cellgate, "console"], stdout=pipe, text=True, env=environment)
+            try:
                 assert console.stdout
                 link = console.stdout.readline().strip()
                 cold.append((look(link, f"{denied:,}denied") - start) * 1000)
@@ -75,7 +76,9 @@ def report(lab: Lab, rounds: int) -> None:
                         os.write(cell.stdin.fileno(), b"curl -so /dev/null https://new.test/\n")
                         live.append((look("", f"{denied + number + 1:,}denied") - start) * 1000)
                     cell.communicate()
+            finally:
                 console.terminate()
+                console.wait()
 
     heading(f"The console, with {RECORDS:,} records of {CELLS} cells", "Median", "Slowest")
     for name, figures in {
