@@ -133,7 +133,10 @@ fn summarize(report: &RunReport) {
     if total > shown {
         say(format_args!("and {} more", total - shown));
     }
-    if let Some(kind) = kinds.iter().find(|kind| kind.reason.is_for_want_of_a_rule() && !kind.is_datagram && !kind.misses_conditions) {
+    if let Some(kind) = kinds
+        .iter()
+        .find(|kind| kind.reason.is_for_want_of_a_rule() && !kind.is_datagram && !kind.misses_conditions)
+    {
         let host = if kind.host.contains(':') { format!("[{}]", kind.host) } else { kind.host.clone() };
         let port = if kind.port == 443 { String::new() } else { format!(":{}", kind.port) };
         say(format_args!("to lift a denial: cellgate allow {}{port}", printable(&host)));

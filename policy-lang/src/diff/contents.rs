@@ -24,13 +24,17 @@ pub(super) fn ways(Wanted(all): &Wanted) -> Option<Vec<Sample<Findings>>> {
         let fits = all.iter().map(|one| one.fit(facts.clone(), &mut Vec::new())).collect::<Vec<_>>();
         if fits.iter().all(|fit| matches!(fit, Fit::Yes | Fit::No)) {
             // One for each kind of operation, or a fetch would stand for a push.
-            let operations = facts.operations.and_then(Result::ok).flatten().filter(|_| fits.contains(&Fit::Yes));
+            let operations =
+                facts.operations.and_then(Result::ok).flatten().filter(|_| fits.contains(&Fit::Yes));
             let verb = operations.and_then(<[_]>::last).map(|last| last.verb);
             examples.entry(fits).or_default().entry(verb).or_insert_with(label);
         }
     });
-    let joined = |labels: BTreeMap<_, String>| labels.into_values().collect::<Vec<_>>().join(" or ").replace(" or such as ", " or ");
-    let mut ways: BTreeMap<_, _> = examples.into_iter().map(|(fits, labels)| (fits, (joined(labels), false))).collect();
+    let joined = |labels: BTreeMap<_, String>| {
+        labels.into_values().collect::<Vec<_>>().join(" or ").replace(" or such as ", " or ")
+    };
+    let mut ways: BTreeMap<_, _> =
+        examples.into_iter().map(|(fits, labels)| (fits, (joined(labels), false))).collect();
     let pairs = || all.iter().enumerate().flat_map(|a| all.iter().enumerate().map(move |b| (a, b)));
     let impossible: Vec<_> = pairs()
         .filter(|((a, _), (b, _))| a != b)

@@ -254,7 +254,11 @@ fn diff_tells_a_wider_condition_from_a_narrower_one() {
         assert_eq!(Diff::between(&wide, &wide).to_string(), "");
     }
     let pushing = on_a_host(&["allow git = { repositories = 'a/b', push = 'refs/heads/x' }"]);
-    assert!(Diff::between(&on_a_host(&[]), &pushing).to_string().contains("`fetch a/b` or `write a/b, push refs/heads/x`"));
+    assert!(
+        Diff::between(&on_a_host(&[]), &pushing)
+            .to_string()
+            .contains("`fetch a/b` or `write a/b, push refs/heads/x`")
+    );
     let [less, more] =
         [500, 100].map(|min| on_a_host(&["allow", &format!("deny json = {{ a = {{ min = {min} }} }}")]));
     assert!(Diff::between(&more, &less).may_widen() && !Diff::between(&less, &more).may_widen());

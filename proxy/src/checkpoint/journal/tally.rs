@@ -95,7 +95,7 @@ impl Tally {
                 request,
                 address,
                 is_datagram,
- misses_conditions: reason == Reason::RequestNotAllowed && record.rule.is_some(),
+                misses_conditions: reason == Reason::RequestNotAllowed && record.rule.is_some(),
             });
         }
     }
