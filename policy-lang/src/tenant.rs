@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::pattern::HostPattern;
-use crate::rule::Rule;
+use crate::rule::{Coverage, Rule};
 use crate::rule_set::RuleSet;
 use crate::{
-    CellSettings, Diff, Host, Limit, Policy, Secret, SecretKind, SecretSource, Source, UpstreamSettings,
-    printable,
+    CellSettings, Diff, Host, Inject, Limit, LoginProtocol, Policy, Secret, SecretKind, SecretSource, Source,
+    UpstreamSettings, printable,
 };
 
 /// The tables that say what the gateway reads, writes and trusts.
@@ -28,7 +28,10 @@ impl Policy {
         let mut excess = settings_beyond(&self, operators);
         excess.extend(self.secrets.iter().filter_map(|secret| secret_beyond(secret, operators)));
         match ceiling {
-            Some(ceiling) => excess.extend(traffic_beyond(&self, ceiling)),
+            Some(ceiling) => {
+                excess.extend(traffic_beyond(&self, ceiling));
+                excess.extend(self.rules.iter().filter_map(|rule| own_key_beyond(rule, &self, ceiling)));
+            }
             None => excess.extend(self.rules.iter().filter_map(private_reach)),
         }
         let known_hosts =
@@ -135,6 +138,42 @@ fn traffic_beyond(tenant: &Policy, ceiling: &Policy) -> Option<String> {
     Diff::between(&with_rules_of(ceiling), &with_rules_of(tenant)).widening()
 }
 
+/// A tenant chooses both its key and the place for it, and they go in after the request has been judged.
+fn own_key_beyond(rule: &Rule, tenant: &Policy, ceiling: &Policy) -> Option<String> {
+    let grant = rule.treatment.grant.as_ref().filter(|grant| is_supplied(grant.secret()))?;
+    let shares_a_host =
+        |other: &Coverage| other.hosts.iter().any(|it| rule.covers.hosts.iter().any(|own| own.overlaps(it)));
+    let has_operators =
+        |other: &Rule| other.treatment.grant.as_ref().is_some_and(|it| !is_supplied(it.secret()));
+    let is_only_a_key = match grant.inject() {
+        Inject::Header { name, .. } => {
+            ["auth", "key", "secret", "token"].iter().any(|word| name.contains(word))
+        }
+        Inject::Query { .. } | Inject::Path { .. } => false,
+        // Redis alone takes whatever lines it is sent, with no word from the server first.
+        inject => inject.login().is_none_or(|(protocol, _)| protocol != LoginProtocol::Redis),
+    };
+    let rules = ceiling
+        .rules
+        .iter()
+        .filter(|it| it.covers.filters_requests() && !it.lists_databases())
+        .map(|it| &it.covers);
+    let limits = ceiling.limits().iter().filter(|it| it.tokens.is_some() || it.covers.filters_requests());
+    let shares_a_port = |other: &&Coverage| {
+        other.ports.iter().any(|it| rule.covers.ports.iter().any(|own| own.overlaps(*it)))
+    };
+    let why = if tenant.rules.iter().any(|other| has_operators(other) && shares_a_host(&other.covers)) {
+        "goes to a host that gets one of the operator's secrets too. Use one or the other there"
+    } else if !is_only_a_key
+        && rules.chain(limits.map(|it| &it.covers)).filter(shares_a_port).any(shares_a_host)
+    {
+        "could change requests that the operator's rules judge. Send it in a header for keys, such as Authorization"
+    } else {
+        return None;
+    };
+    Some(format!("secret `{}` of rule `{}` {why}", grant.secret().name(), printable(&rule.name)))
+}
+
 /// Any address could be one of the gateway's own.
 fn private_reach(rule: &Rule) -> Option<String> {
     let is_private = |pattern: &HostPattern| match pattern {
@@ -222,6 +261,32 @@ mod tests {
             (None, vec!["/etc/hosts.pub".into()])
         );
         assert!(verdict("cell.sign_commits = true", Some(&ceiling)).unwrap().cell().sign_commits().is_some());
+    }
+
+    #[test]
+    fn a_tenants_own_key_changes_no_request_that_the_ceiling_judges_and_goes_nowhere_with_the_operators() {
+        let (deny, shared) = (
+            "[[deny]]\nprograms = '*'\nhosts = 'a.test'\npaths = '/admin/**'\n",
+            "hosts = 'c.test'\nsecret = 'shared'",
+        );
+        let rules = allow("hosts = ['a.test', 'b.test', 'c.test']") + deny + &allow(shared) + SHARED_KEY;
+        let ceiling = Policy::parse("c.toml".as_ref(), &rules).unwrap();
+        let refusal = |host: &str, inject: &str| {
+            let own = allow(&format!("hosts = '{host}'\nports = 443\nsecret = 'key'"))
+                + &OWN_KEY.replace("'bearer'", inject);
+            verdict(&(own + deny + &allow(shared) + SHARED_KEY), Some(&ceiling)).err().unwrap_or_default()
+        };
+        for inject in [
+            "{ path = '/v1/{secret}' }",
+            "{ query = 'q' }",
+            "{ header = 'x-http-method-override' }",
+            "{ redis = 'a' }",
+        ] {
+            assert!(refusal("a.test", inject).contains("could change requests"), "{inject}");
+            assert_eq!(refusal("b.test", inject), "");
+        }
+        assert_eq!(refusal("a.test", "{ header = 'x-api-key' }"), "");
+        assert!(refusal("c.test", "{ header = 'x-api-key' }").contains("one or the other"));
     }
 
     #[test]

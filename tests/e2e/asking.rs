@@ -107,9 +107,12 @@ async fn one_approval_passes_the_one_request_that_was_shown(lab: Lab) {
     };
     let hostile = format!("\x1b[2J\u{202e}third {KEY}");
     let (first, second, third, ()) =
-        tokio::join!(post("first".into()), post("second".into()), post(hostile), owner);
+        tokio::join!(post("first".into()), post(format!("{}second", " ".repeat(5000))), post(hostile), owner);
 
-    assert_eq!((first.status, second.text(), third.status, origin.seen().len()), (403, "second", 403, 1));
+    assert_eq!(
+        (first.status, second.text().trim(), third.status, origin.seen().len()),
+        (403, "second", 403, 1)
+    );
     let log = lab.log();
     assert!(log.iter().any(|record| record["answer"] == "approved_once" && record["approver"].is_string()));
     assert!(!serde_json::json!(log).to_string().contains("second"));
@@ -142,6 +145,8 @@ async fn an_answer_for_a_time_covers_that_action_whatever_its_values_until_then(
     answer(&lab, 0, "approve --for 1s").await;
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     assert_eq!(mutate("deleteRef").await, 403);
+    mutate(&"long".repeat(20_000)).await;
+    assert_eq!(lab.decisions().last().unwrap(), "deny api.test:443 limit_exceeded");
 }
 
 async fn with_no_answer_in_time_the_question_stays_and_one_retry_passes(lab: Lab) {

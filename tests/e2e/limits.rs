@@ -38,6 +38,7 @@ async fn model(lab: &Lab, open: watch::Receiver<bool>) -> Origin {
                     json!({"message": {"usage": {"input_tokens": 10, "output_tokens": 1}}}),
                     json!({"usage": {"output_tokens": 20}}),
                 ],
+                _ if asked["background"] == true => vec![json!({"status": "queued", "usage": null})],
                 "messages" => vec![json!({"usage": {"input_tokens": 10, "output_tokens": 20}})],
                 "completions" => vec![json!({"usage": {"prompt_tokens": 10, "completion_tokens": 20}})],
                 "responses" => {
@@ -132,6 +133,10 @@ async fn each_api_is_settled_from_its_answer_and_a_broken_stream_is_charged(lab:
     assert_eq!(tokens_left(&mut connection).await, left - 510);
     let usage = &json(&lab, "usage --json ../home/cell.jsonl").await["usage"][0];
     assert_eq!([&usage["requests"], &usage["tokens_in"], &usage["tokens_out"]], [10, 90, 660]);
+
+    let unseen = ask("POST https://api.test/v1/responses", &json!({"background": true}));
+    assert_eq!(connection.send(unseen).await.status, 200);
+    assert!(connection.send(ask(MESSAGES, &json!({"max_tokens": 1}))).await.text().contains("all are spent"));
 }
 
 async fn counts_survive_a_reload_and_a_crash_and_are_shared_by_label(lab: Lab) {

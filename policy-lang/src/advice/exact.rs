@@ -35,11 +35,12 @@ pub(super) fn exact_conditions(operations: &[Operation]) -> Result<Option<Arc<Co
         }),
         Query | Mutation | Subscription if operations.iter().all(|it| it.verb == first.verb) => {
             let fields = names(&[Query, Mutation, Subscription], TextPattern::parse)?;
-            Protocol::GraphQl(GraphQl { operations: vec![first.verb], fields })
+            Protocol::GraphQl(GraphQl { operations: vec![first.verb], fields, has_paths: true })
         }
         Tool | Prompt if of(&[Tool, Prompt]).count() == operations.len() => Protocol::Mcp(Mcp {
             tools: names(&[Tool], TextPattern::parse)?,
             prompts: names(&[Prompt], TextPattern::parse)?,
+            has_paths: true,
             ..Mcp::default()
         }),
         Database => Protocol::Databases(names(&[Database], TextPattern::parse)?),

@@ -28,6 +28,8 @@ pub(crate) struct GraphQl {
     pub(crate) operations: Vec<Verb>,
     /// Empty for any field.
     pub(crate) fields: Vec<TextPattern>,
+    /// The rule has `paths`, so any of them may be the endpoint.
+    pub(crate) has_paths: bool,
 }
 
 #[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -36,7 +38,7 @@ pub(crate) struct Mcp {
     pub(crate) arguments: Keys,
     pub(crate) prompts: Vec<TextPattern>,
     pub(crate) resources: Vec<TextPattern>,
-    /// The rule has `paths`, so a GET or a DELETE on any of them may be taken for the protocol's own.
+    /// The rule has `paths`, so any of them may be the endpoint.
     pub(crate) has_paths: bool,
 }
 
@@ -69,7 +71,7 @@ impl Protocol {
             {
                 true
             }
-            (Self::GraphQl(GraphQl { operations, fields }), _) => {
+            (Self::GraphQl(GraphQl { operations, fields, .. }), _) => {
                 operations.contains(verb) && (fields.is_empty() || is_in(fields))
             }
             (Self::Mcp(mcp), Verb::Tool) if is_in(&mcp.tools) && !mcp.arguments.is_empty() => {
@@ -93,6 +95,7 @@ impl Protocol {
             (Self::Git(ours), Self::Git(theirs)) => ours.contains(theirs, is_loose),
             (Self::GraphQl(ours), Self::GraphQl(theirs)) => {
                 theirs.operations.iter().all(|kind| ours.operations.contains(kind))
+                    && ours.has_paths >= theirs.has_paths
                     && (ours.fields.is_empty()
                         || (!theirs.fields.is_empty() && all_within(&theirs.fields, &ours.fields)))
             }
@@ -156,7 +159,10 @@ impl Protocol {
 impl Git {
     fn is_its_repository(&self, Operation { verb, name, .. }: &Operation, is_loose: bool) -> bool {
         matches!(verb, Verb::Fetch | Verb::Write)
-            && self.repositories.iter().any(|one| one.matches(name, is_loose))
+            && self
+                .repositories
+                .iter()
+                .any(|one| one.matches(name, is_loose) && (is_loose || !strays_into_api(one, name)))
     }
 
     /// Loose conditions that name nothing but repositories cover all that is done there.
@@ -190,6 +196,13 @@ impl Git {
                 changes
             }
     }
+}
+
+/// A forge's API takes a file's path last, and so can be made to end as git's paths do.
+fn strays_into_api(pattern: &TextPattern, repository: &str) -> bool {
+    let is_api =
+        |text: &str| ["api/", "rest/"].iter().any(|start| text.to_ascii_lowercase().starts_with(start));
+    is_api(repository) && !is_api(pattern.as_str())
 }
 
 fn all_within(inner: &[TextPattern], outer: &[TextPattern]) -> bool {

@@ -107,5 +107,6 @@ fn split_exactly(method: &str, path: &str) -> Option<(Endpoint, String)> {
     let repository = repository.trim_matches('/');
     let (stem, end) =
         repository.split_at_checked(repository.len().saturating_sub(4)).unwrap_or((repository, ""));
-    Some((endpoint, if end.eq_ignore_ascii_case(".git") { stem } else { repository }.to_owned()))
+    let name = if end.eq_ignore_ascii_case(".git") { stem.trim_end_matches('/') } else { repository };
+    Some((endpoint, name.to_owned()))
 }

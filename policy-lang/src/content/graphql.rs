@@ -5,15 +5,21 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use apollo_parser::Parser;
 use apollo_parser::cst::{Definition, Selection, SelectionSet};
 
-use super::{Content, Read, batch};
+use super::{Content, Read, batch, ends_in};
 use crate::condition::{Flaw, is_same_name, members, parameters};
-use crate::{Operation, Verb};
+use crate::{Operation, Request, Verb};
 
 /// For all the documents of one request. A syntax tree takes some fifty times the memory of its text.
 const MAX_KIB: usize = 256;
 const MAX_DEPTH: usize = 100;
 /// How servers name a stored query. Some run it in place of the one that is sent.
 const PERSISTED: [&str; 7] = ["id", "docId", "documentId", "queryId", "hash", "sha256Hash", "persistedQuery"];
+
+/// For an `[[allow]]`. Elsewhere on the host, a request that carries a query could do anything.
+pub(super) fn may_be_endpoint(request: Request<'_>, has_paths: bool) -> bool {
+    matches!(request.method, "GET" | "POST")
+        && (has_paths || ends_in(request, &["", "graphql", "graphql.json", "gql"]))
+}
 
 pub(super) fn read<'a>(content: &Content<'a>, text: &'a str) -> Result<Option<Read>, Flaw> {
     content.check_no_upgrade()?;

@@ -1,6 +1,6 @@
 //! What an MCP client's request does, over streamable HTTP or the older transport with server-sent events.
 
-use super::{Content, Read, batch};
+use super::{Content, Read, batch, ends_in};
 use crate::condition::{Flaw, members};
 use crate::{Operation, Request, Verb};
 
@@ -46,11 +46,14 @@ pub fn mcp_calls(body: &[u8]) -> Option<(Vec<McpCall>, bool)> {
     Some((calls, text.trim_start().starts_with('[')))
 }
 
-/// A GET or a DELETE has no body to show that it is MCP, and elsewhere on the host it could do anything.
-pub(super) fn may_be_endpoint(request: Request<'_>) -> bool {
-    let path = request.path.trim_end_matches('/');
-    let is_plain = path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_".contains(&byte));
-    request.method == "POST" || (is_plain && matches!(path.rsplit('/').next(), Some("" | "mcp" | "sse")))
+/// For a rule with no `paths`. Elsewhere on the host, a request that looks like MCP could do anything.
+pub(super) fn may_be_endpoint(request: Request<'_>, is_loose: bool) -> bool {
+    match request.method {
+        "POST" => is_loose || ends_in(request, &["", "mcp", "sse", "message", "messages"]),
+        // A longer path may well be something's name.
+        "DELETE" if request.path.trim_end_matches('/').matches('/').count() > 2 => false,
+        _ => ends_in(request, &["", "mcp", "sse"]),
+    }
 }
 
 pub(super) fn read(request: Request<'_>, content: &Content<'_>, text: &str) -> Result<Option<Read>, Flaw> {

@@ -92,8 +92,16 @@ impl Wanted {
         for conditions in &self.0 {
             let read = match &conditions.protocol {
                 Some(Protocol::Git(_)) => &*as_git,
-                Some(Protocol::GraphQl(_)) => &*as_graphql,
-                Some(Protocol::Mcp(mcp)) if mcp.has_paths || mcp::may_be_endpoint(request) => &*as_mcp,
+                Some(Protocol::GraphQl(it))
+                    if conditions.is_loose || graphql::may_be_endpoint(request, it.has_paths) =>
+                {
+                    &*as_graphql
+                }
+                Some(Protocol::Mcp(mcp))
+                    if mcp.has_paths || mcp::may_be_endpoint(request, conditions.is_loose) =>
+                {
+                    &*as_mcp
+                }
                 _ => &Ok(None),
             };
             let json = (!conditions.json.is_empty()).then(|| {
@@ -200,6 +208,14 @@ impl<'a> Content<'a> {
             None => Ok(()),
         }
     }
+}
+
+/// Whether a path is plainly spelled, and its last segment is one of `ends`. The root's is empty.
+fn ends_in(request: Request<'_>, ends: &[&str]) -> bool {
+    let path = request.path.trim_end_matches('/');
+    path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.".contains(&byte))
+        && !path.contains("..")
+        && path.rsplit('/').next().is_some_and(|last| ends.contains(&last))
 }
 
 /// The messages of a batch, or the one message.

@@ -88,7 +88,7 @@ fn reference(text: &str) -> Result<TextPattern, Mistake> {
     TextPattern::parse_segments(if text == "**" { "refs/**" } else { text })
 }
 
-fn graphql(value: Value<'_>, _: &Context) -> Option<Protocol> {
+fn graphql(value: Value<'_>, context: &Context) -> Option<Protocol> {
     const KINDS: [(&str, Verb); 3] =
         [("query", Verb::Query), ("mutation", Verb::Mutation), ("subscription", Verb::Subscription)];
     let mut table = value.table()?;
@@ -96,7 +96,11 @@ fn graphql(value: Value<'_>, _: &Context) -> Option<Protocol> {
         .require("operations", r#"add operations = ["query"], or ["query", "mutation"]"#)
         .and_then(|list| set(list, |item| item.choice(&KINDS)));
     let fields = optional_patterns(&mut table, "fields");
-    table.finish().then_some(Protocol::GraphQl(GraphQl { operations: operations?, fields: fields? }))
+    table.finish().then_some(Protocol::GraphQl(GraphQl {
+        operations: operations?,
+        fields: fields?,
+        has_paths: context.has_paths || context.is_loose,
+    }))
 }
 
 fn mcp(value: Value<'_>, context: &Context) -> Option<Protocol> {

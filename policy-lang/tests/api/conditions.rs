@@ -12,7 +12,7 @@ const UNCLEAR: &str = "ambiguous_request";
 #[track_caller]
 fn assert_bodies(policy: &Policy, cases: &[(&str, &str)]) {
     for (body, expected) in cases {
-        assert_eq!(with_body(policy, "POST /x", body), *expected, "{body}");
+        assert_eq!(with_body(policy, "POST /", body), *expected, "{body}");
     }
 }
 
@@ -127,10 +127,17 @@ fn graphql_is_judged_by_every_root_field_that_could_run() {
             (r#"{"id": "stored"}"#, UNCLEAR),
         ],
     );
-    assert_lines(&policy, &[("GET /x?query=%7Ba%7D", "allow"), ("GET /x?query=mutation%7BdeleteRef%7D", NO)]);
-    assert_eq!(with_body(&policy, "POST /x?query=mutation%7BdeleteRef%7D", r#"{"query": "{ a }"}"#), UNCLEAR);
+    assert_lines(
+        &policy,
+        &[("GET /graphql?query=%7Ba%7D", "allow"), ("GET /graphql?query=mutation%7BdeleteRef%7D", NO)],
+    );
+    assert_eq!(
+        with_body(&policy, "POST /graphql?query=mutation%7BdeleteRef%7D", r#"{"query": "{ a }"}"#),
+        UNCLEAR
+    );
+    assert_lines(&policy, &[("DELETE /graphql?query=%7Ba%7D", NO), ("GET /secrets?query=%7Ba%7D", NO)]);
     let long = json!({"query": format!("{{ a }}{}", " ".repeat(256 << 10))}).to_string();
-    assert_eq!(with_body(&policy, "POST /x", &long), "limit_exceeded");
+    assert_eq!(with_body(&policy, "POST /graphql", &long), "limit_exceeded");
 }
 
 #[test]
@@ -162,6 +169,7 @@ fn mcp_covers_its_handshake_and_the_listed_tools() {
         assert_bodies(&policy, &[(&body.to_string(), expected)]);
     }
     assert_lines(&policy, &[("DELETE /issues/1", NO), ("GET /issues", NO)]);
+    assert_eq!(with_body(&policy, "POST /projects/1/archive", r#"{"jsonrpc": "2.0"}"#), NO);
 }
 
 #[test]
@@ -202,6 +210,18 @@ fn git_covers_its_repositories_and_refs() {
         let body = json!({"operation": operation}).to_string();
         assert_eq!(with_body(&policy, "POST /acme/docs.git/info/lfs/objects/batch", &body), expected);
     }
+}
+
+#[test]
+fn a_wildcard_opens_no_api_and_no_spelling_passes_a_deny() {
+    assert_lines(
+        &on_a_host(&["allow git = { repositories = '**' }", "deny git = { repositories = 'acme/widgets' }"]),
+        &[
+            ("POST /group/team/app/git-upload-pack", "allow"),
+            ("POST /api/v1/repos/acme/docs/contents/git-upload-pack", NO),
+            ("GET /acme/widgets/.git/info/refs", DENIED),
+        ],
+    );
 }
 
 #[test]

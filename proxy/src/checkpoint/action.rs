@@ -26,6 +26,11 @@ pub(crate) trait Action {
         None
     }
 
+    /// Whether limits count it. They count a login or a push once, at its first step.
+    fn is_counted(&self) -> bool {
+        self.continues().is_none()
+    }
+
     /// The checks that no rule and no approval lifts.
     fn screen(&self, _vault: &Vault, _terms: &Terms) -> Result<(), Fault> {
         Ok(())

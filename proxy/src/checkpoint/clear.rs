@@ -141,7 +141,8 @@ impl Checkpoint {
         action.screen(&snapshot.vault, terms).map_err(refuse)?;
 
         let allowance = in_force.allowance(terms).map_err(refuse)?;
-        let shared = self.limits.shared_among(terms.limits());
+        let limits = if action.is_counted() { terms.limits() } else { &[] };
+        let shared = self.limits.shared_among(limits);
         let prepaid = known.prepaid.take().filter(|prepaid| prepaid.is_for(&shared));
         if prepaid.is_none() && !shared.is_empty() {
             if let Basis::Approved(approved) = &basis {
@@ -149,8 +150,7 @@ impl Checkpoint {
             }
             return needs(Need::Room(shared));
         }
-        let reserved =
-            self.limits.charge(terms.limits(), known.estimate.flatten(), prepaid).map_err(refuse)?;
+        let reserved = self.limits.charge(limits, known.estimate.flatten(), prepaid).map_err(refuse)?;
         if let Some(allowance) = &allowance {
             let (now, later) = action.size();
             if let Err(fault) = allowance.spend(now, later) {

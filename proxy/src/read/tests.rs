@@ -145,3 +145,19 @@ fn a_ref_that_a_server_could_resolve_elsewhere_is_refused() {
         assert!(Commands::default().read(push.as_bytes()).is_err(), "{name}");
     }
 }
+
+#[test]
+fn only_an_apis_own_key_bounds_an_answer_and_each_prompt_has_one() {
+    for (path, body, output, answers) in [
+        ("/v1/chat/completions", json!({"MaxTokens": 1}), None, 1),
+        ("/v1/chat/completions", json!({"request": {"max_tokens": 1}}), None, 1),
+        ("/v1/completions", json!({"max_tokens": 9, "prompt": ["a", "b", "c"], "n": 2}), Some(9), 6),
+        ("/v1/responses", json!({"max_output_tokens": 9}), Some(9), 1),
+        ("/v1beta/models/m:generateContent", json!({"generationConfig": {"maxOutputTokens": 9}}), Some(9), 1),
+        ("/v1beta/models/m:generateContent", json!({"maxOutputTokens": 9}), None, 1),
+    ] {
+        let found =
+            estimate(Request { method: "POST", path, encrypted: true }, Ok(body.to_string().as_bytes()));
+        assert_eq!(found.unwrap().map(|it| (it.output, it.answers)), Some((output, answers)), "{body}");
+    }
+}

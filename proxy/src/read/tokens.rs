@@ -4,6 +4,7 @@
 use cellgate_audit::Tokens;
 use cellgate_policy_lang::{Flaw, Members, Request, members};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::events::Events;
 
@@ -38,6 +39,8 @@ pub(crate) struct Estimate {
     pub(crate) output: Option<u64>,
     /// How many answers it asks for.
     pub(crate) answers: u64,
+    /// It can cost more than its answer shows, by reasoning or by work in the background.
+    pub(crate) may_hide_work: bool,
 }
 
 /// Reads an answer as it passes.
@@ -74,7 +77,24 @@ pub(crate) fn estimate(request: Request<'_>, body: Result<&[u8], Flaw>) -> Resul
         Err(flaw) if is_known => return Err(flaw),
         _ => return Ok(None),
     };
-    // Gemini CLI's sign-in wraps the request.
+    let (end, is_wrapped) =
+        (request.path.rsplit(['/', ':']).next().unwrap_or_default(), request.path.starts_with("/v1internal"));
+    // Each API ignores the bounds of some other, so only its own counts. Gemini CLI's sign-in wraps the request.
+    let (places, bounds): (&[&str], &[&str]) = match end {
+        "messages" | "rawPredict" | "streamRawPredict" => (&[], &["max_tokens"]),
+        "completions" => (&[], &["max_tokens", "max_completion_tokens"]),
+        "responses" => (&[], &["max_output_tokens"]),
+        "interactions" => (&["generation_config"], &["max_output_tokens"]),
+        "generateContent" | "streamGenerateContent" if is_wrapped => {
+            (&["request", "generationConfig"], &["maxOutputTokens"])
+        }
+        "generateContent" | "streamGenerateContent" => (&["generationConfig"], &["maxOutputTokens"]),
+        _ => (&[], &[]),
+    };
+    let is_bounded = bounds.iter().any(|bound| has_exactly(&top, places, bound));
+    // Each of a list of prompts is answered.
+    let count = |json| serde_json::from_str::<Vec<IgnoredAny>>(json).ok().map(|prompts| prompts.len() as u64);
+    let prompts = top.any_spelling("prompt").filter_map(count).max().unwrap_or(1).max(1);
     let mut tables = vec![top];
     for name in ["request", "generationConfig"] {
         let inner =
@@ -88,22 +108,23 @@ pub(crate) fn estimate(request: Request<'_>, body: Result<&[u8], Flaw>) -> Resul
             values.filter(|json| *json != "null").map(|json| json.parse().ok().filter(|it| *it > 0));
         numbers.collect::<Option<Vec<_>>>().map(|numbers| numbers.into_iter().max())
     };
-    // Each API ignores the bounds of some other, so only its own counts.
-    let bounds: &[&str] = match request.path.rsplit(['/', ':']).next().unwrap_or_default() {
-        "messages" | "rawPredict" | "streamRawPredict" => &["max_tokens"],
-        "completions" => &["max_tokens", "max_completion_tokens"],
-        "responses" | "interactions" | "generateContent" | "streamGenerateContent" => &["maxOutputTokens"],
-        _ => &[],
-    };
     let embeds = request.path.ends_with("/embeddings") || request.path.ends_with(":batchEmbedContents");
     let answers = most(&["n", "best_of", "candidateCount"]);
     Ok(Some(Estimate {
         input: length as u64,
-        output: if embeds { Some(0) } else { most(bounds).flatten() },
+        output: if embeds { Some(0) } else { most(bounds).flatten().filter(|_| is_bounded) },
         answers: answers
             .ok_or_else(|| Flaw::ambiguous("The number of answers is not a whole number"))?
-            .unwrap_or(1),
+            .unwrap_or(1)
+            .saturating_mul(prompts),
+        may_hide_work: is_known,
     }))
+}
+
+/// An origin may ignore a bound in any other place or spelling, so there it can only raise one.
+fn has_exactly(table: &Members<'_>, places: &[&str], name: &str) -> bool {
+    let Some((place, rest)) = places.split_first() else { return matches!(table.get(name), Ok(Some(_))) };
+    matches!(table.get(place), Ok(Some(json)) if members(json).is_ok_and(|inner| has_exactly(&inner, rest, name)))
 }
 
 fn ends_in(path: &[u8], ends: &[&str]) -> bool {

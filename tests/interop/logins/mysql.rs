@@ -61,7 +61,14 @@ fn with_the_other_client(lab: &Lab, client: &str) {
     let script = format!(
         "{client} --no-defaults -BNh db.test -u app -pcellgate-placeholder-db -e 'select current_user()'"
     );
-    assert_eq!(lab.run(&policy("mysql", ""), &["sh", "-c", &script]).ok(), "app@%\n");
+    assert_eq!(
+        lab.run(
+            &(policy("mysql", "") + "[[limit]]\nhosts = 'db.test'\nrequests = 1\n"),
+            &["sh", "-c", &script]
+        )
+        .ok(),
+        "app@%\n"
+    );
 }
 
 async fn mysql_with_its_client_and_pymysql(lab: Lab) {

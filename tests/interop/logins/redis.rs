@@ -29,6 +29,7 @@ async fn redis_cli_and_redis_py_from_each_kind_of_cell(lab: Lab) {
         assert_says(&run("-n 2 reset"), "RESET would change");
         assert_says(&run("set intruder 1"), "NOPERM cellgate refused this (request_not_allowed)");
         assert_says(&run("-h other.test ping"), "(host_not_allowed)");
+        assert_says(&place.sh("printf 'GET / HTTP/1.1\\r\\n' | redis-cli -h db.test -n 2 --pipe"), "an HTTP request");
         let piped = "printf 'SET a \"b c\"\\r\\nSELECT 3\\r\\nSET intruder 1\\r\\n' | redis-cli -h db.test -n 2 --pipe";
         assert_says(&place.sh(piped), "`database 3`");
 

@@ -164,6 +164,7 @@ async fn a_channel_waits_for_the_owner_and_a_reload_decides_it_again(lab: Lab) {
     let id =
         outside(&lab, "until cellgate pending --json | grep -o '\"id\": *\"[0-9a-f]*' ; do sleep 0.05; done");
     assert!(!server_log(&lab, 22).contains("deploy"));
+    assert!(outside(&lab, "cellgate pending").contains("| echo up; exec sleep 100"));
     outside(&lab, &format!("cellgate approve {}", id.trim().rsplit('"').next().unwrap()));
     assert_eq!(wait_for("out"), "up\n");
 

@@ -24,7 +24,8 @@ fn split(scheme: &str, rest: &str, placeholder: &str) -> Result<DatabaseUrl, Pro
     let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     let (path, query) = tail.split_once('?').map_or((tail, None), |(path, query)| (path, Some(query)));
     // Part of a password that was not escaped would be left in the cell's copy.
-    if !authority.contains('@') && tail.contains('@') && !has_port_or_none(authority) || path.contains('@') {
+    let has_login = authority.contains('@') || !has_port_or_none(authority);
+    if has_login && tail.contains('@') || path.contains('@') {
         return Err(Problem::UnescapedUrl);
     }
     let mut password = None;
@@ -101,9 +102,13 @@ mod tests {
 
     #[test]
     fn a_url_whose_password_cannot_be_told_is_refused() {
-        for url in
-            ["postgres://a:p/w@db/a", "postgres://a:p?w@db/a", "postgres://a:p#w@db", "redis://:p@s/w@db"]
-        {
+        for url in [
+            "postgres://a:p/w@db/a",
+            "postgres://a:p?w@db/a",
+            "postgres://a:p#w@db",
+            "redis://:p@s/w@db",
+            "redis://:p@s?w@db",
+        ] {
             assert!(matches!(read(url, "P"), Some(Err(Problem::UnescapedUrl))), "{url}");
         }
         for url in ["postgres://app@db/a", "redis://db", "mysql://root:@db/a"] {

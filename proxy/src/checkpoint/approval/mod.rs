@@ -23,6 +23,8 @@ use super::journal::Journal;
 use super::{Fault, Refusal};
 
 const MAX_QUESTIONS: usize = 64;
+/// What one question keeps of its request, outside the cell's memory budget.
+const MAX_NAMES: usize = 64 << 10;
 /// A question that is not repeated for this long gives up its place.
 const QUESTION_LIFE: Duration = Duration::from_hours(1);
 
@@ -170,6 +172,13 @@ impl Approvals {
         topic: Arc<Topic>,
         preview: &Preview,
     ) -> Result<&'a Open, Refusal> {
+        if attempt.operations().iter().map(|it| size_of_val(it) + it.name.len()).sum::<usize>() > MAX_NAMES {
+            let why = format!(
+                "It names more than {} KiB of things, which is too much to ask about.",
+                MAX_NAMES >> 10
+            );
+            return Err(self.journal.refuse(attempt, Fault::new(Reason::LimitExceeded, why), None));
+        }
         all.retain(Open::is_live);
         if all.len() < MAX_QUESTIONS && !all.iter().any(|open| open.topic == topic) {
             let shown = Pending {

@@ -22,11 +22,10 @@ impl Preview {
         let (mut room, mut left_out, mut shown) = (MAX_SHOWN, 0, Vec::new());
         for line in &self.lines {
             let (start, unread) = line.split_at(line.floor_char_boundary(MAX_READ));
-            let masked = vault.loggable_path(start);
+            let masked = vault.loggable_path(start).split_ascii_whitespace().collect::<Vec<_>>().join(" ");
             let (kept, rest) = masked.split_at(masked.floor_char_boundary(room));
             (room, left_out) = (room - kept.len(), left_out + rest.len() + unread.len());
-            let words = kept.split_ascii_whitespace().collect::<Vec<_>>().join(" ");
-            shown.extend((!words.is_empty()).then(|| printable(&words).into_owned()));
+            shown.extend((!kept.is_empty()).then(|| printable(kept).into_owned()));
         }
         shown.extend((left_out > 0).then(|| format!("(and {left_out} bytes that are not shown)")));
         shown

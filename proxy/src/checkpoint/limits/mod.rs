@@ -193,7 +193,7 @@ fn take(
         (Some((total, 0)), _) => {
             return Err(spent(format!("allows {total} tokens, and all are spent or reserved")));
         }
-        (Some((total, left)), Some(Estimate { input, output, answers })) => {
+        (Some((total, left)), Some(Estimate { input, output, answers, .. })) => {
             let most = output.unwrap_or(UNBOUNDED_ANSWER).saturating_mul(answers).saturating_add(input);
             // With no bound it takes all that is left, so that nothing else starts beside it.
             let least = if output.is_none() && answers == 1 { input + 1 } else { most };

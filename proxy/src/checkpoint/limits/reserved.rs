@@ -23,16 +23,16 @@ impl Reserved {
     }
 
     /// What an answer is taken to have cost that gave no last count: all that it could have. If it is whole and
-    /// was not bounded, its `length` bounds it.
+    /// hides no work, its `length` bounds it.
     pub(in crate::checkpoint) fn at_most(&self, seen: Option<Tokens>, length: Option<u64>) -> Option<Tokens> {
-        let Some(Estimate { input, output, .. }) = self.estimate else { return seen };
+        let Some(Estimate { input, may_hide_work, .. }) = self.estimate else { return seen };
         let reserved =
             self.charges.iter().map(|charge| charge.tokens.saturating_sub(input)).max().unwrap_or(0);
         let seen = seen.unwrap_or_default();
         Some(Tokens {
             input: Some(seen.input).filter(|seen| *seen > 0).unwrap_or(input),
             output: length
-                .filter(|_| output.is_none())
+                .filter(|_| !may_hide_work)
                 .map_or(reserved, |it| it.min(reserved))
                 .max(seen.output),
         })

@@ -101,6 +101,10 @@ impl Command {
         if line.ends_with(&[0]) {
             return Err(bad("something else"));
         }
+        let last = line.trim_ascii_end().rsplit(u8::is_ascii_whitespace).next().unwrap_or_default();
+        if last.get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b"HTTP/")) {
+            return Err(bad("an HTTP request"));
+        }
         let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
         let Some(name) = words.next() else { return Ok(Self::Other { needs_database: false, arguments: 0 }) };
         Self::other(name, 0)?

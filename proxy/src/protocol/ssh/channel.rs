@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use cellgate_policy_lang::{Foreign, LoginProtocol, Operation, Reason, Terms, Verb};
 use cellgate_vault_adapter::Vault;
 use russh::{ChannelMsg, ChannelWriteHalf, Disconnect, client};
@@ -13,12 +14,21 @@ use super::relay::{Relay, Stop, pass_on};
 use super::server::Login;
 use super::start::{CellChannel, Program, Start, in_words};
 use super::{Session, push};
-use crate::checkpoint::{Action, Clearance, Fault, Kind, Refusal};
+use crate::checkpoint::{Action, Checkpoint, Clearance, Fault, Kind, Preview, Refusal};
+use crate::read::git::Push;
+
+/// What the cell would have the origin do.
+#[derive(Clone, Copy)]
+pub(super) enum Asked<'a> {
+    /// With the bytes that its start sends.
+    Start(&'a Program, &'a [ChannelMsg], usize),
+    Push(&'a Push, &'a [u8]),
+}
 
 struct Open<'a> {
     operations: Arc<[Operation]>,
     login: Option<&'a Login>,
-    size: usize,
+    asked: Asked<'a>,
     is_gone: &'a CancellationToken,
 }
 
@@ -51,7 +61,34 @@ impl Action for Open<'_> {
     }
 
     fn size(&self) -> (u64, u64) {
-        (self.size as u64, 0)
+        if let Asked::Start(.., size) = self.asked { (size as u64, 0) } else { (0, 0) }
+    }
+
+    fn is_counted(&self) -> bool {
+        matches!(self.asked, Asked::Start(..))
+    }
+
+    async fn preview(&mut self, _: &Checkpoint) -> Result<Preview, Fault> {
+        let (lines, bytes) = match self.asked {
+            Asked::Push(push, commands) => (push.updates.clone(), commands.to_vec()),
+            Asked::Start(program, settings, _) => {
+                let line = match program {
+                    Program::Command(command) => command.as_slice(),
+                    Program::Subsystem(name) => name.as_bytes(),
+                    Program::Shell => b"(a shell)",
+                };
+                let variables = settings.iter().filter_map(|setting| match setting {
+                    ChannelMsg::SetEnv { variable_name, variable_value, .. } => {
+                        Some(format!("{variable_name}={variable_value}"))
+                    }
+                    _ => None,
+                });
+                let variables: Vec<_> = variables.collect();
+                let bytes = format!("{line:?} {variables:?}").into_bytes();
+                ([vec![String::from_utf8_lossy(line).into_owned()], variables].concat(), bytes)
+            }
+        };
+        Ok(Preview { lines, digest: Some(digest(&SHA256, &bytes).as_ref().to_vec()) })
     }
 
     async fn abandoned(&mut self) {
@@ -60,14 +97,13 @@ impl Action for Open<'_> {
 }
 
 impl Session<'_> {
-    /// `size` is what the channel's start sends to the origin.
     pub(super) async fn clear(
         &self,
         operations: Vec<Operation>,
-        size: usize,
+        asked: Asked<'_>,
         is_gone: &CancellationToken,
     ) -> Result<Clearance, Refusal> {
-        let open = Open { operations: operations.into(), login: self.login.get(), size, is_gone };
+        let open = Open { operations: operations.into(), login: self.login.get(), asked, is_gone };
         let (cleared, open) = Box::pin(Arc::clone(self.checkpoint).clear(self.connection, open)).await;
         cleared?.ok_or_else(|| {
             let why = "The policy no longer logs in over SSH here. A new connection is decided afresh.";
@@ -98,7 +134,8 @@ pub(super) async fn serve(
         settings.retain(is_git_version);
     }
     let size = size + settings.iter().map(size_of_setting).sum::<usize>();
-    let clearance = session.clear(vec![operation], size, &cell.output.is_gone).await?;
+    let clearance =
+        session.clear(vec![operation], Asked::Start(&program, &settings, size), &cell.output.is_gone).await?;
 
     let opened = session.logins.open(session, &clearance).await;
     // Git's objects are compressed, so nothing in them could be found.

@@ -3,6 +3,7 @@
 use bytes::BytesMut;
 use cellgate_policy_lang::{Operation, Verb};
 
+use super::channel::Asked;
 use super::relay::{Relay, Stop};
 use super::start::{CellChannel, Input};
 use crate::checkpoint::{Refusal, admitted};
@@ -36,7 +37,8 @@ pub(super) async fn send(relay: &Relay<'_>, input: &mut Input, repository: Strin
     }
 
     let operations = [Operation::new(Verb::Write, repository)].into_iter().chain(push.operations.clone());
-    let transfer = match session.clear(operations.collect(), 0, &relay.output.is_gone).await {
+    let asked = Asked::Push(&push, held.get(..commands.length).unwrap_or_default());
+    let transfer = match session.clear(operations.collect(), asked, &relay.output.is_gone).await {
         Ok(clearance) => clearance.into_transfer(),
         Err(refusal) => return Err(Stop::PushRefused(Box::new(RefusedPush { push, refusal }))),
     };
