@@ -58,6 +58,10 @@ impl<const ROLE: u8> Caller<ROLE> {
         token.or_else(|| self.principal.clone()).unwrap_or_else(own_account)
     }
 
+    pub(crate) fn is_owner(&self) -> bool {
+        self.token.is_none()
+    }
+
     pub(crate) fn role(&self) -> Role {
         self.role
     }

@@ -104,7 +104,7 @@ CREATE INDEX ON cells (gateway);
 CREATE TABLE questions (
     name text COLLATE "C",
     gateway text,
-    list text NOT NULL,
+    sealed bytea NOT NULL,
     PRIMARY KEY (name, gateway),
     FOREIGN KEY (name, gateway) REFERENCES cells ON DELETE CASCADE
 );

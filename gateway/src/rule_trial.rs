@@ -18,6 +18,8 @@ pub struct RuleRequest {
     pub rules: Vec<Addition>,
     /// Otherwise nothing is changed.
     pub adds: bool,
+    /// Otherwise a token asks, and the ceiling applies whoever attached the cell.
+    pub is_owners: bool,
 }
 
 /// What rules would change, or have.

@@ -136,6 +136,12 @@ async fn a_rule_is_the_one_that_was_shown_and_stays_under_the_ceiling(lab: Lab) 
     let order = json!({"cell": "one", "confirm": rule});
     assert_eq!(admin.verdict(&beyond, order.clone()).await, "403 policy_not_permitted");
 
+    let owners = Port::attach(&lab, "owners", "", "").await;
+    let for_owners = json!({"cell": "owners", "confirm": rule});
+    assert_eq!(admin.verdict(&beyond, for_owners.clone()).await, "409 conflict");
+    owners.get("beyond.example").await;
+    assert_eq!(admin.verdict(&beyond, for_owners).await, "403 policy_not_permitted");
+
     let under = route("POST", &group(&admin, "missing.test").await, "rule");
     assert_eq!(admin.verdict(&under, order).await, "409 conflict");
     let shown = admin.ok(&under, json!({"cell": "one"})).await;
@@ -161,6 +167,10 @@ async fn a_reviewed_group_comes_back_only_if_it_changes(lab: Lab) {
     assert_eq!(changed("api.test").await, Null);
     let mut connection = next.connect("api.test").await;
     connection.fetch("GET https://api.test/other").await;
+    assert_eq!(changed("api.test").await, "it has tried another request");
+
+    review("api.test").await;
+    connection.fetch(&format!("DELETE https://api.test/{}", "long".repeat(100))).await;
     assert_eq!(changed("api.test").await, "it has tried another request");
 
     review("api.test").await;

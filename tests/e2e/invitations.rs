@@ -230,7 +230,9 @@ async fn an_oidc_token_stands_in_by_issuer_audience_and_claims(lab: Lab) {
         .await;
     set_policy(&lab, "");
     let trust = format!("--issuer {ISSUER} --audience cellgate");
-    for open_to_all in ["", "--claim sub=*"] {
+    for open_to_all in
+        ["", "--claim sub=*", "--claim sub=repo:*", "--claim repository=acme*", "--claim ref=refs/heads/main"]
+    {
         assert_refused(
             &order(&lab, &format!("invite --preset pypi {trust} {open_to_all}")).await,
             "every user",

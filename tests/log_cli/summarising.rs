@@ -101,3 +101,17 @@ fn a_flood_of_names_keeps_counts_exact_and_hides_no_other_sign() {
     );
     assert_eq!(column(&summary["secrets"], "secret"), ["a", "b"]);
 }
+
+#[test]
+fn one_cells_flood_leaves_another_cell_its_names() {
+    let desk = Desk::new();
+    let late = json!({ "host": "needle.example", "cell": "quiet", "time": "2026-03-02T13:00:00.000Z" });
+    desk.make([late]);
+    std::fs::rename(desk.0.path().join("made.jsonl"), desk.0.path().join("quiet.jsonl")).unwrap();
+    desk.make((1..=9000).map(|port| json!({ "host": "flood.example", "port": port })));
+
+    let summary = desk.json("summary --json made.jsonl quiet.jsonl").remove(0);
+    assert!(
+        summary["merged"] == true && column(&summary["groups"], "host").contains(&&json!("needle.example"))
+    );
+}

@@ -112,8 +112,11 @@ pub(super) async fn rule(
         return Err(conflict("the group has changed since that rule was shown. Look at it again".into()));
     }
     // A paired machine has one policy for all its cells.
-    let (holder, request) =
-        (cell.split('/').next().unwrap_or_default(), RuleRequest { rules, adds: confirm.is_some() });
+    let holder = cell.split('/').next().unwrap_or_default();
+    if !admin.is_owner() && !shown.has_records_of(holder) {
+        return Err(conflict("that cell has no record in this group. Name one that has".into()));
+    }
+    let request = RuleRequest { rules, adds: confirm.is_some(), is_owners: admin.is_owner() };
     let trial = match elsewhere {
         None => admin.fleet_wide().try_rules(holder, request).await?,
         Some(Extension(RulesElsewhere(try_rules))) => block_in_place(|| match try_rules(holder, &request) {

@@ -114,6 +114,8 @@ pub struct ShownGroup {
     first: Moment,
     last: Moment,
     cells: Vec<Arc<str>>,
+    #[serde(skip)]
+    more_cells: Vec<Arc<str>>,
     cell_count: usize,
     #[serde(skip)]
     rules: Result<Vec<Addition>, &'static str>,
@@ -234,9 +236,17 @@ impl Board {
     fn shown(&self, finding: &Finding, part: &Part, review: Option<&Standing>) -> ShownGroup {
         let (mut cells, (first, last)) = (self.names(&part.cells), part.times.unwrap_or_default());
         let cell_count = cells.len();
-        cells.truncate(MAX_CELLS_OF_GROUP);
+        let more_cells = cells.split_off(cell_count.min(MAX_CELLS_OF_GROUP));
         let (first, last) = (Moment::at(first), Moment::at(last));
-        ShownGroup { sum: part.sum, first, last, cells, cell_count, ..ShownGroup::of(finding, review) }
+        ShownGroup {
+            sum: part.sum,
+            first,
+            last,
+            cells,
+            more_cells,
+            cell_count,
+            ..ShownGroup::of(finding, review)
+        }
     }
 
     /// Those with signs first, then those with denials, then the latest.
@@ -322,9 +332,15 @@ impl ShownGroup {
             first: group.first,
             last: group.last,
             cells: Vec::new(),
+            more_cells: Vec::new(),
             cell_count: 0,
             rules,
         }
+    }
+
+    /// Whether any is of this cell, or of a cell of this machine.
+    pub fn has_records_of(&self, holder: &str) -> bool {
+        self.cells.iter().chain(&self.more_cells).any(|name| name.split('/').next() == Some(holder))
     }
 
     /// The time of its last record.

@@ -39,7 +39,7 @@ pub(super) fn rules_for(group: &Group) -> Result<Vec<Addition>, &'static str> {
         (_, Some(why)) => Err(why),
         (Some(_), None) => Err("these names look like an attack"),
         _ if group.class != Class::MissingRule => Err("another [[allow]] would not change that"),
-        _ if attempts.is_inexact || attempts.has_more_requests => {
+        _ if attempts.is_inexact || attempts.last_unkept.is_some() => {
             Err("not all of its names were kept; use `cellgate policy suggest`")
         }
         _ if attempts.missed_conditions => {

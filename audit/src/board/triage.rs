@@ -110,11 +110,13 @@ impl Standing {
         group: &Group,
         Course { counts: [before, after], cells, has_recurred }: &Course<'_>,
     ) -> Option<&'static str> {
+        let mut tries =
+            group.attempts.requests.iter().map(|(.., first)| *first).chain(group.attempts.last_unkept);
         if *has_recurred && (group.class == Class::Attack || self.ruling == Ruling::Allowed) {
             Some("it has happened again")
         } else if !cells[1].is_subset(&cells[0]) {
             Some("another cell has done the same")
-        } else if group.attempts.requests.iter().any(|(.., first)| first.millisecond() > self.until) {
+        } else if tries.any(|time| time.millisecond() > self.until) {
             Some("it has tried another request")
         } else {
             (*after > 0 && before + after >= LEAST_FLOOD.max(before * GROWTH))

@@ -13,6 +13,8 @@ use crate::text::clipped;
 
 /// Each shelf holds this many groups. Beyond that, counts stay exact and names are given up.
 const SHELF: usize = 8000;
+/// What each log can add to a table that others have filled, so that one cell's flood blinds nobody to the rest.
+const SHARE: usize = 100;
 const SHELF_OF_MERGED: usize = 1000;
 const LONGEST_NAME: usize = 300;
 const LONGEST_DETAIL: usize = 400;
@@ -82,7 +84,8 @@ pub(crate) struct Attempted {
     /// A rule covers its method and path, and not its values.
     pub(crate) missed_conditions: bool,
     pub(crate) has_connections: bool,
-    pub(crate) has_more_requests: bool,
+    /// When it last tried a request that there was no room for.
+    pub(crate) last_unkept: Option<Moment>,
     pub(crate) is_tainted: bool,
     /// A name was clipped or given up, so no rule can be written from it.
     pub(crate) is_inexact: bool,
@@ -104,13 +107,33 @@ pub(crate) struct Groups {
     pub(crate) all: Vec<Group>,
     index: HashMap<Box<[u8]>, usize>,
     /// A flood on one shelf cannot crowd a sign of attack, or a use of a secret, off another.
-    shelved: HashMap<(Class, Option<Sign>, bool), usize>,
+    shelves: HashMap<(Class, Option<Sign>, bool), Room>,
     /// By the group of their requests.
     echoes: HashMap<Option<usize>, usize>,
     bursts: Bursts,
-    requests: usize,
+    requests: Room,
     scratch: Vec<u8>,
     pub(crate) has_merged: bool,
+}
+
+/// How much of a bounded table is taken, and by which logs.
+#[derive(Default)]
+struct Room {
+    taken: usize,
+    by_log: HashMap<usize, usize>,
+    merged: usize,
+}
+
+impl Room {
+    /// As much again as `size` is kept for logs that have not had their share.
+    fn has_more_for(&self, log: usize, size: usize) -> bool {
+        self.taken < size || (self.taken < 2 * size && self.by_log.get(&log).is_none_or(|&own| own < SHARE))
+    }
+
+    fn take(&mut self, log: usize) {
+        self.taken += 1;
+        *self.by_log.entry(log).or_default() += 1;
+    }
 }
 
 impl Groups {
@@ -128,14 +151,16 @@ impl Groups {
         let index = if entry.scrubbed.is_some_and(|count| count > 0) {
             self.echoes_of(route, entry)
         } else if entry.decision.is_some() || entry.recorded_sign.is_some() || entry.is_refused_program() {
-            self.find_or_add(entry)
+            self.find_or_add(log, entry)
         } else {
             return None;
         };
         if let Some(group) = self.all.get_mut(index) {
             group.add(entry, cell);
-            if group.class == Class::MissingRule {
-                self.requests += usize::from(group.attempts.add(entry, self.requests < MAX_REQUESTS_IN_ALL));
+            if group.class == Class::MissingRule
+                && group.attempts.add(entry, self.requests.has_more_for(log, MAX_REQUESTS_IN_ALL))
+            {
+                self.requests.take(log);
             }
         }
         Some(index)
@@ -164,7 +189,7 @@ impl Groups {
         })
     }
 
-    fn find_or_add(&mut self, entry: &Entry<'_>) -> usize {
+    fn find_or_add(&mut self, log: usize, entry: &Entry<'_>) -> usize {
         let is_allowed = entry.decision == Some(Decision::Allow);
         let names = [&entry.program, &entry.script, &entry.host, &entry.secret];
         let [program, script, host, secret] =
@@ -184,26 +209,32 @@ impl Groups {
         }
         let (class, sign) = (Class::of(entry), exact.sign);
         let shelf = (class, sign, secret.is_empty());
-        let shelved = self.shelved.get(&shelf).copied().unwrap_or(0);
+        let room = self.shelves.entry(shelf).or_default();
+        let (is_exact, merged) = (room.has_more_for(log, SHELF), room.merged);
         let family = match sign {
-            _ if shelved < SHELF => None,
+            _ if is_exact => None,
             Some(Sign::OddNames | Sign::OddLookups) => Some(family_of(&host)),
             _ => self.bursts.family(&host).filter(|_| class == Class::MissingRule),
         };
         let by_program = Key { host: family.as_deref().unwrap_or(OTHERS), port: None, ..exact };
-        let key = match shelved {
-            ..SHELF => exact,
-            _ if shelved < SHELF + SHELF_OF_MERGED || self.find(by_program).is_some() => by_program,
-            _ => Key { program: OTHERS, script: "", host: OTHERS, ..by_program },
+        let key = if is_exact {
+            exact
+        } else if merged < SHELF_OF_MERGED || self.find(by_program).is_some() {
+            by_program
+        } else {
+            Key { program: OTHERS, script: "", host: OTHERS, ..by_program }
         };
-        self.has_merged |= shelved >= SHELF;
+        self.has_merged |= !is_exact;
         self.find(key).unwrap_or_else(|| {
             let mut group = Group::new(key, entry, class, sign);
-            group.attempts.is_inexact |= shelved >= SHELF;
+            group.attempts.is_inexact |= !is_exact;
             if family.as_deref() == Some(key.host) && sign.is_none() {
                 (group.class, group.sign) = (Class::Attack, Some(Sign::OddNames));
             }
-            self.shelved.insert(shelf, shelved + 1);
+            match self.shelves.entry(shelf).or_default() {
+                room if is_exact => room.take(log),
+                room => room.merged += 1,
+            }
             self.index.insert(self.scratch.as_slice().into(), self.all.len());
             self.all.push(group);
             self.all.len() - 1
@@ -305,7 +336,7 @@ impl Attempted {
         let fits =
             has_room && self.requests.len() < MAX_REQUESTS && method.len() + path.len() <= LONGEST_NAME;
         self.requests.extend(fits.then(|| (method.to_owned(), path.to_owned(), entry.time)));
-        self.has_more_requests |= !fits;
+        self.last_unkept = self.last_unkept.max((!fits).then_some(entry.time));
         fits
     }
 }

@@ -142,11 +142,14 @@ async fn note_reported(
     };
     let (runs, numbers): (Vec<_>, Vec<_>) =
         spans.into_iter().map(|(run, spans)| (run, spelled(spans))).unzip();
+    // A machine chooses its numbers. One that leaves gaps without end is forgotten, and may then repeat itself.
     let statement = "WITH noted AS (
             INSERT INTO runs (run, numbers) SELECT run, numbers::int8multirange
             FROM unnest($1::text[], $2::text[]) AS given (run, numbers)
             ON CONFLICT (run) DO UPDATE
-            SET numbers = runs.numbers + excluded.numbers, repeated = runs.numbers * excluded.numbers
+            SET repeated = runs.numbers * excluded.numbers, numbers = CASE
+                WHEN (SELECT count(*) FROM unnest(runs.numbers)) > 1000 THEN excluded.numbers
+                ELSE runs.numbers + excluded.numbers END
             RETURNING run, repeated
         ) SELECT run, lower(span), upper(span) FROM noted, unnest(repeated) AS span";
     Ok(work

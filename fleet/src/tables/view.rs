@@ -57,15 +57,19 @@ impl Database {
         let kinds: Vec<_> = changed.iter().map(|it| it.is_machine).collect();
         let labels: Vec<_> =
             changed.iter().map(|it| serde_json::to_string(&it.labels)).collect::<serde_json::Result<_>>()?;
-        let (statuses, questions): (Vec<_>, Vec<_>) =
-            changed.iter().map(|it| (&it.status, &it.questions)).unzip();
+        let statuses: Vec<_> = changed.iter().map(|it| &it.status).collect();
+        // A question shows a request's body, and an approver must be able to believe it.
+        let seal = |it: &Shown| {
+            it.questions.as_ref().map(|list| self.keys.seal(&sealed_as(&it.name, gateway), list))
+        };
+        let questions: Vec<_> = changed.iter().map(|it| seal(it).transpose()).collect::<Result<_>>()?;
         let mut work = self.work(Lane::Background).await?;
         if gone.is_none() {
             work.rows("DELETE FROM cells WHERE gateway = $1 AND name <> ALL($2)", &[&gateway, &names])
                 .await?;
         }
         let statement = "WITH given AS (
-                SELECT * FROM unnest($2::text[], $3::boolean[], $4::text[], $5::text[], $6::text[])
+                SELECT * FROM unnest($2::text[], $3::boolean[], $4::text[], $5::text[], $6::bytea[])
                     AS given (name, is_machine, labels, status, list)
             ), gone AS (
                 DELETE FROM cells WHERE gateway = $1 AND name = ANY($7)
@@ -73,7 +77,7 @@ impl Database {
                 DELETE FROM questions USING given WHERE gateway = $1 AND questions.name = given.name AND given.list IS NULL
             ), asked AS (
                 INSERT INTO questions SELECT name, $1, list FROM given WHERE list IS NOT NULL
-                ON CONFLICT (name, gateway) DO UPDATE SET list = excluded.list
+                ON CONFLICT (name, gateway) DO UPDATE SET sealed = excluded.sealed
             ) INSERT INTO cells SELECT name, $1, is_machine, labels::jsonb, status FROM given
             ON CONFLICT (name, gateway) DO UPDATE
             SET is_machine = excluded.is_machine, labels = excluded.labels, status = excluded.status";
@@ -116,11 +120,16 @@ impl Database {
 
     /// Each gateway but `own` that is in touch and has questions, with a JSON list of them for each cell.
     pub async fn questions_elsewhere(&self, own: &str) -> Result<Vec<(String, String)>> {
-        let select = "SELECT gateway, list FROM questions JOIN gateways ON gateways.name = gateway
+        let select = "SELECT gateway, questions.name, questions.sealed FROM questions JOIN gateways ON gateways.name = gateway
             WHERE gateway <> $1 AND session IS NOT NULL AND seen > now() - interval '10s'";
         let rows = self.work(Lane::General).await?.last(select, &[&own]).await?;
-        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
+        let open = |row: &tokio_postgres::Row| self.keys.open(&sealed_as(row.get(1), row.get(0)), row.get(2));
+        rows.iter().map(|row| Ok((row.get(0), open(row)?))).collect()
     }
+}
+
+fn sealed_as(cell: &str, gateway: &str) -> String {
+    format!("questions of {cell} at {gateway}")
 }
 
 impl Selection<'_> {

@@ -17,6 +17,23 @@ use crate::error::Problem;
 /// How far the issuer's clock may be from this machine's, in seconds.
 const LEEWAY: f64 = 60.0;
 
+/// The claims in which CI systems say whose job it is.
+const OWNER_CLAIMS: [&str; 13] = [
+    "sub",
+    "repository",
+    "repository_id",
+    "repository_owner",
+    "repository_owner_id",
+    "enterprise_id",
+    "project_path",
+    "project_id",
+    "namespace_path",
+    "namespace_id",
+    "organization_slug",
+    "organization_id",
+    "email",
+];
+
 /// Which tokens stand in for an invitation.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct OidcTrust {
@@ -78,14 +95,17 @@ impl OidcTrust {
     /// A public issuer gives any of its customers a token for any audience, so only a claim keeps them out.
     pub(crate) fn check(&self) -> Result<(), Problem> {
         let narrows = |(name, value): (&String, &String)| {
-            !["iss", "aud"].contains(&name.as_str()) && !value.trim_end_matches('*').is_empty()
+            // An owner's name must have ended, as in `repo:acme/` or `system:serviceaccount:ci:`.
+            let has_owner = |start: &str| start.find('/') > Some(0) || start.matches(':').count() >= 3;
+            OWNER_CLAIMS.contains(&name.as_str())
+                && value.strip_suffix('*').map_or(!value.is_empty(), has_owner)
         };
         let why = if !is_https(&self.issuer) {
             "an issuer is an https:// URL, exactly as its tokens have it in `iss`"
         } else if self.audience.is_empty() {
             "an issuer needs an audience. Add --audience, with what the job asks its token for"
         } else if !self.claims.iter().any(narrows) {
-            "this would admit every user of that issuer. Add a claim that only yours have, as in --claim repository=acme/app"
+            "this could admit every user of that issuer. Add a claim that names you whole, as in --claim repository=acme/app or --claim 'sub=repo:acme/*'"
         } else {
             return Ok(());
         };

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use tokio::sync::broadcast::error::RecvError;
+use tokio::task::JoinSet;
 
 use super::Service;
 use crate::events::EventKind;
@@ -28,21 +29,25 @@ impl Service {
         });
     }
 
+    /// All at once, since each may wait for other gateways.
     async fn revoke_tripped(self: &Arc<Self>) {
+        let mut revocations = JoinSet::new();
         for cell in self.live() {
-            let Some(sign) = cell.proxy.tripped_by() else { continue };
             // A `run` that has ended has closed its log, and has nothing left to cut.
-            if self.run.is_some() && cell.proxy.is_settled() {
-                continue;
-            }
-            let (name, by) = (cell.name.as_str(), format!("[[on]] {sign}"));
-            let revoked = match self.named(name).and_then(|cell| cell.paired_key()) {
-                Some(_) => self.fleet_wide().revoke(name, &by).await.map(|(cut, _)| cut),
-                None => self.revoke(name, &by).await,
-            };
-            if let Err(error) = revoked {
-                tell_owner(format_args!("cell {} is cut off, but may not stay so: {error}", cell.name));
-            }
+            let is_over = self.run.is_some() && cell.proxy.is_settled();
+            let Some(sign) = cell.proxy.tripped_by().filter(|_| !is_over) else { continue };
+            revocations.spawn(Arc::clone(self).revoke_for(cell.name.to_string(), format!("[[on]] {sign}")));
+        }
+        revocations.join_all().await;
+    }
+
+    async fn revoke_for(self: Arc<Self>, name: String, by: String) {
+        let revoked = match self.named(&name).and_then(|cell| cell.paired_key()) {
+            Some(_) => self.fleet_wide().revoke(&name, &by).await.map(|(cut, _)| cut),
+            None => self.revoke(&name, &by).await,
+        };
+        if let Err(error) = revoked {
+            tell_owner(format_args!("cell {name} is cut off, but may not stay so: {error}"));
         }
     }
 }

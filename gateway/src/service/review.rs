@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cellgate_audit::{Archive, LiveBoard, Trust};
-use cellgate_policy_lang::{Addition, Policy, Reaction, Sign};
+use cellgate_policy_lang::{Policy, Reaction, Sign};
 use cellgate_proxy::Spent;
 use tokio::task::block_in_place;
 
@@ -16,6 +16,16 @@ use crate::live::LiveCell;
 use crate::notify::ApprovalOptions;
 use crate::rule_trial::{RuleRequest, RuleTrial, attempts, needs};
 use crate::status::PolicyOverview;
+
+impl PolicyOverview {
+    pub(super) fn of(policy: &Policy) -> Self {
+        let [notifies, revokes] = [Reaction::Notify, Reaction::Revoke].map(|reaction| {
+            let signs = Sign::ALL.into_iter().filter(|&sign| policy.reacts(sign, reaction));
+            signs.map(|sign| sign.as_str().to_owned()).collect()
+        });
+        Self { overview: policy.overview(), notifies, revokes }
+    }
+}
 
 impl Service {
     /// For `cellgate console`, which reads the state directory and holds no cell.
@@ -47,24 +57,19 @@ impl Service {
 
     /// The policy that is in force for a cell.
     pub fn policy_of(&self, name: &str) -> Result<PolicyOverview, GatewayError> {
-        let policy = Arc::clone(&self.open_cell(name)?.0.proxy.snapshot().policy);
-        let [notifies, revokes] = [Reaction::Notify, Reaction::Revoke].map(|reaction| {
-            let signs = Sign::ALL.into_iter().filter(|&sign| policy.reacts(sign, reaction));
-            signs.map(|sign| sign.as_str().to_owned()).collect()
-        });
-        Ok(PolicyOverview { overview: policy.overview(), notifies, revokes })
+        Ok(PolicyOverview::of(&self.open_cell(name)?.0.proxy.snapshot().policy))
     }
 
-    /// Says what rules would change for a cell, and adds them if that is asked. A tenant stays under its ceiling.
+    /// Says what rules would change for a cell, and adds them if that is asked. Only the owner goes past the ceiling.
     pub async fn try_rules(&self, name: &str, request: &RuleRequest) -> Result<RuleTrial, GatewayError> {
         let (cell, is_tenants) = self.open_cell(name)?;
         let (policy, project) = (Arc::clone(&cell.proxy.snapshot().policy), cell.status().await.project);
         let (mut trial, wider) =
             block_in_place(|| request.trial(&policy, &attempts(cell.log.path())?, project.as_deref()))?;
         match self.ceiling.get() {
-            _ if !is_tenants => {}
-            Some(ceiling) => wider.beyond(ceiling).map_or(Ok(()), Err)?,
-            None => drop(Policy::of_tenant(&Addition::joined(&request.rules))?.under_ceiling(None)?),
+            _ if !is_tenants && request.is_owners => {}
+            Some(ceiling) if is_tenants => wider.beyond(ceiling).map_or(Ok(()), Err)?,
+            ceiling => drop(Policy::of_tenant(&trial.rule)?.under_ceiling(ceiling.map(Arc::as_ref))?),
         }
         let programs = request.rules.iter().filter_map(|rule| rule.program.as_deref());
         if programs.map(Path::new).any(|program| cell.could_have_written(program)) {

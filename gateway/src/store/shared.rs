@@ -46,6 +46,10 @@ impl Terms {
     pub(crate) fn attachment(&self) -> &Attachment {
         &self.cell.attachment
     }
+
+    pub(crate) fn cell_and_rules(&self) -> (&StoredCell, Option<&str>) {
+        (&self.cell, self.rules.as_deref())
+    }
 }
 
 impl Shared {

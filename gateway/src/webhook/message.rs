@@ -66,10 +66,12 @@ impl Message {
         // Slack reads these three as mentions and links even with `mrkdwn` off.
         let text = text.split_at(text.floor_char_boundary(MAX_TEXT)).0;
         let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+        // Nor may a cell's path become a link for an approver to follow.
+        let text = text.replace("://", "[:]//");
         let body = json!({
             "type": kind, "timestamp": format!("{now:.3}"), "data": data,
             // If Slack fetched a name that a cell chose, that would carry the cell's data out.
-            "text": text, "mrkdwn": false, "unfurl_links": false, "unfurl_media": false,
+            "text": text, "mrkdwn": false, "parse": "none", "unfurl_links": false, "unfurl_media": false,
         });
         let id = format!("msg_{:016x}{:08x}", now.as_nanosecond(), fastrand::u32(..));
         Self { id, made: now.as_second(), is_question: false, body: body.to_string() }

@@ -104,7 +104,7 @@ async fn a_machine_is_the_same_at_every_gateway_and_the_database_holds_no_secret
 
 async fn a_request_to_join_and_a_question_are_answered_at_any_gateway(lab: Lab) {
     let (origin, _postgres) = (lab.https(443).await, Postgres::new(&lab));
-    let flags = "--ask-timeout 2s";
+    let flags = "--ask-timeout 0s";
     let (one, two) =
         tokio::join!(Gateway::start(&lab, 1, "--ask-timeout 2m"), Gateway::start(&lab, 2, flags));
     let pair = async |gateway: &Gateway<'_>| {
@@ -129,6 +129,8 @@ async fn a_request_to_join_and_a_question_are_answered_at_any_gateway(lab: Lab) 
     // An answer for one attempt is used once, wherever that is made.
     assert_eq!(at_two.fetch("GET https://api.test/once").await.verdict(), "403 awaiting_approval");
     let id = next_question(&one, "/once").await;
+    let legible = "select count(*) > 0, count(*) filter (where position('/once' in sealed) > 0) from cellgate.questions";
+    assert_eq!(super::sql(&lab, legible), "t|0");
     one.order(&format!("approve {id}")).await.ok();
     assert_eq!(at_one.fetch("GET https://api.test/once").await.verdict(), "200");
     assert_eq!(at_two.fetch("GET https://api.test/once").await.verdict(), "403 awaiting_approval");

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use cellgate_audit::ADDED;
 use cellgate_fleet::{DatabaseError, Selection, Sent};
 use cellgate_proxy::Answer;
 use serde::de::IgnoredAny;
+use tokio::task::block_in_place;
 
 use super::holds::{Held, Unrecorded};
 use super::orders::{Order, SHORT_PATIENCE};
@@ -121,13 +123,12 @@ impl<'a> FleetWide<'a> {
     /// See [`Service::policy_of`].
     pub async fn policy_of(self, name: &str) -> Result<PolicyOverview> {
         match self.place(name).await? {
-            Place::Here => {}
-            Place::Machine(fleet) => drop(fleet.open(self.service, name, None).await?),
-            Place::Gateway(fleet, gateway) => {
-                return fleet.ask(gateway, Order::Policy(name.to_owned())).await;
+            Place::Machine(fleet) if fleet.held(name).is_none_or(|held| held.cell.live().is_none()) => {
+                fleet.stored_policy(self.service, name).await
             }
+            Place::Here | Place::Machine(_) => self.service.policy_of(name),
+            Place::Gateway(fleet, gateway) => fleet.ask(gateway, Order::Policy(name.to_owned())).await,
         }
-        self.service.policy_of(name)
     }
 
     /// See [`Service::guest_config`].
@@ -228,6 +229,18 @@ impl<'a> FleetWide<'a> {
 }
 
 impl Fleet {
+    /// The machine is not opened, so looking at it fetches no secret and keeps no ephemeral one enrolled.
+    async fn stored_policy(&self, service: &Service, name: &str) -> Result<PolicyOverview> {
+        let machine = self.database().machines::<Terms>(name, None).await?.pop();
+        let machine = machine.ok_or_else(|| Problem::NoSuchCell(name.to_owned()))?;
+        let (cell, rules) = machine.terms.cell_and_rules();
+        let mut policy = block_in_place(|| service.shared_policy(cell))?;
+        if let Some(rules) = rules {
+            policy = policy.with_rules(&format!("{ADDED}{name}"), rules)?;
+        }
+        Ok(PolicyOverview::of(&policy))
+    }
+
     /// Gives the orders to the holders of the machine, if there is one, and to the gateways that have such a cell.
     async fn send_revocations(
         &self,
