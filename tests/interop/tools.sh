@@ -44,6 +44,15 @@ from_npm() {
     mark_installed "$@"
 }
 
+# All that the interop suite drives.
+install_clients_and_servers() {
+    local script
+    for script in tests/interop/install/*.sh; do
+        # shellcheck source=/dev/null
+        source "$script"
+    done
+}
+
 # The bin folder of everything installed, as a PATH.
 tool_path() {
     local folders=("$CELLGATE_TOOLS"/*/bin) IFS=:

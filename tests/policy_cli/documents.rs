@@ -92,11 +92,16 @@ fn every_test_that_the_threat_model_names_exists() {
     let named: Vec<_> = quoted.filter_map(|words| words.split_once("::")).collect();
     assert!(named.len() >= 6);
     for (module, test) in named {
-        let sources =
-            ["e2e", "interop", "interop/conditions", "interop/logins", "interop/sandboxes", "interop/ssh"]
-                .map(|suite| {
-                    fs::read_to_string(format!("{}/tests/{suite}/{module}.rs", env!("CARGO_MANIFEST_DIR")))
-                });
+        let sources = [
+            "e2e",
+            "interop",
+            "interop/conditions",
+            "interop/fleet",
+            "interop/logins",
+            "interop/sandboxes",
+            "interop/ssh",
+        ]
+        .map(|suite| fs::read_to_string(format!("{}/tests/{suite}/{module}.rs", env!("CARGO_MANIFEST_DIR"))));
         let definition = format!("async fn {test}{}", if test.is_empty() { "" } else { "(" });
         assert!(sources.iter().flatten().any(|source| source.contains(&definition)), "{module}::{test}");
     }
