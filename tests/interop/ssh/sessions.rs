@@ -19,7 +19,7 @@ const SESSIONS: &str = r#"
     script -qec "stty rows 31 cols 97; ssh -qt forge.test stty size" /dev/null </dev/null | tr -d '\r\0'
     head -c 6000000 /dev/urandom >big; ssh -o RekeyLimit=1M forge.test cat <big | cmp - big && echo echoed
     ssh forge.test 'head -c 3000000 /dev/zero' </dev/zero | wc -c
-    ssh -n forge.test yes 2>/dev/null | head -1
+    ssh -n forge.test 'yes | head -c 3000000' 2>/dev/null | head -1
     ssh -fNM -S /tmp/shared forge.test
     for n in 1 2 3; do ssh -S /tmp/shared forge.test echo $n >part$n & done; wait; cat part?
     ssh -qS /tmp/shared -O exit forge.test
