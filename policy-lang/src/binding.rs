@@ -22,6 +22,13 @@ impl Binding {
         self.0.extend(other.0.iter().cloned());
         self.0.len() > before
     }
+
+    /// Drops each pattern that shares a host with `other`, unless `kept` has it. Says whether any went.
+    pub fn narrow(&mut self, other: &Self, kept: &Self) -> bool {
+        let before = self.0.len();
+        self.0.retain(|own| kept.0.contains(own) || !other.0.iter().any(|it| it.overlaps(own)));
+        self.0.len() < before
+    }
 }
 
 impl Policy {

@@ -115,7 +115,7 @@ fn secret_beyond(secret: &Secret, operators: &Policy) -> Option<String> {
     };
     if operators.secrets.iter().any(is_same) {
         None
-    } else if !is_supplied(secret) {
+    } else if !secret.is_supplied() {
         Some(format!("[secret.{name}] would be read from the gateway. Write from = \"supplied\""))
     } else if matches!(secret.kind(), SecretKind::Token | SecretKind::Aws(_)) {
         None
@@ -129,7 +129,7 @@ fn traffic_beyond(tenant: &Policy, ceiling: &Policy) -> Option<String> {
     let with_rules_of = |policy: &Policy| {
         let mut rules: Vec<Rule> = policy.rules.iter().cloned().collect();
         for rule in &mut rules {
-            rule.treatment.grant.take_if(|grant| is_supplied(grant.secret()));
+            rule.treatment.grant.take_if(|grant| grant.secret().is_supplied());
         }
         let rules = Arc::new(RuleSet::new(rules, policy.rules.for_unmatched().cloned()));
         let Policy { limits, selectors, secrets, cell, upstream, log, reactions, .. } = ceiling.clone();
@@ -140,11 +140,11 @@ fn traffic_beyond(tenant: &Policy, ceiling: &Policy) -> Option<String> {
 
 /// A tenant chooses both its key and the place for it, and they go in after the request has been judged.
 fn own_key_beyond(rule: &Rule, tenant: &Policy, ceiling: &Policy) -> Option<String> {
-    let grant = rule.treatment.grant.as_ref().filter(|grant| is_supplied(grant.secret()))?;
+    let grant = rule.treatment.grant.as_ref().filter(|grant| grant.secret().is_supplied())?;
     let shares_a_host =
         |other: &Coverage| other.hosts.iter().any(|it| rule.covers.hosts.iter().any(|own| own.overlaps(it)));
     let has_operators =
-        |other: &Rule| other.treatment.grant.as_ref().is_some_and(|it| !is_supplied(it.secret()));
+        |other: &Rule| other.treatment.grant.as_ref().is_some_and(|it| !it.secret().is_supplied());
     let is_only_a_key = match grant.inject() {
         Inject::Header { name, .. } => {
             ["auth", "key", "secret", "token"].iter().any(|word| name.contains(word))
@@ -187,8 +187,11 @@ fn private_reach(rule: &Rule) -> Option<String> {
     })
 }
 
-fn is_supplied(secret: &Secret) -> bool {
-    secret.all_sources().all(|source| matches!(source, SecretSource::Supplied(_)))
+impl Secret {
+    /// Whether whoever made the cell chose its value.
+    pub fn is_supplied(&self) -> bool {
+        self.all_sources().all(|source| matches!(source, SecretSource::Supplied(_)))
+    }
 }
 
 fn proxy_secret(policy: &Policy) -> Option<&Arc<Secret>> {

@@ -62,6 +62,7 @@ struct Value {
     text: SecretString,
     /// Under any policy that held it.
     sent_to: Binding,
+    is_supplied: bool,
     is_parent_login: bool,
     /// Its own text needs no mask, even in a log.
     is_public: bool,
@@ -112,7 +113,8 @@ impl KnownValues {
     ) {
         let text = if self.is_users_name(secret, password) { stand_in.as_str().into() } else { url.clone() };
         let (sent_to, stand_in) = (Binding::default(), Some(stand_in));
-        let value = Value { text, sent_to, is_parent_login: false, is_public: true, stand_in };
+        let value =
+            Value { text, sent_to, is_supplied: false, is_parent_login: false, is_public: true, stand_in };
         self.book.read().write().enter(&urls_of(secret), value);
     }
 
@@ -135,6 +137,7 @@ impl KnownValues {
             is_public,
             sent_to: if is_public { Binding::default() } else { self.policy.binding_of(secret) },
             stand_in: None,
+            is_supplied: secret.is_supplied(),
             is_parent_login: parent.is_some_and(|parent| parent.name() == secret.name()),
         };
         self.book.read().write().enter(name, value);
@@ -147,6 +150,7 @@ impl KnownValues {
         for (name, values) in values {
             values.into_iter().rev().for_each(|value| shared.write().enter(&name, value));
         }
+        shared.write().part_supplied_from_others(&self.policy);
         *own = shared;
     }
 
@@ -236,14 +240,39 @@ impl Book {
                 known.sent_to.widen(&value.sent_to) || (value.is_parent_login && !known.is_parent_login);
             let is_parent_login = value.is_parent_login || known.is_parent_login;
             let is_public = value.is_public && known.is_public;
-            value = Value { is_parent_login, is_public, stand_in: value.stand_in, ..known };
+            let is_supplied = value.is_supplied && known.is_supplied;
+            value = Value { is_parent_login, is_public, is_supplied, stand_in: value.stand_in, ..known };
         }
         values.push_front(value);
         values.truncate(VALUES_PER_SECRET);
         if is_news {
-            self.scrubbers.clear();
-            std::mem::take(&mut self.is_outdated).store(true, Release);
+            self.outdate();
         }
+    }
+
+    /// A tenant chose the values that it once supplied. Where the operator's key now goes, they could be guesses at it,
+    /// and a mask would show which was right.
+    fn part_supplied_from_others(&mut self, policy: &Policy) {
+        let mut others = Binding::default();
+        for secret in policy.secrets().iter().filter(|secret| !secret.is_supplied()) {
+            others.widen(&policy.binding_of(secret));
+        }
+        let mut has_changed = false;
+        for (name, values) in &mut self.values {
+            let own = |it: &&Arc<Secret>| it.is_supplied() && name.lines().next() == Some(it.name());
+            let kept = policy.secrets().iter().find(own).map(|it| policy.binding_of(it)).unwrap_or_default();
+            for value in values.iter_mut().filter(|value| value.is_supplied) {
+                has_changed |= value.sent_to.narrow(&others, &kept);
+            }
+        }
+        if has_changed {
+            self.outdate();
+        }
+    }
+
+    fn outdate(&mut self) {
+        self.scrubbers.clear();
+        std::mem::take(&mut self.is_outdated).store(true, Release);
     }
 }
 
@@ -257,5 +286,35 @@ impl Value {
         let text = self.text.expose_secret();
         let password = text.split_once(':').filter(|_| is_login).map(|(_, password)| password);
         (was_sent || is_login).then_some(text).into_iter().chain(password)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_tenant_once_supplied_is_not_masked_where_the_operators_key_now_goes() {
+        let ledger = |name: &str, from: &str, hosts: &str, value: &str| {
+            let text = format!(
+                "version = 1\n[secret.{name}]\nfrom = '{from}'\ninject = 'bearer'\n\
+                 [[allow]]\nprograms = '*'\nhosts = {hosts}\nsecret = '{name}'\n"
+            );
+            let ledger = KnownValues::new(Arc::new(Policy::parse("p.toml".as_ref(), &text).unwrap()));
+            ledger.remember(&ledger.policy.secrets()[0], &value.into());
+            ledger
+        };
+        let (guess, key) = ("Bearer operators-k", "operators-key-0123456789");
+        let earlier = ledger("own", "supplied", "['a.test', 'b.test']", guess);
+        let later = ledger("shared", "env:SHARED", "['a.test']", key);
+        later.join(&earlier);
+
+        let masks = |host: &str, text: &str| {
+            later.scrubber_for(&Speaker::Host(host.parse().unwrap())).unwrap().mask(text.as_bytes()).is_some()
+        };
+        assert_eq!(
+            [masks("a.test", key), masks("a.test", guess), masks("b.test", guess)],
+            [true, false, true]
+        );
     }
 }
