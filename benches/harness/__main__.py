@@ -63,7 +63,8 @@ def main() -> None:
     if options.rounds < 1:
         parser.error("--rounds needs at least 1")
 
-    with tempfile.TemporaryDirectory(prefix="cellgate-bench-") as folder:
+    # Servers end only with the namespace, so one may still be writing here.
+    with tempfile.TemporaryDirectory(prefix="cellgate-bench-", ignore_cleanup_errors=True) as folder:
         lab = Lab(Path(folder), options.cellgate.resolve())
         if options.endurance:
             endurance.report(lab)
