@@ -104,10 +104,6 @@ pub(crate) fn run(args: Args) -> ExitCode {
         Err(error) => return conclude(Err(error.into())),
     }
     options.approvals = args.approvals.into();
-    if options.fleet.is_some() {
-        // An answer for one attempt is fetched from the database while that attempt is held.
-        options.approvals.patience = options.approvals.patience.map(|it| it.max(Duration::from_secs(2)));
-    }
     options.frontends.extend(args.pairing.map(|address| Box::new(PairingPort(address)) as _));
     let tls = args.api_cert.zip(args.api_key);
     options.frontends.extend(args.api.map(|address| Box::new(ApiPort { address, tls }) as _));

@@ -227,6 +227,20 @@ async fn if_the_new_binary_cannot_start_the_old_one_carries_on(lab: Lab) {
     still_flows(&mut stream).await;
 }
 
+/// The first process runs the binary afresh after an upgrade, and has no signal handler for a moment.
+async fn a_signal_to_stop_holds_while_the_first_process_replaces_itself(lab: Lab) {
+    let gateway = Gateway::start(&lab, &[]);
+    let words = format!("/proc/{}/cmdline", gateway.pid());
+    let signalled = tokio::task::spawn_blocking(move || {
+        while !fs::read_to_string(&words).unwrap().contains("--stand-by") {}
+        gateway.terminate();
+        gateway
+    });
+    let successor = upgrade(&lab).await["pid"].clone();
+    assert_eq!(signalled.await.unwrap().exit_code().await, Some(0));
+    until_gone(&successor).await;
+}
+
 async fn killing_either_process_is_a_crash_of_the_whole_gateway(lab: Lab) {
     let (_origin, gateway) = (lab.https_with(443, &[Http::V1], endless).await, Gateway::start(&lab, &[]));
     let port = Port::attach(&lab, "one", &allow_any(WITH_KEY), "").await;
@@ -282,6 +296,7 @@ cellgate_lab::tests![
     a_sign_of_attack_in_the_old_process_revokes_the_cell_in_the_new,
     both_processes_spend_from_one_upload_limit,
     if_the_new_binary_cannot_start_the_old_one_carries_on,
+    a_signal_to_stop_holds_while_the_first_process_replaces_itself,
     killing_either_process_is_a_crash_of_the_whole_gateway,
     a_paired_machine_finishes_its_stream_and_moves_to_the_new_process,
     an_interface_goes_on_and_its_records_name_the_guest,

@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{env, io};
 
+use nix::sys::signal::{SigSet, Signal as Number};
 use rustix::process::{WaitOptions, wait};
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
@@ -16,6 +17,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 /// The flag with which the first process becomes [`stand_by`].
 pub const STAND_BY: &str = "--stand-by";
 const FAILURE: u8 = 1;
+const STOP_SIGNALS: [Number; 2] = [Number::SIGTERM, Number::SIGINT];
 
 /// SIGTERM and SIGINT.
 pub(super) struct StopSignals([Signal; 2]);
@@ -39,9 +41,10 @@ impl StopSignals {
 }
 
 impl Lifeline {
-    /// Call inside the runtime, as the next.
+    /// The gateway's end, and the first process's. Call inside the runtime, as the next.
     pub(super) fn pair() -> io::Result<(Self, Self)> {
-        UnixStream::pair().map(|(one, other)| (Self(one), Self(other)))
+        let (own, first) = UnixStream::pair().map(|(own, first)| (Self(own), Self(first)))?;
+        first.pass_on_stop_signals().map(|()| (own, first))
     }
 
     pub(super) fn adopt(socket: OwnedFd) -> io::Result<Self> {
@@ -50,6 +53,14 @@ impl Lifeline {
 
     pub(super) fn copy(&self) -> io::Result<OwnedFd> {
         self.0.as_fd().try_clone_to_owned()
+    }
+
+    /// The handler itself sends the byte, so that no signal is lost while this process has no runtime.
+    fn pass_on_stop_signals(&self) -> io::Result<()> {
+        for signal in STOP_SIGNALS {
+            signal_hook::low_level::pipe::register(signal as i32, self.copy()?)?;
+        }
+        Ok(SigSet::from_iter(STOP_SIGNALS).thread_unblock()?)
     }
 
     /// To the gateway, any byte means stop. To the first process, it is the exit status.
@@ -69,7 +80,10 @@ pub(super) fn become_stand_by(lifeline: OwnedFd) -> u8 {
     let mut words = env::args_os();
     let mut command = Command::new("/proc/self/exe");
     command.arg0(words.next().unwrap_or_default()).args(words).arg(STAND_BY).env_clear();
-    let _failure = lifeline.try_clone().map(|lifeline| command.stdin(lifeline).exec());
+    // `exec` removes the handlers. A blocked signal waits for the new ones, where it would have killed the process.
+    if SigSet::from_iter(STOP_SIGNALS).thread_block().is_ok() {
+        let _failure = lifeline.try_clone().map(|lifeline| command.stdin(lifeline).exec());
+    }
     wait_for_gateway(lifeline).unwrap_or(FAILURE)
 }
 
@@ -82,14 +96,14 @@ pub fn stand_by() -> u8 {
 
 fn wait_for_gateway(lifeline: OwnedFd) -> io::Result<u8> {
     Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut lifeline, mut stop) = (Lifeline::adopt(lifeline)?, StopSignals::watch()?);
+        let mut lifeline = Lifeline::adopt(lifeline)?;
+        lifeline.pass_on_stop_signals()?;
         let mut children = signal(SignalKind::child())?;
         loop {
             // As a container's pid 1, it inherits every later gateway.
             while wait(WaitOptions::NOHANG).is_ok_and(|child| child.is_some()) {}
             tokio::select! {
                 status = lifeline.receive() => return Ok(status.unwrap_or(FAILURE)),
-                () = stop.next() => lifeline.send(0),
                 _ = children.recv() => {}
             }
         }

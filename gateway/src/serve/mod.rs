@@ -44,6 +44,8 @@ use crate::{heritage, port, process};
 const MAX_BLOCKING_THREADS: usize = 4096;
 /// The processes of an upgraded gateway end a moment after the one that was killed.
 const LOCK_TIME: Duration = Duration::from_secs(2);
+/// An answer for one attempt is fetched from the database while that attempt is held.
+const MIN_PATIENCE_IN_FLEET: Duration = Duration::from_secs(2);
 
 /// How to serve.
 #[non_exhaustive]
@@ -154,7 +156,10 @@ impl Gateway {
         let lifeline = lifeline.map_err(failed_to("prepare for upgrades"))?;
 
         let control = ControlSocket::bind(&state, GATEWAY_SOCKET.to_owned())?;
-        let approvals = options.approvals.resolved(&[])?;
+        let mut approvals = options.approvals.resolved(&[])?;
+        if options.fleet.is_some() {
+            approvals.patience = approvals.patience.map(|it| it.max(MIN_PATIENCE_IN_FLEET));
+        }
         let mut service = Service::new(state.clone(), approvals.clone(), Events::new(), None);
         let of_fleet =
             options.fleet.map(|fleet| runtime.block_on(service.use_database(&fleet))).transpose()?;
@@ -263,17 +268,8 @@ impl Gateway {
 
     /// Gives the lifeline that the first process is to wait on, or else the exit status.
     async fn give_way(self, successor: Successor, request: UpgradeRequest) -> Result<OwnedFd, u8> {
-        let Self {
-            service,
-            mut tasks,
-            control,
-            mut stop,
-            upgrades,
-            lifeline: (own, first),
-            predecessor,
-            lock,
-            ..
-        } = self;
+        let Self { service, mut tasks, control, upgrades, lifeline: (own, first), predecessor, lock, .. } =
+            self;
         heritage::release();
         drop((upgrades, own, lock));
         tasks.shutdown().await;
@@ -286,17 +282,8 @@ impl Gateway {
         };
         drop(request.send(outcome));
         control.stop().await;
-        let stopping = async {
-            loop {
-                stop.next().await;
-                // The gateway's own shutdown then ends the connections here too, within its grace.
-                first.iter().for_each(|lifeline| lifeline.send(0));
-            }
-        };
-        tokio::select! {
-            () = succeeded.ok_or(1)?.finished(predecessor) => {}
-            () = stopping => {}
-        }
+        // A signal to stop reaches the gateway by the lifeline, and its shutdown ends the connections here too.
+        succeeded.ok_or(1)?.finished(predecessor).await;
         first.ok_or(0)?.copy().map_err(|_| 1)
     }
 }
