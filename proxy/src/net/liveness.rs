@@ -119,7 +119,11 @@ impl AsyncWrite for Watched {
                 return Poll::Ready(Err(lost));
             }
         }
-        let polled = Pin::new(socket).poll_write_vectored(cx, bufs);
+        let polled = match bufs {
+            // `send` has a shorter way through the kernel than `writev`.
+            [only] => Pin::new(socket).poll_write(cx, only),
+            _ => Pin::new(socket).poll_write_vectored(cx, bufs),
+        };
         self.or_lost(cx, polled)
     }
 

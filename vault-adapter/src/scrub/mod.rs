@@ -23,6 +23,9 @@ pub use self::stream::ScrubStream;
 /// How many bytes at the start of a form are searched for. The rest is compared only after a hit.
 const OPENING: usize = 8;
 
+/// How many bytes at the end of a word are tested at once. In compressed data, one is nearly always foreign.
+const GLANCE: usize = 4;
+
 /// How much is searched at a time, once a word is long enough to be a secret.
 const STRETCH: usize = 1024;
 /// An opening that starts at the end of a stretch has shown itself, or its first escape, this far past it.
@@ -126,7 +129,9 @@ impl Scrubber {
     fn candidates(&self, text: &[u8]) -> Vec<usize> {
         let (mut starts, mut from) = (Vec::new(), 0);
         while let Some(word) = text.get(from..from + self.shortest.max(1)) {
-            if let Some(last_outside) = word.iter().rposition(|&byte| !self.alphabet.contains(byte)) {
+            if word.last_chunk().is_some_and(|end| !self.alphabet.contains_all(end)) {
+                from += word.len() - GLANCE + 1;
+            } else if let Some(last_outside) = word.iter().rposition(|&byte| !self.alphabet.contains(byte)) {
                 from += last_outside + 1;
             } else {
                 let stretch = text.get(from..text.len().min(from + STRETCH + OVERLAP)).unwrap_or_default();
@@ -190,5 +195,10 @@ impl ByteSet {
 
     fn contains(&self, byte: u8) -> bool {
         self.0[usize::from(byte)]
+    }
+
+    /// With no branch for each byte, which the processor could not predict.
+    fn contains_all(&self, bytes: &[u8; GLANCE]) -> bool {
+        bytes.iter().fold(true, |all, &byte| all & self.contains(byte))
     }
 }

@@ -32,7 +32,6 @@ pub(super) struct Download {
     /// Present while a model's answer has not been settled.
     pub(super) counter: Option<Box<Counter>>,
     state: State,
-    flushed: Option<Pin<Box<Sleep>>>,
 }
 
 /// How the client knows where the body ends.
@@ -52,6 +51,7 @@ enum State {
     Closing {
         ending: Ending,
         is_whole: bool,
+        flushed: Option<Pin<Box<Sleep>>>,
     },
 }
 
@@ -70,7 +70,6 @@ impl Download {
             refused: None,
             counter: None,
             state: State::Streaming,
-            flushed: None,
         }
     }
 
@@ -98,13 +97,14 @@ impl Body for Download {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        match self.state {
+        let Self { state, transfer, .. } = &mut *self;
+        match state {
             State::Streaming => {}
             State::Ended => return Poll::Ready(None),
-            State::Closing { ending, .. } => {
-                ready!(self.transfer.poll_written(Direction::ToCell, cx));
-                ready!(Pin::new(self.flushed.get_or_insert_with(|| Box::pin(sleep(FLUSH)))).poll(cx));
-                return Poll::Ready(Some(Err(ending.into())));
+            State::Closing { ending, flushed, .. } => {
+                ready!(transfer.poll_written(Direction::ToCell, cx));
+                ready!(Pin::new(flushed.get_or_insert_with(|| Box::pin(sleep(FLUSH)))).poll(cx));
+                return Poll::Ready(Some(Err((*ending).into())));
             }
         }
         self.state = match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
@@ -122,12 +122,12 @@ impl Body for Download {
             Some(Err(error)) => {
                 tracing::debug!(%error, "a response broke off");
                 let ending = if self.framing == Framing::Marked { Ending::Close } else { Ending::Reset };
-                State::Closing { ending, is_whole: false }
+                State::Closing { ending, is_whole: false, flushed: None }
             }
             None if self.framing == Framing::AsTheOrigin
                 && self.lease.as_ref().is_some_and(Lease::ended_bare) =>
             {
-                State::Closing { ending: Ending::Close, is_whole: true }
+                State::Closing { ending: Ending::Close, is_whole: true, flushed: None }
             }
             None => State::Ended,
         };

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use tokio::io::AsyncWriteExt;
-use tokio_rustls::server::TlsStream;
 
+use super::tls::TlsStream;
 use crate::net::{Client, Duplex};
 
 /// How an HTTP/1 connection ends, once the client has all that came before. Neither has TLS's goodbye.
@@ -37,7 +37,7 @@ impl FromCell for Client {
 
 impl FromCell for Box<TlsStream<Client>> {
     fn beneath_tls(&mut self) -> &mut Client {
-        self.get_mut().0
+        &mut self.socket
     }
 }
 

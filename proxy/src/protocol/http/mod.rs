@@ -28,12 +28,11 @@ use std::time::{Duration, Instant};
 use cellgate_certs::Authority;
 use cellgate_policy_lang::{Origin, Reason};
 use parking_lot::Mutex;
-use tokio::io::AsyncBufReadExt;
 use tokio::sync::Notify;
 use tokio::time::timeout;
-use tokio_rustls::server::TlsStream;
 
 use self::origin::Origins;
+use self::tls::TlsStream;
 use crate::checkpoint::{Checkpoint, Connection, Fault, Kind, PASS_THROUGH, Sni};
 use crate::net::{Client, Dialler, Opening, Spare, Stream};
 
@@ -141,8 +140,7 @@ impl Http {
 
 impl Session {
     async fn serve_tls(self: Arc<Self>, mut stream: Box<TlsStream<Client>>) {
-        // A look at what has been decrypted, which takes nothing from the stream.
-        if self.window.is_none() && stream.fill_buf().await.is_ok_and(Opening::is_other_protocol) {
+        if self.window.is_none() && stream.peek().await.is_ok_and(Opening::is_other_protocol) {
             self.http.checkpoint.refuse(&self.connection, Kind::Unparsed, not_http(&self.connection.origin));
             return;
         }

@@ -1,13 +1,14 @@
 //! Ends a cell's TLS, with a certificate from the cell's own authority.
 
+mod stream;
+
 use std::io;
 
 use cellgate_certs::Authority;
 use cellgate_policy_lang::{Caller, Reason};
 use rustls::{AlertDescription as Alert, Error};
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
 
+pub(super) use self::stream::TlsStream;
 use crate::checkpoint::{Fault, PASS_THROUGH, causes};
 use crate::net::Client;
 
@@ -28,15 +29,15 @@ pub(super) async fn accept(
     name: String,
     client: Client,
 ) -> Result<(Box<TlsStream<Client>>, bool), Failure> {
-    let config = authority.server_for(&name);
-    let config = config.map_err(|error| Failure { error: io::Error::other(error), left_first: false })?;
-    let stream =
-        TlsAcceptor::from(config).accept(client).into_fallible().await.map_err(|(error, client)| {
-            let left_first = error.kind() != io::ErrorKind::UnexpectedEof || client.has_reset();
-            Failure { error, left_first }
-        })?;
-    let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    Ok((Box::new(stream), is_http2))
+    let unready = |error| Failure { error, left_first: false };
+    let config = authority.server_for(&name).map_err(io::Error::other).map_err(unready)?;
+    let mut stream = Box::new(TlsStream::new(config, client).map_err(io::Error::other).map_err(unready)?);
+    if let Err(error) = stream.handshake().await {
+        let left_first = error.kind() != io::ErrorKind::UnexpectedEof || stream.socket.has_reset();
+        return Err(Failure { error, left_first });
+    }
+    let is_http2 = stream.alpn_protocol() == Some(b"h2");
+    Ok((stream, is_http2))
 }
 
 impl Failure {
