@@ -20,7 +20,7 @@ use crate::init::{self, InitConfig};
 use crate::limits::Cgroup;
 use crate::neighbours::View;
 use crate::plan::Plan;
-use crate::project::{Project, Ties};
+use crate::project::{Keeper, Project, Ties};
 use crate::session::{self, Dialog, Streams};
 use crate::trajectory::{Changes, Recorder, Sink};
 use crate::view::Shared;
@@ -86,6 +86,7 @@ impl Cell {
         account.map_into(init.pid).during(Step::MapIds)?;
         init.send(&config, &account).during(Step::StartInit)?;
         init.channel.send(&forward, &[]).during(Step::StartInit)?;
+        let keeper = Keeper::start(&project).during(Step::Files)?;
         let forwarded = if forward.is_empty() { Vec::new() } else { init.expect_report()?.collect() };
         let mut handles = init.expect_report()?;
 
@@ -97,7 +98,7 @@ impl Cell {
         let (sink, mounter) = (Sink::default(), handles.required().during(Step::Mounts)?.into());
         let changes = (recording.changes && !recording.writers).then(|| Changes::new(sink.clone()));
         let ties = Ties { layout: &layout, guards: &guards, mounter, init: init.handle.as_fd(), changes };
-        let project = Project::start(project, ties).during(Step::Files)?;
+        let project = Project::start(project, keeper, ties).during(Step::Files)?;
         let (identity, recorder) = match handles.next() {
             Some(listener) => {
                 let recorder = Recorder::new(recording, layout.clone(), sink.clone(), project.observer())

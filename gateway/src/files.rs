@@ -78,7 +78,7 @@ fn write_then<T>(
 
 /// Overwrites a file in place, and does not wait for the disk. A crash can leave it torn.
 pub(crate) fn overwrite(path: &Path, content: &impl Serialize) -> io::Result<fs::File> {
-    let text = serde_json::to_string_pretty(&Versioned { v: FIRST_VERSION, content })? + "\n";
+    let text = serde_json::to_string(&Versioned { v: FIRST_VERSION, content })? + "\n";
     let mut file = fs::File::options().write(true).open(path)?;
     file.write_all(text.as_bytes())?;
     file.set_len(text.len() as u64).map(|()| file)
@@ -91,21 +91,37 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T, GatewayError> {
 
 /// The same, unless there is no such file.
 pub fn read_if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, GatewayError> {
-    let exists =
-        fs::exists(path).map_err(|cause| Problem::StateUnreadable { path: path.to_owned(), cause })?;
-    exists.then(|| read(path)).transpose()
+    is_present(path)?.then(|| read(path)).transpose()
+}
+
+/// The same for a large file, as two structs that each take their own fields. Flattening them is several times slower.
+pub(crate) fn read_both_if_present<A: DeserializeOwned, B: DeserializeOwned>(
+    path: &Path,
+) -> Result<Option<(A, B)>, GatewayError> {
+    let both = |text: &str| Ok((serde_json::from_str(text)?, serde_json::from_str(text)?));
+    is_present(path)?.then(|| parse(path, FIRST_VERSION, both)).transpose()
 }
 
 pub(crate) fn read_up_to<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T, GatewayError> {
-    let read = || {
-        let text = fs::read_to_string(path)?;
-        let Version { v } = serde_json::from_str(&text)?;
-        if v > newest {
-            return Err(io::Error::other(format!("its format, version {v}, is newer than this cellgate")));
-        }
-        Ok(serde_json::from_str::<Versioned<T>>(&text)?.content)
-    };
-    Ok(read().map_err(|cause| Problem::Unrestored { path: path.to_owned(), cause })?)
+    parse(path, newest, |text| Ok(serde_json::from_str::<Versioned<T>>(text)?.content))
+}
+
+fn parse<T>(path: &Path, newest: u32, parse: impl FnOnce(&str) -> io::Result<T>) -> Result<T, GatewayError> {
+    let content = text_of(path, newest).and_then(|text| parse(&text));
+    Ok(content.map_err(|cause| Problem::Unrestored { path: path.to_owned(), cause })?)
+}
+
+fn text_of(path: &Path, newest: u32) -> io::Result<String> {
+    let text = fs::read_to_string(path)?;
+    let Version { v } = serde_json::from_str(&text)?;
+    if v > newest {
+        return Err(io::Error::other(format!("its format, version {v}, is newer than this cellgate")));
+    }
+    Ok(text)
+}
+
+fn is_present(path: &Path) -> Result<bool, GatewayError> {
+    Ok(fs::exists(path).map_err(|cause| Problem::StateUnreadable { path: path.to_owned(), cause })?)
 }
 
 /// A file that is not there is no error.

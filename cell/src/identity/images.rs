@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Programs;
 use crate::programs::{Autoloads, Circumstances, Identified, Start};
-use crate::thread::{Addresses, ImageKey, ProcessKey, Stat, Thread};
+use crate::thread::{Addresses, Held, ImageKey, ProcessKey, Stat, Thread};
 use crate::view::Layout;
 
 /// Entries that are kept before those of ended programs are swept away.
@@ -106,12 +106,12 @@ impl Images {
     /// Returns the launcher.
     pub(super) fn before_exec(
         &mut self,
-        thread: Thread,
+        held: &Held,
         still_waiting: StillWaiting<'_>,
     ) -> io::Result<Arc<Program>> {
-        let process = thread.process_key()?;
+        let process = held.process_key()?;
         let launcher =
-            thread.image_key().and_then(|key| Ok((key, self.identify(thread, key, still_waiting)?)));
+            held.image_key().and_then(|key| Ok((key, self.identify(held.thread, key, still_waiting)?)));
         // If the launcher is unknown now, an earlier one must not stand in for it.
         self.launching.remove(&process);
         still_waiting()?;
@@ -125,14 +125,14 @@ impl Images {
     /// Returns the program, if it has just started.
     pub(super) fn at_start(
         &mut self,
-        thread: Thread,
+        held: &Held,
         still_waiting: StillWaiting<'_>,
     ) -> io::Result<Option<Arc<Program>>> {
         // A program can make this call again later, but then no `execve` came just before it.
-        let process = thread.process_key()?;
+        let process = held.process_key()?;
         let Some((launcher_key, launcher)) = self.launching.get(&process) else { return Ok(None) };
-        let key = thread.image_key()?;
-        let mut started = self.judge(thread, key, Arc::clone(launcher), true, None)?;
+        let key = held.image_key()?;
+        let mut started = self.judge(held.thread, key, Arc::clone(launcher), true, None)?;
         still_waiting()?;
         // Or the `execve` failed, and this is the same program with a new story.
         let earlier = self.running.get(&key).map(|image| &image.identified);
@@ -159,10 +159,10 @@ impl Images {
 
     pub(super) fn running_in(
         &mut self,
-        thread: Thread,
+        held: &Held,
         still_waiting: StillWaiting<'_>,
     ) -> io::Result<Arc<Identified>> {
-        self.identify(thread, thread.image_key()?, still_waiting)
+        self.identify(held.thread, held.image_key()?, still_waiting)
     }
 
     fn identify(

@@ -16,7 +16,7 @@ use super::unix::UnixGuard;
 use crate::programs::Startable;
 use crate::seccomp::{SocketCall, Watched};
 use crate::sys::confine::Listener;
-use crate::thread::Thread;
+use crate::thread::{Held, Thread};
 use crate::trajectory::{Activity, ActivityKind, ExecCall, Recorder};
 use crate::{addresses, sys};
 
@@ -113,12 +113,13 @@ impl Watcher {
     }
 
     fn before_exec(&self, thread: Thread, call: &libc::seccomp_notif) -> Response {
-        let launcher = self.shared.images.lock().before_exec(thread, &|| self.listener.confirm(call));
+        let held = Held::read(thread);
+        let launcher = self.shared.images.lock().before_exec(&held, &|| self.listener.confirm(call));
         let launcher = launcher.as_deref().ok();
         let Some(recorder) = &self.oversight.recorder else { return Response::GoAhead };
         let (mut recorder, exec) = (recorder.lock(), ExecCall::read(thread, &call.data));
         if let Some(launcher) = launcher {
-            recorder.saw(thread, launcher);
+            recorder.saw(&held, launcher);
         }
         let is_refused =
             |startable: &Startable| thread.open(&exec.path).is_ok_and(|it| !startable.allows(&it));
@@ -126,7 +127,7 @@ impl Watcher {
             recorder.refuse_exec(&exec, launcher, NOT_DECLARED);
             return Response::Refuse;
         }
-        recorder.before_exec(&exec, launcher);
+        recorder.before_exec(&held, &exec, launcher);
         Response::GoAhead
     }
 
@@ -141,11 +142,12 @@ impl Watcher {
             self.record(|it| it.send(Activity::by(ActivityKind::Refused, &program).noting(LOADER_ALONE)));
             return Ok(rustix::process::kill_process(thread.0, Signal::KILL)?);
         }
-        let started = self.shared.images.lock().at_start(thread, &|| self.listener.confirm(call))?;
+        let held = Held::read(thread);
+        let started = self.shared.images.lock().at_start(&held, &|| self.listener.confirm(call))?;
         if let Some((libraries, program)) = self.shared.libraries.as_ref().zip(started.as_ref()) {
             libraries.check_start(thread, program);
         }
-        started.inspect(|program| self.record(|recorder| recorder.saw(thread, program)));
+        started.inspect(|program| self.record(|recorder| recorder.saw(&held, program)));
         Ok(())
     }
 
@@ -165,11 +167,12 @@ impl Watcher {
             // A server in the cell would inherit the mark, so none is made for one.
             return Ok(());
         }
-        let mut program = self.running_in(thread, call)?;
+        let held = Held::read(thread);
+        let mut program = self.running_in(&held, call)?;
         if let Some(why) = self.shared.libraries.as_ref().and_then(|libraries| libraries.taint_of(&program)) {
             Arc::make_mut(&mut program).tainted = Some(why);
         }
-        self.record(|recorder| recorder.saw(thread, &program));
+        self.record(|recorder| recorder.saw(&held, &program));
         let socket = thread.descriptor(socket)?;
         self.listener.confirm(call)?;
         let mark = self.shared.marks.lock().issue(program, destination);
@@ -182,8 +185,8 @@ impl Watcher {
         self.record(|recorder| recorder.before_file_call(thread, &call.data, program));
     }
 
-    fn running_in(&self, thread: Thread, call: &libc::seccomp_notif) -> io::Result<Arc<Program>> {
-        let identified = self.shared.images.lock().running_in(thread, &|| self.listener.confirm(call))?;
+    fn running_in(&self, held: &Held, call: &libc::seccomp_notif) -> io::Result<Arc<Program>> {
+        let identified = self.shared.images.lock().running_in(held, &|| self.listener.confirm(call))?;
         Ok(Arc::clone(&identified.program))
     }
 

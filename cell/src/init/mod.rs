@@ -55,7 +55,7 @@ pub(crate) struct InitConfig {
     pub(crate) started_by_root: bool,
     /// With `[cell] exec`, all that may be executed.
     pub(crate) startable: Option<Vec<PathBuf>>,
-    /// Those that no cgroup holds.
+    /// The limits that pid 1 must enforce itself, because no cgroup does.
     pub(crate) limits: CellLimits,
     pub(crate) recording: Recording,
     pub(crate) command: Vec<OsString>,

@@ -4,37 +4,42 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use cellgate_policy_lang::printable;
 use rustix::event::{PollFd, PollFlags};
 
 use super::journal::{Folder, Journal};
+use super::plan::Protection;
 use super::sweep::{Disturbance, sweep};
 use crate::channel::Channel;
 
 /// The name under which the binary becomes a keeper.
 pub(crate) const NAME: &str = "cellgate-keeper";
 
-pub(super) struct Keeper(Channel);
+pub(crate) struct Keeper(Channel);
 
 impl Keeper {
-    /// It also holds `inotify` open. The last close of such a descriptor takes milliseconds, which then delay nobody.
-    pub(super) fn start(folder: &Path, init: BorrowedFd<'_>, inotify: &[BorrowedFd<'_>]) -> io::Result<Self> {
+    /// It does nothing until [`Self::entrust`], so it can start while the cell is being made.
+    pub(crate) fn start(plan: &Protection) -> io::Result<Self> {
         let (channel, theirs) = Channel::pair()?;
         let mut command = Command::new("/proc/self/exe");
         // In a group of its own, out of reach of a signal to this job.
         command
             .arg0(NAME)
-            .arg(folder)
+            .arg(&plan.folder.path)
             .env_clear()
             .process_group(0)
             .stdin(theirs)
             .stdout(Stdio::null())
             .spawn()?;
-        channel.send(&(), &[&[init], inotify].concat())?;
         Ok(Self(channel))
+    }
+
+    /// It also holds `inotify` open. The last close of such a descriptor takes milliseconds, which then delay nobody.
+    pub(super) fn entrust(&self, init: BorrowedFd<'_>, inotify: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.0.send(&(), &[&[init], inotify].concat())
     }
 
     pub(super) fn dismiss(&self) {
@@ -56,7 +61,8 @@ pub(crate) fn main(folder: PathBuf) -> ! {
 
 fn keep(folder: PathBuf) -> io::Result<Vec<String>> {
     let channel = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let ((), mut held) = channel.receive()?;
+    // Without this, the cell was never made.
+    let Ok(((), mut held)) = channel.receive() else { return Ok(Vec::new()) };
     let init = held.required()?;
     if channel.receive::<()>().is_ok() {
         // Whoever reads the supervisor's errors waits for this end too.

@@ -40,7 +40,7 @@ use parking_lot::Mutex;
 
 use self::covers::Covers;
 use self::journal::{Folder, Journal};
-use self::keeper::Keeper;
+pub(crate) use self::keeper::Keeper;
 use self::monitor::Monitor;
 pub(crate) use self::plan::{Inputs, Protection, shared_folders};
 use self::sweep::{Disturbance, sweep};
@@ -71,7 +71,7 @@ pub(crate) struct Ties<'a> {
 }
 
 impl Project {
-    pub(crate) fn start(plan: Protection, ties: Ties<'_>) -> io::Result<Self> {
+    pub(crate) fn start(plan: Protection, keeper: Keeper, ties: Ties<'_>) -> io::Result<Self> {
         let Protection { journal, folder, credentials, unstageable, watch, .. } = plan;
         journal.save(&folder.path)?;
         let covers = Covers::new(
@@ -84,7 +84,7 @@ impl Project {
             ties.init,
         )?;
         let inotify: Vec<BorrowedFd<'_>> = watch.iter().map(AsFd::as_fd).chain(covers.inotify()).collect();
-        let keeper = Keeper::start(&folder.path, ties.init, &inotify)?;
+        keeper.entrust(ties.init, &inotify)?;
         let covers = Arc::new(Mutex::new(covers));
         let monitor =
             Monitor::new(journal.scope.clone(), watch, Arc::clone(&covers), ties.changes, ties.layout.home());

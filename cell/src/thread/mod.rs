@@ -1,5 +1,6 @@
 //! Reads what the kernel knows about a thread in the cell.
 
+mod held;
 mod names;
 
 use std::ffi::{OsStr, OsString};
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
+pub(crate) use self::held::Held;
 use crate::programs::{FileId, OpenFile};
 use crate::sys;
 
@@ -62,8 +64,15 @@ impl Thread {
         i32::try_from(id).ok().and_then(Pid::from_raw).map(Self).ok_or(io::ErrorKind::NotFound.into())
     }
 
+    /// `/proc` lists only processes, but has an entry for each thread.
     pub(crate) fn entry(self, name: &str) -> PathBuf {
-        format!("/proc/{0}/task/{0}/{name}", self.0).into()
+        format!("/proc/{}/{name}", self.0).into()
+    }
+
+    /// `fs::read` would ask for a size, which `/proc` does not know, and then read in many small steps.
+    fn read(self, name: &str) -> io::Result<Vec<u8>> {
+        let mut all = Vec::with_capacity(4096);
+        File::open(self.entry(name))?.take(u64::MAX).read_to_end(&mut all).map(|_| all)
     }
 
     fn stat(self) -> io::Result<Stat> {
@@ -71,8 +80,7 @@ impl Thread {
     }
 
     pub(crate) fn image_key(self) -> io::Result<ImageKey> {
-        let (executable, Stat { addresses, is_randomised, .. }) = (self.executable_id()?, self.stat()?);
-        Ok(ImageKey { executable, addresses, is_randomised })
+        Held::read(self).image_key()
     }
 
     pub(crate) fn executable_id(self) -> io::Result<FileId> {
@@ -91,7 +99,7 @@ impl Thread {
 
     /// Those that it does not block.
     pub(crate) fn pending_signals(self) -> io::Result<PendingSignals> {
-        let status = fs::read(self.entry("status"))?;
+        let status = self.read("status")?;
         let status = String::from_utf8_lossy(&status);
         let [own, shared, blocked] = ["SigPnd:", "ShdPnd:", "SigBlk:"].map(|name| {
             let digits = status.lines().find_map(|line| line.strip_prefix(name));
@@ -109,11 +117,7 @@ impl Thread {
     }
 
     pub(crate) fn leader(self) -> io::Result<Self> {
-        // Only a process's first thread can be opened this way.
-        if rustix::process::pidfd_open(self.0, PidfdFlags::empty()).is_ok() {
-            return Ok(self);
-        }
-        let status = fs::read(self.entry("status"))?;
+        let status = self.read("status")?;
         let group = String::from_utf8_lossy(&status)
             .lines()
             .find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
@@ -140,15 +144,14 @@ impl Thread {
 
     /// The strings of `cmdline` or `environ`.
     pub(crate) fn strings(self, name: &str) -> io::Result<Vec<OsString>> {
-        let mut all = Vec::with_capacity(4096);
-        File::open(self.entry(name))?.read_to_end(&mut all)?;
+        let all = self.read(name)?;
         let strings = all.strip_suffix(&[0]).unwrap_or(&all).split(|&byte| byte == 0);
         Ok(strings.map(|string| OsStr::from_bytes(string).to_owned()).collect())
     }
 
     /// Whether the kernel started the program through a dynamic loader.
     pub(crate) fn has_loader(self) -> io::Result<bool> {
-        let vector = fs::read(self.entry("auxv"))?;
+        let vector = self.read("auxv")?;
         let words: Vec<u64> = vector.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
         Ok(words.as_chunks().0.iter().any(|&[kind, value]| kind == libc::AT_BASE && value != 0))
     }
@@ -186,6 +189,7 @@ pub(crate) struct Stat {
     parent: u32,
     threads: u64,
     started: u64,
+    is_leader: bool,
     is_randomised: bool,
     pub(crate) addresses: Addresses,
 }
@@ -204,7 +208,13 @@ impl Stat {
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let addresses = [field(26)?, field(28)?, field(47)?, field(48)?, field(51)?];
         let (parent, is_randomised) = (field(4)?.try_into().ok()?, field(9)? & PF_RANDOMIZE != 0);
-        Some(Self { parent, threads: field(20)?, started: field(22)?, is_randomised, addresses })
+        // The signal that its end sends to its parent is -1 for every thread but a process's first.
+        let is_leader = field(38).is_some();
+        Some(Self { parent, threads: field(20)?, started: field(22)?, is_leader, is_randomised, addresses })
+    }
+
+    fn image_key(&self, executable: FileId) -> ImageKey {
+        ImageKey { executable, addresses: self.addresses, is_randomised: self.is_randomised }
     }
 }
 
@@ -217,5 +227,18 @@ mod tests {
         let numbers: Vec<String> = (4..=52).map(|number| number.to_string()).collect();
         let stat = Stat::parse(format!("7 (x) S 9 9 9) S {}\n", numbers.join(" ")).as_bytes()).unwrap();
         assert_eq!((stat.parent, stat.started, stat.addresses), (4, 22, [26, 28, 47, 48, 51]));
+    }
+
+    #[test]
+    fn a_later_thread_belongs_to_the_first_ones_process() {
+        let first = Held::read(Thread(rustix::process::getpid()));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let later = Held::read(Thread(rustix::thread::gettid()));
+                assert_eq!([&first, &later].map(|it| it.leader().unwrap().0), [first.thread.0; 2]);
+                assert!(later.process_key().unwrap() == first.process_key().unwrap());
+                assert!(later.image_key().unwrap() == first.image_key().unwrap());
+            });
+        });
     }
 }

@@ -101,7 +101,7 @@ impl Thread {
 
     /// Its id in the cell's own namespace, which follows the supervisor's.
     pub(crate) fn id_in_cell(self) -> Option<u32> {
-        let status = fs::read(self.entry("status")).ok()?;
+        let status = self.read("status").ok()?;
         let status = String::from_utf8_lossy(&status);
         status.lines().find_map(|line| line.strip_prefix("NSpid:"))?.split_whitespace().nth(1)?.parse().ok()
     }

@@ -25,7 +25,7 @@ pub(crate) use self::changes::Changes;
 use self::files::Files;
 use self::processes::Processes;
 pub(crate) use self::sink::Sink;
-use crate::thread::Thread;
+use crate::thread::{Held, Thread};
 use crate::view::Layout;
 
 /// How soon the effect of a call is looked for, if no other call comes first.
@@ -77,13 +77,13 @@ impl Recorder {
         ended.into_iter().for_each(|activity| self.sink.send(activity));
     }
 
-    pub(crate) fn before_exec(&mut self, call: &ExecCall, launcher: Option<&Program>) {
-        self.processes.before_exec(call, launcher, &self.sink);
+    pub(crate) fn before_exec(&mut self, held: &Held, call: &ExecCall, launcher: Option<&Program>) {
+        self.processes.before_exec(held, call, launcher, &self.sink);
     }
 
-    /// `thread` runs `program`, which is announced unless it has been.
-    pub(crate) fn saw(&mut self, thread: Thread, program: &Program) {
-        self.processes.saw(thread, program, &self.sink);
+    /// The thread runs `program`, which is announced unless it has been.
+    pub(crate) fn saw(&mut self, held: &Held, program: &Program) {
+        self.processes.saw(held, program, &self.sink);
     }
 
     pub(crate) fn refuse_exec(&mut self, call: &ExecCall, launcher: Option<&Program>, why: &str) {
@@ -108,7 +108,7 @@ impl Recorder {
         let targets = self.files.concerned_by(thread, call);
         let Some(program) = (!targets.is_empty()).then(program) else { return };
         if self.processes.is_expectant() && thread.has_loader().is_ok_and(|has| !has) {
-            self.saw(thread, &program);
+            self.saw(&Held::read(thread), &program);
         }
         targets.into_iter().for_each(|target| self.files.before(thread, target, &program, &self.sink));
     }

@@ -19,7 +19,7 @@ use super::activity::text;
 use super::{Activity, ActivityKind, ExecCall, SOON, Sink, is_supervisors_trouble};
 use crate::executable::is_executable;
 use crate::sys::process::{ExitStatus, exit_status};
-use crate::thread::{ImageKey, Thread};
+use crate::thread::{Held, ImageKey, Thread};
 
 /// Each takes one of the supervisor's descriptors, which connections need too.
 const MAX_FOLLOWED: usize = 1024;
@@ -77,7 +77,13 @@ impl Processes {
         !self.expected.is_empty()
     }
 
-    pub(super) fn before_exec(&mut self, call: &ExecCall, launcher: Option<&Program>, sink: &Sink) {
+    pub(super) fn before_exec(
+        &mut self,
+        held: &Held,
+        call: &ExecCall,
+        launcher: Option<&Program>,
+        sink: &Sink,
+    ) {
         let is_in_memory = call.path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
         let real = call.thread.resolve(call.path.clone(), true);
         let is_in_doubt = is_in_memory || real.as_ref().is_err_and(is_supervisors_trouble);
@@ -86,9 +92,9 @@ impl Processes {
         let mut activity = self.asked_for(ActivityKind::Started, call, launcher);
         activity.program = real.as_deref().map(text).or(activity.program);
 
-        match self.follow(call.thread) {
+        match self.follow(held) {
             Ok((leader, process)) => {
-                process.asking = Some(Asking { image: call.thread.image_key().ok(), activity, is_likely });
+                process.asking = Some(Asking { image: held.image_key().ok(), activity, is_likely });
                 self.expected.retain(|(pid, _)| *pid != leader);
                 self.expected.extend(is_likely.then(|| (leader, Instant::now())));
             }
@@ -119,8 +125,8 @@ impl Processes {
         self.adding_arguments(activity, || call.thread.string_list(call.arguments))
     }
 
-    fn follow(&mut self, thread: Thread) -> io::Result<(Pid, &mut Followed)> {
-        let (leader, is_full) = (thread.leader()?, self.followed.len() >= MAX_FOLLOWED);
+    fn follow(&mut self, held: &Held) -> io::Result<(Pid, &mut Followed)> {
+        let (leader, is_full) = (held.leader()?, self.followed.len() >= MAX_FOLLOWED);
         let process = match self.followed.entry(leader.0) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(_) if is_full => return Err(io::ErrorKind::QuotaExceeded.into()),
@@ -133,12 +139,16 @@ impl Processes {
         Ok((leader.0, process))
     }
 
-    pub(super) fn saw(&mut self, thread: Thread, program: &Program, sink: &Sink) {
-        let Ok(Thread(leader)) = thread.leader() else { return };
-        let Some(asked) = self.take_if_started(leader, thread) else { return };
+    pub(super) fn saw(&mut self, held: &Held, program: &Program, sink: &Sink) {
+        // Finding the process of a later thread is slow, and a `connect` seldom has anything to announce.
+        if self.followed.values().all(|process| process.asking.is_none()) {
+            return;
+        }
+        let Ok(Thread(leader)) = held.leader() else { return };
+        let Some(asked) = self.take_if_started(leader, held.image_key()) else { return };
         let seen =
             Activity { launchers: asked.launchers.clone(), ..Activity::by(ActivityKind::Started, program) };
-        let seen = self.adding_arguments(seen, || thread.strings("cmdline").into_iter().flatten());
+        let seen = self.adding_arguments(seen, || held.thread.strings("cmdline").into_iter().flatten());
         self.announce(leader, if seen.program.is_some() { seen } else { asked }, sink);
     }
 
@@ -149,7 +159,7 @@ impl Processes {
             let is_due = age >= SLOWEST_START || (age >= SOON && thread.has_loader().is_ok_and(|has| !has));
             let running = is_due.then(|| thread.executable_path().ok()).flatten();
             if let Some((path, asked)) =
-                running.and_then(|path| Some((path, self.take_if_started(pid, thread)?)))
+                running.and_then(|path| Some((path, self.take_if_started(pid, thread.image_key())?)))
             {
                 let script = asked.program.clone().filter(|named| *named != text(&path));
                 self.announce(pid, Activity { program: Some(text(&path)), script, ..asked }, sink);
@@ -159,8 +169,8 @@ impl Processes {
         }
     }
 
-    fn take_if_started(&mut self, leader: Pid, thread: Thread) -> Option<Activity> {
-        let has_changed = |asking: &mut Asking| thread.image_key().is_ok_and(|now| Some(now) != asking.image);
+    fn take_if_started(&mut self, leader: Pid, image: io::Result<ImageKey>) -> Option<Activity> {
+        let has_changed = |asking: &mut Asking| image.is_ok_and(|now| Some(now) != asking.image);
         self.followed.get_mut(&leader)?.asking.take_if(has_changed).map(|asking| asking.activity)
     }
 

@@ -14,16 +14,22 @@ use super::footprint::digest_of;
 use crate::error::{GatewayError, Problem};
 use crate::files;
 
-#[derive(Deserialize, Serialize)]
+#[derive(Serialize)]
 struct Saved<T> {
+    #[serde(flatten)]
+    label: Label,
+    #[serde(flatten)]
+    value: T,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Label {
     #[serde(default)]
     generation: u64,
     /// Its writer did not wait for the disk.
     #[serde(default)]
     is_unsynced: bool,
     checksum: Option<String>,
-    #[serde(flatten)]
-    value: T,
 }
 
 /// The caller holds a lock from `open` until its last write is synced.
@@ -46,12 +52,13 @@ impl Copies {
             copies => copies.map(|copy| copy.ok().flatten()),
         };
         let [first, second] =
-            copies.each_ref().map(|it| it.as_ref().map(|it| (!it.is_unsynced, it.generation)));
+            copies.each_ref().map(|it| it.as_ref().map(|it| (!it.label.is_unsynced, it.label.generation)));
         if first > second {
             paths.reverse();
         }
-        let newest = copies.into_iter().flatten().max_by_key(|copy| copy.generation);
-        let (generation, value) = newest.map_or((0, T::default()), |copy| (copy.generation, copy.value));
+        let newest = copies.into_iter().flatten().max_by_key(|copy| copy.label.generation);
+        let (generation, value) =
+            newest.map_or((0, T::default()), |copy| (copy.label.generation, copy.value));
         Ok((Self { paths, generation }, value))
     }
 
@@ -59,8 +66,8 @@ impl Copies {
     pub(super) fn write(&mut self, value: &impl Serialize, will_sync: bool) -> Result<Written, GatewayError> {
         self.generation += 1;
         let (generation, [path, _]) = (self.generation, self.paths.clone());
-        let copy =
-            Saved { generation, is_unsynced: !will_sync, checksum: checksum(generation, value), value };
+        let label = Label { generation, is_unsynced: !will_sync, checksum: checksum(generation, value) };
+        let copy = Saved { label, value };
         for missing in self.paths.iter().filter(|path| !path.exists()) {
             files::write(missing, &copy)?;
         }
@@ -80,12 +87,13 @@ impl Written {
 }
 
 fn read<T: DeserializeOwned + Serialize>(path: &Path) -> Result<Option<Saved<T>>, GatewayError> {
-    match files::read_if_present::<Saved<T>>(path)? {
-        Some(copy) if copy.checksum.is_some() && copy.checksum != checksum(copy.generation, &copy.value) => {
-            Err(Problem::Unrestored { path: path.to_owned(), cause: io::Error::other("it is torn") }.into())
-        }
-        copy => Ok(copy),
+    let Some((label, value)) = files::read_both_if_present::<Label, T>(path)? else { return Ok(None) };
+    if label.checksum.is_some() && label.checksum != checksum(label.generation, &value) {
+        return Err(
+            Problem::Unrestored { path: path.to_owned(), cause: io::Error::other("it is torn") }.into()
+        );
     }
+    Ok(Some(Saved { label, value }))
 }
 
 fn checksum(generation: u64, value: &impl Serialize) -> Option<String> {
@@ -94,29 +102,32 @@ fn checksum(generation: u64, value: &impl Serialize) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
     use std::fs;
 
     use super::*;
+
+    #[derive(Default, Deserialize, Serialize)]
+    struct Counter {
+        n: u32,
+    }
 
     #[test]
     fn a_write_that_is_torn_never_loses_what_was_synced() {
         let folder = tempfile::tempdir().unwrap();
         let paths = ["a", "b"].map(|name| folder.path().join(name));
-        let open = || Copies::open::<BTreeMap<String, u32>>(paths.clone());
-        let write =
-            |n: u32, will_sync| open().unwrap().0.write(&BTreeMap::from([("n", n)]), will_sync).unwrap();
+        let open = || Copies::open::<Counter>(paths.clone());
+        let write = |n: u32, will_sync| open().unwrap().0.write(&Counter { n }, will_sync).unwrap();
         let mut synced = 0;
         write(synced, true).sync().unwrap();
         for (n, will_sync) in (1..).zip([false, true, false, false, true, true, false]) {
             let Written(_, path) = write(n, will_sync);
             let whole = fs::read_to_string(&path).unwrap();
-            for torn in [String::new(), whole.replace("\"n\": ", "\"n\": 9")] {
+            for torn in [String::new(), whole.replace("\"n\":", "\"n\":9")] {
                 fs::write(&path, torn).unwrap();
-                assert_eq!(open().unwrap().1["n"], synced);
+                assert_eq!(open().unwrap().1.n, synced);
             }
             fs::write(&path, whole).unwrap();
-            assert_eq!(open().unwrap().1["n"], n);
+            assert_eq!(open().unwrap().1.n, n);
             synced = if will_sync { n } else { synced };
         }
         paths.iter().for_each(|path| fs::write(path, "").unwrap());
