@@ -26,7 +26,7 @@ pub(crate) struct Args {
     /// The host may lead to the private addresses that it has now
     #[arg(long, requires = "host")]
     private: bool,
-    /// Pass its TLS through unopened, for a program that pins certificates
+    /// Pass its TLS through without inspecting it, for a program that pins certificates
     #[arg(long, requires = "host")]
     no_inspect: bool,
 }

@@ -55,7 +55,7 @@ pub use parse::ReadError;
 pub use reader::{last_reported, read};
 pub use record::{
     Decision, Event, ExecChange, FileChange, NewRecord, Outcome, Process, Record, Refused, Reply, Review,
-    Ruling, Tokens, Traffic,
+    Ruling, Tokens, Traffic, log_name,
 };
 pub use replay::Replay;
 pub use review::{Filter, InvalidFilter, Listing, Moment, Pattern, Records, ReviewError};

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::record::log_name;
 use crate::review::{Entry, InvalidFilter, Moment, Records, ReviewError};
 use crate::{Decision, Event};
 
@@ -53,7 +54,7 @@ impl Usage {
         records.for_each(|seen| {
             let entry = &seen.entry;
             // The cells of a paired machine have its labels.
-            let owner = || (seen.log, entry.cell.split('/').next().unwrap_or_default().to_owned());
+            let owner = || (seen.log, log_name(&entry.cell).to_owned());
             if let (Event::Start, UsageBy::Label(key), false) = (entry.event, by, entry.cell.contains('/')) {
                 values.insert(owner(), entry.labels.get(key).cloned().unwrap_or_default());
             }
@@ -111,7 +112,7 @@ impl MinuteUsage {
             !texts.chain([&*it.cell]).any(|text| text.contains('\0'))
         };
         let Some(entry) = Entry::parse(line.as_bytes(), 0).ok().filter(is_plain) else { return };
-        let owner = entry.cell.split('/').next().unwrap_or_default();
+        let owner = log_name(&entry.cell);
         if entry.is_traffic() || entry.event == Event::Outcome {
             let (name, labels) = (entry.cell.to_owned(), self.open.get(owner).cloned().unwrap_or_default());
             let row = self.rows.entry((entry.time.millisecond() / 60_000, name.clone(), labels));

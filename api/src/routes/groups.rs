@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::Extension;
-use cellgate_audit::{Archive, Moment, Review, Ruling, ShownGroup, record_review};
+use cellgate_audit::{Archive, Moment, Review, Ruling, ShownGroup, log_name, record_review};
 use cellgate_gateway::{ErrorKind, GatewayError, RuleRequest, RuleTrial, Service};
 use cellgate_policy_lang::Addition;
 use serde::Deserialize;
@@ -112,7 +112,7 @@ pub(super) async fn rule(
         return Err(conflict("the group has changed since that rule was shown. Look at it again".into()));
     }
     // A paired machine has one policy for all its cells.
-    let holder = cell.split('/').next().unwrap_or_default();
+    let holder = log_name(&cell);
     if !admin.is_owner() && !shown.has_records_of(holder) {
         return Err(conflict("that cell has no record in this group. Name one that has".into()));
     }

@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::story::Story;
 use super::{Board, Chain, Overview, RecordSource, Scope, ShownGroup, ShownStory};
 use crate::gaps::Gaps;
+use crate::record::log_name;
 use crate::review::{Entry, Seen};
 use crate::text::counted;
 use crate::verify::Trust;
@@ -106,10 +107,10 @@ impl LiveBoard {
 
         let LiveStory { source, story, .. } = &mut live;
         source.read(&mut |log, line| match Entry::parse(line, 0) {
-            Ok(entry) if *entry.cell == *cell || entry.cell.split('/').next() == Some(cell) => {
+            Ok(entry) if *entry.cell == *cell || log_name(&entry.cell) == cell => {
                 story.add(log, &entry, scope, STORY_ROOM);
             }
-            Ok(entry) if cell.split('/').next() == Some(&entry.cell) => story.note_policy(&entry),
+            Ok(entry) if log_name(cell) == &*entry.cell => story.note_policy(&entry),
             _ => {}
         })?;
         let (shown, mut stories) = (story.shown(), self.stories.lock());

@@ -11,6 +11,7 @@ use super::remedy::{self, Remedy};
 use super::rows::{Row, Sum};
 use super::triage::{Standing, id_of};
 use super::{Board, Labels, Scope};
+use crate::record::log_name;
 use crate::review::Moment;
 use crate::summary::{Class, Finding, Group};
 use crate::text::endpoint;
@@ -340,7 +341,7 @@ impl ShownGroup {
 
     /// Whether any is of this cell, or of a cell of this machine.
     pub fn has_records_of(&self, holder: &str) -> bool {
-        self.cells.iter().chain(&self.more_cells).any(|name| name.split('/').next() == Some(holder))
+        self.cells.iter().chain(&self.more_cells).any(|name| log_name(name) == holder)
     }
 
     /// The time of its last record.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{csv, ocsf};
 use crate::Event;
 use crate::feed::{CursorError, Feed, FeedReader};
+use crate::record::log_name;
 use crate::review::{Entry, Filter};
 use crate::text::inert_json;
 
@@ -91,7 +92,7 @@ impl Export {
 
     fn write_one(&mut self, cursor: u64, line: &str, out: &mut impl Write) -> io::Result<()> {
         let entry = Entry::parse(line.as_bytes(), 0).map_err(io::Error::other)?;
-        let (log, key) = (entry.cell.split('/').next().unwrap_or_default(), |seq: u64| format!("{seq:020}"));
+        let (log, key) = (log_name(&entry.cell), |seq: u64| format!("{seq:020}"));
         if matches!(entry.event, Event::Start | Event::Stop) && *entry.cell == *log {
             let lost = self.place.open.remove(log).unwrap_or_default();
             self.give_up(lost.into_values(), out)?;

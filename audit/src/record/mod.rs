@@ -21,6 +21,11 @@ pub(crate) const MISSED: &str = "missed";
 /// The `answer` of a question that has none yet.
 pub(crate) const ASKED: &str = "asked";
 
+/// The name of the log that a record's `cell` is in: a paired machine's for `MACHINE/CELL`, and otherwise the cell's own.
+pub fn log_name(cell: &str) -> &str {
+    cell.split_once('/').map_or(cell, |(machine, _)| machine)
+}
+
 /// What a record is about.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -35,11 +35,11 @@ const DIFFERENCES: &[(&str, &str, &str)] = &[
     ("early-hints", "200", INTERIM),
 ];
 const EXPLAINED: &str = "The agent is told that it was the origin that hung up.";
-const AMBIGUOUS: &str = "Two readers could frame it differently.";
+const AMBIGUOUS: &str = "cellgate and the client could disagree on where the response ends.";
 const SENT_AGAIN: &str = "cellgate sends it again, which some clients would not.";
 const READ_AWAY: &str = "cellgate reads the rest of the upload, so the client always sees the answer.";
-const TIDIED: &str = "cellgate writes the head afresh, so a strict client accepts it.";
-const INTERIM: &str = "An interim answer that the client did not ask for is left out.";
+const TIDIED: &str = "cellgate rewrites the headers, so a strict client accepts them.";
+const INTERIM: &str = "cellgate drops a 1xx response that the client did not ask for.";
 
 type Results = BTreeMap<(u16, String), String>;
 

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use cellgate_audit::{Archive, RecordSource};
+use cellgate_audit::{Archive, RecordSource, log_name};
 use cellgate_fleet::Page;
 use serde::Deserialize;
 use tokio::runtime::Handle;
@@ -62,7 +62,7 @@ impl RecordSource for FleetRecords {
             self.after = *last;
             for (_, line) in &records {
                 let Head { seq, cell } = serde_json::from_str(line).unwrap_or_default();
-                let name = cell.split('/').next().unwrap_or_default();
+                let name = log_name(&cell);
                 if self.only.as_ref().is_none_or(|only| only.contains(name)) {
                     take(self.logs.continued_by(name, seq), line.as_bytes());
                 }

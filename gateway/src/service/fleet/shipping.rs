@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cellgate_audit::{CursorError, Feed, FeedReader, MinuteUsage};
+use cellgate_audit::{CursorError, Feed, FeedReader, MinuteUsage, log_name};
 use cellgate_fleet::{Batch, Reported, Stream, Tally, Used};
 use serde::Deserialize;
 use tokio::task::block_in_place;
@@ -154,7 +154,7 @@ fn read(reader: &mut FeedReader, most: usize, mut take: impl FnMut(String)) -> R
 fn reported(line: &str) -> Option<Reported> {
     let Numbered { cell, run, run_seq } =
         line.contains("\"run_seq\":").then(|| serde_json::from_str(line).ok())??;
-    let run = format!("{}/{run}", cell.split('/').next()?);
+    let run = format!("{}/{run}", log_name(&cell));
     // A machine chooses the number, and one that the database could not take would hold every record up.
     let number = i64::try_from(run_seq).ok().filter(|number| *number < i64::MAX && !run.contains('\0'))?;
     Some(Reported { run, number })
