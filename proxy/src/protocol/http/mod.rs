@@ -86,6 +86,7 @@ impl Http {
         self.origins.forget();
     }
 
+    /// The session goes on in a task of its own, so that an idle connection keeps none of the state of its opening.
     pub(crate) async fn serve(
         self: Arc<Self>,
         connection: Arc<Connection>,
@@ -108,7 +109,7 @@ impl Http {
             Opening::Nothing | Opening::Reset => return,
             opening @ (Opening::Http1 | Opening::Http2) => {
                 let session = Arc::new(session(Channel::Plain, opening == Opening::Http2));
-                return Box::pin(session.serve(client, keeps_alive)).await;
+                return connection.tasks.spawn(session.serve(client, keeps_alive));
             }
             Opening::Tls { server_name, offers_http: Some(true) | None } => {
                 match Sni::check(server_name.as_deref(), origin) {
@@ -118,8 +119,8 @@ impl Http {
                             .await
                         {
                             Ok((stream, is_http2)) => {
-                                Box::pin(Arc::new(session(Channel::Tls(sni), is_http2)).serve_tls(stream))
-                                    .await;
+                                let session = Arc::new(session(Channel::Tls(sni), is_http2));
+                                connection.tasks.spawn(session.serve_tls(stream));
                             }
                             Err(failure) => {
                                 if let Some(fault) = failure.fault(&connection.caller) {
