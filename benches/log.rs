@@ -1,4 +1,5 @@
-//! The reviewer's commands on a million records and on ten million: `cargo bench --bench log [-- MILLIONS...]`.
+//! The reviewer's commands on a million records and on ten million:
+//! `cargo bench --profile dist --bench log [-- MILLIONS...]`. `CELLGATE_BINARY` names another binary to measure.
 //! Needs GNU time, and 0.35 GB under `target` for each million. Fails if `summary` or `verify` is over its budget.
 
 #![forbid(unsafe_code)]
@@ -102,9 +103,8 @@ fn write_log(state: &Path, cell: u64, records: u64, denied_in_ten: u64) -> Outco
 /// Wall seconds, CPU seconds and peak mebibytes.
 fn measure(state: &Path, command: &str) -> Outcome<[f64; 3]> {
     let mut time = Command::new("time");
-    time.args(["-f", "%e %U %S %M", env!("CARGO_BIN_EXE_cellgate"), "log"])
-        .args(command.split(' '))
-        .arg("logs");
+    let binary = std::env::var("CELLGATE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_cellgate").into());
+    time.args(["-f", "%e %U %S %M", &binary, "log"]).args(command.split(' ')).arg("logs");
     let output = time.env("CELLGATE_HOME", state).current_dir(state).stdout(Stdio::null()).output();
     let printed = String::from_utf8(output.map_err(|cause| format!("cannot run GNU time: {cause}"))?.stderr)?;
     // A failure adds words to what `time` prints.

@@ -12,7 +12,7 @@ const LINK: &str = "cellgate-runtime";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The folder in which a policy's name is looked up, as NAME.toml
+    /// The directory in which a policy's name is looked up, as NAME.toml
     #[arg(long, value_name = "DIR", default_value = "/etc/cellgate/policies")]
     policies: PathBuf,
     /// Give every container this policy, whatever it names

@@ -3,14 +3,13 @@
 use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread;
 
 use cellgate_policy_lang::{CellLimits, Policy, SshSetup, printable};
 
 use crate::account::Account;
 use crate::error::During;
 use crate::executable::is_executable;
-use crate::git::{CellSettings, Git, OwnerSettings};
+use crate::git::{CellSettings, Git};
 use crate::init::{self, InitConfig};
 use crate::masking::Masker;
 use crate::programs::{Packages, Startable};
@@ -42,11 +41,6 @@ impl Plan {
         let shared = project::shared_folders(&layout);
         let mut packages = Packages::provide(&policy, &layout);
         packages.share(&mut layout);
-        // Each file of settings starts git, which takes as long as all the planning up to the project.
-        let git = owners_git(&layout);
-        let read_settings =
-            git.clone().map(|git| thread::Builder::new().spawn(move || OwnerSettings::read(&git)));
-        let git_settings = read_settings.transpose().during(Step::Plan)?;
         let programs = Programs::within(&policy, &layout);
         let startable = policy.cell().exec().map(|declared| Startable::resolve(declared, &layout));
         let tools = || programs.files().chain(startable.iter().flat_map(Startable::shared));
@@ -73,8 +67,7 @@ impl Plan {
             state: &declaration.state,
             layout: &layout,
             masker: masker.clone(),
-            git,
-            git_settings,
+            git: owners_git(&layout),
             ssh: ssh.as_ref(),
             protected: Protected { hidden, frozen, ..Protected::default() },
             programs: tools().map(Path::to_owned).collect(),

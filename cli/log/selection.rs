@@ -11,7 +11,7 @@ use super::{archive, failure, located, logs_or_all};
 
 #[derive(clap::Args)]
 pub(super) struct Selection {
-    /// Logs, folders of logs, or cells' names [default: every log in the state directory]
+    /// Logs, directories of logs, or cells' names [default: every log in the state directory]
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
     #[command(flatten)]
@@ -52,7 +52,7 @@ struct FilterArgs {
 
 #[derive(clap::Args)]
 pub(super) struct Baseline {
-    /// Mark what this earlier log, or folder of logs, does not have as new
+    /// Mark what this earlier log, or directory of logs, does not have as new
     #[arg(long, value_name = "LOG", visible_alias = "baseline")]
     against: Vec<PathBuf>,
 }

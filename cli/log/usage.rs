@@ -11,7 +11,7 @@ use crate::verdict::Verdict;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Logs, folders of logs, or cells' names [default: every log in the state directory]
+    /// Logs, directories of logs, or cells' names [default: every log in the state directory]
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
     /// What to total by

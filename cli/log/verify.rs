@@ -11,7 +11,7 @@ use crate::verdict::{Verdict, print};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// Logs, folders of logs, or cells' names
+    /// Logs, directories of logs, or cells' names
     #[arg(required = true, value_name = "LOG")]
     logs: Vec<PathBuf>,
     #[command(flatten)]

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 
 use super::links::Subnet;
-use super::netlink::{self, APPEND, Attributes, CREATE, IPV4, IPV6};
+use super::netlink::{self, APPEND, Attributes, CREATE, EXCLUSIVE, IPV4, IPV6};
 use super::octets;
 
 pub(super) const TCP: u8 = 6;
@@ -30,6 +30,7 @@ const SUBSYSTEM: u8 = 10;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
 const NEW_TABLE: u8 = 0;
+const GET_TABLE: u8 = 1;
 const DELETE_TABLE: u8 = 2;
 const NEW_CHAIN: u8 = 3;
 const NEW_RULE: u8 = 6;
@@ -60,13 +61,17 @@ impl Table {
         self
     }
 
-    /// Adds the table to a namespace that is known to be new.
+    /// Fails if there is a table of this name.
     pub(super) fn create(&self, socket: &OwnedFd) -> io::Result<()> {
-        commit(socket, &[&[change(NEW_TABLE, &self.identity())], &self.contents])
+        commit(socket, &[&[message(NEW_TABLE, CREATE | EXCLUSIVE, &self.identity())], &self.contents])
     }
 
     /// Takes the place of any table of this name, in one step.
     pub(super) fn replace(&self, socket: &OwnedFd) -> io::Result<()> {
+        // After a deletion, closing the socket waits until no processor can be using the old table.
+        if self.is_absent(socket) {
+            return self.create(socket);
+        }
         commit(socket, &[&self.removal(), &[change(NEW_TABLE, &self.identity())], &self.contents])
     }
 
@@ -88,6 +93,11 @@ impl Table {
         commit(socket, &[&self.removal()])
     }
 
+    fn is_absent(&self, socket: &OwnedFd) -> bool {
+        let found = netlink::query(socket, &message(GET_TABLE, 0, &self.identity()));
+        found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    }
+
     /// Deleting what is missing would fail the batch, while adding what exists does nothing.
     fn removal(&self) -> [Vec<u8>; 2] {
         [NEW_TABLE, DELETE_TABLE].map(|kind| change(kind, &self.identity()))
@@ -104,8 +114,11 @@ fn commit(socket: &OwnedFd, changes: &[&[Vec<u8>]]) -> io::Result<()> {
 }
 
 fn change(kind: u8, attributes: &Attributes) -> Vec<u8> {
+    message(kind, if kind == DELETE_TABLE { 0 } else { CREATE | APPEND }, attributes)
+}
+
+fn message(kind: u8, flags: u16, attributes: &Attributes) -> Vec<u8> {
     const BOTH_FAMILIES: u8 = 1;
-    let flags = if kind == DELETE_TABLE { 0 } else { CREATE | APPEND };
     netlink::message(u16::from_be_bytes([SUBSYSTEM, kind]), flags, &[BOTH_FAMILIES, 0, 0, 0], attributes)
 }
 

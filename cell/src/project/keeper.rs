@@ -61,7 +61,7 @@ pub(crate) fn main(folder: PathBuf) -> ! {
 
 fn keep(folder: PathBuf) -> io::Result<Vec<String>> {
     let channel = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
-    // Without this, the cell was never made.
+    // If no message comes, the cell was never made.
     let Ok(((), mut held)) = channel.receive() else { return Ok(Vec::new()) };
     let init = held.required()?;
     if channel.receive::<()>().is_ok() {

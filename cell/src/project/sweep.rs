@@ -56,7 +56,9 @@ pub(super) fn sweep(journal: &Journal, folder: Folder, disturbance: Disturbance)
     // These fail if the cell has put something there, which is ordinary work.
     journal.scaffolding.iter().for_each(|made| drop(Pinned::at(made).and_then(|it| fs::remove_dir(&*it))));
     sweep.unlocked.iter().rev().for_each(|(path, mode)| drop(set_mode(path, *mode)));
-    if let Err(error) = folder.remove() {
+    if let Err(error) = folder.remove()
+        && error.kind() != io::ErrorKind::NotFound
+    {
         sweep.outcome.fail("could not remove the cell's copies", &error);
     }
     sweep.outcome

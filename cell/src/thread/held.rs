@@ -1,4 +1,4 @@
-//! What is known of a thread whose system call is held. Each look into `/proc` is slow, so it is made once.
+//! What is known of a thread whose system call is held. Each look into `/proc` is slow, so its users share one.
 
 use std::io;
 

@@ -41,7 +41,7 @@ impl StopSignals {
 }
 
 impl Lifeline {
-    /// The gateway's end, and the first process's. Call inside the runtime, as the next.
+    /// The gateway's end, and the first process's. Call this and [`Self::adopt`] inside the runtime.
     pub(super) fn pair() -> io::Result<(Self, Self)> {
         let (own, first) = UnixStream::pair().map(|(own, first)| (Self(own), Self(first)))?;
         first.pass_on_stop_signals().map(|()| (own, first))
@@ -75,13 +75,18 @@ impl Lifeline {
     }
 }
 
+/// For each thread that lasts until [`become_stand_by`]. One that `exec` ended in a handler would lose the signal.
+pub(super) fn block_stop_signals() -> io::Result<()> {
+    Ok(SigSet::from_iter(STOP_SIGNALS).thread_block()?)
+}
+
 /// Runs the binary afresh, so that no secret or socket of the old gateway stays. It returns only if that fails.
 pub(super) fn become_stand_by(lifeline: OwnedFd) -> u8 {
     let mut words = env::args_os();
     let mut command = Command::new("/proc/self/exe");
     command.arg0(words.next().unwrap_or_default()).args(words).arg(STAND_BY).env_clear();
     // `exec` removes the handlers. A blocked signal waits for the new ones, where it would have killed the process.
-    if SigSet::from_iter(STOP_SIGNALS).thread_block().is_ok() {
+    if block_stop_signals().is_ok() {
         let _failure = lifeline.try_clone().map(|lifeline| command.stdin(lifeline).exec());
     }
     wait_for_gateway(lifeline).unwrap_or(FAILURE)

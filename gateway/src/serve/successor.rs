@@ -14,7 +14,7 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
 
-use super::lifeline::Lifeline;
+use super::lifeline::{Lifeline, block_stop_signals};
 use crate::heritage;
 use crate::name::CellName;
 use crate::service::Service;
@@ -138,6 +138,8 @@ fn progress(channel: &Channel) -> io::Result<Progress> {
 fn obey(channel: Channel, service: Arc<Service>) -> io::Result<JoinHandle<()>> {
     let (sender, mut orders) = mpsc::unbounded_channel();
     thread::Builder::new().name("orders".into()).spawn(move || {
+        // Orders must be obeyed even if this fails.
+        block_stop_signals().ok();
         while channel.receive::<(CellName, Order)>().is_ok_and(|order| sender.send(order).is_ok()) {}
     })?;
     Ok(tokio::spawn(async move {

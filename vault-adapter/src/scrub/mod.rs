@@ -23,7 +23,8 @@ pub use self::stream::ScrubStream;
 /// How many bytes at the start of a form are searched for. The rest is compared only after a hit.
 const OPENING: usize = 8;
 
-/// How many bytes at the end of a word are tested at once. In compressed data, one is nearly always foreign.
+/// How many bytes at the end of a word are tested at once. In compressed data, one of them is nearly always
+/// outside the alphabet.
 const GLANCE: usize = 4;
 
 /// How much is searched at a time, once a word is long enough to be a secret.

@@ -6,7 +6,6 @@ mod obeyed;
 use std::collections::BTreeSet;
 use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
-use std::thread::JoinHandle;
 use std::{io, panic, thread};
 
 use cellgate_policy_lang::{Policy, SecretSource};
@@ -41,8 +40,6 @@ pub(crate) struct Inputs<'a> {
     pub(crate) shared: Vec<(RawPath, bool)>,
     pub(crate) masker: Masker,
     pub(crate) git: Option<Git>,
-    /// The owner's, which are being read if there is a git.
-    pub(crate) git_settings: Option<JoinHandle<io::Result<OwnerSettings>>>,
     pub(crate) ssh: Option<&'a CellSsh<'a>>,
     /// What the declaration hides and freezes.
     pub(crate) protected: Protected,
@@ -88,16 +85,15 @@ impl Protection {
 
         let (watch, git, repositories) =
             (Watch::new().ok(), inputs.git.as_ref(), top_repositories(&inputs, &scope));
-        let (mut found, histories) = thread::scope(|threads| {
+        // Only after that sweep, since a cell that died may have left a file that the owner's settings include.
+        let (mut found, owner, histories) = thread::scope(|threads| {
+            let owner = threads.spawn(|| git.map(OwnerSettings::read).transpose());
             let histories = threads.spawn(|| histories(git, repositories.iter().cloned(), &scope));
             let found = survey(&scope, watch.as_ref());
-            (found, histories.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+            let owner = owner.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
+            (found, owner, histories.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
         });
-        let owner = inputs
-            .git_settings
-            .take()
-            .map(|it| it.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
-        let owner = owner.transpose().during(Step::Plan)?.unwrap_or_default();
+        let owner = owner.during(Step::Plan)?.unwrap_or_default();
         let git_files = GitFiles::find(git, &owner, &repositories, &found, &scope).during(Step::Plan)?;
 
         let candidates = candidates(&inputs, &mut found, &owner, &git_files, &repositories);

@@ -31,13 +31,13 @@ const MAX_WRITE: usize = 4 * MAX_PLAINTEXT;
 pub(in crate::protocol::http) struct TlsStream<S> {
     pub(in crate::protocol::http) socket: S,
     tls: UnbufferedServerConnection,
-    /// Part of a record. Whole ones are always decrypted at once.
+    /// Part of a record, or of a handshake message. Whole ones are always taken at once.
     incoming: Vec<u8>,
     decrypted: BytesMut,
     outgoing: Outgoing,
     has_heard_goodbye: bool,
     has_said_goodbye: bool,
-    /// After any error, rustls is given nothing more.
+    /// After an error from rustls, it is given nothing more.
     has_failed: bool,
 }
 
