@@ -247,7 +247,10 @@ async fn killing_either_process_is_a_crash_of_the_whole_gateway(lab: Lab) {
     let successor = upgrade(&lab).await["pid"].clone();
     drop(gateway);
     until_gone(&successor).await;
-    assert!(port.dial().await.is_err());
+    // A process loses its command line a moment before its sockets.
+    while port.dial().await.is_ok() {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
 
     let gateway = Gateway::start(&lab, &[]);
     let stream = stream_of(&port).await;

@@ -26,9 +26,17 @@ const MAX_EVENTS: usize = 16_384;
 
 pub(crate) struct Watch {
     inotify: OwnedFd,
-    folders: Mutex<HashMap<i32, PathBuf>>,
+    folders: Mutex<Folders>,
     max_folders: usize,
     has_gaps: AtomicBool,
+}
+
+#[derive(Default)]
+struct Folders {
+    /// By the number of each one's watch.
+    paths: HashMap<i32, PathBuf>,
+    /// The old path of the folder that was last renamed, and the cookie that its arrival will have.
+    leaving: Option<(u32, PathBuf)>,
 }
 
 pub(crate) struct Event {
@@ -68,9 +76,9 @@ impl Watch {
 
     /// Adding a folder again, after a rename, corrects its path.
     pub(crate) fn add(&self, folder: &Path) {
-        let has_room = self.folders.lock().len() < self.max_folders;
+        let has_room = self.folders.lock().paths.len() < self.max_folders;
         match has_room.then(|| inotify::add_watch(&self.inotify, folder, CHANGES | HOW)) {
-            Some(Ok(number)) => drop(self.folders.lock().insert(number, folder.to_owned())),
+            Some(Ok(number)) => drop(self.folders.lock().paths.insert(number, folder.to_owned())),
             Some(Err(errno)) if super::is_absence(&errno.into()) => {}
             _ => self.has_gaps.store(true, Ordering::Relaxed),
         }
@@ -93,13 +101,33 @@ impl Watch {
                 self.has_gaps.store(true, Ordering::Relaxed);
                 events.push(Event { path: PathBuf::new(), kind: EventKind::Overflow, is_folder });
             } else if flags.contains(ReadFlags::IGNORED) {
-                folders.remove(&event.wd());
-            } else if let Some((folder, name)) = folders.get(&event.wd()).zip(event.file_name()) {
+                folders.paths.remove(&event.wd());
+            } else if let Some((folder, name)) = folders.paths.get(&event.wd()).zip(event.file_name()) {
                 let path = folder.join(OsStr::from_bytes(name.to_bytes()));
+                if is_folder && flags.contains(ReadFlags::MOVED_FROM) {
+                    folders.leaving = Some((event.cookie(), path.clone()));
+                } else if is_folder && flags.contains(ReadFlags::MOVED_TO) {
+                    folders.arrive(event.cookie(), &path);
+                }
                 events.push(Event { path, kind: EventKind::of(flags), is_folder });
             }
         }
         events
+    }
+}
+
+impl Folders {
+    /// The events that follow a rename must have the new paths, even if the folder is gone before it is added again.
+    fn arrive(&mut self, cookie: u32, new: &Path) {
+        let Some((_, old)) = self.leaving.take_if(|(leaving, _)| *leaving == cookie) else { return };
+        // Comparing bytes first is many times quicker, and there may be thousands.
+        let is_near =
+            |path: &&mut PathBuf| path.as_os_str().as_bytes().starts_with(old.as_os_str().as_bytes());
+        for path in self.paths.values_mut().filter(is_near) {
+            if let Ok(rest) = path.strip_prefix(&old) {
+                *path = new.iter().chain(rest).collect();
+            }
+        }
     }
 }
 
@@ -119,5 +147,27 @@ impl EventKind {
             ReadFlags::CLOSE_WRITE => Self::Closed,
             _ => Self::Written,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_that_is_read_together_with_its_folders_rename_has_the_new_path() {
+        let (top, watch) = (tempfile::tempdir().unwrap(), Watch::new().unwrap());
+        for folder in ["", "old", "old/inner", "older"].map(|name| top.path().join(name)) {
+            fs::create_dir_all(&folder).unwrap();
+            watch.add(&folder);
+        }
+        watch.read();
+
+        fs::rename(top.path().join("old"), top.path().join("new")).unwrap();
+        let made = ["new/a", "new/inner/b", "older/c"].map(|name| top.path().join(name));
+        made.iter().for_each(|path| fs::write(path, "").unwrap());
+
+        let created = watch.read().into_iter().filter(|event| event.kind == EventKind::Created);
+        assert_eq!(created.map(|event| event.path).collect::<Vec<_>>(), made);
     }
 }
