@@ -67,7 +67,7 @@ WORKLOADS = [
     Workload(2, f"{CURL} 'https://name[1-{{n}}].test/'", "403 0", is_allowed=False),
     Workload(2, f"{CURL} 'https://api.test:{CLOSED_PORT}/[1-{{n}}]'", "502 0"),
     Workload(2, f"{CURL} '{FAULTY}/reset/[1-{{n}}]'", "502 0"),
-    Workload(2, f"{CURL} --http1.1 '{FAULTY}/cut/[1-{{n}}]'", "200 56"),
+    Workload(2, f"{CURL} --http1.1 '{FAULTY}/cut/[1-{{n}}]'", "200 18"),
     # The client gives up on an origin that has stalled, as soon as it has seen the length.
     Workload(2, f"{CURL} --http1.1 --max-filesize 9 '{FAULTY}/stall/[1-{{n}}]'", "200 63"),
 ]
