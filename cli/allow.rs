@@ -5,8 +5,9 @@ use std::error::Error;
 use cellgate_api::Control;
 use cellgate_gateway::{Allow, Allowed, CellState, Consent, SavedRules, project_of, state_dir};
 use cellgate_policy_lang::{Addition, Host, Target, printable};
+use serde_json::{Value, json};
 
-use crate::output::{Outcome, print, say};
+use crate::output::{Outcome, print, print_json, say};
 use crate::question::Terminal;
 
 #[derive(clap::Args)]
@@ -29,6 +30,9 @@ pub(crate) struct Args {
     /// Pass its TLS through without inspecting it, for a program that pins certificates
     #[arg(long, requires = "host")]
     no_inspect: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub(crate) json: bool,
 }
 
 pub(crate) fn run(args: Args) -> Outcome {
@@ -43,7 +47,11 @@ pub(crate) fn run(args: Args) -> Outcome {
     let saved = SavedRules::of_project(&state_dir()?, &project);
     let Some(host) = args.host else {
         let path = saved.path().display();
-        let text = saved.read()?.map(|text| format!("# {path}\n{text}"));
+        let text = saved.read()?;
+        if args.json {
+            return print_json(&json!({"saved": path.to_string(), "rules": text}));
+        }
+        let text = text.map(|text| format!("# {path}\n{text}"));
         return print(text.unwrap_or_else(|| {
             format!("Nothing is saved for {}.\n", printable(&project.to_string_lossy()))
         }));
@@ -72,13 +80,29 @@ pub(crate) fn run(args: Args) -> Outcome {
             }
             Err(consent) => Ok(Allowed::Needs(consent)),
         };
-        return print(format_args!("{}\n", with_consent(&mut allow, save)?));
+        let allowed = with_consent(&mut allow, save)?;
+        return if args.json {
+            print_json(&[as_json(None, &allowed)])
+        } else {
+            print(format_args!("{allowed}\n"))
+        };
     }
+    let mut added = Vec::new();
     for cell in &cells {
         let allowed = with_consent(&mut allow, |allow| Ok(control.allow(cell, allow)?))?;
-        print(format_args!("{cell}: {allowed}\n"))?;
+        if args.json {
+            added.push(as_json(Some(cell), &allowed));
+        } else {
+            print(format_args!("{cell}: {allowed}\n"))?;
+        }
     }
-    Ok(())
+    if args.json { print_json(&added) } else { Ok(()) }
+}
+
+fn as_json(cell: Option<&str>, allowed: &Allowed) -> Value {
+    let Allowed::Added { rule, saved, warnings } = allowed else { return Value::Null };
+    let saved = saved.as_deref().map(|path| path.to_string_lossy());
+    json!({"cell": cell, "rule": rule.to_string(), "saved": saved, "warnings": warnings})
 }
 
 /// Asks the owner about whatever more it needs. Without a terminal, that is an error which names the option.

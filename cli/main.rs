@@ -122,7 +122,7 @@ fn main() -> ExitCode {
             Command::Demo(args) => demo::run(args),
             Command::Doctor(args) => doctor::run(args),
             Command::Run(args) => run::run(args),
-            Command::Allow(args) => conclude(allow::run(args)),
+            Command::Allow(args) => conclude_as(args.json, allow::run(args)),
             Command::Shell(args) => enter::shell(args),
             Command::Publish(args) => conclude(enter::publish(args)),
             Command::Init(args) => conclude(init::run(&args)),

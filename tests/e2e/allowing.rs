@@ -6,7 +6,7 @@ use cellgate_lab::{Cell, Finished, Lab, Net, allow};
 use tokio::net::TcpListener;
 
 use crate::cell_terminal::{PROMPT, Person, RUN};
-use crate::gateway::{Gateway, Port, STATE, finish, order, until};
+use crate::gateway::{Gateway, Port, STATE, finish, json, order, until};
 use crate::wire::dial_loopback;
 
 async fn allow_from(lab: &Lab, folder: &str, line: &str) -> Finished {
@@ -51,6 +51,23 @@ async fn a_host_is_allowed_at_once_and_for_later_runs_of_this_project_alone(lab:
     assert_eq!(origin.seen().len(), 3);
     assert!(order(&lab, "allow").await.ok().contains("hosts = [\"docs.test\"]"));
     assert!(lab.log().iter().any(|record| record["file"] == "added:this-run"));
+}
+
+async fn a_script_gets_json_whether_or_not_a_cell_runs(lab: Lab) {
+    let saved = json(&lab, "allow one.test --private --json").await;
+    let cell = lab.start("");
+    let for_now = json(&lab, "allow two.test --private --session --json").await;
+    cell.finish().ok();
+    let listed = json(&lab, "allow --json").await;
+
+    assert!(saved[0]["cell"].is_null() && saved[0]["saved"] == listed["saved"], "{saved} {listed}");
+    assert!(for_now[0]["cell"] == "lab" && for_now[0]["saved"].is_null(), "{for_now}");
+    assert!(
+        listed["rules"].as_str().unwrap().contains(saved[0]["rule"].as_str().unwrap().trim()),
+        "{listed}"
+    );
+    let refused = order(&lab, "allow a.test --cell absent --json").await;
+    assert!(refused.code != Some(0) && refused.stdout.contains("\"code\""), "{refused:?}");
 }
 
 async fn what_is_typed_wrong_changes_nothing(lab: Lab) {
@@ -272,6 +289,7 @@ async fn a_full_screen_program_is_not_drawn_over_and_is_asked_to_draw_again(lab:
 
 cellgate_lab::tests![
     a_host_is_allowed_at_once_and_for_later_runs_of_this_project_alone,
+    a_script_gets_json_whether_or_not_a_cell_runs,
     what_is_typed_wrong_changes_nothing,
     it_lifts_no_deny_and_takes_no_edit_of_the_policy_along,
     an_attached_cell_keeps_its_rules_until_it_is_detached,
