@@ -126,6 +126,8 @@ fn sole_host(head: &request::Parts, origin: &Origin) -> Result<(HostHeader, Head
 fn origin_form(head: &request::Parts) -> Result<Uri, Fault> {
     let target = head.uri.path_and_query().map(PathAndQuery::as_str);
     match (head.uri.path_and_query(), target) {
+        // `https://host#part` reads as this too, but its target alone would have an empty path.
+        (_, Some("/")) => Ok(Uri::from_static("/")),
         (Some(target), Some("*")) if head.method == Method::OPTIONS => Ok(target.clone().into()),
         (Some(target), Some(text)) if text.starts_with('/') => Ok(target.clone().into()),
         _ => Err(ambiguous("Its target does not begin with `/`")),
@@ -198,4 +200,19 @@ fn ambiguous(flaw: &str) -> Fault {
         Reason::AmbiguousRequest,
         format!("{flaw}, so the origin might read the request otherwise than cellgate does."),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_absolute_target_with_no_path_is_judged_and_sent_as_the_root() {
+        let origin = Origin { host: "api.test".parse().unwrap(), port: 443 };
+        for target in ["https://api.test", "https://api.test/", "https://api.test#part"] {
+            let mut head = http::Request::get(target).body(()).unwrap().into_parts().0;
+            assert!(normalize(&mut head, &origin).is_ok());
+            assert_eq!((head.uri.path(), &*head.uri.to_string()), ("/", "/"), "{target}");
+        }
+    }
 }
