@@ -39,9 +39,3 @@ impl Tasks {
         self.tracker.wait().await;
     }
 }
-
-impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks {
-    fn execute(&self, work: F) {
-        self.spawn(work);
-    }
-}

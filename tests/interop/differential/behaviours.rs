@@ -21,6 +21,8 @@ pub(super) struct Behaviour {
     pub(super) body: Bytes,
     pub(super) framing: Framing,
     pub(super) quirk: Quirk,
+    /// The body comes a moment after the head.
+    pub(super) pauses: bool,
     pub(super) end: End,
 }
 
@@ -71,6 +73,7 @@ impl Behaviour {
             body: noise(1000),
             framing: Framing::Length,
             quirk: Quirk::None,
+            pauses: false,
             end: End::StaysOpen,
         }
     }
@@ -228,6 +231,7 @@ fn uploads() -> Vec<Behaviour> {
     vec![
         post("upload", 4 << 20),
         B { status: 429, quirk: Quirk::Early, ..post("early-answer", 20 << 20) },
+        B { status: 429, quirk: Quirk::Early, pauses: true, ..post("early-answer-late-body", 20 << 20) },
         B {
             status: 413,
             quirk: Quirk::Early,

@@ -26,6 +26,7 @@ const DIFFERENCES: &[(&str, &str, &str)] = &[
     ("http11-required", "200", SENT_AGAIN),
     ("refused-stream", "200", SENT_AGAIN),
     ("early-answer", "429", READ_AWAY),
+    ("early-answer-late-body", "429", READ_AWAY),
     ("early-answer-then-close", "413", READ_AWAY),
     ("repeated-length", "200", TIDIED),
     ("listed-length", "200", TIDIED),

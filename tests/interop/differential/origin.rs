@@ -23,6 +23,7 @@ type Table = Arc<[Behaviour]>;
 
 /// Lets what was sent arrive, before a reset discards it.
 const BEFORE_RESET: Duration = Duration::from_millis(500);
+const PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) async fn serve(lab: &Lab, port: u16, alpn: &[&str], table: &Table) {
     let (listener, tls, table) = (lab.listen(port).await, lab.tls(alpn), Arc::clone(table));
@@ -62,7 +63,14 @@ async fn http1(mut stream: TlsStream<TcpStream>, table: Table) -> Outcome {
         if it.quirk != Quirk::Early {
             tokio::io::copy(&mut upload, &mut tokio::io::sink()).await?;
         }
-        stream.write_all(&in_http1(it)).await?;
+        let response = in_http1(it);
+        let (first, rest) = response.split_at(if it.pauses { response.len() - it.body.len() } else { 0 });
+        if it.pauses {
+            stream.write_all(first).await?;
+            stream.flush().await?;
+            tokio::time::sleep(PAUSE).await;
+        }
+        stream.write_all(rest).await?;
         stream.flush().await?;
         match it.end {
             End::StaysOpen if it.quirk == Quirk::Early => {
@@ -137,6 +145,9 @@ async fn one_stream(
     let head = it.headers.iter().fold(head, |head, (name, value)| head.header(name, value.as_slice()));
     let is_empty = it.body.is_empty() || it.method == "HEAD";
     let mut body = respond.send_response(head.body(())?, is_empty)?;
+    if it.pauses {
+        tokio::time::sleep(PAUSE).await;
+    }
     if !is_empty {
         body.send_data(it.body, it.quirk != Quirk::CutShort)?;
     }

@@ -18,6 +18,7 @@ use hyper::upgrade::OnUpgrade;
 use super::asked::Asked;
 use super::download::{Download, Framing};
 use super::ending::Ending;
+use super::gathered::gather;
 use super::head::{self, Upgrade};
 use super::origin::{Failed, Lease, Sent, Transport};
 use super::paced::Paced;
@@ -267,7 +268,13 @@ impl Session {
         let mut body = Download::new(body, Arc::clone(clearance), lease, framing);
         body.counter = calls_a_model.then(|| Counter::new(&self.http.checkpoint, &head.headers));
         body.refused = upload.filter(|_| !head.status.is_success());
-        Ok(Response::from_parts(head, Either::Left(Paced::new(body, clearance, Direction::ToCell))))
+        let body = if version == Version::HTTP_2 && body.refused.is_some() && !body.is_end_stream() {
+            let gathered = Box::pin(gather(body)).await;
+            Either::Right(Paced::new(gathered, clearance, Direction::ToCell).boxed_unsync())
+        } else {
+            Either::Left(Paced::new(body, clearance, Direction::ToCell))
+        };
+        Ok(Response::from_parts(head, body))
     }
 }
 

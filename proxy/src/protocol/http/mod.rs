@@ -5,6 +5,8 @@ mod buffer;
 mod download;
 mod ending;
 mod exchange;
+mod executor;
+mod gathered;
 mod head;
 mod held;
 mod idle;

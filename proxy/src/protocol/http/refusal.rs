@@ -1,6 +1,7 @@
 //! What a refused agent sees, if it speaks HTTP.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -20,7 +21,7 @@ use tokio::time::timeout;
 
 use super::asked::{Asked, Seen};
 use super::unread::Unread;
-use super::{Http, Session, tls};
+use super::{Http, Session, executor, tls};
 use crate::checkpoint::{Connection, Explained, Hint, Refusal};
 use crate::net::{Client, Opening, wait_for_first_bytes};
 
@@ -174,7 +175,7 @@ async fn answer_with(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     is_http2: bool,
 ) {
-    let (answered, tasks) = (Notify::new(), &connection.tasks);
+    let answered = Notify::new();
     let service = service_fn(|request: Request<Incoming>| {
         let mut response = response(refusal, connection, Some(request.headers()));
         if request.version() < Version::HTTP_2 {
@@ -186,15 +187,19 @@ async fn answer_with(
         std::future::ready(Ok::<_, Infallible>(response))
     });
     let ended = if is_http2 {
-        let connection = http2::Builder::new(tasks.clone()).serve_connection(TokioIo::new(stream), service);
-        tokio::pin!(connection);
-        tokio::select! {
-            ended = &mut connection => ended,
-            () = answered.notified() => {
-                connection.as_mut().graceful_shutdown();
-                connection.await
+        let (executor, streams) = executor::in_this_task();
+        let served = async {
+            let mut served =
+                pin!(http2::Builder::new(executor).serve_connection(TokioIo::new(stream), service));
+            tokio::select! {
+                ended = &mut served => ended,
+                () = answered.notified() => {
+                    served.as_mut().graceful_shutdown();
+                    served.await
+                }
             }
-        }
+        };
+        Box::pin(streams.run_beside(served)).await
     } else {
         http1::Builder::new().half_close(true).serve_connection(TokioIo::new(stream), service).await
     };

@@ -16,7 +16,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::ending::{Ending, FromCell};
 use super::idle::{IDLE_AFTER, IdleTimer, Parkable};
-use super::{MAX_HEAD, Session};
+use super::{MAX_HEAD, Session, executor};
 use crate::checkpoint::{Checkpoint, Fault, Kind, causes};
 use crate::net::{Duplex, Throttled};
 
@@ -43,7 +43,8 @@ impl Session {
     }
 
     async fn serve_http2(self: &Arc<Self>, stream: impl Duplex + 'static, window: u32) -> hyper::Result<()> {
-        let mut server = http2::Builder::new(self.connection.tasks.clone());
+        let (executor, streams) = executor::in_this_task();
+        let mut server = http2::Builder::new(executor);
         server
             .auto_date_header(false)
             .max_concurrent_streams(MAX_STREAMS)
@@ -53,20 +54,23 @@ impl Session {
             // Each stream's window is reserved, so one that is stalled need not stall the others.
             .initial_connection_window_size(window * MAX_STREAMS);
         let service = service_fn(|request| Arc::clone(self).exchange(request));
-        let (mut served, mut is_closing) =
-            (pin!(server.serve_connection(TokioIo::new(stream), service)), false);
-        loop {
-            tokio::select! {
-                biased;
-                () = self.hang_up.notified() => return Ok(()),
-                ended = &mut served => return ended,
-                // GOAWAY tells the client which requests were taken, so none is lost.
-                () = self.http.checkpoint.retired.cancelled(), if !is_closing => {
-                    served.as_mut().graceful_shutdown();
-                    is_closing = true;
+        let served = async {
+            let (mut served, mut is_closing) =
+                (pin!(server.serve_connection(TokioIo::new(stream), service)), false);
+            loop {
+                tokio::select! {
+                    biased;
+                    () = self.hang_up.notified() => return Ok(()),
+                    ended = &mut served => return ended,
+                    // GOAWAY tells the client which requests were taken, so none is lost.
+                    () = self.http.checkpoint.retired.cancelled(), if !is_closing => {
+                        served.as_mut().graceful_shutdown();
+                        is_closing = true;
+                    }
                 }
             }
-        }
+        };
+        streams.run_beside(served).await
     }
 
     async fn serve_http1(

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::join;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::TokioIo;
 
@@ -17,7 +18,7 @@ use super::pulse::{NEVER, Observed, PingTimer, Pulse};
 use super::{Origins, Transport};
 use crate::checkpoint::{Clearance, Fault, Width, root_cause};
 use crate::net::{self, Dialled, Duplex, Throttled, Watched};
-use crate::protocol::http::MAX_HEAD;
+use crate::protocol::http::{MAX_HEAD, executor};
 
 /// Each stream's window is reserved, so responses that their clients are not reading need not stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
@@ -79,7 +80,8 @@ impl Origins {
         pulse: &Arc<Pulse>,
         lessons: Lessons,
     ) -> hyper::Result<Sender> {
-        let (sender, mut connection) = http2::Builder::new(self.tasks.clone())
+        let (executor, streams) = executor::in_this_task();
+        let (sender, mut connection) = http2::Builder::new(executor)
             .timer(PingTimer(Arc::clone(pulse)))
             .keep_alive_interval(Duration::ZERO)
             .keep_alive_timeout(NEVER)
@@ -93,10 +95,11 @@ impl Origins {
         let usable = move |told| if told == UNTOLD_STREAMS && lessons.takes_few_streams { 1 } else { told };
         let max_streams = Arc::new(AtomicUsize::new(usable(connection.current_max_send_streams())));
         let published = Arc::clone(&max_streams);
-        self.tasks.spawn(poll_fn(move |cx| {
+        let requests = poll_fn(move |cx| {
             published.store(usable(connection.current_max_send_streams()), Relaxed);
             Pin::new(&mut connection).poll(cx)
-        }));
+        });
+        self.tasks.spawn(join(requests, streams.run()));
         Ok(Sender::Http2 { sender, max_streams, streams: Arc::default() })
     }
 }
