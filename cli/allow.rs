@@ -3,10 +3,11 @@
 use std::error::Error;
 
 use cellgate_api::Control;
-use cellgate_gateway::{Allow, Allowed, CellState, Consent, SavedRules, project_of, state_dir};
+use cellgate_gateway::{Added, Allow, Allowed, CellState, Consent, SavedRules, state_dir};
 use cellgate_policy_lang::{Addition, Host, Target, printable};
 use serde_json::{Value, json};
 
+use crate::enter::project_around;
 use crate::output::{Outcome, print, print_json, say};
 use crate::question::Terminal;
 
@@ -39,11 +40,8 @@ pub(crate) fn run(args: Args) -> Outcome {
     let (here, control) = (std::env::current_dir()?, Control::new()?);
     let status = control.status()?;
     status.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-    // A project with no mark of its own is known by the cell that runs in it.
     let running = status.cells.iter().filter(|cell| cell.state == CellState::Running);
-    let above =
-        running.clone().filter_map(|cell| cell.project.clone()).filter(|it| here.starts_with(it)).max();
-    let project = project_of(&here).or(above).unwrap_or_else(|| here.clone());
+    let project = project_around(&here, running.clone()).unwrap_or_else(|| here.clone());
     let saved = SavedRules::of_project(&state_dir()?, &project);
     let Some(host) = args.host else {
         let path = saved.path().display();
@@ -76,7 +74,7 @@ pub(crate) fn run(args: Args) -> Outcome {
         let save = |allow: &Allow| match allow.complete(&[]) {
             Ok(rule) => {
                 saved.add(&rule)?;
-                Ok(Allowed::Added { rule, saved: Some(saved.path().to_owned()), warnings: Vec::new() })
+                Ok(Allowed::Added(Added { rule, saved: Some(saved.path().to_owned()), warnings: Vec::new() }))
             }
             Err(consent) => Ok(Allowed::Needs(consent)),
         };
@@ -99,8 +97,7 @@ pub(crate) fn run(args: Args) -> Outcome {
     if args.json { print_json(&added) } else { Ok(()) }
 }
 
-fn as_json(cell: Option<&str>, allowed: &Allowed) -> Value {
-    let Allowed::Added { rule, saved, warnings } = allowed else { return Value::Null };
+fn as_json(cell: Option<&str>, Added { rule, saved, warnings }: &Added) -> Value {
     let saved = saved.as_deref().map(|path| path.to_string_lossy());
     json!({"cell": cell, "rule": rule.to_string(), "saved": saved, "warnings": warnings})
 }
@@ -109,14 +106,15 @@ fn as_json(cell: Option<&str>, allowed: &Allowed) -> Value {
 pub(crate) fn with_consent(
     allow: &mut Allow,
     add: impl Fn(&Allow) -> Result<Allowed, Box<dyn Error>>,
-) -> Result<Allowed, Box<dyn Error>> {
+) -> Result<Added, Box<dyn Error>> {
     loop {
         match add(allow)? {
             Allowed::Needs(consent) => confirm(&consent).map(|()| allow.agree_to(&consent))?,
-            added => {
-                if let Allowed::Added { warnings, .. } = &added {
-                    warnings.iter().for_each(|warning| say(format_args!("warning: {}", printable(warning))));
-                }
+            Allowed::Added(added) => {
+                added
+                    .warnings
+                    .iter()
+                    .for_each(|warning| say(format_args!("warning: {}", printable(warning))));
                 return Ok(added);
             }
         }

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use cellgate_api::Control;
@@ -62,8 +63,7 @@ fn chosen(control: &Control, named: Option<String>) -> Result<String, Box<dyn Er
     let (here, status) = (std::env::current_dir()?, control.status()?);
     status.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     let runs: Vec<&CellStatus> = status.cells.iter().filter(|cell| cell.project.is_some()).collect();
-    let above = runs.iter().filter_map(|cell| cell.project.clone()).filter(|it| here.starts_with(it)).max();
-    let project = project_of(&here).or(above);
+    let project = project_around(&here, runs.iter().copied());
     let near: Vec<&CellStatus> = runs.iter().copied().filter(|cell| cell.project == project).collect();
     // In a project with no cell, another project's is not what was meant.
     let names: Vec<&str> =
@@ -73,4 +73,13 @@ fn chosen(control: &Control, named: Option<String>) -> Result<String, Box<dyn Er
         [] => Err("no cell of `cellgate run` is running here. Name one that `cellgate status` lists".into()),
         _ => Err(format!("several cells are running. Name one of: {}", names.join(", ")).into()),
     }
+}
+
+/// A project with no mark of its own is known by the cell that runs in it.
+pub(crate) fn project_around<'a>(
+    here: &Path,
+    cells: impl Iterator<Item = &'a CellStatus>,
+) -> Option<PathBuf> {
+    let above = || cells.filter_map(|cell| cell.project.clone()).filter(|it| here.starts_with(it)).max();
+    project_of(here).or_else(above)
 }

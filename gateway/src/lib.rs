@@ -60,7 +60,7 @@ mod visitors;
 mod webhook;
 
 pub use agent::Introduction;
-pub use allow::{Allow, Allowed, Consent, SavedRules, project_of};
+pub use allow::{Added, Allow, Allowed, Consent, SavedRules, project_of};
 pub use attachment::{Attached, Attachment, Expiry};
 pub use cellgate_proxy::Lasts;
 pub use cellgate_vault_adapter::Supplied;

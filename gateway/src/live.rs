@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, mpsc};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use crate::allow::{Additions, Allow, Allowed, what_stays};
+use crate::allow::{Added, Additions, Allow, Allowed, what_stays};
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::events::{EventKind, Events};
 use crate::exposure::Exposure;
@@ -327,7 +327,7 @@ impl LiveCell {
         }
         self.put_in_force(self.proxy.snapshot().with_rules_of(policy), &mut warnings)?;
         *additions = more;
-        Ok(Allowed::Added { rule, saved: saved.map(|saved| saved.path().to_owned()), warnings })
+        Ok(Allowed::Added(Added { rule, saved: saved.map(|saved| saved.path().to_owned()), warnings }))
     }
 
     /// Whether the cell could have written this program, so that a rule which names it would not apply.

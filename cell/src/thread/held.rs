@@ -20,7 +20,7 @@ impl Held {
 
     pub(crate) fn image_key(&self) -> io::Result<ImageKey> {
         let (executable, stat) = self.executable.zip(self.stat.as_ref()).ok_or(io::ErrorKind::NotFound)?;
-        Ok(stat.image_key(executable))
+        Ok(ImageKey { executable, addresses: stat.addresses, is_randomised: stat.is_randomised })
     }
 
     pub(crate) fn process_key(&self) -> io::Result<ProcessKey> {

@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_open};
 
 pub(crate) use self::held::Held;
 use crate::programs::{FileId, OpenFile};
@@ -159,10 +159,11 @@ impl Thread {
     /// A copy of one of the thread's descriptors, given as a system call's argument.
     pub(crate) fn descriptor(self, argument: u64) -> io::Result<OwnedFd> {
         let of_thread = PidfdFlags::from_bits_retain(libc::PIDFD_THREAD);
-        // Kernels before 6.9 can open only whole processes.
-        let handle = match rustix::process::pidfd_open(self.0, of_thread) {
+        // Kernels before 6.9 can open only whole processes, by the id of their first thread.
+        let handle = match pidfd_open(self.0, of_thread).or_else(|_| pidfd_open(self.0, PidfdFlags::empty()))
+        {
             Ok(handle) => handle,
-            Err(_) => rustix::process::pidfd_open(self.leader()?.0, PidfdFlags::empty())?,
+            Err(_) => pidfd_open(self.leader()?.0, PidfdFlags::empty())?,
         };
         let number = i32::try_from(argument & u64::from(u32::MAX)).or(Err(rustix::io::Errno::BADF))?;
         Ok(rustix::process::pidfd_getfd(handle.as_fd(), number, PidfdGetfdFlags::empty())?)
@@ -211,10 +212,6 @@ impl Stat {
         // The signal that its end sends to its parent is -1 for every thread but a process's first.
         let is_leader = field(38).is_some();
         Some(Self { parent, threads: field(20)?, started: field(22)?, is_leader, is_randomised, addresses })
-    }
-
-    fn image_key(&self, executable: FileId) -> ImageKey {
-        ImageKey { executable, addresses: self.addresses, is_randomised: self.is_randomised }
     }
 }
 

@@ -10,7 +10,7 @@ use cellgate_audit::ADDED;
 use cellgate_policy_lang::{Addition, Policy};
 
 pub(crate) use self::request::what_stays;
-pub use self::request::{Allow, Allowed, Consent};
+pub use self::request::{Added, Allow, Allowed, Consent};
 pub use self::saved::{SavedRules, project_of};
 use crate::error::GatewayError;
 

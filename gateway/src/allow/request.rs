@@ -25,16 +25,20 @@ pub struct Allow {
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Allowed {
     /// It is in force.
-    Added {
-        /// As it was completed.
-        rule: Addition,
-        /// The file that keeps it.
-        saved: Option<PathBuf>,
-        /// What it does not lift, and the like.
-        warnings: Vec<String>,
-    },
+    Added(Added),
     /// Nothing was added, since it would not work without this.
     Needs(Consent),
+}
+
+/// A rule that is now in force. It displays as what it allows.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Added {
+    /// As it was completed.
+    pub rule: Addition,
+    /// The file that keeps it.
+    pub saved: Option<PathBuf>,
+    /// What it does not lift, and the like.
+    pub warnings: Vec<String>,
 }
 
 /// What only the owner can decide. It displays as what they would be agreeing to.
@@ -169,9 +173,9 @@ impl fmt::Display for Consent {
     }
 }
 
-impl fmt::Display for Allowed {
+impl fmt::Display for Added {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Added { rule, saved, .. } = self else { return f.write_str("nothing was allowed") };
+        let Self { rule, saved, .. } = self;
         let ports: Vec<String> = rule.ports.iter().map(u16::to_string).collect();
         let mut text = format!(
             "{} may reach {}:{}",

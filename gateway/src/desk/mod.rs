@@ -90,7 +90,7 @@ impl Desk {
         if let Some(allow) = allow {
             match self.live.allow(allow).await? {
                 Allowed::Needs(consent) => return Ok(Some(consent)),
-                Allowed::Added { warnings, .. } => said.extend(warnings),
+                Allowed::Added(added) => said.extend(added.warnings),
             }
         }
         match (case, choice) {

@@ -19,7 +19,6 @@ pub const STAND_BY: &str = "--stand-by";
 const FAILURE: u8 = 1;
 const STOP_SIGNALS: [Number; 2] = [Number::SIGTERM, Number::SIGINT];
 
-/// SIGTERM and SIGINT.
 pub(super) struct StopSignals([Signal; 2]);
 
 /// Either end.
@@ -28,7 +27,8 @@ pub(super) struct Lifeline(UnixStream);
 impl StopSignals {
     /// Call inside the runtime.
     pub(super) fn watch() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+        let [terminate, interrupt] = STOP_SIGNALS.map(|number| signal(SignalKind::from_raw(number as i32)));
+        Ok(Self([terminate?, interrupt?]))
     }
 
     pub(super) async fn next(&mut self) {

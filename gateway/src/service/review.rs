@@ -79,7 +79,7 @@ impl Service {
         }
         for allow in request.allows().filter(|_| request.adds) {
             match cell.allow(&allow).await? {
-                Allowed::Added { warnings, .. } => trial.warnings.extend(warnings),
+                Allowed::Added(added) => trial.warnings.extend(added.warnings),
                 Allowed::Needs(consent) => return Err(needs(consent)),
             }
         }

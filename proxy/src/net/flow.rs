@@ -163,12 +163,16 @@ impl AsyncRead for Client {
         if self.held.is_empty() {
             return Pin::new(self.stream.either()).poll_read(cx, buf);
         }
-        let length = self.held.len().min(buf.remaining());
-        buf.put_slice(&self.held.split_to(length));
-        if self.held.is_empty() {
-            self.held = BytesMut::new();
-        }
+        read_held(&mut self.held, buf);
         Poll::Ready(Ok(()))
+    }
+}
+
+/// Moves what fits. The last of it frees the memory, which an idle connection would otherwise keep.
+pub(crate) fn read_held(held: &mut BytesMut, buf: &mut ReadBuf<'_>) {
+    buf.put_slice(&held.split_to(held.len().min(buf.remaining())));
+    if held.is_empty() {
+        *held = BytesMut::new();
     }
 }
 

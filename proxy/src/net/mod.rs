@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use self::dial::Resolver;
-pub(crate) use self::flow::{Client, Duplex, Stream, close_in_order};
+pub(crate) use self::flow::{Client, Duplex, Stream, close_in_order, read_held};
 pub use self::flow::{Flow, Tunnel};
 pub use self::liveness::delivered;
 pub(crate) use self::liveness::{Watch, Watched, keep_alive};

@@ -11,7 +11,7 @@ use tokio::task::block_in_place;
 use super::holds::{Held, Unrecorded};
 use super::orders::{Order, SHORT_PATIENCE};
 use super::{Fleet, Result};
-use crate::allow::{Allow, Allowed};
+use crate::allow::{Added, Allow, Allowed};
 use crate::error::{ErrorKind, GatewayError, Problem};
 use crate::name::CellName;
 use crate::rule_trial::{RuleRequest, RuleTrial};
@@ -91,7 +91,7 @@ impl<'a> FleetWide<'a> {
             Place::Machine(fleet) => fleet,
         };
         let (mut allowed, more) = fleet.change(self.service, name, here).await?;
-        if let Allowed::Added { warnings, .. } = &mut allowed {
+        if let Allowed::Added(Added { warnings, .. }) = &mut allowed {
             warnings.extend(more);
             if !allow.is_saved {
                 warnings

@@ -14,6 +14,8 @@ use bytes::BytesMut;
 use hyper::rt::{Sleep, Timer};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
+use crate::net::read_held;
+
 pub(super) const IDLE_AFTER: Duration = Duration::from_millis(100);
 
 /// A stream that hyper can give up and take again.
@@ -80,8 +82,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Parkable<S> {
         if self.unread.is_empty() {
             return Pin::new(&mut self.stream).poll_read(cx, buf);
         }
-        let length = self.unread.len().min(buf.remaining());
-        buf.put_slice(&self.unread.split_to(length));
+        read_held(&mut self.unread, buf);
         Poll::Ready(Ok(()))
     }
 }

@@ -13,12 +13,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 use rustls::ServerConfig;
 use rustls::server::UnbufferedServerConnection;
 use rustls::unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedStatus};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::io::poll_read_buf;
+
+use crate::net::read_held;
 
 /// What one record holds, and the most that it takes on the wire.
 const MAX_PLAINTEXT: usize = 16 << 10;
@@ -223,12 +225,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for TlsStream<S> {
     ) -> Poll<io::Result<()>> {
         let room = buf.remaining();
         if !self.decrypted.is_empty() {
-            let length = room.min(self.decrypted.len());
-            self.decrypted.copy_to_slice(buf.initialize_unfilled_to(length));
-            buf.advance(length);
-            if self.decrypted.is_empty() {
-                self.decrypted = BytesMut::new();
-            }
+            read_held(&mut self.decrypted, buf);
         }
         while room > 0 && buf.remaining() == room && !self.has_heard_goodbye {
             ready!(self.poll_receive(cx, buf))?;
