@@ -239,6 +239,23 @@ async fn no_repository_is_left_anything_to_run(lab: Lab) {
     });
 }
 
+async fn a_cells_partial_clone_makes_the_owners_git_fetch_nothing(lab: Lab) {
+    each_owner(lab, "[uploadpack]\nallowFilter = true\n", |lab| {
+        outside(lab, "for it in old new; do echo $it > a; git add a; git commit -qm $it; done");
+        let clone = |name| format!("git clone -q --filter=blob:none \"file://$PWD\" {name}");
+        let show_old = |name| outside(lab, &format!("git -C {name} show HEAD~:a || echo missing"));
+        outside(lab, &clone("owners"));
+
+        let run = inside(lab, &format!("{}; git -C cells config remote.origin.promisor", clone("cells")));
+        assert!(run.stdout == "true\n" && run.stderr.contains("cells/.git/config: "), "{run:?}");
+        assert_eq!([show_old("owners"), show_old("cells")], ["old\n", "missing\n"]);
+
+        let aside = run.stderr.lines().find_map(|line| line.split_once("cells/.git/config: ")).unwrap().1;
+        outside(lab, &format!("cp {aside} cells/.git/config"));
+        assert_eq!(show_old("cells"), "old\n");
+    });
+}
+
 async fn hooks_that_do_not_exist_yet_are_not_left_either(lab: Lab) {
     outside(&lab, "git init -q; git config core.hooksPath tools/hooks");
     for plant in
@@ -474,6 +491,7 @@ cellgate_lab::tests![
     a_tracked_secret_stops_the_start,
     git_commits_and_its_hooks_and_settings_stay_the_owners,
     no_repository_is_left_anything_to_run,
+    a_cells_partial_clone_makes_the_owners_git_fetch_nothing,
     hooks_that_do_not_exist_yet_are_not_left_either,
     a_worktree_and_a_repository_without_its_head_are_protected,
     checkout_stash_and_reset_work_when_obeyed_files_differ,

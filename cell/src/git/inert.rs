@@ -5,7 +5,7 @@ use bstr::ByteSlice;
 
 use super::Setting;
 
-/// Whether it starts no program, and names no file to take settings or hooks from.
+/// Whether it starts no program and no fetch, and names no file to take settings or hooks from.
 pub(crate) fn is_inert(setting: &Setting) -> bool {
     let value = setting.text();
     match setting.name() {
@@ -30,11 +30,9 @@ pub(crate) fn is_inert(setting: &Setting) -> bool {
             | "abbrev",
         )
         | ("user" | "author" | "committer", "name" | "email" | "signingkey")
-        | ("extensions", "objectformat" | "worktreeconfig" | "partialclone" | "relativeworktrees")
-        | (
-            "remote",
-            "fetch" | "tagopt" | "prune" | "promisor" | "partialclonefilter" | "mirror" | "gh-resolved",
-        )
+        | ("extensions", "objectformat" | "worktreeconfig" | "relativeworktrees")
+        // Not `promisor` or `partialclonefilter`: git fetches from such a remote unasked, when an object is missing.
+        | ("remote", "fetch" | "tagopt" | "prune" | "mirror" | "gh-resolved")
         | ("submodule", "active" | "branch" | "ignore" | "recurse")
         | ("lfs", "repositoryformatversion" | "access" | "locksverify")
         | ("pull" | "merge", "rebase" | "ff" | "conflictstyle")
@@ -127,6 +125,9 @@ mod tests {
             "filter.a.clean=x",
             "remote.a.url=ext::x",
             "remote.a.uploadpack=x",
+            "remote.a.promisor=true",
+            "remote.a.partialCloneFilter=blob:none",
+            "extensions.partialClone=a",
             "submodule.a.update=!x",
             "url.x.insteadOf=y",
             "hook.a.command=x",

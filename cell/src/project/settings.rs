@@ -73,13 +73,8 @@ fn is_safe(journal: &Journal, path: &Path, change: &Change, known: &[Setting]) -
         (git::is_inert(it) || is_submodules_tree(journal, path, it))
             && !matches!(it.name(), ("remote", "url" | "pushurl"))
     };
-    // Git fetches from such a remote unasked, whenever an object is missing.
-    let fetches_unasked = |it: &Setting| {
-        matches!(it.name(), ("remote", "promisor" | "partialclonefilter") | ("extensions", "partialclone"))
-    };
     // Whether the owner's commits are signed is not for a cell to say.
     !change.name.ends_with(b".gpgsign")
-        && !change.after.iter().any(fetches_unasked)
         && change.before.iter().filter(|it| !change.after.contains(it)).all(is_removable)
         && change
             .after
