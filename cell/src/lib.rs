@@ -64,7 +64,7 @@ pub use fuzzing::parse_as_everything;
 pub use git::Checkout;
 pub use identity::Identity;
 pub use masking::{CopyMasker, WithPlaceholders};
-pub use neighbours::{View, share_a_network, steps_to};
+pub use neighbours::{View, links_and_end, share_a_network, steps_to};
 pub use network::{
     Capture, DhcpSocket, DnsSocket, Network, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user,
 };

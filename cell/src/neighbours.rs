@@ -27,6 +27,12 @@ pub fn steps_to(path: &Path) -> Vec<PathBuf> {
     steps
 }
 
+/// The real path of each link that following `path` goes through, and of where it ends. Both are from one look.
+pub fn links_and_end(path: &Path) -> (Vec<PathBuf>, PathBuf) {
+    let Trail { links, end, .. } = Trail::of(path);
+    (links.into_iter().map(|(link, _)| link).collect(), end)
+}
+
 /// Whether two sockets are of one network namespace. An accepted Unix socket is of its client's.
 pub fn share_a_network(one: impl AsFd, other: impl AsFd) -> io::Result<bool> {
     Ok(network_cookie(one)? == network_cookie(other)?)

@@ -186,15 +186,18 @@ impl Resident {
         project: &Path,
         masker: &CopyMasker,
     ) -> Result<(), GatewayError> {
-        let masked = |path: &Path| originals::read(path).map(|text| masker.file(path, &text).unwrap_or(text));
+        let masked = |path: &Path, folder: &Path| {
+            originals::read(path, folder, &self.suspects).map(|text| masker.file(path, &text).unwrap_or(text))
+        };
         let own = originals::first_of(&habits.instructions.from, &self.suspects, &mut self.warnings);
-        let mut text = own.as_deref().map(masked).transpose()?.unwrap_or_default();
+        let mut text =
+            own.map(|path| masked(&path, originals::folder_of(&path))).transpose()?.unwrap_or_default();
         text.extend(if text.is_empty() { "" } else { "\n\n" }.bytes().chain(NOTE.bytes()));
         home.give(&habits.instructions.to, home::digest(&text), false, || Ok(text))?;
 
         let files = originals::find(&habits.copies, project, &self.suspects, &mut self.warnings);
         for file in files.into_iter().filter(|file| file.to != habits.instructions.to) {
-            home.give(&file.to, file.stamp, file.is_executable, || masked(&file.from))?;
+            home.give(&file.to, file.stamp, file.is_executable, || masked(&file.from, &file.folder))?;
         }
         Ok(())
     }

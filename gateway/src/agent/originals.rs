@@ -5,9 +5,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cellgate_cell::steps_to;
+use cellgate_cell::links_and_end;
 use cellgate_policy_lang::agent::{Copies, OwnersPath};
 use cellgate_policy_lang::{document, printable};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use serde_json::Value;
 use walkdir::WalkDir;
 
@@ -21,6 +22,8 @@ const MAX_BYTES: u64 = 512 << 20;
 
 pub(super) struct Original {
     pub(super) from: PathBuf,
+    /// The agent's own, in which it was found.
+    pub(super) folder: PathBuf,
     /// In the cell's home.
     pub(super) to: PathBuf,
     /// Changes when the file does.
@@ -66,12 +69,18 @@ pub(super) fn first_of(
     warnings: &mut Vec<String>,
 ) -> Option<PathBuf> {
     let path = paths.iter().filter_map(OwnersPath::locate).find(|path| path.is_file())?;
-    is_owners_choice(&path, path.parent()?, suspects, warnings).then_some(path)
+    is_owners_choice(&path, folder_of(&path), suspects, warnings).then_some(path)
 }
 
-pub(super) fn read(path: &Path) -> Result<Vec<u8>, GatewayError> {
+/// For a file that is not among the [`Copies`].
+pub(super) fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+pub(super) fn read(path: &Path, folder: &Path, suspects: &Suspects) -> Result<Vec<u8>, GatewayError> {
     let mut content = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut content));
+    let read =
+        open(path, folder, suspects).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut content));
     Ok(read
         .map(|_| content)
         .map_err(|cause| Problem::AgentFileUnreadable { path: path.to_owned(), cause })?)
@@ -79,18 +88,20 @@ pub(super) fn read(path: &Path) -> Result<Vec<u8>, GatewayError> {
 
 /// `None` if there is no such file.
 pub(super) fn settings(path: &Path, suspects: &Suspects) -> Result<Option<Value>, GatewayError> {
-    let mut refusals = Vec::new();
-    let read = if is_owners_choice(path, path.parent().unwrap_or(path), suspects, &mut refusals) {
-        document::read(path)
-    } else {
-        Err(io::Error::other(refusals.concat()))
-    };
-    match read {
+    match open(path, folder_of(path), suspects).and_then(|file| document::read_from(file, path)) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         read => {
             Ok(Some(read.map_err(|cause| Problem::AgentFileUnreadable { path: path.to_owned(), cause })?))
         }
     }
+}
+
+/// Opens the very path that was judged, through no link, since a cell that is running may make one at any moment.
+fn open(path: &Path, folder: &Path, suspects: &Suspects) -> io::Result<File> {
+    let real = owners_choice(path, folder, suspects).map_err(io::Error::other)?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(openat2(CWD, &real, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
 }
 
 /// `None` if they are too many or too large. A link that dangles or loops has nothing to copy.
@@ -118,34 +129,40 @@ fn files_under(
             stamp: format!("{} {}.{}", file.len(), file.ctime(), file.ctime_nsec()),
             is_executable: file.mode() & 0o100 != 0,
             from: entry.into_path(),
+            folder: folder.to_owned(),
         });
     }
     Some(files)
 }
 
+fn is_owners_choice(path: &Path, folder: &Path, suspects: &Suspects, warnings: &mut Vec<String>) -> bool {
+    owners_choice(path, folder, suspects).map_err(|why| warnings.push(left_out(path, &why))).is_ok()
+}
+
+/// Gives the real path of `path`, or why it may be a cell's choice.
+///
 /// A link in the agent's own `folder` may lead anywhere, such as into a project. One in that project may be a
 /// cell's work, so it may not lead out of the folder that it is in. None counts that was made where and when a
 /// cell could write.
-fn is_owners_choice(path: &Path, folder: &Path, suspects: &Suspects, warnings: &mut Vec<String>) -> bool {
-    let (own, steps) = (steps_to(folder), steps_to(path));
-    let (Some(folder), Some(end)) = (own.last(), steps.last()) else { return false };
+fn owners_choice(path: &Path, folder: &Path, suspects: &Suspects) -> Result<PathBuf, String> {
+    let ((own, folder), (links, end)) = (links_and_end(folder), links_and_end(path));
     // A home directory holds the projects too.
-    let is_home = std::env::home_dir().is_some_and(|home| steps_to(&home).last() == Some(folder));
+    let is_home = std::env::home_dir().is_some_and(|home| links_and_end(&home).1 == folder);
     let is_in_own_folder =
-        |link: &Path| if is_home { link.parent() == Some(folder) } else { link.starts_with(folder) };
-    let is_doubtful = |link: &&PathBuf| {
-        link.is_symlink()
-            && !own.contains(link)
+        |link: &Path| if is_home { link.parent() == Some(&folder) } else { link.starts_with(&folder) };
+    let is_doubtful = |link: &PathBuf| {
+        !own.contains(link)
             && !is_in_own_folder(link)
             && !link.parent().is_some_and(|parent| end.starts_with(parent))
             && !link.parent().is_some_and(is_beyond_any_cell)
     };
-    let doubtful =
-        steps.iter().find(|link| is_doubtful(link) || (link.is_symlink() && suspects.include_link(link)));
-    let why =
-        |link: &PathBuf| format!("a cell could have made the link {}; link to its target", link.display());
-    warnings.extend(doubtful.map(|link| left_out(path, &why(link))));
-    doubtful.is_none()
+    match links.iter().find(|link| is_doubtful(link) || suspects.include_link(link)) {
+        Some(link) => {
+            let link = link.to_string_lossy();
+            Err(format!("a cell could have made the link {}; link to its target", printable(&link)))
+        }
+        None => Ok(end),
+    }
 }
 
 /// Its mode proves nothing if it is the owner's, since a cell can change that.
@@ -157,4 +174,38 @@ fn is_beyond_any_cell(folder: &Path) -> bool {
 
 fn left_out(path: &Path, why: &str) -> String {
     printable(&format!("{} is left out of the agent's home: {why}", path.display())).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_file_or_folder_that_becomes_a_link_after_it_was_found_is_not_read() {
+        for (swapped, target) in
+            [("project/skills/a/notes", "private/notes"), ("project/skills/a", "private")]
+        {
+            let top = tempfile::tempdir().unwrap();
+            let (at, suspects) = (|path: &str| top.path().join(path), Suspects::default());
+            ["agent", "project/skills/a", "private"]
+                .map(at)
+                .iter()
+                .for_each(|it| fs::create_dir_all(it).unwrap());
+            fs::write(at("project/skills/a/notes"), "skill").unwrap();
+            fs::write(at("private/notes"), "key").unwrap();
+            symlink(at("project/skills"), at("agent/skills")).unwrap();
+            let found =
+                files_under(&at("agent/skills"), &at("agent"), "".as_ref(), &suspects, &mut Vec::new());
+            let [Original { from, folder, .. }] = &found.unwrap()[..] else { panic!("one file is there") };
+            assert_eq!(read(from, folder, &suspects).unwrap(), b"skill");
+
+            fs::rename(at(swapped), at("moved")).unwrap();
+            symlink(at(target), at(swapped)).unwrap();
+            assert_eq!(fs::read(from).unwrap(), b"key");
+            let refusal = read(from, folder, &suspects).unwrap_err();
+            assert!(format!("{refusal:?}").contains("a cell could have made the link"), "{refusal:?}");
+        }
+    }
 }
