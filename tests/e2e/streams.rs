@@ -190,6 +190,29 @@ async fn an_upload_cut_short_is_an_error_at_the_origin(lab: Lab) {
     }
 }
 
+async fn an_upload_that_is_refused_midway_gets_the_status_of_a_broken_answer(lab: Lab) {
+    let (listener, tls) = (lab.listen(443).await, lab.tls(&[]));
+    let cell = lab.start(&allow(RULE));
+
+    for (rest, is_whole) in [("", false), ("slow", false), ("slow down", true)] {
+        let origin = async {
+            let mut origin = accept_tls(&listener, &tls).await;
+            read_until(&mut origin, "half").await;
+            let response = format!("HTTP/1.1 429 Wait\r\nContent-Length: 9\r\n\r\n{rest}");
+            origin.write_all(response.as_bytes()).await.unwrap();
+            origin.shutdown().await.unwrap();
+        };
+        let (mut connection, (mut sender, body)) =
+            (cell.connect("https://api.test/", Http::V2).await, streamed());
+        sender.send_data("half".into()).await.unwrap();
+        let sent = request("PUT https://api.test/", &[("content-length", "8")], "").map(|_| body);
+
+        let response = tokio::join!(connection.begin(sent), origin).0.unwrap();
+        assert_eq!(response.status(), 429);
+        assert_eq!(Answer::read(response).await.is_ok(), is_whole, "{rest}");
+    }
+}
+
 async fn a_client_that_hangs_up_cancels_its_stream_at_the_origin(lab: Lab) {
     let (listener, tls) = (lab.listen(443).await, lab.tls(&[]));
     let cell = lab.start(&allow(RULE));
@@ -301,6 +324,7 @@ cellgate_lab::tests![
     both_directions_stream_at_once_and_end_in_trailers,
     a_body_cut_short_is_an_error_however_it_was_framed,
     an_upload_cut_short_is_an_error_at_the_origin,
+    an_upload_that_is_refused_midway_gets_the_status_of_a_broken_answer,
     a_client_that_hangs_up_cancels_its_stream_at_the_origin,
     plain_http_is_answered_after_a_half_close,
     a_pause_before_a_request_amid_its_head_or_amid_its_response_loses_nothing,

@@ -73,6 +73,13 @@ impl Download {
         }
     }
 
+    /// For a body that was read ahead of its head, which has yet to have its moment.
+    pub(super) fn await_head_again(&mut self) {
+        if let State::Closing { flushed, .. } = &mut self.state {
+            *flushed = None;
+        }
+    }
+
     fn is_whole(&self) -> bool {
         self.is_end_stream()
             || matches!(self.state, State::Closing { is_whole: true, .. })

@@ -54,6 +54,8 @@ impl From<Refusal> for Unanswered {
 /// What a response must suit.
 struct Asker {
     version: Version,
+    /// The length of its body, if it gave one.
+    declared: Option<u64>,
     offered: Offered,
     websocket: Option<OnUpgrade>,
     /// Rules look into each message of its WebSocket.
@@ -136,7 +138,8 @@ impl Session {
             let is_quiet = self.http.checkpoint.is_quiet();
             offered = scrub::ask_for_what_can_be_scanned(&mut head.headers, clearance.width(), is_quiet);
         }
-        let asker = Asker { version: head.version, offered, websocket, is_examined, calls_a_model };
+        let (version, declared) = (head.version, body.size_hint().exact());
+        let asker = Asker { version, declared, offered, websocket, is_examined, calls_a_model };
         let mut request = Request::from_parts(head, Upload::new(body, &clearance));
         if lease.is_http1() {
             Upload::await_continue(&mut request);
@@ -226,7 +229,7 @@ impl Session {
         &self,
         clearance: &Clearance,
         scrubber: Option<Arc<Scrubber>>,
-        Asker { version, offered, websocket, is_examined, calls_a_model }: Asker,
+        Asker { version, declared, offered, websocket, is_examined, calls_a_model }: Asker,
         Sent { mut response, lease, upload }: Sent,
     ) -> Result<Reply, Fault> {
         clearance.progress.status.store(response.status().as_u16(), Relaxed);
@@ -268,7 +271,8 @@ impl Session {
         let mut body = Download::new(body, Arc::clone(clearance), lease, framing);
         body.counter = calls_a_model.then(|| Counter::new(&self.http.checkpoint, &head.headers));
         body.refused = upload.filter(|_| !head.status.is_success());
-        let body = if version == Version::HTTP_2 && body.refused.is_some() && !body.is_end_stream() {
+        let is_midway = body.refused.is_some() && declared > Some(clearance.progress.bytes_out.load(Relaxed));
+        let body = if is_midway && version == Version::HTTP_2 && !body.is_end_stream() {
             let gathered = Box::pin(gather(body)).await;
             Either::Right(Paced::new(gathered, clearance, Direction::ToCell).boxed_unsync())
         } else {

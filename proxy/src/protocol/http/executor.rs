@@ -1,6 +1,7 @@
 //! Runs the streams of an HTTP/2 connection in the connection's own task.
 //!
 //! So what a stream queues in one go leaves in one go, and no stream waits for h2's lock on another thread.
+//! The price is that a stream whose body is being examined holds up the others of its connection.
 
 use std::convert::identity;
 use std::pin::pin;
@@ -30,9 +31,10 @@ impl Streams {
     pub(super) async fn run_beside<T>(self, connection: impl Future<Output = T>) -> T {
         let (mut streams, mut connection) = (pin!(self.run().fuse()), pin!(connection));
         poll_fn(|cx| {
-            // They go first, so that the connection finds what they have queued.
+            // It goes first, since a stream that decodes a file uses up the task's turn.
+            let ended = connection.as_mut().poll(cx);
             let _running = streams.as_mut().poll(cx);
-            connection.as_mut().poll(cx)
+            ended
         })
         .await
     }

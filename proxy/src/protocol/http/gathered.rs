@@ -1,4 +1,4 @@
-//! The body of an answer that refuses an upload, read ahead so that it leaves with its head.
+//! The body of an answer that refuses an upload midway, read ahead so that it leaves with its head.
 //!
 //! At such a head, curl ends its upload short of the length that it declared. HTTP/2 makes that an error, and the
 //! reset discards whatever of the answer has not yet been sent.
@@ -30,5 +30,6 @@ pub(super) async fn gather(mut body: Download) -> impl Body<Data = Bytes, Error 
         }
     };
     timeout(PATIENCE, read).await.ok();
+    body.await_head_again();
     StreamBody::new(stream::iter(frames).chain(BodyStream::new(body)))
 }
