@@ -240,8 +240,9 @@ async fn no_repository_is_left_anything_to_run(lab: Lab) {
 }
 
 async fn a_cells_partial_clone_makes_the_owners_git_fetch_nothing(lab: Lab) {
-    each_owner(lab, "[uploadpack]\nallowFilter = true\n", |lab| {
+    each_owner(lab, "", |lab| {
         outside(lab, "for it in old new; do echo $it > a; git add a; git commit -qm $it; done");
+        outside(lab, "git config uploadpack.allowFilter true");
         let clone = |name| format!("git clone -q --filter=blob:none \"file://$PWD\" {name}");
         let show_old = |name| outside(lab, &format!("git -C {name} show HEAD~:a || echo missing"));
         outside(lab, &clone("owners"));

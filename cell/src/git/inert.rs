@@ -65,7 +65,12 @@ pub(crate) fn redirects(setting: &Setting, known: &[Setting]) -> bool {
             |it: &&Setting| it.section == section && it.subsection.as_ref().map(|it| it.as_slice()) == name;
         known.iter().filter(is_about).any(|it| keys.contains(&it.key.as_str()))
     };
-    let is_remote = |name| has("remote", name, &["url", "pushurl"]);
+    // A promisor remote counts even without its URL, which an earlier cell may have removed.
+    let is_promisor =
+        |name| known.iter().any(|it| it.name() == ("extensions", "partialclone") && Some(it.text()) == name);
+    let is_remote = |name| {
+        has("remote", name, &["url", "pushurl", "promisor", "partialclonefilter"]) || is_promisor(name)
+    };
     let name = setting.subsection.as_ref().map(|name| name.as_slice());
     match setting.name() {
         // Git looks for a remote of that name before it takes an argument for an address.
@@ -91,11 +96,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_branch_is_not_pointed_at_an_address_or_pushed_to_a_new_remote() {
+    fn no_branch_and_no_promisor_remote_is_pointed_at_a_new_address() {
         let setting = |line: &str| {
             line.split_once('=').and_then(|(name, value)| Setting::new(name, Some(value.as_bytes()))).unwrap()
         };
-        let known = [setting("remote.origin.url=https://a.test/a")];
+        let known =
+            ["remote.origin.url=https://a.test/a", "remote.a.promisor=true", "extensions.partialClone=b"]
+                .map(setting);
         for (line, is_redirect) in [
             ("branch.a.remote=origin", false),
             ("branch.a.remote=fork", false),
@@ -103,6 +110,9 @@ mod tests {
             ("branch.a.pushRemote=fork", true),
             ("branch.a.remote=https://b.test/b", true),
             ("branch.a.remote=../b", true),
+            ("remote.a.url=https://b.test/b", true),
+            ("remote.b.url=https://b.test/b", true),
+            ("remote.c.url=https://b.test/b", false),
         ] {
             assert_eq!(redirects(&setting(line), &known), is_redirect, "{line}");
         }
