@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cellgate_lab::{Answer, Cell, Connection, Http, KEY, Lab, allow, request, streamed};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::wire::{read_head, read_rest};
 
@@ -333,6 +333,27 @@ async fn a_refused_upload_still_hears_why(lab: Lab) {
     }
 }
 
+/// Otherwise its next try could get the same answer, with no record of its own.
+async fn a_refused_http2_client_is_told_to_leave_before_it_is_answered(lab: Lab) {
+    const HEADERS: u8 = 1;
+    const GOAWAY: u8 = 7;
+    const GET: &[u8] =
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0\0\0\x03\x01\x05\0\0\0\x01\x82\x87\x84";
+    let cell = lab.start(&allow("hosts = ['api.test']"));
+
+    for _ in 0..10 {
+        let mut stream = cell.tls("other.test:443", "other.test", &["h2"]).await.unwrap();
+        stream.write_all(GET).await.unwrap();
+        let (mut kinds, mut frame) = (Vec::new(), [0; 9]);
+        while !kinds.contains(&HEADERS) {
+            stream.read_exact(&mut frame).await.unwrap();
+            stream.read_exact(&mut vec![0; u16::from_be_bytes([frame[1], frame[2]]).into()]).await.unwrap();
+            kinds.push(frame[3]);
+        }
+        assert!(kinds.contains(&GOAWAY), "{kinds:?}");
+    }
+}
+
 cellgate_lab::tests![
     host_not_allowed,
     port_not_allowed,
@@ -351,4 +372,5 @@ cellgate_lab::tests![
     handshake_abandoned,
     a_request_has_one_reading,
     a_refused_upload_still_hears_why,
+    a_refused_http2_client_is_told_to_leave_before_it_is_answered,
 ];

@@ -192,11 +192,13 @@ async fn answer_with(
             let mut served =
                 pin!(http2::Builder::new(executor).serve_connection(TokioIo::new(stream), service));
             tokio::select! {
-                ended = &mut served => ended,
+                biased;
+                // GOAWAY leaves ahead of the answer, so that the client's next try is a new decision.
                 () = answered.notified() => {
                     served.as_mut().graceful_shutdown();
                     served.await
                 }
+                ended = &mut served => ended,
             }
         };
         Box::pin(streams.run_beside(served)).await
