@@ -56,10 +56,12 @@ impl Service {
         }
         let (_pass, _turn) = (self.gate.enter().await, self.turns.take(greeting.machine.as_str()).await);
         self.refuse_unless_serving()?;
+        // In this order, since an earlier try through another gateway may take the last use at any moment.
+        let invitation = self.find_invitation(shown).await?;
         if let Some(earlier) = self.earlier_enrolment(&greeting, key).await? {
             return Ok(earlier);
         }
-        let invitation = match self.find_invitation(shown).await? {
+        let invitation = match invitation {
             Ok(invitation) => invitation,
             Err(refusal) => return Ok(refusal),
         };

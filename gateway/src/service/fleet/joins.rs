@@ -22,11 +22,13 @@ use crate::store::{StoredCell, Terms};
 impl Fleet {
     /// Why the holder of `key` is not served as `name`.
     pub(super) async fn refusal(&self, name: &CellName, key: &str) -> Result<Membership> {
+        // In this order, since an approval adds the machine and then removes its request.
+        let request = self.database().joins::<JoinRequest>(Some(key)).await?.pop();
         Ok(match self.machine_with(key).await?.filter(|(machine, _)| machine.name == *name) {
             Some((_, true)) => Membership::Revoked,
             // It has been approved this very moment.
             Some((_, false)) => Membership::Busy,
-            None => match self.database().joins::<JoinRequest>(Some(key)).await?.pop() {
+            None => match request {
                 Some((_, JoinRequest { code, .. })) => Membership::AwaitingApproval { code },
                 None => Membership::Unknown,
             },
