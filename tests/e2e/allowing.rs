@@ -197,7 +197,7 @@ async fn observing_passes_and_marks_what_no_rule_covers_and_nothing_else(lab: La
 
 /// Longer than the pause that an answer must follow.
 fn think() {
-    std::thread::sleep(Duration::from_millis(700));
+    std::thread::sleep(Duration::from_millis(1500));
 }
 
 /// `get HOST` prints the status of a plain request.

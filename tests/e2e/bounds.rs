@@ -1,11 +1,10 @@
 //! `upload_limit`, and the fixed limits on what a cell sends: each is named when it is passed.
 
-use cellgate_lab::{Answer, Http, Lab, allow, full, request, streamed};
+use cellgate_lab::{Answer, Http, Lab, allow, full, request, streamed, until};
 use http::{HeaderMap, Response};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::faults::until;
 use crate::wire::{accept_tls, read_head, read_rest};
 
 const READER: &str = "hosts = ['**']\nupload_limit = '2 KiB'";
@@ -79,7 +78,7 @@ async fn trailers_and_websocket_frames_count(lab: Lab) {
     }
     client.write_all(&frame).await.unwrap();
     assert_eq!(read_rest(&mut origin).await.0, "");
-    assert!(limit_named(&lab, "upload_limit of 2048 bytes"));
+    until("the cut is on record", || limit_named(&lab, "upload_limit of 2048 bytes")).await;
 
     drop(listener);
     lab.https(443).await;
@@ -165,7 +164,7 @@ async fn connections_past_the_limit_are_refused(lab: Lab) {
     let mut last = cell.connect("http://api.test/", Http::V1).await;
     assert_eq!(last.fetch("GET http://api.test/").await.verdict(), "200");
     assert!(read_rest(&mut cell.tcp("api.test:80").unwrap()).await.1.is_err());
-    assert!(limit_named(&lab, &format!("{LIMIT} connections")));
+    until("the refusal is on record", || limit_named(&lab, &format!("{LIMIT} connections"))).await;
     assert_eq!(api.seen().len(), 1);
     held.drain(..).for_each(|stream| stream.set_zero_linger().unwrap());
 }

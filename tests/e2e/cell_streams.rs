@@ -80,8 +80,7 @@ async fn a_stream_that_fails_is_an_error_and_a_reader_that_leaves_is_not(mut lab
             let run = outside(&lab, script);
             assert!(run.code == Some(status) && run.stderr.contains(message), "{script}: {run:?}");
         }
-        for command in ["yes", "sh -c 'echo y; until [ -e left ]; do sleep 0.01; done; sleep 0.5; echo more'"]
-        {
+        for command in ["yes", "sh -c 'echo y; until [ -e left ]; do sleep 0.01; done; sleep 2; echo more'"] {
             let run = outside(
                 &lab,
                 &format!(

@@ -1,7 +1,7 @@
 //! Rules that see what a request does, on the wire.
 
 use async_compression::tokio::bufread::{GzipEncoder, ZstdEncoder};
-use cellgate_lab::{Answer, Cell, Http, KEY, Lab, allow, request, streamed};
+use cellgate_lab::{Answer, Cell, Http, KEY, Lab, allow, request, streamed, until};
 use serde_json::json;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
@@ -148,7 +148,8 @@ async fn a_websocket_is_cut_at_the_first_message_that_a_deny_fits(lab: Lab) {
     client.write_all(&[frame(r#"{"url": "https://evil.test"}"#), frame("{}")].concat()).await.unwrap();
 
     assert_eq!((&arrived[..], read_rest(&mut origin).await.0.len()), (&first[..], 0));
-    assert_eq!(lab.decisions().last().unwrap(), "deny api.test:443 denied_by_rule");
+    until("the cut is on record", || lab.decisions().last().unwrap() == "deny api.test:443 denied_by_rule")
+        .await;
 }
 
 async fn a_model_preset_refuses_to_have_its_provider_call_a_url(lab: Lab) {

@@ -1,9 +1,8 @@
 //! When something around the proxy fails, the cell stays closed, the rest goes on, and nothing is left over.
 
 use std::fs;
-use std::time::Duration;
 
-use cellgate_lab::{Cell, Finished, Http, KEY, Lab, allow, request};
+use cellgate_lab::{Cell, Finished, Http, KEY, Lab, allow, request, until};
 use rustix::process::{Resource, getrlimit};
 use tokio::io::AsyncWriteExt;
 
@@ -13,16 +12,6 @@ const WITH_KEY: &str = "hosts = ['api.test']\nports = [443, 1000]\nsecret = 'key
 
 fn descriptors(cell: &Cell) -> usize {
     fs::read_dir(format!("/proc/{}/fd", cell.pid())).unwrap().count()
-}
-
-pub(crate) async fn until(what: &str, holds: impl Fn() -> bool) {
-    for _ in 0..6000 {
-        if holds() {
-            return;
-        }
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-    panic!("it never came true that {what}");
 }
 
 async fn a_killed_proxy_leaves_an_upload_broken_and_on_record(lab: Lab) {

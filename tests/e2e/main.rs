@@ -114,5 +114,5 @@ fn main() -> std::process::ExitCode {
         unseen_policy::tests(),
         upgrade::tests(),
     ];
-    cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), modules)
+    cellgate_lab::main(cellgate_lab::Suite::default(), env!("CARGO_BIN_EXE_cellgate"), modules)
 }

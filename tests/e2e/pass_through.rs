@@ -3,7 +3,7 @@
 use std::io::ErrorKind::ConnectionReset;
 use std::time::Duration;
 
-use cellgate_lab::{Lab, allow};
+use cellgate_lab::{Lab, allow, until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::wire::{accept_tls, client_hello, read_rest, read_until};
@@ -43,7 +43,8 @@ async fn a_server_may_speak_first_and_a_late_wrong_name_still_gets_nowhere(lab: 
         assert_eq!(server.read_to_end(&mut received).await.is_ok(), arrives);
         assert_eq!(received, if arrives { hello } else { Vec::new() });
     }
-    assert_eq!(lab.decisions().last().unwrap(), "deny db.test:5000 host_mismatch");
+    until("the cut is on record", || lab.decisions().last().unwrap() == "deny db.test:5000 host_mismatch")
+        .await;
 }
 
 async fn each_direction_ends_by_itself_and_arrives_whole(lab: Lab) {

@@ -67,9 +67,12 @@ fn main() -> std::process::ExitCode {
         unix_sockets::tests(),
         credentials::tests(),
     ];
-    cellgate_lab::main_needing(
-        "needs other programs: use tests/interop/run",
-        env!("CARGO_BIN_EXE_cellgate"),
-        modules,
-    )
+    let suite = cellgate_lab::Suite {
+        needs: "needs other programs: use tests/interop/run",
+        run_alone: &[
+            "fleet::faults::a_hundred_machines_outlast_a_kill_a_partition_and_a_restart_of_the_database",
+            "sandboxes::kubernetes::pods_are_cells_in_a_real_cluster_and_outlast_the_daemon_sets_restart",
+        ],
+    };
+    cellgate_lab::main(suite, env!("CARGO_BIN_EXE_cellgate"), modules)
 }

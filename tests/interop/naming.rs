@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cellgate_lab::{Finished, KEY, Lab, Owner, allow};
+use cellgate_lab::{Finished, KEY, Lab, Owner, allow, until};
 
 use crate::site::{self, prepare, rule_for};
 
@@ -105,12 +105,17 @@ async fn codex_calls_from_the_copy_in_its_home(lab: Lab) {
     let policy = allow(
         "programs = ['codex']\nhosts = ['github.com', 'api.github.com', 'chatgpt.com', 'api.openai.com']",
     );
-    let run = lab.run(&policy, &["sh", "-c", "codex app-server daemon start; sleep 3"]);
+    let cell = lab.start(&policy);
+    cell.sh("codex app-server daemon start >/dev/null 2>&1");
     let by_copy = |record: &serde_json::Value| {
         record["decision"].is_string() && record["program"].as_str().is_some_and(|it| it.contains("/.codex/"))
     };
+    let is_allowed = |record: &serde_json::Value| by_copy(record) && record["decision"] == "allow";
+    until("the copy has been allowed a call", || lab.log().iter().any(is_allowed)).await;
+    // For the calls that follow its first.
+    cell.sh("sleep 3");
+    cell.finish().ok();
     let calls: Vec<_> = lab.log().into_iter().filter(by_copy).collect();
-    assert!(calls.iter().any(|call| call["decision"] == "allow"), "{calls:?} {run:?} {:?}", lab.decisions());
     assert!(calls.iter().all(|call| call["reason"] != OTHER && call["reason"] != TAINTED), "{calls:?}");
 }
 

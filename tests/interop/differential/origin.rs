@@ -21,7 +21,7 @@ use super::behaviours::{Behaviour, End, Framing, Quirk};
 type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
 type Table = Arc<[Behaviour]>;
 
-/// Lets what was sent arrive, before a reset discards it.
+/// Lets the client read what it was sent, before a reset discards it.
 const BEFORE_RESET: Duration = Duration::from_millis(500);
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -80,6 +80,7 @@ async fn http1(mut stream: TlsStream<TcpStream>, table: Table) -> Outcome {
             End::Goodbye => return Ok(stream.shutdown().await?),
             End::Bare => break,
             End::Reset => {
+                cellgate_proxy::delivered(stream.get_ref().0).await;
                 tokio::time::sleep(BEFORE_RESET).await;
                 return Ok(stream.get_ref().0.set_zero_linger()?);
             }
@@ -115,7 +116,7 @@ fn in_http1(it: &Behaviour) -> Vec<u8> {
 }
 
 async fn http2(stream: TlsStream<TcpStream>, table: Table, has_refused: Arc<AtomicBool>) -> Outcome {
-    let mut server = h2::server::handshake(stream).await?;
+    let mut server = h2::server::Builder::new().max_send_buffer_size(1).handshake(stream).await?;
     while let Some((request, mut respond)) = server.accept().await.transpose()? {
         let it = named(&table, request.uri().path()).clone();
         match it.quirk {
@@ -152,9 +153,9 @@ async fn one_stream(
         body.send_data(it.body, it.quirk != Quirk::CutShort)?;
     }
     if it.quirk == Quirk::CutShort {
-        // Capacity for one more byte comes only when all before it has gone.
+        // With a buffer of one byte, capacity for it comes only when all before it has gone.
         body.reserve_capacity(1);
-        poll_fn(|cx| body.poll_capacity(cx)).await;
+        while body.capacity() == 0 && matches!(poll_fn(|cx| body.poll_capacity(cx)).await, Some(Ok(_))) {}
         tokio::time::sleep(BEFORE_RESET).await;
         body.send_reset(Reason::INTERNAL_ERROR);
     }

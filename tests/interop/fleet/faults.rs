@@ -53,6 +53,13 @@ fn counts(origin: &Origin) -> [usize; MACHINES] {
     counts
 }
 
+/// How many requests of one machine the gateways have allowed.
+fn allowed(gateways: &[Gateway<'_>], number: usize) -> usize {
+    let path = format!(r#""path":"/{number}/"#);
+    let is_allowed = |line: &String| line.contains(&path) && line.contains(r#""decision":"allow""#);
+    gateways.iter().flat_map(Gateway::logged).filter(is_allowed).count()
+}
+
 async fn until_all_go_on(origin: &Origin, revoked: &[usize]) {
     let before = counts(origin);
     let goes_on =
@@ -98,7 +105,9 @@ async fn a_hundred_machines_outlast_a_kill_a_partition_and_a_restart_of_the_data
     })
     .await;
     gateways[0].kill();
-    let of_first = counts(&origin)[first];
+    // By the record, since the origin may have yet to read a request that was allowed just before.
+    let of_first = allowed(&gateways, first);
+    assert_ne!(of_first, 0);
     until_all_go_on(&origin, &[first]).await;
 
     let (second, name) = one_at(&gateways[1]).await;
@@ -123,7 +132,8 @@ async fn a_hundred_machines_outlast_a_kill_a_partition_and_a_restart_of_the_data
 
     machines.iter_mut().for_each(|machine| drop(machine.stdin.take()));
     tokio::task::block_in_place(|| machines.iter_mut().for_each(|machine| drop(machine.wait())));
-    assert_eq!((counts(&origin)[first], counts(&origin)[second]), (of_first, of_second));
+    assert_eq!((allowed(&gateways, first), counts(&origin)[second]), (of_first, of_second));
+    assert!(counts(&origin)[first] <= of_first);
     assert!(origin.seen().iter().all(|seen| seen.header("authorization") == format!("Bearer {KEY}")));
     gateways.iter_mut().for_each(Gateway::terminate);
     let logged: Vec<_> = gateways.iter().flat_map(Gateway::logged).collect();

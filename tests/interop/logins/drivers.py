@@ -26,6 +26,19 @@ def refusal(attempt):
     return "accepted"
 
 
+def in_background_once(is_so, act):
+    def wait_and_act():
+        for _ in range(600):
+            if is_so():
+                act()
+                return
+            time.sleep(0.05)
+
+    thread = threading.Thread(target=wait_and_act)
+    thread.start()
+    return thread
+
+
 def postgres():
     import psycopg
 
@@ -40,8 +53,11 @@ def postgres():
     with db.pipeline():
         sums = [db.execute("select %s::int + 1", [n], prepare=True) for n in range(200)]
     print("pipelined", sum(cursor.fetchone()[0] for cursor in sums))
-    threading.Timer(0.3, db.cancel_safe).start()
+    other = psycopg.connect(host="db.test", user="app", autocommit=True)
+    sleepers = "select 1 from pg_stat_activity where wait_event = 'PgSleep'"
+    cancelling = in_background_once(lambda: other.execute(sleepers).fetchone(), db.cancel_safe)
     print(refusal(lambda: db.execute("select pg_sleep(30)")))
+    cancelling.join()
     db.execute("listen news")
     db.execute("select pg_notify('news', value) from kept")
     print("heard", next(db.notifies(timeout=5)).payload)
@@ -64,10 +80,14 @@ def mysql():
     large, kept = cursor.fetchone()
     print("read", len(large), kept)
     other = pymysql.connect(host="db.test", user="app", database="app")
-    threading.Timer(0.3, lambda: other.query(f"kill query {db.thread_id()}")).start()
+    sleepers = "select 1 from information_schema.processlist where state = 'User sleep'"
+    cancelling = in_background_once(
+        lambda: other.cursor().execute(sleepers), lambda: other.query(f"kill query {db.thread_id()}")
+    )
     began = time.monotonic()
     refusal(lambda: cursor.execute("select sleep(30)"))
     print("cancelled", time.monotonic() - began < 20)
+    cancelling.join()
     cursor.execute("select concat('from-the-', 'server')")
     text = cursor.fetchone()[0]
     second = pymysql.connect(host="db.test", user="app", database="app")

@@ -47,7 +47,9 @@ async fn psql_and_psycopg_from_each_kind_of_cell(lab: Lab) {
         assert_says(&place.sh("psql -h db.test -U app postgres"), "(request_not_allowed)");
         assert_says(&place.sh("psql 'host=db.test user=app replication=true'"), "`database replication`");
         assert_says(&place.sh("psql -h other.test -U app"), "(host_not_allowed)");
-        let interrupted = "timeout -s INT 1 psql -h db.test -U app -c 'select pg_sleep(30)'";
+        let interrupted = "psql -h db.test -U app -c 'select pg_sleep(30)' &
+            until psql -h db.test -U app -c 'select wait_event from pg_stat_activity' | grep -q PgSleep; do sleep 0.1; done
+            kill -INT $!; wait $!";
         assert_says(&place.sh(interrupted), "canceling statement due to user request");
 
         assert_eq!(

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use cellgate_lab::{Lab, allow};
+use cellgate_lab::{Lab, allow, until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
@@ -106,7 +106,9 @@ async fn nothing_is_forwarded_and_no_other_user_or_protocol_passes(lab: Lab) {
 async fn a_channel_that_breaks_or_is_cut_never_looks_complete(lab: Lab) {
     let _forge = forge(&lab).await;
 
-    let broken = inside(&lab, &for_any_program(), "ssh forge.test 'echo half; sleep 0.2; kill -KILL $PPID'");
+    let dies_once_heard = "{ until [ -s heard ]; do sleep 0.05; done; echo; } |
+        ssh forge.test 'echo half; read it; kill -KILL $PPID' >heard || { status=$?; cat heard; exit $status; }";
+    let broken = inside(&lab, &for_any_program(), dies_once_heard);
     assert_refused(&broken, 255, "the SSH connection broke");
     assert_eq!(broken.stdout, "half\n");
     assert_refused(&inside(&lab, &for_any_program(), "ssh -s forge.test missing"), 255, "refused to start");
@@ -171,6 +173,7 @@ async fn a_channel_waits_for_the_owner_and_a_reload_decides_it_again(lab: Lab) {
     lab.policy(&(asking + "git = { repositories = ['acme/widgets'] }"));
     outside(&lab, "cellgate reload lab");
     assert_eq!(wait_for("status"), "255\n");
+    until("the cut is on record", || actions(&lab).len() > 1).await;
     assert_eq!(actions(&lab), ["allow channel exec", "deny request_not_allowed"]);
 }
 

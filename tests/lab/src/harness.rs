@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
+use parking_lot::RwLock;
 
 use crate::{Lab, agent, guest, seal};
 
@@ -16,12 +17,23 @@ const TIME_LIMIT: Duration = Duration::from_mins(3);
 /// Begins a line of a test's output that is shown even when the test passes.
 pub(crate) const LEFT_OUT: &str = "left out, since it needs the machine's root: ";
 
+static MACHINE: RwLock<()> = RwLock::new(());
+
 /// One test. Make these with [`tests!`](crate::tests).
 pub struct Test {
     /// Its module and function.
     pub name: String,
     /// Its body.
     pub body: fn(Lab) -> Pin<Box<dyn Future<Output = ()>>>,
+}
+
+/// What sets a suite apart.
+#[derive(Default)]
+pub struct Suite {
+    /// Unless this is empty, its tests are ignored for this reason without `--include-ignored`.
+    pub needs: &'static str,
+    /// Tests that take every core, and would make any other miss its deadlines.
+    pub run_alone: &'static [&'static str],
 }
 
 /// Defines a module's `tests()` from its `async fn(Lab)` functions.
@@ -39,12 +51,7 @@ macro_rules! tests {
 }
 
 /// Runs a suite against the built binary.
-pub fn main(cellgate: &str, modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
-    main_needing("", cellgate, modules)
-}
-
-/// Runs a suite whose tests are ignored, showing `reason`, unless `--include-ignored` is given.
-pub fn main_needing(reason: &str, cellgate: &str, modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+pub fn main(suite: Suite, cellgate: &str, modules: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     let mut tests = modules.into_iter().flatten();
     let words: Vec<String> = env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {
@@ -59,9 +66,15 @@ pub fn main_needing(reason: &str, cellgate: &str, modules: impl IntoIterator<Ite
             Path::new(cellgate),
         ),
         _ => {
-            let trials = tests.map(|Test { name, .. }| {
-                let trial = Trial::test(name.clone(), move || run_sealed(&name));
-                trial.with_kind(reason).with_ignored_flag(!reason.is_empty())
+            let (names, Suite { needs, run_alone }) = (Vec::from_iter(tests.map(|test| test.name)), suite);
+            assert!(run_alone.iter().all(|alone| names.iter().any(|name| name == alone)), "{run_alone:?}");
+            let trials = names.into_iter().map(|name| {
+                let is_alone = run_alone.contains(&name.as_str());
+                let trial = Trial::test(name.clone(), move || {
+                    let _turn = (is_alone.then(|| MACHINE.write()), (!is_alone).then(|| MACHINE.read()));
+                    run_sealed(&name)
+                });
+                trial.with_kind(needs).with_ignored_flag(!needs.is_empty())
             });
             libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
         }

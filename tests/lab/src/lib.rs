@@ -7,7 +7,7 @@
 //!    └── hands each socket that it connects to the test, which then speaks as that program
 //! ```
 //!
-//! A suite's `main` is `cellgate_lab::main(env!("CARGO_BIN_EXE_cellgate"), [module::tests(), ..])`, and each
+//! A suite's `main` is `cellgate_lab::main(suite, env!("CARGO_BIN_EXE_cellgate"), [module::tests(), ..])`, and each
 //! module ends in `tests![first, second]`. A test left off that list is dead code, which the linter refuses.
 
 #![forbid(unsafe_code)]
@@ -32,12 +32,14 @@ mod origin;
 mod outage;
 mod pki;
 mod seal;
+mod wait;
 
 pub use cell::Cell;
 pub use client::{Answer, Connection, Http, request};
 pub use guest::Net;
-pub use harness::{Test, main, main_needing};
+pub use harness::{Suite, Test, main};
 pub use lab::{Finished, KEY, Lab, Owner, Server, allow};
 pub use memory::{descendants, writable_memory};
 pub use origin::{Body, Origin, Seen, full, streamed};
 pub use outage::deafen;
+pub use wait::until;
