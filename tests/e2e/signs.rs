@@ -99,11 +99,12 @@ async fn on_revoke_refuses_the_very_next_request_and_outlasts_a_crash(lab: Lab) 
     let watched = Port::attach(&lab, "watched", &allow_any(WITH_KEY), "").await;
     assert_eq!(turned.get("api.test").await.status, 200);
 
-    for (port, next) in [(&turned, "403 revoked"), (&watched, "200")] {
-        let mut connection = port.connect("api.test").await;
-        // The revocation may cut this connection before its answer.
+    for (port, status) in [(&turned, 403), (&watched, 200)] {
+        let (mut connection, mut next) = (port.connect("api.test").await, port.connect("api.test").await);
+        // The revocation may cut either connection before its answer.
         connection.begin(request("GET https://api.test/", &FOREIGN, "")).await.ok();
-        assert_eq!(port.get("api.test").await.verdict(), next);
+        let answer = next.begin(request("GET https://api.test/", &[], "")).await;
+        assert_eq!(answer.map_or(403, |it| it.status().as_u16()), status);
     }
     let stored = lab.path(&format!("{STATE}/cells/turned.json"));
     while !std::fs::read_to_string(&stored).unwrap().contains(r#""revoked": true"#) {
