@@ -16,7 +16,10 @@ const SESSIONS: &str = r#"
     TERM=vt100 ssh -qtt forge.test 'test -t 0 && echo $TERM' </dev/null
     echo 'echo a shell' | ssh -qT forge.test | tail -1
     ssh forge.test 'kill -KILL $$' || echo killed $?
-    script -qec "stty rows 31 cols 97; ssh -qt forge.test stty size" /dev/null </dev/null | tr -d '\r\0'
+    # At the end of its input, script would type a character.
+    until [ -e sized ]; do sleep 0.05; done |
+        { script -qec "stty rows 31 cols 97; ssh -qt forge.test stty size" /dev/null || true; touch sized; } | tr -d '\r'
+    rm sized
     head -c 6000000 /dev/urandom >big; ssh -o RekeyLimit=1M forge.test cat <big | cmp - big && echo echoed
     ssh forge.test 'head -c 3000000 /dev/zero' </dev/zero | wc -c
     ssh -n forge.test 'yes | head -c 3000000' 2>/dev/null | head -1
