@@ -9,6 +9,9 @@ use crate::masking::Masker;
 use crate::view::{DEFAULT_PATH, Layout};
 use crate::{Declaration, git, tool_settings};
 
+/// `gh` would otherwise report now and then to a host of its own, and the owner would be shown a denial.
+const DEFAULTS: [(&str, &str); 2] = [("PATH", DEFAULT_PATH), ("GH_TELEMETRY", "0")];
+
 /// How text should look, and which installed tools to use.
 const PASSED_IN: &[&str] = &[
     "COLORTERM",
@@ -37,7 +40,8 @@ pub(crate) struct Environment {
 }
 
 pub(crate) fn build(declaration: &Declaration, layout: &Layout, user: &str, masker: &Masker) -> Environment {
-    let mut variables = BTreeMap::from([("PATH".to_owned(), OsString::from(DEFAULT_PATH))]);
+    let mut variables =
+        BTreeMap::from(DEFAULTS.map(|(name, value)| (name.to_owned(), OsString::from(value))));
     variables.extend(tool_settings::variables(layout, masker, &declaration.withheld_variables));
     let names = (PASSED_IN.iter().chain(git::PASSED_VARIABLES))
         .map(|&name| name.to_owned())

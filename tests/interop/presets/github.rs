@@ -60,7 +60,8 @@ async fn gh_and_git_open_and_discuss_a_pull_request_and_cannot_merge_it(lab: Lab
     lab.write("home/.config/gh/hosts.yml", format!("github.com:\n  user: me\n  oauth_token: {KEY}\n"));
     let sh = |script: &str| Finished::of(under(&lab, "github:acme/widgets").args(["sh", "-ec", script]));
 
-    let day = sh("git lfs install --skip-repo >&2; git clone -q git@github.com:acme/widgets.git one; cd one
+    let day = sh("export GH_TELEMETRY_SAMPLE_RATE=100
+        git lfs install --skip-repo >&2; git clone -q git@github.com:acme/widgets.git one; cd one
         git switch -qc agent/fix; echo more >more.bin; git add .; git commit -qm Fix; git push -qu origin HEAD
         gh pr create --title Fix --body Why; gh pr comment 1 --body Done; gh issue create --title Bug --body How
         gh auth token");
