@@ -9,7 +9,8 @@
 //! ```
 
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
 use cellgate_policy_lang::CellLimits;
 use rustix::process::Pid;
@@ -24,6 +25,7 @@ const PREFIX: &str = "cellgate-";
 const SUPERVISOR: &str = "supervisor";
 const INSIDE: &str = "inside";
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
+const TIME_TO_END: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Controller {
@@ -153,10 +155,23 @@ impl Drop for Cgroup {
         // Until this is undone, no other process can join cellgate's own.
         if let Some(own) = &self.divided {
             let disabled = write(own.join("cgroup.subtree_control"), "-memory -pids -cpu");
-            disabled
-                .and_then(|()| join(own, std::process::id()))
-                .and_then(|()| fs::remove_dir(own.join(SUPERVISOR)))
-                .ok();
+            disabled.and_then(|()| dissolve(&own.join(SUPERVISOR), own)).ok();
+        }
+    }
+}
+
+/// Moves its processes to `parent`, and removes it. One that is ending, as the keeper is by now, cannot be moved.
+fn dissolve(cgroup: &Path, parent: &Path) -> io::Result<()> {
+    for process in fs::read_to_string(cgroup.join("cgroup.procs"))?.lines() {
+        join(parent, process).ok();
+    }
+    let began = Instant::now();
+    loop {
+        match fs::remove_dir(cgroup) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy && began.elapsed() < TIME_TO_END => {
+                thread::sleep(Duration::from_millis(1));
+            }
+            removed => return removed,
         }
     }
 }
