@@ -70,11 +70,11 @@ HOME=/root cellgate run --policy /etc/policy.toml -- sh -c "$waits" | defaults r
 mkdir -p /sys/fs/cgroup/slice/terminal; echo '+memory +pids' > /sys/fs/cgroup/slice/cgroup.subtree_control
 chown -R 1000 /sys/fs/cgroup/slice; echo $$ > /sys/fs/cgroup/slice/terminal/cgroup.procs
 as_owner /bin/cellgate -- run --policy /etc/policy.toml -- sh -c "$waits" | defaults desktop slice
-# A program that the supervisor started may outlast the cell.
-printf '%s\n' 'version = 1' '[secret.a]' 'from = "command:/bin/helper"' 'inject = "bearer"' \
-    '[[allow]]' 'programs = ["sh"]' 'hosts = ["a.test"]' 'secret = "a"' > /etc/policy.toml
-printf '%s\n' '#!/bin/sh' 'start-stop-daemon -Sb -n none -a /bin/sleep -- 600; echo a-long-enough-value' > /bin/helper
-chmod +x /bin/helper; delegated helped run --policy /etc/policy.toml -- true; echo "helped exited $?"
+# The sleep stands for a program that the supervisor started, and that outlasts the cell.
+delegated helped run --policy /etc/policy.toml -- sh -c "$waits" | {
+    read _; sleep 600 & echo $! > /sys/fs/cgroup/helped/supervisor/cgroup.procs && echo "a helper stays"
+    touch seen; cat
+}
 find /sys/fs/cgroup -name 'cellgate-*' -o -name supervisor > /tmp/left
 cat /tmp/left; echo "$(wc -l < /tmp/left) cgroups left"
 "#;
@@ -154,7 +154,7 @@ async fn a_cgroup_holds_the_whole_cell(lab: Lab) {
         "service has the defaults",
         "root has the defaults",
         "desktop has the defaults",
-        "helped exited 0",
+        "a helper stays",
         "\n0 cgroups left",
     ] {
         assert_eq!(console.matches(expected).count(), 1, "{expected:?} in:\n{console}");
