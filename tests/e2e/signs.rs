@@ -99,12 +99,15 @@ async fn on_revoke_refuses_the_very_next_request_and_outlasts_a_crash(lab: Lab) 
     let watched = Port::attach(&lab, "watched", &allow_any(WITH_KEY), "").await;
     assert_eq!(turned.get("api.test").await.status, 200);
 
-    for (port, status) in [(&turned, 403), (&watched, 200)] {
+    for (port, verdict, may_be_cut) in [(&turned, "403 revoked", true), (&watched, "200", false)] {
         let (mut connection, mut next) = (port.connect("api.test").await, port.connect("api.test").await);
         // The revocation may cut either connection before its answer.
         connection.begin(request("GET https://api.test/", &FOREIGN, "")).await.ok();
-        let answer = next.begin(request("GET https://api.test/", &[], "")).await;
-        assert_eq!(answer.map_or(403, |it| it.status().as_u16()), status);
+        match async { Answer::read(next.begin(request("GET https://api.test/", &[], "")).await?).await }.await
+        {
+            Ok(answer) => assert_eq!(answer.verdict(), verdict),
+            Err(error) => assert!(may_be_cut, "{error}"),
+        }
     }
     let stored = lab.path(&format!("{STATE}/cells/turned.json"));
     while !std::fs::read_to_string(&stored).unwrap().contains(r#""revoked": true"#) {
