@@ -12,9 +12,10 @@ use crate::{Declaration, git, tool_settings};
 /// `gh` would otherwise report now and then to a host of its own, and the owner would be shown a denial.
 const DEFAULTS: [(&str, &str); 2] = [("PATH", DEFAULT_PATH), ("GH_TELEMETRY", "0")];
 
-/// How text should look, and which installed tools to use.
+/// How text should look, which installed tools to use, and that they should not report their use.
 const PASSED_IN: &[&str] = &[
     "COLORTERM",
+    "DO_NOT_TRACK",
     "JAVA_HOME",
     "LANG",
     "LANGUAGE",
