@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,7 +24,7 @@ use crate::plan::Plan;
 use crate::project::{Keeper, Project, Ties};
 use crate::session::{self, Dialog, Streams};
 use crate::trajectory::{Changes, Recorder, Sink};
-use crate::view::Shared;
+use crate::view::{self, Layout, Shared};
 use crate::{Activity, ActivityKind, CellError, Declaration, Exit, Identity, Network, Step, remedy, sys};
 
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
@@ -68,8 +69,20 @@ pub struct Cell {
 impl Cell {
     /// Makes the cell, without starting its command.
     ///
-    /// The cell dies with the calling thread, so call this from one that lasts.
-    pub fn create(declaration: Declaration) -> Result<(Self, Network), CellError> {
+    /// The cell dies with the calling thread, so call this from one that lasts. `admit_links` is given the links
+    /// through which the policy's shared paths were followed, before anything is done with where they lead.
+    pub fn create<E: From<CellError>>(
+        declaration: Declaration,
+        admit_links: impl FnOnce(&[PathBuf]) -> Result<(), E>,
+    ) -> Result<(Self, Network), E> {
+        view::check_entries(&declaration.policy)?;
+        view::create_kept_home(&declaration.policy)?;
+        let layout = Layout::declared(&declaration.policy)?;
+        admit_links(layout.declared_links())?;
+        Ok(Self::with_layout(declaration, layout)?)
+    }
+
+    fn with_layout(declaration: Declaration, layout: Layout) -> Result<(Self, Network), CellError> {
         let forward = declaration.policy.cell().forward().to_vec();
         let passed_over = Shared::of(declaration.policy.cell())?.warnings;
         let mut limits = declaration.policy.cell().limits();
@@ -77,7 +90,7 @@ impl Cell {
         // Pid 1 wires the network while the view is planned here.
         let init = Init::start()?;
         let Plan { config, account, programs, startable, project, masked, mut warnings } =
-            Plan::draw(declaration, limits)?;
+            Plan::draw(declaration, layout, limits)?;
 
         warnings.extend(passed_over.iter().map(|warning| printable(warning).into_owned()));
 

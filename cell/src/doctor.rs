@@ -108,7 +108,7 @@ fn trial_cell(state: &Path) -> Result<(Cell, Network), CellError> {
     let create = |policy: &str| {
         let policy =
             Policy::parse("doctor".as_ref(), policy).map_err(|error| io::Error::other(error.to_string()));
-        Cell::create(Declaration {
+        let declaration = Declaration {
             home: None,
             name: "doctor".into(),
             command: vec![env::current_exe().during(Step::Plan)?.into(), PROBE.into()],
@@ -123,7 +123,9 @@ fn trial_cell(state: &Path) -> Result<(Cell, Network), CellError> {
             files: Vec::new(),
             home_files: Vec::new(),
             ssh: None,
-        })
+        };
+        // Its policy names no path but the working directory.
+        Cell::create(declaration, |_| Ok(()))
     };
     match create("version = 1") {
         Err(CellError::WorkingDirectoryTooWide(_) | CellError::Unshareable { .. }) => {

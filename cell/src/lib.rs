@@ -64,7 +64,7 @@ pub use fuzzing::parse_as_everything;
 pub use git::Checkout;
 pub use identity::Identity;
 pub use masking::{CopyMasker, WithPlaceholders};
-pub use neighbours::{View, links_and_end, share_a_network, steps_to};
+pub use neighbours::{View, share_a_network};
 pub use network::{
     Capture, DhcpSocket, DnsSocket, Network, RefusedDatagram, RefusedDatagrams, ReplyTo, local_user,
 };
@@ -73,7 +73,8 @@ pub use session::{Dialog, Exit, Notice, run_shell};
 pub use step::Step;
 pub use sys::process::release_free_memory;
 pub use trajectory::{Activity, ActivityKind};
-pub use view::{check_entries, writable_directories};
+pub use tree::read as read_without_links;
+pub use view::{Trail, check_entries, writable_directories};
 
 /// If this process was started as a cell's pid 1, to sweep after a cell, to wire a [`Namespace`], to watch a
 /// [`Container`], or as [`examine_host`]'s probe, does that job and never returns.

@@ -31,11 +31,12 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// `limits` are the ones that pid 1 must enforce itself, for want of a cgroup.
-    pub(crate) fn draw(mut declaration: Declaration, limits: CellLimits) -> Result<Self, CellError> {
+    pub(crate) fn draw(
+        mut declaration: Declaration,
+        mut layout: Layout,
+        limits: CellLimits,
+    ) -> Result<Self, CellError> {
         let policy = Arc::clone(&declaration.policy);
-        view::check_entries(&policy)?;
-        view::create_kept_home(&policy)?;
-        let mut layout = Layout::declared(&policy)?;
         declaration.home.take().into_iter().for_each(|folder| layout.keep_home_in(&folder));
         let dangling = view::share_dotfiles(&mut layout);
         let shared = project::shared_folders(&layout);

@@ -188,7 +188,7 @@ fn is_callers_own(path: &Path) -> bool {
     let is_own = |step: &PathBuf| ["/proc/self", "/proc/thread-self"].iter().any(|own| step == *own);
     path == "-"
         || path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir())
-        || cellgate_cell::steps_to(path).iter().any(is_own)
+        || cellgate_cell::Trail::of(path).steps.iter().any(is_own)
 }
 
 impl fmt::Display for PolicySource {

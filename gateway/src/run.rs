@@ -182,7 +182,7 @@ impl Run {
         let introduction = agent.as_mut().map(move_in).transpose()?;
         let begin = |history: History| history.begin(prepared.spec.exposure.writable(), &declaration.frozen);
         let mut writing = prepared.history.clone().map(begin).transpose()?;
-        let (cell, network) = Cell::create(declaration)?;
+        let (cell, network) = Cell::create(declaration, |links| History::of(&state).admit_links(links))?;
         prepared.spec.exposure.note_view(cell.view());
         process::adjust_limits()?;
         let ports = PublishedPorts::bind(prepared.spec.policy.cell())?;
@@ -228,8 +228,9 @@ impl Run {
     ) -> Result<Self, GatewayError> {
         let (inside, policy) = (runtime.enter(), Arc::clone(&declaration.policy));
         let writable = cellgate_cell::writable_directories(&policy)?;
-        let mut writing = History::of(&declaration.state).begin(&writable, &declaration.frozen)?;
-        let (cell, network) = Cell::create(declaration)?;
+        let history = History::of(&declaration.state);
+        let mut writing = history.clone().begin(&writable, &declaration.frozen)?;
+        let (cell, network) = Cell::create(declaration, |links| history.admit_links(links))?;
         process::adjust_limits()?;
         if !policy.cell().forward().is_empty() {
             let cause = std::io::Error::other(

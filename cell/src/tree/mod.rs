@@ -19,13 +19,13 @@ pub(crate) fn open(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
     Ok(rustix::fs::openat2(CWD, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
 }
 
-/// The content of a regular file. A longer one than `limit` is `FileTooLarge`.
-pub(crate) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+/// The content of a regular file, reached through no link. A longer one than `limit` is `FileTooLarge`.
+pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     // Opening a pipe or a device could block, or have effects.
     let handle = File::from(open(path, OFlags::PATH)?);
     let file = handle.metadata()?;
     if !file.is_file() {
-        return Err(io::ErrorKind::InvalidInput.into());
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
     }
     if file.len() > limit {
         return Err(io::ErrorKind::FileTooLarge.into());

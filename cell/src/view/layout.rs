@@ -12,7 +12,7 @@ use rustix::mount::MountAttrFlags;
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::{READ_ONLY, Root, Trail, WRITABLE, real_once_made};
+use super::{READ_ONLY, Root, Trail, WRITABLE};
 use crate::git::Repository;
 use crate::{CellError, obeyed};
 
@@ -96,6 +96,12 @@ pub(crate) struct Layout {
     start: PathBuf,
     #[serde(skip)]
     root: Root,
+    /// The links through which an entry of the policy was followed.
+    #[serde(skip)]
+    declared_links: Vec<PathBuf>,
+    /// The real paths that `write` names, by which the owner lets a cell change an obeyed file.
+    #[serde(skip)]
+    named_for_writing: Vec<PathBuf>,
 }
 
 impl Layout {
@@ -123,6 +129,8 @@ impl Layout {
             home: SPARE_HOME.into(),
             start: SPARE_HOME.into(),
             root: Root::default(),
+            declared_links: Vec::new(),
+            named_for_writing: Vec::new(),
         };
         for trail in SYSTEM.iter().map(|path| Trail::of(path.as_ref())).filter(|trail| trail.exists) {
             layout.share(&trail, Mount::System);
@@ -142,24 +150,29 @@ impl Layout {
         let working_directory = env::current_dir().ok();
 
         let shared = super::Shared::of(settings)?;
-        for path in &shared.devices {
-            layout.share(&declared_trail("devices", path)?, Mount::Device);
-        }
-        for path in &shared.read {
-            layout.share(&declared_trail("read", path)?, Mount::Read);
+        for (key, paths, mount) in
+            [("devices", &shared.devices, Mount::Device), ("read", &shared.read, Mount::Read)]
+        {
+            for path in paths {
+                let trail = layout.follow(path);
+                layout.share(&shareable(key, path, trail)?, mount.clone());
+            }
         }
         for path in &shared.write {
-            if layout.only_permits(path) {
+            let trail = layout.follow(path);
+            let real = trail.end_once_made();
+            layout.named_for_writing.extend(real.clone().filter(|_| settings.write().contains(path)));
+            if real.is_some_and(|real| layout.only_permits(&real)) {
                 continue;
             }
-            let trail = declared_trail("write", path)?;
+            let trail = shareable("write", path, trail)?;
             let is_default = |default: &Path| Trail::of(default).end == trail.end;
             if settings.default_write().is_some_and(is_default) && is_too_wide(&trail.end) {
                 return Err(CellError::WorkingDirectoryTooWide(trail.end));
             }
             layout.share(&trail, Mount::Write);
         }
-        let home = match settings.home().map(kept_home).transpose()? {
+        let home = match settings.home().map(|path| layout.kept_home(path)).transpose()? {
             Some(path) if is_too_wide(&path) => {
                 return Err(CellError::Unshareable {
                     path,
@@ -173,6 +186,19 @@ impl Layout {
         layout.start = working_directory.filter(|path| layout.shows(path)).unwrap_or(layout.home.clone());
         layout.share_repository();
         Ok(layout)
+    }
+
+    /// Look at each entry only once, since a cell that is running could change it between two looks.
+    fn follow(&mut self, path: &Path) -> Trail {
+        let trail = Trail::of(path);
+        self.declared_links.extend(trail.links.iter().map(|(link, _)| link.clone()));
+        trail
+    }
+
+    fn kept_home(&mut self, path: &Path) -> Result<PathBuf, CellError> {
+        let trail = self.follow(path);
+        // It is made only when a cell starts.
+        if trail.exists { Ok(shareable("home", path, trail)?.end) } else { Ok(path.to_owned()) }
     }
 
     /// A linked work tree, or a submodule's, has its repository elsewhere. That is shared as the work tree is.
@@ -195,11 +221,9 @@ impl Layout {
     }
 
     /// An entry of `write` that names an obeyed file in a writable folder needs no mount, and need not exist.
-    fn only_permits(&self, path: &Path) -> bool {
-        let Some(real) = real_once_made(path).filter(|real| *self.covering(real).1 == Mount::Write) else {
-            return false;
-        };
-        let inner = real.strip_prefix(self.covering(&real).0).unwrap_or(&real);
+    fn only_permits(&self, real: &Path) -> bool {
+        let (top, Mount::Write) = self.covering(real) else { return false };
+        let inner = real.strip_prefix(top).unwrap_or(real);
         real.is_file()
             || obeyed::obeyed_part(inner).is_some()
             || (inner.iter().any(|name| name == ".git") && !real.ends_with(".git"))
@@ -265,6 +289,14 @@ impl Layout {
 
     pub(crate) fn root(&self) -> &Root {
         &self.root
+    }
+
+    pub(crate) fn declared_links(&self) -> &[PathBuf] {
+        &self.declared_links
+    }
+
+    pub(crate) fn named_for_writing(&self) -> &[PathBuf] {
+        &self.named_for_writing
     }
 
     pub(crate) fn home(&self) -> &Path {
@@ -369,9 +401,11 @@ fn is_registered_home(path: &Path) -> bool {
     })
 }
 
-fn declared_trail(key: &'static str, path: &Path) -> Result<Trail, CellError> {
-    fs::metadata(path).map_err(|cause| CellError::Unavailable { key, path: path.to_owned(), cause })?;
-    let trail = Trail::of(path);
+fn shareable(key: &'static str, path: &Path, trail: Trail) -> Result<Trail, CellError> {
+    if !trail.exists {
+        let cause = fs::metadata(path).err().unwrap_or_else(|| io::ErrorKind::NotFound.into());
+        return Err(CellError::Unavailable { key, path: path.to_owned(), cause });
+    }
     let is_cells_own = |path: &Path| {
         ["/proc", "/sys", "/dev/pts", "/run/cellgate"].iter().any(|own| path.starts_with(own))
             || ["/dev", "/run"].iter().any(|own| path == *own)
@@ -380,9 +414,4 @@ fn declared_trail(key: &'static str, path: &Path) -> Result<Trail, CellError> {
         return Err(CellError::Unshareable { path: trail.end, why: "the cell has its own".into() });
     }
     Ok(trail)
-}
-
-fn kept_home(path: &Path) -> Result<PathBuf, CellError> {
-    // It is made only when a cell starts.
-    if path.exists() { Ok(declared_trail("home", path)?.end) } else { Ok(path.to_owned()) }
 }

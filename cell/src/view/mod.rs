@@ -34,7 +34,8 @@ pub(crate) use self::shared::Shared;
 pub(crate) use self::tools::{
     DEFAULT_PATH, library_path, rustup_home, search_path, share_folder, share_tools,
 };
-pub(crate) use self::trail::{Trail, real_once_made};
+pub use self::trail::Trail;
+pub(crate) use self::trail::real_once_made;
 pub(crate) use self::user::User;
 pub(crate) use self::warnings::warnings;
 use crate::CellError;

@@ -1,5 +1,6 @@
 //! What `read`, `write` and `devices` mean on this host: globs are expanded, and what it lacks is passed over.
 
+use std::env;
 use std::fs::{self, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -9,6 +10,7 @@ use cellgate_policy_lang::{CellSettings, SharedPaths};
 
 use super::{Trail, real_once_made};
 use crate::CellError;
+use crate::git::Repository;
 
 pub(crate) struct Shared {
     pub(super) read: Vec<PathBuf>,
@@ -19,51 +21,95 @@ pub(crate) struct Shared {
     pub(crate) warnings: Vec<String>,
 }
 
-/// All that the cell might be able to write.
-struct Reach(Vec<PathBuf>);
+/// Where a link may be the work of a cell or of a stranger's commit, and so must not choose what is shared.
+struct Reach {
+    /// All that the cell might be able to write.
+    writable: Vec<PathBuf>,
+    repository: Option<PathBuf>,
+}
+
+/// One path that `read` or `write` gives.
+struct Entry {
+    path: PathBuf,
+    is_match: bool,
+    is_diverted: bool,
+}
 
 impl Shared {
     pub(crate) fn of(settings: &CellSettings) -> Result<Self, CellError> {
         let [read, write, devices] = settings.shared();
         let written =
             [write.paths.clone(), matches("write", write)?, Vec::from_iter(settings.home().map(Into::into))];
-        let reach = Reach(written.concat().iter().filter_map(|path| path.canonicalize().ok()).collect());
+        let reach = Reach::of(&written.concat());
+        if let Some(home) = settings.home().filter(|home| reach.could_divert(home)) {
+            return Err(CellError::Ineffective { key: "home", path: home.into(), why: by_link(home) });
+        }
         let mut warnings = Vec::new();
-        let mut found = |key, entries: &SharedPaths| {
-            // A cell could put a link where an absent path is, so one within its reach stays, to be refused.
-            let (absent, mut paths): (Vec<_>, Vec<_>) =
-                entries.paths.iter().cloned().partition(|path| is_absent(path) && !reach.covers_absent(path));
-            warnings.extend(
-                absent
-                    .iter()
-                    .map(|path| format!("`[cell] {key}` names {}, which does not exist", path.display())),
-            );
-            for path in matches(key, entries)?
-                .into_iter()
-                .filter(|path| key == "devices" || path.is_file() || path.is_dir())
-            {
-                if !reach.could_divert(&path) {
+        let mut found = |key, listed| reach.entries(key, listed, &mut warnings);
+        let (read, write, devices) =
+            (found("read", read)?, found("write", write)?, found("devices", devices)?);
+        let devices = devices.iter().map(devices_at).collect::<Result<Vec<_>, _>>()?.concat();
+
+        let direct = |entries: &[Entry]| -> Vec<PathBuf> {
+            entries.iter().filter(|it| !it.is_diverted).filter_map(|it| real_once_made(&it.path)).collect()
+        };
+        let (readable, writable) = (direct(&read), direct(&write));
+        let lies_in = |tops: &[PathBuf], real: &Path| tops.iter().any(|top| real.starts_with(top));
+        let mut kept = |key, entries: Vec<Entry>| {
+            let mut paths = Vec::new();
+            for Entry { path, is_match, is_diverted } in entries {
+                let real = real_once_made(&path).unwrap_or_default();
+                let is_shared = lies_in(&readable, &real) || lies_in(&writable, &real);
+                // `read` of what is shared anyway can only take a right away.
+                if !is_diverted || (key == "read" && is_shared && !is_match) {
                     paths.push(path);
-                } else if !path.canonicalize().is_ok_and(|real| reach.covers(&real)) {
+                } else if !(writable.contains(&real) || (is_match && is_shared)) {
                     warnings.push(format!(
-                        "`[cell] {key}` matches {}, but by a link that a cell could have made, so it is left out",
-                        path.display()
+                        "`[cell] {key}` leaves out {}: {}",
+                        path.display(),
+                        by_link(&path)
                     ));
                 }
             }
-            Ok::<_, CellError>(paths)
+            paths
         };
-        let (read, write, devices) =
-            (found("read", read)?, found("write", write)?, found("devices", devices)?);
-        let devices =
-            devices.iter().map(|path| devices_at(path, &reach)).collect::<Result<Vec<_>, _>>()?.concat();
+        let (read, write) = (kept("read", read), kept("write", write));
         Ok(Self { read, write, devices, warnings })
     }
 }
 
 impl Reach {
+    fn of(written: &[PathBuf]) -> Self {
+        let repository = env::current_dir().ok().and_then(|here| Repository::around(&here));
+        // Some keep their whole home in one, which says nothing.
+        let home = env::home_dir().map(|home| Trail::of(&home).end).unwrap_or_default();
+        Self {
+            writable: written.iter().filter_map(|path| path.canonicalize().ok()).collect(),
+            repository: repository.map(|it| it.work_tree.to_path_buf()).filter(|top| !home.starts_with(top)),
+        }
+    }
+
+    fn entries(
+        &self,
+        key: &'static str,
+        listed: &SharedPaths,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<Entry>, CellError> {
+        // A cell could put a link where an absent path is, so one within its reach stays, to be refused.
+        let (absent, named): (Vec<_>, Vec<_>) =
+            listed.paths.iter().cloned().partition(|path| is_absent(path) && !self.covers_absent(path));
+        let warning =
+            |path: &PathBuf| format!("`[cell] {key}` names {}, which does not exist", path.display());
+        warnings.extend(absent.iter().map(warning));
+        let mut matched = matches(key, listed)?;
+        matched.retain(|path| key == "devices" || path.is_file() || path.is_dir());
+        let entry = |path: PathBuf, is_match| Entry { is_diverted: self.could_divert(&path), path, is_match };
+        let named = named.into_iter().map(|path| entry(path, false));
+        Ok(named.chain(matched.into_iter().map(|path| entry(path, true))).collect())
+    }
+
     fn covers(&self, real: &Path) -> bool {
-        self.0.iter().any(|top| real.starts_with(top))
+        self.writable.iter().any(|top| real.starts_with(top))
     }
 
     fn covers_absent(&self, path: &Path) -> bool {
@@ -73,8 +119,14 @@ impl Reach {
     }
 
     fn could_divert(&self, path: &Path) -> bool {
-        Trail::of(path).links.iter().any(|(link, _)| self.covers(link))
+        let is_committed = |link: &Path| self.repository.as_ref().is_some_and(|top| link.starts_with(top));
+        Trail::of(path).links.iter().any(|(link, _)| self.covers(link) || is_committed(link))
     }
+}
+
+fn by_link(path: &Path) -> String {
+    let target = Trail::of(path).end;
+    format!("it leads to {target:?} by a link that a cell could have made; if you mean that, name it instead")
 }
 
 fn is_absent(path: &Path) -> bool {
@@ -96,13 +148,13 @@ fn matches(key: &'static str, entries: &SharedPaths) -> Result<Vec<PathBuf>, Cel
 }
 
 /// The device itself, or those directly in the folder.
-fn devices_at(path: &Path, reach: &Reach) -> Result<Vec<PathBuf>, CellError> {
+fn devices_at(Entry { path, is_diverted, .. }: &Entry) -> Result<Vec<PathBuf>, CellError> {
     let refuse = |path: &Path, why: &str| {
         Err(CellError::Ineffective { key: "devices", path: path.into(), why: why.into() })
     };
     let unavailable = |cause| CellError::Unavailable { key: "devices", path: path.into(), cause };
-    if reach.could_divert(path) {
-        return refuse(path, "a cell could have made the link that leads there; name the device itself");
+    if *is_diverted {
+        return refuse(path, &by_link(path));
     }
     let mut found = vec![(path.to_owned(), path.metadata().map_err(unavailable)?)];
     if path.is_dir() {

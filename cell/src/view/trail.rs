@@ -11,18 +11,22 @@ type Locate<'a> = &'a dyn Fn(&Path) -> Option<PathBuf>;
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 
-pub(crate) struct Trail {
+/// What one look at a path found.
+pub struct Trail {
     /// Each entry that was looked up and exists, links included, by its real path.
-    pub(crate) steps: Vec<PathBuf>,
+    pub steps: Vec<PathBuf>,
     /// The links among the steps, with their text.
-    pub(crate) links: Vec<(PathBuf, PathBuf)>,
+    pub links: Vec<(PathBuf, PathBuf)>,
     /// The real path of the file, or of the first name that could not be followed.
-    pub(crate) end: PathBuf,
+    pub end: PathBuf,
     pub(crate) exists: bool,
+    /// What comes after the name that could not be followed.
+    unfollowed: Option<PathBuf>,
 }
 
 impl Trail {
-    pub(crate) fn of(path: &Path) -> Self {
+    /// Follows `path` on the host.
+    pub fn of(path: &Path) -> Self {
         Self::under(&Root::default(), path)
     }
 
@@ -31,17 +35,24 @@ impl Trail {
     }
 
     pub(super) fn among(path: &Path, locate: Locate<'_>) -> Self {
-        let mut trail = Self { steps: Vec::new(), links: Vec::new(), end: "/".into(), exists: false };
+        let mut trail =
+            Self { steps: Vec::new(), links: Vec::new(), end: "/".into(), exists: false, unfollowed: None };
         trail.exists = std::path::absolute(path).is_ok_and(|path| trail.follow(&path, locate).is_some());
         trail
     }
 
     fn follow(&mut self, path: &Path, locate: Locate<'_>) -> Option<()> {
-        for component in path.components() {
+        let mut components = path.components();
+        while let Some(component) = components.next() {
             match component {
                 Component::RootDir => self.end = "/".into(),
                 Component::ParentDir => _ = self.end.pop(),
-                Component::Normal(name) => self.enter(name.as_ref(), locate)?,
+                Component::Normal(name) => {
+                    if self.enter(name.as_ref(), locate).is_none() {
+                        self.unfollowed.get_or_insert_default().extend(components);
+                        return None;
+                    }
+                }
                 Component::CurDir | Component::Prefix(_) => {}
             }
         }
@@ -62,22 +73,20 @@ impl Trail {
         self.follow(&target, locate)
     }
 
+    /// The real path that the file has, or would have once the missing folders on the way were made.
+    pub(crate) fn end_once_made(&self) -> Option<PathBuf> {
+        let rest = if self.exists { Path::new("") } else { self.unfollowed.as_deref()? };
+        Some(self.end.iter().chain(rest).collect())
+    }
+
     /// The steps that are not simply the directories above the end.
     pub(crate) fn detours(&self) -> impl Iterator<Item = &Path> {
         self.steps.iter().map(PathBuf::as_path).filter(|step| !self.end.starts_with(step))
     }
 }
 
-/// The real path that `path` has, or would have once the missing folders on the way were made.
 pub(crate) fn real_once_made(path: &Path) -> Option<PathBuf> {
-    let trail = Trail::of(path);
-    let missing =
-        |above: &Path| Some(Trail::of(above).end.iter().chain(path.strip_prefix(above).ok()?).collect());
-    if trail.exists {
-        return Some(trail.end);
-    }
-    // The first name that cannot be followed may be a link that leads nowhere yet.
-    missing(path.ancestors().take_while(|above| !above.exists()).last()?)
+    Trail::of(path).end_once_made()
 }
 
 #[cfg(test)]
@@ -103,5 +112,9 @@ mod tests {
         let missing = Trail::of(&top.join("absent/file"));
         assert_eq!((missing.exists, missing.end), (false, top.join("absent")));
         assert!(!Trail::of(&top.join("loop")).exists);
+
+        symlink("side/not/yet", top.join("dangling")).unwrap();
+        assert_eq!(real_once_made(&top.join("dangling/file")), Some(top.join("side/not/yet/file")));
+        assert_eq!(real_once_made("".as_ref()), None);
     }
 }

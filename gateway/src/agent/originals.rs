@@ -1,14 +1,13 @@
 //! Finds and reads the owner's own files for an agent.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cellgate_cell::links_and_end;
+use cellgate_cell::{Trail, read_without_links};
 use cellgate_policy_lang::agent::{Copies, OwnersPath};
 use cellgate_policy_lang::{document, printable};
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use serde_json::Value;
 use walkdir::WalkDir;
 
@@ -78,17 +77,13 @@ pub(super) fn folder_of(path: &Path) -> &Path {
 }
 
 pub(super) fn read(path: &Path, folder: &Path, suspects: &Suspects) -> Result<Vec<u8>, GatewayError> {
-    let mut content = Vec::new();
-    let read =
-        open(path, folder, suspects).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut content));
-    Ok(read
-        .map(|_| content)
-        .map_err(|cause| Problem::AgentFileUnreadable { path: path.to_owned(), cause })?)
+    let read = content(path, folder, suspects);
+    Ok(read.map_err(|cause| Problem::AgentFileUnreadable { path: path.to_owned(), cause })?)
 }
 
 /// `None` if there is no such file.
 pub(super) fn settings(path: &Path, suspects: &Suspects) -> Result<Option<Value>, GatewayError> {
-    match open(path, folder_of(path), suspects).and_then(|file| document::read_from(file, path)) {
+    match content(path, folder_of(path), suspects).and_then(|text| document::read_from(&*text, path)) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         read => {
             Ok(Some(read.map_err(|cause| Problem::AgentFileUnreadable { path: path.to_owned(), cause })?))
@@ -96,12 +91,9 @@ pub(super) fn settings(path: &Path, suspects: &Suspects) -> Result<Option<Value>
     }
 }
 
-/// Opens the very path that was judged, through no link, since a cell that is running may make one at any moment.
-fn open(path: &Path, folder: &Path, suspects: &Suspects) -> io::Result<File> {
-    let real = owners_choice(path, folder, suspects).map_err(io::Error::other)?;
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(openat2(CWD, &real, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?);
-    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+/// Reads the very path that was judged, through no link, since a cell that is running may make one at any moment.
+fn content(path: &Path, folder: &Path, suspects: &Suspects) -> io::Result<Vec<u8>> {
+    read_without_links(&owners_choice(path, folder, suspects).map_err(io::Error::other)?, MAX_FILE_BYTES)
 }
 
 /// `None` if they are too many or too large. A link that dangles or loops has nothing to copy.
@@ -145,9 +137,10 @@ fn is_owners_choice(path: &Path, folder: &Path, suspects: &Suspects, warnings: &
 /// cell's work, so it may not lead out of the folder that it is in. None counts that was made where and when a
 /// cell could write.
 fn owners_choice(path: &Path, folder: &Path, suspects: &Suspects) -> Result<PathBuf, String> {
-    let ((own, folder), (links, end)) = (links_and_end(folder), links_and_end(path));
+    let (Trail { steps: own, end: folder, .. }, Trail { links, end, .. }) =
+        (Trail::of(folder), Trail::of(path));
     // A home directory holds the projects too.
-    let is_home = std::env::home_dir().is_some_and(|home| links_and_end(&home).1 == folder);
+    let is_home = std::env::home_dir().is_some_and(|home| Trail::of(&home).end == folder);
     let is_in_own_folder =
         |link: &Path| if is_home { link.parent() == Some(&folder) } else { link.starts_with(&folder) };
     let is_doubtful = |link: &PathBuf| {
@@ -156,7 +149,7 @@ fn owners_choice(path: &Path, folder: &Path, suspects: &Suspects) -> Result<Path
             && !link.parent().is_some_and(|parent| end.starts_with(parent))
             && !link.parent().is_some_and(is_beyond_any_cell)
     };
-    match links.iter().find(|link| is_doubtful(link) || suspects.include_link(link)) {
+    match links.iter().map(|(link, _)| link).find(|link| is_doubtful(link) || suspects.include_link(link)) {
         Some(link) => {
             let link = link.to_string_lossy();
             Err(format!("a cell could have made the link {}; link to its target", printable(&link)))

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use aws_lc_rs::digest::{SHA256, digest};
+use cellgate_cell::Trail;
 use rustix::fs::{MemfdFlags, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
@@ -47,7 +48,9 @@ impl Step {
 
     /// The root, then each name that is looked up, and last the file itself.
     pub(super) fn all_to(path: &Path) -> Vec<Self> {
-        ["/".into()].into_iter().chain(cellgate_cell::steps_to(path)).map(|real| Self::at(&real)).collect()
+        let Trail { mut steps, end, .. } = Trail::of(path);
+        steps.extend((steps.last() != Some(&end)).then_some(end));
+        ["/".into()].into_iter().chain(steps).map(|real| Self::at(&real)).collect()
     }
 
     pub(super) fn changed(&self) -> Option<Nanoseconds> {

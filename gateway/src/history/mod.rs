@@ -74,6 +74,13 @@ impl History {
         index.save().map(|()| suspects)
     }
 
+    /// A cell under another policy may have put one of these in place of a file that this policy shares.
+    pub(crate) fn admit_links(&self, links: &[PathBuf]) -> Result<(), GatewayError> {
+        let suspects = if links.is_empty() { Suspects::default() } else { self.suspects()? };
+        let planted = links.iter().find(|link| suspects.include_link(link));
+        planted.map_or(Ok(()), |link| Err(Problem::PlantedLink { link: link.clone() }.into()))
+    }
+
     /// Whether a policy of this name has been in use.
     pub(crate) fn knows(&self, file: &Path) -> bool {
         revisions_in(&self.folder, &Revision::key_of(Some(file))).exists()

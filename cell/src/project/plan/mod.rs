@@ -29,7 +29,7 @@ use crate::raw_path::RawPath;
 use crate::ssh::CellSsh;
 use crate::step::Step;
 use crate::tree::Watch;
-use crate::view::{LINKED_COPIES, Layout, Mount, Protected, Substitute, real_once_made};
+use crate::view::{LINKED_COPIES, Layout, Mount, Protected, Substitute};
 
 pub(crate) struct Inputs<'a> {
     pub(crate) cell: &'a str,
@@ -107,12 +107,7 @@ impl Protection {
 
         let settings = inputs.policy.cell();
         let journal = Journal {
-            written: settings
-                .write()
-                .iter()
-                .filter_map(|path| real_once_made(path))
-                .map(Into::into)
-                .collect(),
+            written: inputs.layout.named_for_writing().iter().map(Into::into).collect(),
             writes_git_settings: settings.write_git_settings(),
             work_trees: found.git_entries.iter().filter_map(|entry| Some(entry.parent()?.into())).collect(),
             relative_hooks: git_files.relative_hooks.iter().map(Into::into).collect(),

@@ -19,6 +19,8 @@ impl Layout {
             home: "/".into(),
             start: "/".into(),
             root: Root::of_process(process)?,
+            declared_links: Vec::new(),
+            named_for_writing: Vec::new(),
         })
     }
 
