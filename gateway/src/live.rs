@@ -330,6 +330,10 @@ impl LiveCell {
         Ok(Allowed::Added(Added { rule, saved: saved.map(|saved| saved.path().to_owned()), warnings }))
     }
 
+    pub(crate) async fn session_rules(&self) -> Vec<String> {
+        self.reloading.lock().await.additions.session.clone()
+    }
+
     /// Whether the cell could have written this program, so that a rule which names it would not apply.
     pub(crate) fn could_have_written(&self, program: &Path) -> bool {
         !program.exists() || is_within_reach(self.exposure.writable(), program)

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use cellgate_audit::Record;
 use cellgate_cell::Channel;
-use cellgate_proxy::{GivenNames, Spending, UploadCounts};
+use cellgate_proxy::{GivenNames, Spending, StandingAnswers, UploadCounts};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
@@ -61,7 +61,14 @@ pub(crate) enum Progress {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Estate {
     pub(crate) heritage: Vec<String>,
-    pub(crate) open_cells: Vec<CellName>,
+    pub(crate) open_cells: Vec<OpenCell>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct OpenCell {
+    pub(crate) name: CellName,
+    /// From `allow --session`. They are part of the policy that the new process must be able to load.
+    pub(crate) session_rules: Vec<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -75,6 +82,7 @@ pub(crate) enum Bequest {
 #[derive(Deserialize, Serialize)]
 pub(crate) struct CellMemory {
     pub(crate) names: GivenNames,
+    pub(crate) answers: StandingAnswers,
     pub(crate) spent: UploadCounts,
     /// `[[on]]` may have done that since the store was read.
     pub(crate) is_revoked: bool,

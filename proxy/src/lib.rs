@@ -37,7 +37,7 @@ pub use self::checkpoint::reserve;
 pub use self::checkpoint::{
     Alarm, Answer, CountChange, CountPlaces, CountScope, Counts, Lasts, Lease, Ledger, OnSign, Pending,
     Refused, RefusedSummary, Report, Reported, SharedCounts, Snapshot, Spending, SpendingRelay, Spent,
-    UploadCounts, Visit,
+    StandingAnswers, UploadCounts, Visit,
 };
 use self::checkpoint::{Checkpoint, Fault};
 pub use self::dns::{Dns, GivenNames, Lookup};
@@ -277,9 +277,9 @@ impl Proxy {
     }
 
     /// Another process is to serve the cell's new connections. Each one here ends when that loses nothing.
-    pub fn retire(&self) -> GivenNames {
+    pub fn retire(&self) -> (GivenNames, StandingAnswers) {
         self.checkpoint.retired.cancel();
-        self.dns.hand_over()
+        (self.dns.hand_over(), self.checkpoint.hand_over_answers())
     }
 
     /// For a proxy that has retired: ends each HTTP connection as soon as it has no request under way.
@@ -287,9 +287,10 @@ impl Proxy {
         self.checkpoint.outdated.cancel();
     }
 
-    /// Keeps the addresses that a retired proxy gave out. Call it before any traffic.
-    pub fn take_over(&self, names: GivenNames) {
+    /// Keeps the addresses that a retired proxy gave out, and its owner's answers. Call it before any traffic.
+    pub fn take_over(&self, names: GivenNames, answers: StandingAnswers) {
         self.dns.take_over(names);
+        self.checkpoint.take_over_answers(answers);
     }
 
     /// Gives open flows time to finish, then cuts the rest. Afterwards the proxy writes no more records.

@@ -196,6 +196,42 @@ async fn both_processes_spend_from_one_upload_limit(lab: Lab) {
     assert_eq!(origin.seen().len(), 3);
 }
 
+async fn the_owners_answers_and_session_rules_carry_over(lab: Lab) {
+    let (origin, _gateway) = (lab.https(443).await, Gateway::start(&lab, &["--ask-timeout", "1s"]));
+    let policy = allow_any("hosts = ['api.test']\nmethods = ['GET']").replace("[[allow]]", "[[ask]]");
+    let port = Port::attach(&lab, "one", &policy, "").await;
+    let fetch = async |path: &str| {
+        port.connect("api.test").await.fetch(&format!("GET https://api.test/{path}")).await.verdict()
+    };
+    for (path, answer) in [
+        ("always", "approve --always"),
+        ("hour", "approve --for 1h"),
+        ("once", "approve"),
+        ("never", "reject --always"),
+    ] {
+        assert_eq!(fetch(path).await, "403 awaiting_approval");
+        let pending = crate::gateway::json(&lab, "pending --json").await;
+        order(&lab, &format!("{answer} {}", pending[0]["id"].as_str().unwrap())).await.ok();
+    }
+    order(&lab, "allow other.test --cell one --session --private").await.ok();
+    let mut old = port.connect("api.test").await;
+    assert_eq!(old.fetch("GET https://api.test/always").await.verdict(), "200");
+    upgrade(&lab).await;
+    assert_eq!(old.fetch("GET https://api.test/once").await.verdict(), "403 awaiting_approval");
+    upgrade(&lab).await;
+
+    for (path, verdict) in [
+        ("always", "200"),
+        ("hour", "200"),
+        ("never", "403 denied_by_rule"),
+        ("once", "200"),
+        ("once", "403 awaiting_approval"),
+    ] {
+        assert_eq!(fetch(path).await, verdict, "{path}");
+    }
+    assert_eq!((port.get("other.test").await.verdict(), origin.seen().len()), ("200".into(), 5));
+}
+
 async fn if_the_new_binary_cannot_start_the_old_one_carries_on(lab: Lab) {
     let (_origin, key) = (lab.https_with(443, &[Http::V1], endless).await, lab.write("etc/key", KEY));
     let install = |target: &str| {
@@ -298,6 +334,7 @@ cellgate_lab::tests![
     revoking_narrowing_and_deleting_reach_the_old_processes,
     a_sign_of_attack_in_the_old_process_revokes_the_cell_in_the_new,
     both_processes_spend_from_one_upload_limit,
+    the_owners_answers_and_session_rules_carry_over,
     if_the_new_binary_cannot_start_the_old_one_carries_on,
     a_signal_to_stop_holds_while_the_first_process_replaces_itself,
     killing_either_process_is_a_crash_of_the_whole_gateway,

@@ -23,7 +23,7 @@ pub(crate) struct Additions {
     pub(crate) project: Option<PathBuf>,
     pub(crate) observes: bool,
     /// For the cell's life.
-    session: Vec<String>,
+    pub(crate) session: Vec<String>,
 }
 
 impl Additions {

@@ -121,7 +121,7 @@ async fn prepare(
     let ((orders, their_orders), (relay, their_relay)) = (Channel::pair()?, Channel::pair()?);
     let (heritage, held): (_, Vec<_>) = heritage::copies()?.into_iter().unzip();
     let descriptors: Vec<_> = [their_orders, their_relay, lifeline.copy()?].into_iter().chain(held).collect();
-    let estate = Estate { heritage, open_cells: service.open_cells() };
+    let estate = Estate { heritage, open_cells: service.open_cells().await };
     channel.send(&estate, &descriptors.iter().map(OwnedFd::as_fd).collect::<Vec<_>>())?;
     let Progress::Ready = progress(channel)? else { return Err(ErrorKind::InvalidData.into()) };
     Ok((version, orders, relay))

@@ -9,16 +9,15 @@ use cellgate_cell::Channel;
 use tokio::task::JoinHandle;
 
 use crate::heritage;
-use crate::name::CellName;
 use crate::service::Service;
-use crate::succession::{Estate, PROTOCOL, Progress};
+use crate::succession::{Estate, OpenCell, PROTOCOL, Progress};
 
 /// The running gateway has started this process, and holds its calls back.
 pub(super) struct Takeover {
     channel: Channel,
     orders: Channel,
     relay: Channel,
-    open_cells: Vec<CellName>,
+    open_cells: Vec<OpenCell>,
 }
 
 /// Tells the running gateway how this one's start has ended.

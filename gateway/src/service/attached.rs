@@ -227,13 +227,17 @@ impl AttachedCell {
             };
         }
         service.claims.take(self.name.as_str(), source, stored.source_id.as_ref())?;
-        let (Readied { loaded, settings, is_continued }, sockets, names) = match inheritance {
-            Some(Inheritance { readied, sockets, state: CellMemory { names, spent, is_revoked } }) => {
+        let (Readied { loaded, settings, is_continued }, sockets, remembered) = match inheritance {
+            Some(Inheritance {
+                readied,
+                sockets,
+                state: CellMemory { names, answers, spent, is_revoked },
+            }) => {
                 self.state.lock().stored.revoked |= is_revoked;
                 readied.settings.ledger.take_over(spent);
-                (readied, Some(sockets), Some(names))
+                (readied, Some(sockets), Some((names, answers)))
             }
-            None => (Readied::new(service, &stored, cause).await?, None, None),
+            None => (Readied::new(service, &stored, cause, Vec::new()).await?, None, None),
         };
         let prepared = PreparedCell { is_continued, ..loaded.open_log()? };
         let (CellSpec { exposure, authority, .. }, policy) = (&prepared.spec, &prepared.snapshot.policy);
@@ -250,7 +254,7 @@ impl AttachedCell {
             (attachment.source.to_string(), prepared.warnings(), wired.adopt());
         warnings.extend(without_effect(policy, adopt.is_some()).into_iter().chain(wired.warning()));
         // Traffic waits meanwhile, and an upgrade changes nothing of a cell that no file declares.
-        let is_stored = names.is_some() && !attachment.is_declared;
+        let is_stored = remembered.is_some() && !attachment.is_declared;
         let last_good = LastGood::of(&attachment.policy, &prepared.spec.policy, &prepared.snapshot.roots);
         self.state.lock().is_last_good = prepared.spec.is_last_good;
         let change = |stored: &mut StoredCell| {
@@ -264,7 +268,7 @@ impl AttachedCell {
         let machine = self.paired_key().map(|_| self.name.as_str());
         let wiring = Wiring { kind: source, settings, adopt, program: None, machine };
         let live = block_in_place(|| prepared.start(wiring, &service.events))?;
-        names.into_iter().for_each(|names| live.proxy.take_over(names));
+        remembered.into_iter().for_each(|(names, answers)| live.proxy.take_over(names, answers));
         // Traffic starts under the lock, so a revocation either finds the live cell or is found here.
         loop {
             {

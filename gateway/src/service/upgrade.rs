@@ -21,7 +21,7 @@ use crate::error::{GatewayError, Problem, failed_to};
 use crate::live::LiveCell;
 use crate::name::CellName;
 use crate::process::tell_owner;
-use crate::succession::{Bequest, CellMemory, Order, Relayed, Upgraded};
+use crate::succession::{Bequest, CellMemory, OpenCell, Order, Relayed, Upgraded};
 
 const DRAIN_INTERVAL: Duration = Duration::from_millis(100);
 /// For a cell's last connections to write their outcomes.
@@ -51,11 +51,19 @@ impl Service {
     }
 
     /// A fleet's machines are not handed over. They connect again.
-    pub(crate) fn open_cells(&self) -> Vec<CellName> {
-        let handed_over = |cell: Arc<AttachedCell>| {
+    pub(super) fn handed_over(&self) -> Vec<Arc<LiveCell>> {
+        let live = |cell: Arc<AttachedCell>| {
             cell.live().filter(|_| !self.is_in_fleet() || cell.paired_key().is_none())
         };
-        self.all().into_iter().filter_map(handed_over).map(|cell| cell.name.clone()).collect()
+        self.all().into_iter().filter_map(live).collect()
+    }
+
+    pub(crate) async fn open_cells(&self) -> Vec<OpenCell> {
+        let mut open = Vec::new();
+        for cell in self.handed_over() {
+            open.push(OpenCell { name: cell.name.clone(), session_rules: cell.session_rules().await });
+        }
+        open
     }
 
     pub(crate) fn open_connections(&self) -> usize {
@@ -121,13 +129,13 @@ impl Service {
     }
 
     /// Fails, and names the cell, if any that is open in the running gateway could not be opened here.
-    pub(crate) async fn ready(self: &Arc<Self>, open: Vec<CellName>) -> Result<ReadiedCells, String> {
+    pub(crate) async fn ready(self: &Arc<Self>, open: Vec<OpenCell>) -> Result<ReadiedCells, String> {
         let mut readying = JoinSet::new();
-        for name in open {
+        for OpenCell { name, session_rules } in open {
             let cell =
                 self.named(name.as_str()).ok_or_else(|| format!("it cannot read the stored cell {name}"))?;
             let service = Arc::clone(self);
-            readying.spawn(async move { (Box::pin(cell.ready(&service)).await, cell) });
+            readying.spawn(async move { (Box::pin(cell.ready(&service, session_rules)).await, cell) });
         }
         let mut readied = HashMap::new();
         for (outcome, cell) in readying.join_all().await {
@@ -226,7 +234,8 @@ fn retire(cell: &LiveCell, is_revoked: bool, relay: &Arc<Mutex<Channel>>) -> Cel
     }));
     let (name, channel) = (cell.name.clone(), Arc::clone(relay));
     let spend = move |spending| ask(&channel, &name, &Relayed::Spending(spending)).unwrap_or(Err(u64::MAX));
-    CellMemory { spent: cell.ledger.hand_over(Arc::new(spend)), names: cell.proxy.retire(), is_revoked }
+    let (spent, (names, answers)) = (cell.ledger.hand_over(Arc::new(spend)), cell.proxy.retire());
+    CellMemory { names, answers, spent, is_revoked }
 }
 
 fn ask<T: DeserializeOwned>(channel: &Mutex<Channel>, cell: &CellName, asked: &Relayed<'_>) -> io::Result<T> {

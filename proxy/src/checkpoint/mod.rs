@@ -35,7 +35,7 @@ use self::action::Attempt;
 pub(crate) use self::action::{Action, Demand, Kind, RequestLine};
 pub(crate) use self::address::admitted;
 use self::approval::Approvals;
-pub use self::approval::{Answer, Lasts, Pending};
+pub use self::approval::{Answer, Lasts, Pending, StandingAnswers};
 pub(crate) use self::approval::{MAX_READ, Preview};
 pub(crate) use self::bound::Bound;
 pub(crate) use self::clearance::Clearance;
@@ -178,6 +178,14 @@ impl Checkpoint {
 
     pub(crate) fn withdraw_answer(&self, id: &str) -> bool {
         self.approvals.withdraw(id)
+    }
+
+    pub(crate) fn hand_over_answers(&self) -> StandingAnswers {
+        self.approvals.hand_over()
+    }
+
+    pub(crate) fn take_over_answers(&self, answers: StandingAnswers) {
+        self.approvals.take_over(answers);
     }
 
     pub(crate) fn refused(&self) -> Vec<Refused> {

@@ -35,20 +35,26 @@ impl Readied {
         service: &Service,
         stored: &StoredCell,
         cause: OpenCause<'_>,
+        session_rules: Vec<String>,
     ) -> Result<Self, GatewayError> {
-        let (spec, settings) = block_in_place(|| specify(service, stored, cause))?;
+        let (mut spec, settings) = block_in_place(|| specify(service, stored, cause))?;
+        spec.additions.session = session_rules;
         Ok(Self { loaded: LoadedCell::new(spec).await?, settings, is_continued: false })
     }
 }
 
 impl AttachedCell {
     /// It changes nothing that the running gateway uses.
-    pub(crate) async fn ready(&self, service: &Service) -> Result<Readied, GatewayError> {
+    pub(crate) async fn ready(
+        &self,
+        service: &Service,
+        session_rules: Vec<String>,
+    ) -> Result<Readied, GatewayError> {
         let labels = self.stored().attachment.labels;
         // One that is no longer declared is taken over as it is, and then ended.
         service.as_declared(self.stored()).into_iter().for_each(|declared| self.amend(declared));
         let stored = self.stored();
-        let readied = Readied::new(service, &stored, OpenCause::Restart).await?;
+        let readied = Readied::new(service, &stored, OpenCause::Restart, session_rules).await?;
         Ok(Readied { is_continued: labels == stored.attachment.labels, ..readied })
     }
 

@@ -126,7 +126,8 @@ impl Fleet {
     /// Machines are let go, so that they try another gateway.
     async fn close_cells(self: &Arc<Self>, service: &Arc<Service>) {
         service.live().iter().for_each(|live| live.proxy.cut_for_lapse());
-        service.cut_in_predecessor(&service.open_cells()).await;
+        let names: Vec<_> = service.handed_over().iter().map(|live| live.name.clone()).collect();
+        service.cut_in_predecessor(&names).await;
         self.let_all_go(service).await;
     }
 

@@ -1,10 +1,10 @@
 //! One cell's questions to its owner, and the answers that stand.
 
 mod preview;
+mod standing;
 mod topic;
 mod waiter;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -15,6 +15,8 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use self::preview::{MAX_READ, Preview};
+pub use self::standing::StandingAnswers;
+use self::standing::{Standing, Standings};
 pub use self::topic::Pending;
 use self::topic::Topic;
 pub(super) use self::waiter::Waiter;
@@ -83,15 +85,7 @@ pub(super) struct Approvals {
 #[derive(Default)]
 struct State {
     open: Vec<Open>,
-    standing: HashMap<Topic, Standing>,
-}
-
-#[derive(Clone)]
-struct Standing {
-    id: Arc<str>,
-    approves: bool,
-    lasts: Lasts,
-    since: Instant,
+    standing: Standings,
 }
 
 struct Open {
@@ -148,7 +142,7 @@ impl Approvals {
             return Ok(Consulted::Approved(Box::new(Approved { question, approval })));
         }
         let mut state = self.state.lock();
-        match (state.take_standing(&topic, question.is_about_connection()), preview) {
+        match (state.standing.take(&topic, question.is_about_connection()), preview) {
             (Some(Standing { id, approves: true, .. }), _) => Ok(Consulted::Approved(Box::new(Approved {
                 question,
                 approval: Approval { id, topic, is_used: None },
@@ -184,7 +178,7 @@ impl Approvals {
             let shown = Pending {
                 opens_private: question.terms().opens_private(),
                 preview: preview.shown(&self.journal.vault()),
-                topics: topic.digests(question.is_about_connection()),
+                topics: topic.keys(question.is_about_connection()),
                 ..self.journal.ask(attempt, question)?
             };
             if self.on_question.as_ref().is_some_and(|notifier| notifier.try_send(shown.clone()).is_err()) {
@@ -232,7 +226,15 @@ impl Approvals {
     }
 
     pub(super) fn withdraw(&self, id: &str) -> bool {
-        self.state.lock().standing.extract_if(|_, standing| *standing.id == *id).count() > 0
+        self.state.lock().standing.withdraw(id)
+    }
+
+    pub(super) fn hand_over(&self) -> StandingAnswers {
+        self.state.lock().standing.hand_over()
+    }
+
+    pub(super) fn take_over(&self, answers: StandingAnswers) {
+        self.state.lock().standing.take_over(answers);
     }
 
     /// Has all that is waiting put to the policy again.
@@ -266,24 +268,9 @@ impl State {
             answered.send_replace(Some(approves.then(|| Approval { id: shown.id.into(), topic, is_used })));
         }
         if lasts != Lasts::Once || (approves && shown.waiting == 0) {
-            self.standing.insert(settled, Standing { id: id.into(), approves, lasts, since: Instant::now() });
+            self.standing.insert(&settled, Standing { id: id.into(), approves, lasts });
         }
         Some(shown)
-    }
-
-    /// The narrowest answer that covers `topic`. One for a single attempt is used up.
-    fn take_standing(&mut self, topic: &Topic, is_about_connection: bool) -> Option<Standing> {
-        self.standing.retain(|_, it| !matches!(it.lasts, Lasts::For(time) if it.since.elapsed() >= time));
-        if self.standing.get(topic).is_some_and(|it| it.lasts == Lasts::Once) {
-            return self.standing.remove(topic);
-        }
-        let wider = [Some(topic.whatever_its_bytes()), is_about_connection.then(|| topic.whole_connection())];
-        wider
-            .iter()
-            .flatten()
-            .filter_map(|it| self.standing.get(it))
-            .find(|it| it.lasts != Lasts::Once)
-            .cloned()
     }
 }
 

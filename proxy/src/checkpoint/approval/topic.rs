@@ -78,7 +78,7 @@ impl Pending {
 }
 
 /// All that the owner is shown. An answer covers nothing that differs in any of it.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Debug, Eq, PartialEq)]
 pub(super) struct Topic {
     /// The executable, its script, and whether it is tainted.
     program: Option<(PathBuf, Option<PathBuf>, bool)>,
@@ -107,10 +107,15 @@ impl Topic {
         }
     }
 
-    /// A release that spells a topic differently only asks again.
-    pub(super) fn digests(&self, is_about_connection: bool) -> [Vec<u8>; 2] {
+    /// Stands for it in any process. A release that spells a topic differently only asks again.
+    pub(super) fn key(&self) -> Vec<u8> {
+        digest(&SHA256, format!("{self:?}").as_bytes()).as_ref().to_vec()
+    }
+
+    /// For one answer, and for a lasting one.
+    pub(super) fn keys(&self, is_about_connection: bool) -> [Vec<u8>; 2] {
         let lasting = if is_about_connection { self.whole_connection() } else { self.whatever_its_bytes() };
-        [self, &lasting].map(|topic| digest(&SHA256, format!("{topic:?}").as_bytes()).as_ref().to_vec())
+        [self, &lasting].map(Self::key)
     }
 
     pub(super) fn is_about_bytes(&self) -> bool {
