@@ -1,5 +1,7 @@
 //! Whether a log is whole, where it may still be growing.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -57,10 +59,12 @@ impl Chain {
 
 /// A writer locks its log. To try the lock would turn away a cell that starts at that moment.
 fn is_locked(log: &Path) -> bool {
-    let (Ok(file), Ok(locks)) = (log.metadata(), std::fs::read_to_string("/proc/locks")) else {
+    let (Ok(file), Ok(locks)) = (log.metadata(), File::open("/proc/locks")) else {
         return false;
     };
     // The device is left out, since some file systems report another here than to `stat`.
     let inode = format!(":{} ", file.ino());
-    locks.lines().any(|lock| lock.contains("FLOCK") && lock.contains("WRITE") && lock.contains(&inode))
+    // The kernel can skip a line between two reads, so each takes as much as it can.
+    let mut locks = BufReader::new(locks).lines().map_while(Result::ok);
+    locks.any(|lock| lock.contains("FLOCK") && lock.contains("WRITE") && lock.contains(&inode))
 }
