@@ -24,6 +24,7 @@ with browser(url) as page:
     expect(page.locator(".question .preview")).to_contain_text(shown)
     expect(row(page, "denials-open", "paste.test")).to_contain_text(shown)
     page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".question")).to_have_count(0)
     row(page, "cell-table", "running").get_by_role("link", name="turned").click()
     for verb, what in {"exec": "getent", "created": shown, "lookup": "drop.test", "allow": "/refunds"}.items():
         expect(page.locator("#steps li", has=page.get_by_text(verb, exact=True), has_text=what).first).to_be_visible()

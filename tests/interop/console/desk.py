@@ -97,3 +97,5 @@ def expect_to_fit_a_phone(page: Page) -> None:
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     page.set_viewport_size({"width": 1280, "height": 720})
+    # The page learns of its new size with the next frame, and then holds back any button that has moved.
+    page.evaluate("new Promise(requestAnimationFrame)")

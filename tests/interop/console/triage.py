@@ -31,6 +31,7 @@ with browser(URL) as page:
     assert first.communicate()[0] == "amount=48000"
     second = one.begin("https://api.test/refunds?second", "-d", "amount=1")
     question.filter(has_text="second").get_by_role("button", name="Refuse").click()
+    expect(page.locator("#said")).to_contain_text("Refused")
     assert "amount=1" not in second.communicate()[0]
     answers = [(it["answer"], it["approver"]) for it in records("one") if "approver" in it]
     assert answers == [("approved_once", "token:approver"), ("rejected_once", "token:approver")], answers
@@ -46,6 +47,7 @@ with browser(URL) as page:
     page.keyboard.type("telemetry")
     page.keyboard.press("Tab")
     page.keyboard.type("Kim\n")
+    expect(page.locator("#said")).to_contain_text("Marked as reviewed")
     expect(row(page, "denials-open", "tracker.test")).to_have_count(0)
 
     sign_in("admin")

@@ -52,9 +52,9 @@ with browser(URL) as page:
     cellgate("log", "report", "--out", "report.html")
     report = page.context.browser.new_page()
     for filters, figures in {
+        "host=p*.test": ["3 denied", "0 allowed"],
         "label=team%3Ddata": ["1 sign of attack", "3 denied", "1 allowed"],
         "cell=web-1&program=unknown": ["0 signs of attack", "1 denied", "2 allowed"],
-        "host=p*.test": ["3 denied", "0 allowed"],
         "reason=foreign_credential": ["1 sign of attack", "1 denied"],
         "since=1h": ["4 denied", "3 allowed"],
     }.items():

@@ -1,3 +1,3 @@
 # shellcheck shell=bash
-from_pypi platform build hatchling schemathesis
+from_pypi platform build hatchling schemathesis==4.32.5
 from_conda compose docker-compose

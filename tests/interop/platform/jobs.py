@@ -1,5 +1,6 @@
 """200 jobs of 20 tenants, each job with a key of its own, across one upgrade and one SIGKILL."""
 
+import fcntl
 import secrets
 import threading
 import time
@@ -7,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 from cellgate import Event
 from world import POLICY, Job, client, order, serve, start_origin
@@ -75,6 +77,9 @@ with ThreadPoolExecutor(AT_ONCE) as pool:
         assert len(seen) < JOBS * REQUESTS, "the jobs ended before the crash"
         process.kill()
         process.wait()
+        # The upgraded process ends a moment after the first, and holds the lock until it does.
+        with (Path.home() / ".local/state/cellgate/serve.lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
         process, crashes = serve(), 1
         while any(cell.state == "closed" for cell in gateway.cells()):
             time.sleep(0.05)

@@ -40,7 +40,8 @@ pub(super) fn boot(options: &str) -> String {
             QEMU_MODULE_DIR=$qemu/usr/lib/x86_64-linux-gnu/qemu \
             "$qemu/usr/bin/qemu-system-x86_64" -L "$qemu/usr/share/qemu" -L "$qemu/usr/share/seabios" \
             -accel tcg -cpu max -nodefaults -no-reboot -display none -serial stdio \
-            -kernel "$qemu"/boot/vmlinuz-* -initrd initrd -append 'console=ttyS0 quiet panic=-1' {options}"#,
+            -kernel "$qemu"/boot/vmlinuz-* -initrd initrd \
+            -append 'console=ttyS0 quiet panic=-1 no_timer_check' {options}"#,
         unpacked("qemu")
     )
 }
