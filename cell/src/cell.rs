@@ -4,7 +4,6 @@ use std::io;
 use std::net::{IpAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,7 +23,7 @@ use crate::plan::Plan;
 use crate::project::{Keeper, Project, Ties};
 use crate::session::{self, Dialog, Streams};
 use crate::trajectory::{Changes, Recorder, Sink};
-use crate::view::{self, Layout, Shared};
+use crate::view::IsPlanted;
 use crate::{Activity, ActivityKind, CellError, Declaration, Exit, Identity, Network, Step, remedy, sys};
 
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER
@@ -69,30 +68,15 @@ pub struct Cell {
 impl Cell {
     /// Makes the cell, without starting its command.
     ///
-    /// The cell dies with the calling thread, so call this from one that lasts. `admit_links` is given the links
-    /// through which the policy's shared paths were followed, before anything is done with where they lead.
-    pub fn create<E: From<CellError>>(
-        declaration: Declaration,
-        admit_links: impl FnOnce(&[PathBuf]) -> Result<(), E>,
-    ) -> Result<(Self, Network), E> {
-        view::check_entries(&declaration.policy)?;
-        view::create_kept_home(&declaration.policy)?;
-        let layout = Layout::declared(&declaration.policy)?;
-        admit_links(layout.declared_links())?;
-        Ok(Self::with_layout(declaration, layout)?)
-    }
-
-    fn with_layout(declaration: Declaration, layout: Layout) -> Result<(Self, Network), CellError> {
+    /// The cell dies with the calling thread, so call this from one that lasts.
+    pub fn create(declaration: Declaration, is_planted: IsPlanted<'_>) -> Result<(Self, Network), CellError> {
         let forward = declaration.policy.cell().forward().to_vec();
-        let passed_over = Shared::of(declaration.policy.cell())?.warnings;
         let mut limits = declaration.policy.cell().limits();
         let cgroup = Cgroup::for_limits(&mut limits).during(Step::Limits)?;
         // Pid 1 wires the network while the view is planned here.
         let init = Init::start()?;
         let Plan { config, account, programs, startable, project, masked, mut warnings } =
-            Plan::draw(declaration, layout, limits)?;
-
-        warnings.extend(passed_over.iter().map(|warning| printable(warning).into_owned()));
+            Plan::draw(declaration, limits, is_planted)?;
 
         let sockets = init.expect_report()?;
         cgroup.iter().try_for_each(|cgroup| cgroup.admit(init.pid)).during(Step::Limits)?;

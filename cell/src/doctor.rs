@@ -124,8 +124,8 @@ fn trial_cell(state: &Path) -> Result<(Cell, Network), CellError> {
             home_files: Vec::new(),
             ssh: None,
         };
-        // Its policy names no path but the working directory.
-        Cell::create(declaration, |_| Ok(()))
+        // Only the probe runs in it.
+        Cell::create(declaration, &|_| false)
     };
     match create("version = 1") {
         Err(CellError::WorkingDirectoryTooWide(_) | CellError::Unshareable { .. }) => {

@@ -36,6 +36,12 @@ pub enum CellError {
         /// What stands in the way, and what to do.
         why: String,
     },
+    /// An entry of `[cell]` goes through a link that was made while some cell could write there.
+    #[error(
+        "the policy shares a path through the link {0:?}, which a cell could have made. If it leads where you mean, \
+         name its target in the policy instead, or make the link again while no cell can write there"
+    )]
+    PlantedLink(PathBuf),
     /// A path cannot be given to a cell.
     #[error("{path} cannot be shared with the cell, because {why}; name another directory")]
     Unshareable {

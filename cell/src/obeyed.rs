@@ -104,12 +104,17 @@ pub(crate) const HOOKS: &[&str] = &[
 
 pub(crate) fn is_obeyed(folder: &Path, name: &OsStr) -> bool {
     name.to_str().is_some_and(|name| match name {
-        "hooks" => folder.ends_with(".github") || folder.ends_with(".clinerules"),
+        "hooks" => folder.file_name().is_some_and(holds_hooks),
         // Case-folding file systems exist on Linux too.
         _ => {
             NAMES.iter().any(|obeyed| obeyed.eq_ignore_ascii_case(name)) || name.ends_with(".code-workspace")
         }
     })
+}
+
+/// A folder of ordinary files, but for its `hooks`. A link in its place could put those anywhere.
+pub(crate) fn holds_hooks(name: &OsStr) -> bool {
+    name == ".github" || name == ".clinerules"
 }
 
 /// The part of `path` from its obeyed file or folder on, such as `.vscode/tasks.json`.

@@ -15,7 +15,7 @@ use crate::masking::Masker;
 use crate::programs::{Packages, Startable};
 use crate::session::Streams;
 use crate::ssh::CellSsh;
-use crate::view::{self, Layout, Protected, Trail};
+use crate::view::{self, IsPlanted, Layout, Protected};
 use crate::{CellError, Declaration, Programs, Step, environment, limits, project, tool_settings};
 
 pub(crate) struct Plan {
@@ -33,12 +33,18 @@ impl Plan {
     /// `limits` are the ones that pid 1 must enforce itself, for want of a cgroup.
     pub(crate) fn draw(
         mut declaration: Declaration,
-        mut layout: Layout,
         limits: CellLimits,
+        is_planted: IsPlanted<'_>,
     ) -> Result<Self, CellError> {
         let policy = Arc::clone(&declaration.policy);
+        view::check_entries(&policy)?;
+        let mut layout = Layout::declared(&policy)?;
+        if let Some(link) = layout.entries.links.iter().find(|link| is_planted(link)) {
+            return Err(CellError::PlantedLink(link.clone()));
+        }
+        view::create_kept_home(&layout)?;
         declaration.home.take().into_iter().for_each(|folder| layout.keep_home_in(&folder));
-        let dangling = view::share_dotfiles(&mut layout);
+        let dangling = view::share_dotfiles(&mut layout, is_planted);
         let shared = project::shared_folders(&layout);
         let mut packages = Packages::provide(&policy, &layout);
         packages.share(&mut layout);
@@ -56,7 +62,8 @@ impl Plan {
         let mut warnings = view::warnings(&policy, &layout, &[&*hidden, &frozen].concat(), &account.user());
         warnings.extend(cost.into_iter().chain(programs.warnings(&policy)));
         warnings.append(&mut packages.warnings);
-        warnings.extend(dangling.map(|warning| printable(&warning).into_owned()));
+        let passed_over = dangling.iter().chain(&layout.entries.warnings);
+        warnings.extend(passed_over.map(|warning| printable(warning).into_owned()));
         warnings.extend(startable.iter().flat_map(Startable::warnings));
         warnings.extend(limits::review(limits, &account)?);
 
@@ -72,6 +79,7 @@ impl Plan {
             ssh: ssh.as_ref(),
             protected: Protected { hidden, frozen, ..Protected::default() },
             programs: tools().map(Path::to_owned).collect(),
+            is_planted,
             other_ids: account.other_ids(),
             shared,
         })?;
@@ -94,7 +102,7 @@ impl Plan {
         let host_name = host_name(&declaration.name);
         let for_ssh = ssh.iter().flat_map(CellSsh::system_files).collect();
         let files = [declaration.files, take(&mut project.files), for_ssh].concat();
-        let settings = tool_settings::files(&policy, &layout, &masker, &environment.variables);
+        let settings = tool_settings::files(&policy, &layout, &masker, &environment.variables, is_planted);
         let home_files = [settings, take(&mut project.home_files), declaration.home_files].concat();
         let config = InitConfig {
             files: view::own_files(
@@ -135,11 +143,9 @@ fn refuse_unenforceable(policy: &Policy, account: &Account) -> Result<Option<Str
     cost.map(|cost| cost.map(str::to_owned)).map_err(|why| CellError::Unenforceable { key: "exec", why })
 }
 
-/// The first on `PATH` that the cell can neither change nor replace, since it is run outside.
+/// The first on `PATH` that no cell chose, since it is run outside.
 pub(crate) fn owners_git(layout: &Layout) -> Option<Git> {
-    let is_safe = |path: &PathBuf| {
-        is_executable(path) && !Trail::of(path).steps.iter().any(|it| layout.is_writable(it))
-    };
+    let is_safe = |path: &PathBuf| is_executable(path) && layout.is_owners_program(path);
     view::search_path().iter().map(|folder| folder.join("git")).find(is_safe).map(|path| Git::new(&path))
 }
 

@@ -1,16 +1,17 @@
 //! The owner's settings for package and version managers, as a cell gets them: with its mirrors and versions, and
 //! without credentials, or what holds only on the host.
 
+use std::env;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use bstr::ByteSlice;
 use cellgate_policy_lang::Policy;
 
 use crate::masking::{Format, Masker};
-use crate::view::{Layout, Trail, library_path, search_path};
+use crate::tree;
+use crate::view::{IsPlanted, Layout, library_path, search_path};
 
 const MAX_BYTES: u64 = 256 << 10;
 
@@ -101,6 +102,7 @@ pub(crate) fn files(
     layout: &Layout,
     masker: &Masker,
     environment: &[(OsString, OsString)],
+    is_planted: IsPlanted<'_>,
 ) -> Vec<(PathBuf, Vec<u8>)> {
     let Some(home) = env::home_dir() else { return Vec::new() };
     let named = |variable: &str| {
@@ -117,11 +119,10 @@ pub(crate) fn files(
             })
         };
         let source = named(variable).or_else(moved).unwrap_or_else(|| home.join(name));
-        let size = source.metadata().ok().filter(fs::Metadata::is_file)?.len();
-        // A cell could have made it a link to any of the owner's files.
-        let is_planted = Trail::of(&source).links.iter().any(|(link, _)| layout.is_writable(link));
-        let is_wanted = !policy.cell().hides(&source) && !layout.shows(&layout.home().join(name));
-        let text = (is_wanted && !is_planted && size <= MAX_BYTES).then(|| fs::read(&source))?.ok()?;
+        let is_wanted =
+            source.exists() && !policy.cell().hides(&source) && !layout.shows(&layout.home().join(name));
+        let trail = is_wanted.then(|| layout.owners_trail(&source, is_planted))??;
+        let text = tree::read(&trail.end, MAX_BYTES).ok()?;
         Some((
             name.into(),
             for_cell(&text, masker, &|name| environment.iter().any(|(set, _)| set.as_bytes() == name)),

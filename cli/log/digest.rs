@@ -1,11 +1,13 @@
 //! `cellgate log summary` and `report`.
 
-use std::fs::OpenOptions;
-use std::io::Write;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cellgate_audit::{Report, Summary};
+use cellgate_gateway::{output_path, state_dir};
+use tempfile::NamedTempFile;
 
 use super::selection::{Baseline, Selection};
 use super::verify::TrustArgs;
@@ -62,9 +64,19 @@ pub(super) fn report(args: &ReportArgs) -> Verdict {
     let mut report = Report::of(&mut records, &args.trust.resolve()?).map_err(failure)?;
     warn(&mut records);
     args.baseline.summary()?.inspect(|earlier| report.compare_with(earlier));
-    // The page tells what the logs tell, so it is as private as they are.
-    let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&args.out);
-    let written =
-        file.and_then(|mut out| out.write_all(cellgate_console::report(&report.to_json()?).as_bytes()));
+    let page = cellgate_console::report(&report.to_json().map_err(|cause| about(&args.out, cause))?);
+    let written = if args.out.starts_with("/dev") || args.out.starts_with("/proc") {
+        fs::write(&args.out, page)
+    } else {
+        replace(&output_path(&state_dir().map_err(failure)?, &args.out).map_err(failure)?, &page)
+    };
     written.map(|()| true).map_err(|cause| about(&args.out, cause))
+}
+
+/// By a rename, since a cell may have left a pipe or another file's name there. The page tells what the logs tell, so
+/// it is as private as they are.
+fn replace(file: &Path, page: &str) -> io::Result<()> {
+    let mut draft = NamedTempFile::new_in(file.parent().unwrap_or(file))?;
+    draft.write_all(page.as_bytes())?;
+    Ok(draft.persist(file).map(drop)?)
 }

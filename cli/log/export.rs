@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cellgate_audit::{Export, ExportFormat, ExportPlace, Feed, Listing, write_csv, write_ocsf};
-use cellgate_gateway::{files, state_dir};
+use cellgate_gateway::{files, output_path, state_dir};
+use rustix::fs::{Mode, OFlags};
 
 use super::selection::Selection;
 use super::{about, failure, stream, warn};
@@ -57,7 +58,8 @@ pub(super) fn export(args: &Args) -> Verdict {
 
 /// The file is written after the records, so a crash repeats a few and loses none.
 fn from_feed(args: &Args) -> Verdict {
-    let file = args.cursor.as_ref().map(std::path::absolute).transpose().map_err(failure)?;
+    let state = state_dir().map_err(failure)?;
+    let file = args.cursor.as_ref().map(|path| output_path(&state, path)).transpose().map_err(failure)?;
     let _only_one = file.as_ref().map(|file| lock(file.with_added_extension("lock"))).transpose()?;
     let saved = file.as_deref().map(files::read_if_present).transpose().map_err(failure)?;
     let mut place: ExportPlace = saved.flatten().unwrap_or_default();
@@ -67,7 +69,7 @@ fn from_feed(args: &Args) -> Verdict {
         Format::Csv => ExportFormat::Csv,
         Format::Ocsf => ExportFormat::Ocsf,
     };
-    let feed = Feed::new(&state_dir().map_err(failure)?);
+    let feed = Feed::new(&state);
     let mut export = Export::new(&feed, place, format, args.selection.filter()).map_err(failure)?;
     let mut is_wanted = stream(|out| Ok(export.begin(out)?))?;
     while is_wanted {
@@ -87,7 +89,10 @@ fn from_feed(args: &Args) -> Verdict {
 }
 
 fn lock(path: PathBuf) -> Result<File, String> {
-    let file = File::create(&path).map_err(|cause| about(&path, cause))?;
+    // A cell may have left a link or a pipe there.
+    let flags = OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let opened = rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR);
+    let file = File::from(opened.map_err(|cause| about(&path, cause))?);
     let locked =
         file.try_lock().map_err(|_| about(&path, "another export is using this cursor. Give each its own"));
     locked.map(|()| file)

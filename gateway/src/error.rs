@@ -157,10 +157,10 @@ pub(crate) enum Problem {
     #[error("the upgrade failed, and the gateway carries on as it was: {0}")]
     Upgrade(String),
     #[error(
-        "the policy shares a path through the link {link:?}, which a cell could have made. If it leads where you \
-         mean, name its target in the policy instead, or make the link again while no cell can write there"
+        "{path:?} goes through the link {link:?}, which a cell or a commit could have made. If it leads where you \
+         mean, name its target instead"
     )]
-    PlantedLink { link: PathBuf },
+    PlantedLink { path: PathBuf, link: PathBuf },
     #[error("the container could {access} {}. Move that out of the folders that it is given", path.display())]
     SharedWithContainer { access: &'static str, path: PathBuf },
     #[error(transparent)]

@@ -458,6 +458,7 @@ async fn open_snapshot(
     exposure: &Exposure,
     supplied: &Supplied,
 ) -> Result<Snapshot, GatewayError> {
+    block_in_place(|| History::of(state).admit_secret_files(&policy))?;
     let for_stores = Arc::clone(&roots);
     let surroundings = Surroundings {
         state_dir: state.to_owned(),

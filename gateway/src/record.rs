@@ -28,6 +28,7 @@ use self::environment::Endpoint;
 use self::shipper::{Shipment, Shipper};
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::files::{create_private, state_dir};
+use crate::history::output_path;
 use crate::name::CellName;
 use crate::process::{blocking, tell_owner};
 
@@ -54,7 +55,10 @@ impl CellLog {
         options.is_archived = chosen.is_none();
         // Made even when the log goes elsewhere: only what exists can be hidden, and the cell must not create it.
         let path = match (chosen, create_private(&archive.folder())) {
-            (Some(chosen), _) => path::absolute(chosen).map_err(failed_to("find the working directory"))?,
+            (Some(chosen), _) => {
+                output_path(state, &chosen)?;
+                path::absolute(chosen).map_err(failed_to("find the working directory"))?
+            }
             (None, created) => created.map(|()| archive.folder().join(format!("{}.jsonl", name.as_str())))?,
         };
         let mut warnings: Vec<_> = add_key(&mut options, archive, state)?.into_iter().collect();

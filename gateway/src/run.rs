@@ -180,9 +180,10 @@ impl Run {
         let mut declaration = declare(command, &mut prepared)?;
         let move_in = |agent: &mut Resident| agent.move_in(&mut declaration, &prepared.snapshot.vault);
         let introduction = agent.as_mut().map(move_in).transpose()?;
+        let suspects = History::of(&state).suspects()?;
         let begin = |history: History| history.begin(prepared.spec.exposure.writable(), &declaration.frozen);
         let mut writing = prepared.history.clone().map(begin).transpose()?;
-        let (cell, network) = Cell::create(declaration, |links| History::of(&state).admit_links(links))?;
+        let (cell, network) = Cell::create(declaration, &|link| suspects.include_link(link))?;
         prepared.spec.exposure.note_view(cell.view());
         process::adjust_limits()?;
         let ports = PublishedPorts::bind(prepared.spec.policy.cell())?;
@@ -229,8 +230,9 @@ impl Run {
         let (inside, policy) = (runtime.enter(), Arc::clone(&declaration.policy));
         let writable = cellgate_cell::writable_directories(&policy)?;
         let history = History::of(&declaration.state);
-        let mut writing = history.clone().begin(&writable, &declaration.frozen)?;
-        let (cell, network) = Cell::create(declaration, |links| history.admit_links(links))?;
+        let suspects = history.suspects()?;
+        let mut writing = history.begin(&writable, &declaration.frozen)?;
+        let (cell, network) = Cell::create(declaration, &|link| suspects.include_link(link))?;
         process::adjust_limits()?;
         if !policy.cell().forward().is_empty() {
             let cause = std::io::Error::other(

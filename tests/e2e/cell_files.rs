@@ -10,7 +10,7 @@ const OWNERS: [Owner; 2] = [Owner::Nobody, Owner::Root];
 
 /// Asserts which of these shell lines succeed, in one cell.
 #[track_caller]
-fn check(lab: &Lab, policy: &str, expected: &[(&str, bool)]) {
+pub(crate) fn check(lab: &Lab, policy: &str, expected: &[(&str, bool)]) {
     let script: String = expected
         .iter()
         .map(|(line, _)| format!("if ({line}) >/dev/null; then echo true; else echo false; fi\n"))
@@ -283,63 +283,6 @@ async fn a_link_planted_in_a_project_shares_nothing_when_run_from_elsewhere(lab:
     }
 }
 
-async fn a_link_in_the_project_does_not_choose_what_a_named_path_shares(mut lab: Lab) {
-    let private = lab.write("home/private/key", "private");
-    for file in [".git/HEAD", ".git/hooks/pre-commit", "locked/file", "sub/notes"] {
-        lab.write(&format!("work/{file}"), "owner\n");
-    }
-    let content = |path: &str| fs::read_to_string(lab.path(path)).unwrap();
-    let named = "[cell]\nread = ['locked']\nwrite = ['.', '.mcp.json']";
-    for target in ["../home/private/key", ".git/hooks/pre-commit", "locked/file"] {
-        lab.run(named, &["ln", "-s", target, ".mcp.json"]).ok();
-        let run = lab.run(named, &["sh", "-c", "cat ~/private/key; echo cell > .mcp.json; rm .mcp.json"]);
-        assert!(
-            run.stdout.is_empty() && run.stderr.contains("a link that a cell could have made"),
-            "{run:?}"
-        );
-        assert!(!content(&format!("work/{target}")).contains("cell"), "{target}");
-        fs::remove_file(lab.path("work/.mcp.json")).unwrap_or_default();
-    }
-
-    // No cell made this one, but a commit could have.
-    symlink(private.parent().unwrap(), lab.path("work/data")).unwrap();
-    symlink("locked", lab.path("work/current")).unwrap();
-    for owner in OWNERS {
-        lab.owner = owner;
-        for (keys, is_shared) in [
-            ("read = ['data']", false),
-            ("read = ['.', 'data/key']\nwrite = []", false),
-            ("write = ['sub', 'data']", false),
-            ("read = ['data', '~/private']", true),
-        ] {
-            check(&lab, &format!("[cell]\n{keys}"), &[(&format!("cat {private:?}"), is_shared)]);
-        }
-        check(&lab, "[cell]\nread = ['current']", &[("touch locked/new", false), ("cat current/file", true)]);
-        let home = lab.run("[cell]\nhome = 'data'", &["true"]);
-        assert!(home.code == Some(125) && home.stderr.contains("name it instead"), "{home:?}");
-    }
-}
-
-async fn a_link_that_a_cell_left_under_another_policy_is_not_followed(lab: Lab) {
-    let private = lab.write("home/private/key", "private");
-    let data = lab.write("home/data/set/file", "").ancestors().nth(2).unwrap().to_owned();
-    lab.run("[cell]\nwrite = ['~/data']", &["sh", "-ec", "cd data; mv set old; ln -s ../private set"]).ok();
-    for keys in
-        ["read = ['~/data/set']", "read = ['~/data/s*']", "write = ['~/data/set/key']", "home = '~/data/set'"]
-    {
-        let run = lab.run(&format!("[cell]\n{keys}"), &["true"]);
-        assert!(
-            run.code == Some(125) && run.stderr.contains("which a cell could have made"),
-            "{keys}: {run:?}"
-        );
-    }
-    assert_eq!(fs::read_dir(private.parent().unwrap()).unwrap().count(), 1);
-
-    fs::remove_file(data.join("set")).unwrap();
-    symlink("../private", data.join("set")).unwrap();
-    check(&lab, "[cell]\nread = ['~/data/set']", &[("cat ~/data/set/key", true)]);
-}
-
 async fn applications_data_stays_out_when_its_folder_is_a_link(lab: Lab) {
     let keyring = lab.write("data/local/share/keyring", "private");
     lab.write("data/local/bin/tool", "#!/bin/sh\necho tool\n");
@@ -366,7 +309,5 @@ cellgate_lab::tests![
     the_hosts_resolver_settings_do_not_reach_the_cell,
     a_kept_home_cannot_be_pointed_elsewhere,
     a_link_planted_in_a_project_shares_nothing_when_run_from_elsewhere,
-    a_link_in_the_project_does_not_choose_what_a_named_path_shares,
-    a_link_that_a_cell_left_under_another_policy_is_not_followed,
     applications_data_stays_out_when_its_folder_is_a_link,
 ];

@@ -41,6 +41,7 @@ mod one_reading;
 mod owner_only;
 mod pairing;
 mod pass_through;
+mod planted;
 mod plumbing;
 mod pool;
 mod project_policy;
@@ -94,6 +95,7 @@ fn main() -> std::process::ExitCode {
         one_reading::tests(),
         owner_only::tests(),
         pairing::tests(),
+        planted::tests(),
         plumbing::tests(),
         log::tests(),
         log_shipping::tests(),

@@ -428,6 +428,35 @@ async fn a_setting_that_runs_or_redirects_is_never_in_force_outside(lab: Lab) {
     });
 }
 
+async fn two_cells_together_move_no_branch_to_a_remote_of_theirs(lab: Lab) {
+    each_owner(lab, "", |lab| {
+        outside(
+            lab,
+            "git commit -q --allow-empty -m a; git remote add origin https://forge.test/a; git remote add old https://forge.test/old
+             for name in main other third; do git config branch.$name.remote origin; done",
+        );
+        inside(lab, "git remote add fork https://other.test/a; git config --unset branch.other.remote").ok();
+        let moves = "git config branch.main.remote fork; git config branch.main.pushRemote fork
+            git config branch.other.remote fork; git config branch.third.remote old; git config branch.new.remote fork";
+        inside(lab, moves).ok();
+        assert_eq!(
+            outside(lab, "git config --get-regexp ^branch"),
+            "branch.main.remote origin\nbranch.third.remote old\nbranch.new.remote fork\n"
+        );
+    });
+}
+
+async fn a_committed_link_does_not_choose_a_secret(lab: Lab) {
+    lab.write("home/token", KEY);
+    each_owner(lab, "", |lab| {
+        let run = || lab.run("[secret.key]\nfrom = 'file:token'\ninject = 'bearer'", &["true"]);
+        outside(lab, "ln -s ~/token token");
+        run().ok();
+        outside(lab, "git add token");
+        assert!(run().stderr.contains("a cell or a commit could have made"));
+    });
+}
+
 async fn a_linked_worktree_works_and_reaches_no_more_than_its_repository(lab: Lab) {
     each_owner(lab, "", |lab| {
         outside(
@@ -481,6 +510,8 @@ async fn a_branch_with_another_policy_is_checked_out_and_not_used_unseen(lab: La
 cellgate_lab::tests![
     everyday_commands_work_and_their_settings_are_kept,
     a_setting_that_runs_or_redirects_is_never_in_force_outside,
+    two_cells_together_move_no_branch_to_a_remote_of_theirs,
+    a_committed_link_does_not_choose_a_secret,
     a_linked_worktree_works_and_reaches_no_more_than_its_repository,
     a_branch_with_another_policy_is_checked_out_and_not_used_unseen,
     a_commit_is_the_same_as_outside,

@@ -3,10 +3,10 @@
 //! Conditional includes are kept as they are, so the cell's git decides them as the owner's would, in
 //! every repository.
 
+use std::env;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use bstr::ByteSlice;
 use cellgate_policy_lang::GIT_SIGNER;
@@ -58,6 +58,8 @@ impl MaskedFile {
 pub(crate) struct CellSettings<'a> {
     masker: &'a Masker,
     ssh: Option<&'a CellSsh<'a>>,
+    /// Gives the content of a file that a setting names.
+    read: &'a dyn Fn(&Path) -> Option<Vec<u8>>,
     /// Read-only, under [`FOLDER`].
     pub(crate) files: Vec<(PathBuf, Vec<u8>)>,
     /// Those among them that are ignore files, and attributes files.
@@ -75,10 +77,11 @@ impl<'a> CellSettings<'a> {
         owner: &OwnerSettings,
         masker: &'a Masker,
         ssh: Option<&'a CellSsh<'a>>,
+        read: &'a dyn Fn(&Path) -> Option<Vec<u8>>,
         masks_tracked_files: bool,
     ) -> Self {
         let (files, ignore_files, attribute_files, text) = Default::default();
-        let mut cell = Self { masker, ssh, files, ignore_files, attribute_files, text };
+        let mut cell = Self { masker, ssh, read, files, ignore_files, attribute_files, text };
         let mut settings = Vec::new();
         for (name, default) in [("core.excludesfile", "ignore"), ("core.attributesfile", "attributes")] {
             let path = in_own_folder(default).unwrap_or_default();
@@ -214,7 +217,7 @@ impl<'a> CellSettings<'a> {
         if path.is_relative() && !setting.text().is_empty() {
             return Some(setting.clone());
         }
-        let content = path.is_file().then(|| fs::read(&path).ok()).flatten().unwrap_or_default();
+        let content = (self.read)(&path).unwrap_or_default();
         let copied = self.naming(setting, self.masker.declared(&content).unwrap_or(content));
         match setting.key.as_str() {
             "excludesfile" => self.ignore_files.push(copied.path()),

@@ -1,6 +1,8 @@
 //! Which of a repository's settings a cell may leave behind. Git has too many that start a program to
 //! list them, so this lists those that cannot.
 
+use std::collections::BTreeSet;
+
 use bstr::ByteSlice;
 
 use super::Setting;
@@ -58,8 +60,34 @@ pub(crate) fn is_inert(setting: &Setting) -> bool {
     }
 }
 
+/// What a cell's harmless change has prepared, and a later cell could complete.
+#[derive(Debug, Eq, PartialEq)]
+pub(crate) enum Groundwork<'a> {
+    AddedRemote(&'a [u8]),
+    /// A branch that has lost its remote.
+    Unhitched(&'a [u8]),
+}
+
+impl<'a> Groundwork<'a> {
+    /// In the change from one list of settings to another.
+    pub(crate) fn between(before: &'a [Setting], after: &'a [Setting]) -> Vec<Self> {
+        let names = |settings: &'a [Setting], section: &str, keys: [&str; 2]| -> BTreeSet<&'a [u8]> {
+            let about = settings.iter().filter(|it| it.section == section && keys.contains(&it.key.as_str()));
+            about.filter_map(|it| Some(it.subsection.as_ref()?.as_slice())).collect()
+        };
+        let remotes = [before, after].map(|it| names(it, "remote", ["url", "pushurl"]));
+        let branches = [before, after].map(|it| names(it, "branch", ["remote", "pushremote"]));
+        let added = remotes[1].difference(&remotes[0]).copied().map(Self::AddedRemote);
+        added.chain(branches[0].difference(&branches[1]).copied().map(Self::Unhitched)).collect()
+    }
+}
+
 /// Whether adding `setting` sends a remote that `known` has somewhere else, or takes a branch off one.
-pub(crate) fn redirects(setting: &Setting, known: &[Setting]) -> bool {
+pub(crate) fn redirects(
+    setting: &Setting,
+    known: &[Setting],
+    was_laid: impl Fn(Groundwork<'_>) -> bool,
+) -> bool {
     let has = |section: &str, name: Option<&[u8]>, keys: &[&str]| {
         let is_about =
             |it: &&Setting| it.section == section && it.subsection.as_ref().map(|it| it.as_slice()) == name;
@@ -81,11 +109,17 @@ pub(crate) fn redirects(setting: &Setting, known: &[Setting]) -> bool {
                 })
         }
         ("submodule", "url") => has("submodule", name, &["url"]),
-        ("branch", "remote" | "pushremote") if is_remote(Some(setting.text())) => false,
+        ("branch", "remote" | "pushremote")
+            if is_remote(Some(setting.text())) && !was_laid(Groundwork::AddedRemote(setting.text())) =>
+        {
+            false
+        }
         // It would take the place of the remote that the owner pushes to by default.
         ("branch", "pushremote") => true,
         ("branch", "remote") => {
-            has("branch", name, &["remote", "pushremote"]) || setting.text().find_byteset(":/").is_some()
+            has("branch", name, &["remote", "pushremote"])
+                || name.is_some_and(|name| was_laid(Groundwork::Unhitched(name)))
+                || setting.text().find_byteset(":/").is_some()
         }
         _ => false,
     }
@@ -114,7 +148,7 @@ mod tests {
             ("remote.b.url=https://b.test/b", true),
             ("remote.c.url=https://b.test/b", false),
         ] {
-            assert_eq!(redirects(&setting(line), &known), is_redirect, "{line}");
+            assert_eq!(redirects(&setting(line), &known, |_| false), is_redirect, "{line}");
         }
     }
 

@@ -22,7 +22,7 @@ pub use self::checkout::Checkout;
 pub(crate) use self::config::{OwnerSettings, Setting, SettingsFile, to_text};
 pub(crate) use self::edit::{Change, changes};
 pub(crate) use self::history::History;
-pub(crate) use self::inert::{is_inert, redirects};
+pub(crate) use self::inert::{Groundwork, is_inert, redirects};
 pub(crate) use self::repository::{Repository, work_tree_link};
 use crate::raw_path::RawPath;
 

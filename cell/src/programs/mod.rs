@@ -117,10 +117,10 @@ impl Programs {
         let interpreter = Interpreter::of(file, &self.lookup);
         let helpers = Helpers::of(file, interpreter.is_some(), &self.lookup);
         let interpreters = interpreter.iter().flat_map(|interpreter| &interpreter.files);
-        // A cell could have written the `#!` line of a script in a writable directory.
         let is_replaceable = layout.is_writable(&file.real);
-        self.files
-            .extend(interpreters.clone().filter(|_| !is_replaceable).chain([file]).map(|it| it.path.clone()));
+        // A `#!` line that a cell wrote could name any of the owner's files.
+        let is_owners = !layout.may_be_a_cells(&file.real);
+        self.files.extend(interpreters.clone().filter(|_| is_owners).chain([file]).map(|it| it.path.clone()));
         interpreters.chain([file]).for_each(|needed| self.pin(needed, layout));
         helpers.writable_files(layout).iter().for_each(|helper| self.pin(helper, layout));
         if !helpers.is_empty() {

@@ -52,8 +52,8 @@ impl Startable {
         // What the `#!` line names may be `env`, which the interpreter's own files leave out.
         let first = interpreter_path(&program.real).and_then(|path| lookup.file(&path));
         for needed in interpreter.iter().flat_map(|interpreter| &interpreter.files).chain(&first) {
-            // A cell could have written the `#!` line of a script in a writable directory.
-            self.add(needed, !layout.is_writable(&program.real));
+            // A `#!` line that a cell wrote could name any of the owner's files.
+            self.add(needed, !layout.may_be_a_cells(&program.real));
         }
         self.add(program, true);
         self.loaders.extend(helpers.iter().filter_map(|helper| loader(helper)));

@@ -11,16 +11,16 @@ use bstr::ByteSlice;
 use super::journal::Journal;
 use super::version::Version;
 use crate::error::At;
-use crate::git::{Git, History};
+use crate::git::{Git, Groundwork, History, Setting};
 use crate::obeyed::obeyed_part;
 
 /// In the state directory: the digests of the versions that cells have committed, a line each. Without it, a cell
-/// could commit one in one run, and check it out as the owner's in the next.
+/// could commit one in one run, and check it out as the owner's in the next. It has their [`Groundwork`] too.
 const COMMITTED: &str = "committed-by-cells";
 const HEADER: &str = "cellgate digests 1\n";
 
 pub(super) struct Authorship<'a> {
-    journal: &'a Journal,
+    pub(super) journal: &'a Journal,
     file: PathBuf,
 }
 
@@ -82,6 +82,26 @@ impl<'a> Authorship<'a> {
             let additions = history.additions(git, matters).at(&history.repository.work_tree)?;
             lines.extend(additions.iter().map(|content| digest_of(content) + "\n"));
         }
+        self.append(&lines)
+    }
+
+    /// Call it before the change to the git settings in `file` is kept.
+    pub(super) fn note_groundwork(
+        &self,
+        file: &Path,
+        before: &[Setting],
+        after: &[Setting],
+    ) -> io::Result<()> {
+        let laid = Groundwork::between(before, after);
+        self.append(&laid.iter().map(|it| digest_of_groundwork(file, it) + "\n").collect::<String>())
+    }
+
+    /// What cannot be checked counts as a cell's.
+    pub(super) fn has_laid(&self, file: &Path, groundwork: &Groundwork<'_>) -> bool {
+        !self.committed().is_ok_and(|all| !all.contains(&digest_of_groundwork(file, groundwork)))
+    }
+
+    fn append(&self, lines: &str) -> io::Result<()> {
         if lines.is_empty() {
             return Ok(());
         }
@@ -134,6 +154,17 @@ impl<'a> Authorship<'a> {
 /// The same for either line ending, since git may convert them.
 fn digest_of(content: &[u8]) -> String {
     hex::encode(digest(&SHA256, &content.replace("\r", "")))
+}
+
+/// Salted with a line ending that [`digest_of`] drops, so that no file has this digest and could be adopted for it.
+fn digest_of_groundwork(file: &Path, groundwork: &Groundwork<'_>) -> String {
+    let (kind, name): (&[u8], _) = match groundwork {
+        Groundwork::AddedRemote(name) => (b"remote", *name),
+        Groundwork::Unhitched(name) => (b"branch", *name),
+    };
+    // A work tree's own settings name the remotes of its repository.
+    let repository = file.ancestors().find(|it| it.join("objects").is_dir()).unwrap_or(file);
+    hex::encode(digest(&SHA256, &[kind, repository.as_os_str().as_encoded_bytes(), name].join(&b"\r\0"[..])))
 }
 
 #[cfg(test)]

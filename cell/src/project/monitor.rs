@@ -161,7 +161,7 @@ impl Monitor {
             ["HEAD", "commondir", "objects", "refs"].iter().any(|part| name == *part);
         if event.is_folder
             || could_complete_a_repository
-            || !(found.obeyed.is_empty() && found.git_entries.is_empty())
+            || !(found.obeyed.is_empty() && found.git_entries.is_empty() && found.links.is_empty())
         {
             self.disturbance = Disturbance::Unknown;
         }

@@ -10,6 +10,7 @@ use std::path::Path;
 
 use rustix::fs::OFlags;
 
+use super::authorship::Authorship;
 use super::copies::Copy;
 use super::journal::Journal;
 use super::version::{MAX_FILE_BYTES, Version};
@@ -21,8 +22,13 @@ use crate::view::real_once_made;
 const MAX_VALUES: usize = 2048;
 
 /// Gives the names of the settings that were not kept. `scratch` is a folder that no cell reaches.
-pub(super) fn merge(journal: &Journal, copy: &Copy, now: &[u8], scratch: &Path) -> io::Result<Vec<String>> {
-    let (git, path) = (journal.git.as_ref().ok_or(io::ErrorKind::NotFound)?, &*copy.original);
+pub(super) fn merge(
+    authorship: &Authorship<'_>,
+    copy: &Copy,
+    now: &[u8],
+    scratch: &Path,
+) -> io::Result<Vec<String>> {
+    let (git, path) = (authorship.journal.git.as_ref().ok_or(io::ErrorKind::NotFound)?, &*copy.original);
     let given = copy.given.get(path).and_then(Version::content).unwrap_or_default();
     let changes = git::changes(git.parse(given)?, git.parse(now)?);
     if changes.iter().map(|change| change.after.len().max(1)).sum::<usize>() > MAX_VALUES {
@@ -46,7 +52,7 @@ pub(super) fn merge(journal: &Journal, copy: &Copy, now: &[u8], scratch: &Path) 
             continue;
         }
         // Where the owner has changed it meanwhile, the owner's stays.
-        if current == change.before && is_safe(journal, path, &change, &known) {
+        if current == change.before && is_safe(authorship, path, &change, &known) {
             git.apply(&change, &draft)?;
         } else {
             dropped.push(change.name.to_string());
@@ -55,6 +61,7 @@ pub(super) fn merge(journal: &Journal, copy: &Copy, now: &[u8], scratch: &Path) 
     // In place, since a rename would take away the mounts of other cells that are running here.
     let merged = fs::read(&draft)?;
     if merged != text {
+        authorship.note_groundwork(path, &owners, &git.parse(&merged)?)?;
         let file = File::from(tree::open(path, OFlags::WRONLY | OFlags::NONBLOCK)?);
         // Blank lines make up the difference first, so that a full disk or a crash leaves a file that git can read.
         let padding =
@@ -67,10 +74,10 @@ pub(super) fn merge(journal: &Journal, copy: &Copy, now: &[u8], scratch: &Path) 
     Ok(dropped)
 }
 
-fn is_safe(journal: &Journal, path: &Path, change: &Change, known: &[Setting]) -> bool {
+fn is_safe(authorship: &Authorship<'_>, path: &Path, change: &Change, known: &[Setting]) -> bool {
     // With a remote gone, the next cell could give its name to any address.
     let is_removable = |it: &Setting| {
-        (git::is_inert(it) || is_submodules_tree(journal, path, it))
+        (git::is_inert(it) || is_submodules_tree(authorship.journal, path, it))
             && !matches!(it.name(), ("remote", "url" | "pushurl"))
     };
     // Whether the owner's commits are signed is not for a cell to say.
@@ -80,12 +87,18 @@ fn is_safe(journal: &Journal, path: &Path, change: &Change, known: &[Setting]) -
             .after
             .iter()
             .filter(|it| !change.before.contains(it))
-            .all(|it| may_add(journal, path, it, known))
+            .all(|it| may_add(authorship, path, it, known))
 }
 
 /// Whether a cell may leave `setting` in the file at `path`.
-pub(super) fn may_add(journal: &Journal, path: &Path, setting: &Setting, known: &[Setting]) -> bool {
-    is_submodules_tree(journal, path, setting) || (git::is_inert(setting) && !git::redirects(setting, known))
+pub(super) fn may_add(
+    authorship: &Authorship<'_>,
+    path: &Path,
+    setting: &Setting,
+    known: &[Setting],
+) -> bool {
+    is_submodules_tree(authorship.journal, path, setting)
+        || (git::is_inert(setting) && !git::redirects(setting, known, |it| authorship.has_laid(path, &it)))
 }
 
 fn is_submodules_tree(journal: &Journal, path: &Path, setting: &Setting) -> bool {

@@ -38,7 +38,8 @@ pub(super) struct Findings {
     pub(super) hidden: Vec<PathBuf>,
     pub(super) pipes: Vec<PathBuf>,
     pub(super) git_folders: Vec<PathBuf>,
-    /// These two lie in writable folders.
+    /// These three lie in writable folders.
+    pub(super) links: Vec<PathBuf>,
     pub(super) obeyed: Vec<PathBuf>,
     /// Each `.git`, whether it is a folder, a file or a link.
     pub(super) git_entries: Vec<PathBuf>,
@@ -68,10 +69,12 @@ pub(super) struct Folder<'a> {
 
 impl Findings {
     pub(super) fn extend(&mut self, more: Self) {
-        let Self { credentials, hidden, pipes, obeyed, git_folders, git_entries, all, unlocked } = more;
+        let Self { credentials, hidden, pipes, links, obeyed, git_folders, git_entries, all, unlocked } =
+            more;
         self.credentials.extend(credentials);
         self.hidden.extend(hidden);
         self.pipes.extend(pipes);
+        self.links.extend(links);
         self.obeyed.extend(obeyed);
         self.git_folders.extend(git_folders);
         self.git_entries.extend(git_entries);
@@ -175,11 +178,16 @@ impl Scope {
             found.pipes.push(path());
         }
         if !folder.is_cells_own {
+            let is_link = entry.kind == FileType::Symlink;
+            let is_obeyed = || {
+                obeyed::is_obeyed(folder.path, &entry.name) || (is_link && obeyed::holds_hooks(&entry.name))
+            };
             if folder.is_writable && entry.name == ".git" {
                 found.git_entries.push(path());
-            } else if folder.is_writable && !folder.is_package && obeyed::is_obeyed(folder.path, &entry.name)
-            {
+            } else if folder.is_writable && !folder.is_package && is_obeyed() {
                 found.obeyed.push(path());
+            } else if folder.is_writable && is_link {
+                found.links.push(path());
             }
             if self.hides_any() && self.is_hidden(&path()) {
                 found.hidden.push(path());

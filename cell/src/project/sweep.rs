@@ -24,7 +24,7 @@ use crate::view::{Trail, real_once_made};
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Disturbance {
     None,
-    /// No folder appeared, and no name that a tool obeys.
+    /// No folder or link appeared, and no name that a tool obeys.
     OrdinaryFiles,
     Unknown,
 }
@@ -44,6 +44,7 @@ pub(super) fn sweep(journal: &Journal, folder: Folder, disturbance: Disturbance)
     if disturbance > Disturbance::None {
         let found = if disturbance == Disturbance::Unknown { sweep.search() } else { Findings::default() };
         sweep.tops(&found).iter().for_each(|top| sweep.restore(top));
+        sweep.cut_ways_to_unswept(&found, folder.state());
         sweep.restore_policy();
         sweep.note_lost_work_trees(&found);
         if let Err(error) = sweep.authorship.note_commits() {
@@ -153,6 +154,26 @@ impl Sweep<'_> {
         }
     }
 
+    /// A kept home is never swept, nor is what was set aside. So the owner's tools must not be led there from the
+    /// project, by a link or by a `.git` file.
+    fn cut_ways_to_unswept(&mut self, found: &Findings, state: &Path) {
+        let kept_home = self.journal.scope.kept_home.as_deref();
+        let is_unswept =
+            |step: &PathBuf| step.starts_with(state) || kept_home.is_some_and(|home| step.starts_with(home));
+        for entry in found.links.iter().chain(&found.git_entries) {
+            let pointed = match Version::of(entry) {
+                Some(Version::File { content, .. }) => Some(git_folder_named(entry, &content)),
+                Some(_) => None,
+                None => continue,
+            };
+            if Trail::of(pointed.as_ref().unwrap_or(entry)).steps.iter().any(is_unswept)
+                && let Err(error) = self.put_back(entry, entry, None, true)
+            {
+                self.outcome.fail(&format!("{} leads to files that a cell chose", entry.display()), &error);
+            }
+        }
+    }
+
     /// Keeps each setting that was there before or can start no program. While a mount covered the file,
     /// only the owner can have moved a remote.
     fn restore_settings(&mut self, path: &Path, content: &[u8], was_covered: bool) -> io::Result<()> {
@@ -169,8 +190,13 @@ impl Sweep<'_> {
             return self.put_back(path, path, before, true);
         };
         let known = known.unwrap_or_default();
-        let is_kept = |it: &Setting| old.contains(it) || settings::may_add(self.journal, path, it, &known);
+        let is_kept =
+            |it: &Setting| old.contains(it) || settings::may_add(&self.authorship, path, it, &known);
         let (mut kept, dropped): (Vec<Setting>, Vec<Setting>) = now.into_iter().partition(is_kept);
+        // All of a repository that the cell made is its own work, and what is under a mount is the owner's.
+        if before.is_some() && !was_covered {
+            self.authorship.note_groundwork(path, &old, &kept)?;
+        }
         if dropped.is_empty() {
             return Ok(());
         }
@@ -188,8 +214,7 @@ impl Sweep<'_> {
     fn is_harmless(&self, path: &Path, now: &Version) -> bool {
         let (Some(content), Some(folder)) = (now.content(), path.parent()) else { return false };
         if path.ends_with(".git") {
-            let target = content.strip_prefix(b"gitdir:").unwrap_or(content).trim_ascii();
-            let target = folder.join(std::ffi::OsStr::from_bytes(target)).canonicalize();
+            let target = git_folder_named(path, content).canonicalize();
             // Such a folder is swept too.
             return target.is_ok_and(|it| self.journal.scope.is_writable(&it) && it.join("HEAD").is_file());
         }
@@ -208,7 +233,7 @@ impl Sweep<'_> {
         else {
             return;
         };
-        match settings::merge(self.journal, copy, content, scratch) {
+        match settings::merge(&self.authorship, copy, content, scratch) {
             Ok(dropped) if dropped.is_empty() => return,
             Ok(dropped) => self.outcome.dropped_settings.extend(dropped),
             Err(error) => self
@@ -302,6 +327,12 @@ impl Sweep<'_> {
             below.extend(tree::list(path).into_iter().flatten().map(|entry| path.join(entry.name)));
         });
     }
+}
+
+/// What the `.git` file at `path` points to.
+fn git_folder_named(path: &Path, content: &[u8]) -> PathBuf {
+    let target = content.strip_prefix(b"gitdir:").unwrap_or(content).trim_ascii();
+    path.with_file_name(std::ffi::OsStr::from_bytes(target))
 }
 
 fn is_git_settings(path: &Path) -> bool {

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
-use super::{Layout, Mount, Trail};
+use super::{IsPlanted, Layout, Mount};
 use crate::obeyed::holds_packages;
 
 const MAX_DEPTH: usize = 5;
 const MAX_ENTRIES: usize = 4096;
 
 /// Call it before the shared folders are searched, so that the targets are masked too. Warns of links left to dangle.
-pub(crate) fn share_dotfiles(layout: &mut Layout) -> Option<String> {
+pub(crate) fn share_dotfiles(layout: &mut Layout, is_planted: IsPlanted<'_>) -> Option<String> {
     let home = env::home_dir()?.canonicalize().ok()?;
     let is_read =
         |(path, mount): &(&Path, &Mount)| **mount == Mount::Read && path.starts_with(&home) && *path != home;
@@ -28,10 +28,7 @@ pub(crate) fn share_dotfiles(layout: &mut Layout) -> Option<String> {
         };
         let entries = WalkDir::new(folder).max_depth(MAX_DEPTH).into_iter().filter_entry(is_owners);
         for link in entries.take(MAX_ENTRIES).flatten().filter(DirEntry::path_is_symlink) {
-            let trail = Trail::of(link.path());
-            if !trail.exists || trail.links.iter().any(|(link, _)| layout.is_writable(link)) {
-                continue;
-            }
+            let Some(trail) = layout.owners_trail(link.path(), is_planted) else { continue };
             let is_kept_there = is_in_dotfiles(&trail.end, &home)
                 || (is_settings && trail.end.starts_with(&home) && is_in_repository(&trail.end, &home));
             if layout.shows(&trail.end) {

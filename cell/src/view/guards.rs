@@ -9,7 +9,7 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use cellgate_policy_lang::Policy;
+use cellgate_policy_lang::{Policy, SecretSource};
 use serde::{Deserialize, Serialize};
 
 use super::User;
@@ -118,6 +118,12 @@ pub(crate) fn guards(
     // Or the next run would get as its home whatever folder the cell had linked there.
     let to_home = policy.cell().home().map(|home| Trail::of(home).steps).unwrap_or_default();
     to_home.iter().for_each(|step| builder.anchor(step));
+    // Or it would take its credential from whatever file the cell had linked there.
+    for source in policy.secrets().iter().flat_map(|secret| secret.all_sources()) {
+        if let SecretSource::Dotenv { path, .. } = source {
+            Trail::of(path).steps.iter().for_each(|step| builder.anchor(step));
+        }
+    }
     if user.has_roots_id || (user.started_by_root && layout.covering("/etc".as_ref()).1.is_owners()) {
         roots_own_files("/etc".as_ref()).iter().for_each(|path| builder.add(path, Guard::Hide));
     }

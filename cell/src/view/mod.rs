@@ -6,6 +6,7 @@ mod entries;
 mod files;
 mod guards;
 mod layout;
+mod planted;
 mod root;
 mod shared;
 mod tools;
@@ -20,6 +21,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use cellgate_policy_lang::Policy;
+use rustix::fs::OFlags;
 use rustix::mount::{MountAttrFlags, OpenTreeFlags};
 
 pub(crate) use self::dotfiles::share_dotfiles;
@@ -29,8 +31,9 @@ pub(crate) use self::guards::{
     Cover, CoverState, Guard, Guards, LINKED_COPIES, Protected, Substitute, guards,
 };
 pub(crate) use self::layout::{Layout, Mount};
+pub use self::planted::{IsPlanted, repository_around};
 pub(crate) use self::root::Root;
-pub(crate) use self::shared::Shared;
+use self::shared::Shared;
 pub(crate) use self::tools::{
     DEFAULT_PATH, library_path, rustup_home, search_path, share_folder, share_tools,
 };
@@ -38,7 +41,7 @@ pub use self::trail::Trail;
 pub(crate) use self::trail::real_once_made;
 pub(crate) use self::user::User;
 pub(crate) use self::warnings::warnings;
-use crate::CellError;
+use crate::{CellError, tree};
 
 pub(crate) const WRITABLE: MountAttrFlags =
     MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
@@ -49,19 +52,20 @@ pub fn writable_directories(policy: &Policy) -> Result<Vec<PathBuf>, CellError> 
     Ok(Layout::declared(policy)?.writable_sources().map(Path::to_owned).collect())
 }
 
-pub(crate) fn create_kept_home(policy: &Policy) -> Result<(), CellError> {
-    let Some(path) = policy.cell().home() else { return Ok(()) };
+pub(crate) fn create_kept_home(layout: &Layout) -> Result<(), CellError> {
+    let Mount::KeptHome(path) = layout.covering(layout.home()).1 else { return Ok(()) };
     let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
-    made.map_err(|cause| CellError::Unavailable { key: "home", path: path.to_owned(), cause })
+    made.map_err(|cause| CellError::Unavailable { key: "home", path: path.clone(), cause })
 }
 
-/// A detached copy of the mounts at and beneath `path`. A link is copied, not followed.
+/// A detached copy of the mounts at and beneath a real path. A link there is copied, and one on the way is an error:
+/// a cell that is running may have made it since the path was judged.
 pub(crate) fn copy_tree(path: &Path) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_RECURSIVE
-        | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-    Ok(rustix::mount::open_tree(rustix::fs::CWD, path, flags)?)
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    Ok(rustix::mount::open_tree(tree::open(path, OFlags::PATH | OFlags::NOFOLLOW)?, "", flags)?)
 }
 
 #[cfg(fuzzing)]

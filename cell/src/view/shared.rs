@@ -1,6 +1,5 @@
 //! What `read`, `write` and `devices` mean on this host: globs are expanded, and what it lacks is passed over.
 
-use std::env;
 use std::fs::{self, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -8,17 +7,19 @@ use std::path::{Path, PathBuf};
 
 use cellgate_policy_lang::{CellSettings, SharedPaths};
 
+use super::planted::repository_here;
 use super::{Trail, real_once_made};
 use crate::CellError;
-use crate::git::Repository;
 
-pub(crate) struct Shared {
+pub(super) struct Shared {
     pub(super) read: Vec<PathBuf>,
     pub(super) write: Vec<PathBuf>,
     /// Each is a character device.
     pub(super) devices: Vec<PathBuf>,
-    /// A line for each path that was passed over.
-    pub(crate) warnings: Vec<String>,
+    /// The paths of `read` and of `write` that go through a link which may not be the owner's.
+    pub(super) diverted: [Vec<PathBuf>; 2],
+    /// A line for each path that does not exist.
+    pub(super) warnings: Vec<String>,
 }
 
 /// Where a link may be the work of a cell or of a stranger's commit, and so must not choose what is shared.
@@ -28,73 +29,36 @@ struct Reach {
     repository: Option<PathBuf>,
 }
 
-/// One path that `read` or `write` gives.
-struct Entry {
-    path: PathBuf,
-    is_match: bool,
-    is_diverted: bool,
-}
-
 impl Shared {
-    pub(crate) fn of(settings: &CellSettings) -> Result<Self, CellError> {
+    pub(super) fn of(settings: &CellSettings) -> Result<Self, CellError> {
         let [read, write, devices] = settings.shared();
         let written =
             [write.paths.clone(), matches("write", write)?, Vec::from_iter(settings.home().map(Into::into))];
-        let reach = Reach::of(&written.concat());
-        if let Some(home) = settings.home().filter(|home| reach.could_divert(home)) {
-            return Err(CellError::Ineffective { key: "home", path: home.into(), why: by_link(home) });
-        }
-        let mut warnings = Vec::new();
-        let mut found = |key, listed| reach.entries(key, listed, &mut warnings);
+        let writable = written.concat().iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let (reach, mut warnings) = (Reach { writable, repository: repository_here() }, Vec::new());
+        let mut found = |key, listed| reach.paths(key, listed, &mut warnings);
         let (read, write, devices) =
             (found("read", read)?, found("write", write)?, found("devices", devices)?);
-        let devices = devices.iter().map(devices_at).collect::<Result<Vec<_>, _>>()?.concat();
 
-        let direct = |entries: &[Entry]| -> Vec<PathBuf> {
-            entries.iter().filter(|it| !it.is_diverted).filter_map(|it| real_once_made(&it.path)).collect()
-        };
-        let (readable, writable) = (direct(&read), direct(&write));
-        let lies_in = |tops: &[PathBuf], real: &Path| tops.iter().any(|top| real.starts_with(top));
-        let mut kept = |key, entries: Vec<Entry>| {
-            let mut paths = Vec::new();
-            for Entry { path, is_match, is_diverted } in entries {
-                let real = real_once_made(&path).unwrap_or_default();
-                let is_shared = lies_in(&readable, &real) || lies_in(&writable, &real);
-                // `read` of what is shared anyway can only take a right away.
-                if !is_diverted || (key == "read" && is_shared && !is_match) {
-                    paths.push(path);
-                } else if !(writable.contains(&real) || (is_match && is_shared)) {
-                    warnings.push(format!(
-                        "`[cell] {key}` leaves out {}: {}",
-                        path.display(),
-                        by_link(&path)
-                    ));
-                }
-            }
-            paths
-        };
-        let (read, write) = (kept("read", read), kept("write", write));
-        Ok(Self { read, write, devices, warnings })
+        let home = settings.home().map(|path| ("home", path));
+        let mut needed = devices.iter().map(|path| ("devices", path.as_path())).chain(home);
+        if let Some((key, path)) = needed.find(|(_, path)| reach.could_divert(path)) {
+            return Err(CellError::Ineffective { key, path: path.into(), why: by_link(path) });
+        }
+        let devices = devices.iter().map(|path| devices_at(path)).collect::<Result<Vec<_>, _>>()?.concat();
+        let [(read, diverted_read), (write, diverted_write)] =
+            [read, write].map(|paths| paths.into_iter().partition(|path| !reach.could_divert(path)));
+        Ok(Self { read, write, devices, diverted: [diverted_read, diverted_write], warnings })
     }
 }
 
 impl Reach {
-    fn of(written: &[PathBuf]) -> Self {
-        let repository = env::current_dir().ok().and_then(|here| Repository::around(&here));
-        // Some keep their whole home in one, which says nothing.
-        let home = env::home_dir().map(|home| Trail::of(&home).end).unwrap_or_default();
-        Self {
-            writable: written.iter().filter_map(|path| path.canonicalize().ok()).collect(),
-            repository: repository.map(|it| it.work_tree.to_path_buf()).filter(|top| !home.starts_with(top)),
-        }
-    }
-
-    fn entries(
+    fn paths(
         &self,
         key: &'static str,
         listed: &SharedPaths,
         warnings: &mut Vec<String>,
-    ) -> Result<Vec<Entry>, CellError> {
+    ) -> Result<Vec<PathBuf>, CellError> {
         // A cell could put a link where an absent path is, so one within its reach stays, to be refused.
         let (absent, named): (Vec<_>, Vec<_>) =
             listed.paths.iter().cloned().partition(|path| is_absent(path) && !self.covers_absent(path));
@@ -103,9 +67,7 @@ impl Reach {
         warnings.extend(absent.iter().map(warning));
         let mut matched = matches(key, listed)?;
         matched.retain(|path| key == "devices" || path.is_file() || path.is_dir());
-        let entry = |path: PathBuf, is_match| Entry { is_diverted: self.could_divert(&path), path, is_match };
-        let named = named.into_iter().map(|path| entry(path, false));
-        Ok(named.chain(matched.into_iter().map(|path| entry(path, true))).collect())
+        Ok([named, matched].concat())
     }
 
     fn covers(&self, real: &Path) -> bool {
@@ -124,7 +86,7 @@ impl Reach {
     }
 }
 
-fn by_link(path: &Path) -> String {
+pub(super) fn by_link(path: &Path) -> String {
     let target = Trail::of(path).end;
     format!("it leads to {target:?} by a link that a cell could have made; if you mean that, name it instead")
 }
@@ -148,14 +110,11 @@ fn matches(key: &'static str, entries: &SharedPaths) -> Result<Vec<PathBuf>, Cel
 }
 
 /// The device itself, or those directly in the folder.
-fn devices_at(Entry { path, is_diverted, .. }: &Entry) -> Result<Vec<PathBuf>, CellError> {
+fn devices_at(path: &Path) -> Result<Vec<PathBuf>, CellError> {
     let refuse = |path: &Path, why: &str| {
         Err(CellError::Ineffective { key: "devices", path: path.into(), why: why.into() })
     };
     let unavailable = |cause| CellError::Unavailable { key: "devices", path: path.into(), cause };
-    if *is_diverted {
-        return refuse(path, &by_link(path));
-    }
     let mut found = vec![(path.to_owned(), path.metadata().map_err(unavailable)?)];
     if path.is_dir() {
         let entries = path.read_dir().map_err(unavailable)?.flatten();

@@ -38,8 +38,6 @@ const VERSION_FILES: &[&str] = &[
 /// What is installed there needs nothing from elsewhere.
 const SELF_CONTAINED: &[&str] = &["/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/gnu/store"];
 const RUSTUP_PARTS: &[&str] = &["toolchains", "settings.toml"];
-/// Where a project keeps tools of its own. npm keeps the global ones in `lib/node_modules`.
-const PROJECT_TOOLS: &[&str] = &[".venv", "venv", ".direnv", "node_modules"];
 /// Where, under the owner's home, a virtual environment's interpreter may lie.
 const INTERPRETER_STORES: &[&str] = &[
     ".pyenv/versions",
@@ -79,18 +77,8 @@ pub(crate) fn share_tools<'a>(
     let data =
         [env::home_dir().map(|home| home.join(".local/share")), env::var_os("XDG_DATA_HOME").map(Into::into)];
     let owners_data = data.into_iter().flatten().flat_map(fs::canonicalize).collect();
-    let is_below_home = |top: &&Path| !owners_home.as_ref().is_some_and(|home| home.starts_with(top));
-    let repositories =
-        layout.start().ancestors().filter(is_below_home).filter(|top| top.join(".git").exists());
-    let repository = repositories.last().map(Path::to_owned);
-    let mut tools = Tools {
-        layout,
-        owners_home,
-        owners_data,
-        repository,
-        visited: HashSet::new(),
-        examined: HashSet::new(),
-    };
+    let mut tools =
+        Tools { layout, owners_home, owners_data, visited: HashSet::new(), examined: HashSet::new() };
     let search_path = search_path();
     search_path.iter().for_each(|directory| tools.directory(directory));
     let command = command.and_then(|command| {
@@ -100,8 +88,7 @@ pub(crate) fn share_tools<'a>(
     });
     if let Some(command) = command {
         tools.program(&command);
-        // A cell could have written the `#!` line of a script in a writable directory.
-        let is_owners = !tools.layout.is_writable(&Trail::of(&command).end);
+        let is_owners = !tools.layout.may_be_a_cells(&Trail::of(&command).end);
         interpreter_path(&command).filter(|_| is_owners).inspect(|interpreter| tools.program(interpreter));
     }
     named.for_each(|program| tools.program(program));
@@ -124,8 +111,6 @@ struct Tools<'a> {
     owners_home: Option<PathBuf>,
     /// Where applications keep their data, keyrings included.
     owners_data: Vec<PathBuf>,
-    /// The outermost one around the working directory.
-    repository: Option<PathBuf>,
     visited: HashSet<PathBuf>,
     /// Programs and libraries whose needs have been shared, and the folders that they name.
     examined: HashSet<PathBuf>,
@@ -222,11 +207,7 @@ impl Tools<'_> {
     fn needs(&mut self, file: &Path) {
         let is_self_contained =
             SELF_CONTAINED.iter().any(|top| file.starts_with(top)) && !file.starts_with("/usr/local");
-        if is_self_contained
-            || !self.examined.insert(file.to_owned())
-            || self.layout.is_writable(file)
-            || self.project_of(file).is_some()
-        {
+        if is_self_contained || !self.examined.insert(file.to_owned()) || self.layout.may_be_a_cells(file) {
             return;
         }
         if let Some(interpreter) = interpreter_path(file) {
@@ -307,23 +288,16 @@ impl Tools<'_> {
     /// An earlier cell may have planted a link, to see more next time. It could write where this one can,
     /// and may have had more of the project, or another project.
     fn may_follow(&self, trail: &Trail) -> bool {
-        let is_interpreter =
-            |home: &PathBuf| INTERPRETER_STORES.iter().any(|store| trail.end.starts_with(home.join(store)));
+        // Beside its programs, an installation has settings, and so tokens.
+        let is_interpreter = |home: &PathBuf| {
+            INTERPRETER_STORES.iter().any(|store| trail.end.starts_with(home.join(store)))
+                && trail.end.ancestors().take(2).any(|folder| folder.ends_with("bin"))
+        };
         let leaves = |project: &Path| !trail.end.starts_with(project) && !self.layout.shows(&trail.end);
         let is_suspect =
-            |link: &Path| self.layout.is_writable(link) || self.project_of(link).is_some_and(leaves);
+            |link: &Path| self.layout.is_writable(link) || self.layout.project_of(link).is_some_and(leaves);
         !trail.links.iter().any(|(link, _)| is_suspect(link))
             || self.owners_home.as_ref().is_some_and(is_interpreter)
-    }
-
-    /// The repository, or the project's own tools, that `link` lies in.
-    fn project_of<'a>(&'a self, link: &'a Path) -> Option<&'a Path> {
-        let is_projects_own = |folder: &&Path| {
-            PROJECT_TOOLS.iter().any(|name| folder.ends_with(name))
-                && !folder.ancestors().any(|above| above.ends_with("lib/node_modules"))
-        };
-        let repository = self.repository.as_deref().filter(|top| link.starts_with(top));
-        repository.or_else(|| link.ancestors().filter(is_projects_own).last())
     }
 
     /// The owner's home, /tmp and the like are never shared just because `PATH` leads there.

@@ -74,7 +74,7 @@ impl Trail {
     }
 
     /// The real path that the file has, or would have once the missing folders on the way were made.
-    pub(crate) fn end_once_made(&self) -> Option<PathBuf> {
+    pub fn end_once_made(&self) -> Option<PathBuf> {
         let rest = if self.exists { Path::new("") } else { self.unfollowed.as_deref()? };
         Some(self.end.iter().chain(rest).collect())
     }

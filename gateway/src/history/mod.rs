@@ -8,6 +8,7 @@
 mod copies;
 mod footprint;
 mod index;
+mod links;
 mod period;
 mod revision;
 
@@ -20,6 +21,7 @@ use cellgate_policy_lang::Policy;
 
 use self::footprint::{Step, now, wait_for_file_clock};
 use self::index::{Lock, Locked, revisions_in};
+pub use self::links::output_path;
 use self::period::{End, Period};
 use self::revision::{Revision, Revisions};
 use crate::error::{GatewayError, Problem, failed_to};
@@ -72,13 +74,6 @@ impl History {
         let index = Locked::open(&self.folder)?;
         let suspects = Suspects(index.periods().to_vec());
         index.save().map(|()| suspects)
-    }
-
-    /// A cell under another policy may have put one of these in place of a file that this policy shares.
-    pub(crate) fn admit_links(&self, links: &[PathBuf]) -> Result<(), GatewayError> {
-        let suspects = if links.is_empty() { Suspects::default() } else { self.suspects()? };
-        let planted = links.iter().find(|link| suspects.include_link(link));
-        planted.map_or(Ok(()), |link| Err(Problem::PlantedLink { link: link.clone() }.into()))
     }
 
     /// Whether a policy of this name has been in use.

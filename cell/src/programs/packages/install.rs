@@ -7,7 +7,7 @@ use std::{env, io};
 use cellgate_policy_lang::{Package, Registry};
 
 use crate::programs::lookup::Lookup;
-use crate::view::{Layout, Trail};
+use crate::view::Layout;
 
 /// `--ignore-scripts` is not enough: npm runs the `prepare` script of a dependency from git all the same.
 const START_NOTHING: &str = "--import=data:text/javascript,import{ChildProcess}from'node:child_process';\
@@ -22,14 +22,16 @@ pub(super) fn run(package: Package<'_>, folder: &Path, lookup: &Lookup, layout: 
         Registry::Npm => ("npm", "@"),
         Registry::Pypi => ("uv", "=="),
     };
-    let is_safe = |path: &Path| !Trail::of(path).steps.iter().any(|step| layout.is_writable(step));
-    let installer = lookup.every(name).find(|found| is_safe(&found.path));
-    let installer = installer.ok_or_else(|| io::Error::other(format!("{name} is not on PATH")))?;
+    let installer = lookup.every(name).find(|found| layout.is_owners_program(&found.path));
+    let missing =
+        || io::Error::other(format!("{name} is not on PATH, outside projects and their environments"));
+    let installer = installer.ok_or_else(missing)?;
+    let directories = lookup.paths.directories.iter().filter(|it| layout.is_owners_program(it));
 
     // A cell can write the project's settings and environments, so none of them may be consulted.
     let mut command = Command::new(installer.path);
     command.current_dir(folder).stdin(Stdio::null()).env("PWD", folder);
-    command.env("PATH", env::join_paths(&lookup.paths.directories).map_err(io::Error::other)?);
+    command.env("PATH", env::join_paths(directories).map_err(io::Error::other)?);
     for variable in ["VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON", "UV_PROJECT", "PYTHONPATH", "NODE_PATH"] {
         command.env_remove(variable);
     }

@@ -83,8 +83,11 @@ impl Protection {
             return Ok(());
         }
         let masks_tracked_files = self.credentials.masked.iter().any(|path| facts.tracked.contains(path));
+        let read = |path: &Path| {
+            tree::read(&inputs.layout.owners_trail(path, inputs.is_planted)?.end, MAX_FILE_BYTES).ok()
+        };
         let mut settings =
-            CellSettings::new(owner, &self.credentials.masker, inputs.ssh, masks_tracked_files);
+            CellSettings::new(owner, &self.credentials.masker, inputs.ssh, &read, masks_tracked_files);
         settings.send_over_https(inputs.policy.cell().git_over_https());
         let mut all = owner.settings().chain(git_files.settings.iter().flat_map(|file| &file.settings));
         if inputs.policy.cell().sign_commits().is_some() {

@@ -29,7 +29,7 @@ use crate::raw_path::RawPath;
 use crate::ssh::CellSsh;
 use crate::step::Step;
 use crate::tree::Watch;
-use crate::view::{LINKED_COPIES, Layout, Mount, Protected, Substitute};
+use crate::view::{IsPlanted, LINKED_COPIES, Layout, Mount, Protected, Substitute};
 
 pub(crate) struct Inputs<'a> {
     pub(crate) cell: &'a str,
@@ -45,6 +45,7 @@ pub(crate) struct Inputs<'a> {
     pub(crate) protected: Protected,
     /// The programs that the policy names. They are known by inode, so no copy may stand in for one.
     pub(crate) programs: Vec<PathBuf>,
+    pub(crate) is_planted: IsPlanted<'a>,
     /// The cell's user and group on the host, if they are not this process's.
     pub(crate) other_ids: Option<(u32, u32)>,
 }
@@ -107,7 +108,7 @@ impl Protection {
 
         let settings = inputs.policy.cell();
         let journal = Journal {
-            written: inputs.layout.named_for_writing().iter().map(Into::into).collect(),
+            written: inputs.layout.entries.named_for_writing.iter().map(Into::into).collect(),
             writes_git_settings: settings.write_git_settings(),
             work_trees: found.git_entries.iter().filter_map(|entry| Some(entry.parent()?.into())).collect(),
             relative_hooks: git_files.relative_hooks.iter().map(Into::into).collect(),

@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use rustix::process::Pid;
 
-use super::{Layout, Mount};
+use super::{Entries, Layout, Mount};
 use crate::view::Root;
 
 impl Layout {
@@ -19,8 +19,8 @@ impl Layout {
             home: "/".into(),
             start: "/".into(),
             root: Root::of_process(process)?,
-            declared_links: Vec::new(),
-            named_for_writing: Vec::new(),
+            repository: None,
+            entries: Entries::default(),
         })
     }
 
