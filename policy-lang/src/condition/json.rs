@@ -31,6 +31,15 @@ type Cursors<'k> = SmallVec<[Cursor<'k>; 8]>;
 struct Walk<'w, 's, 'k> {
     cursors: Cursors<'k>,
     tally: &'w mut Tally<'s>,
+    strings: Strings,
+}
+
+/// What an origin makes of a string that holds a JSON list or object.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Strings {
+    StayText,
+    /// Models send a tool's arguments so, and MCP's Python SDK parses them.
+    MayBeParsed,
 }
 
 #[derive(Deserialize)]
@@ -41,14 +50,13 @@ struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 struct Names(SmallVec<[u64; 16]>);
 
 impl Keys {
-    pub(super) fn fit_json(&self, text: &str, is_loose: bool, seen: &mut Seen) -> Fit {
+    pub(super) fn fit_json(&self, text: &str, strings: Strings, is_loose: bool, seen: &mut Seen) -> Fit {
         if text.is_empty() {
             return Fit::No;
         }
         let mut tally = Tally::new(is_loose, seen);
         let cursors = self.0.iter().map(|key| Cursor { key, rest: &key.path }).collect();
-        let mut parser = serde_json::Deserializer::from_str(text);
-        match (Walk { cursors, tally: &mut tally }).deserialize(&mut parser).and_then(|()| parser.end()) {
+        match (Walk { cursors, tally: &mut tally, strings }).over(text) {
             Ok(()) => tally.fits().into(),
             Err(error) => Fit::Flawed(flaw(&error)),
         }
@@ -61,6 +69,12 @@ pub fn members(text: &str) -> Result<Members<'_>, Flaw> {
         return Err(Flaw::ambiguous("The body has something else where a JSON object belongs"));
     }
     serde_json::from_str(text).map_err(|error| flaw(&error))
+}
+
+/// As Python reads JSON, which has two more numbers.
+fn is_container(text: &str) -> bool {
+    text.trim_start().starts_with(['[', '{'])
+        && serde_json::from_str::<IgnoredAny>(&text.replace("NaN", "0").replace("Infinity", "0")).is_ok()
 }
 
 /// No visitor here is given a value of the wrong type, so no error quotes one.
@@ -138,6 +152,11 @@ impl Names {
 }
 
 impl<'k> Walk<'_, '_, 'k> {
+    fn over(self, text: &str) -> serde_json::Result<()> {
+        let mut parser = serde_json::Deserializer::from_str(text);
+        self.deserialize(&mut parser).and_then(|()| parser.end())
+    }
+
     fn scalar<E>(self, found: Found<'_>) -> Result<(), E> {
         for Cursor { key, rest } in self.cursors {
             // Some origins take one value for a list of it.
@@ -203,7 +222,11 @@ impl<'de> Visitor<'de> for Walk<'_, '_, '_> {
         self.scalar(Found::Number(Number::from_float(number)))
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<(), E> {
+    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
+        if self.strings == Strings::MayBeParsed && is_container(text) {
+            let parsed = Walk { cursors: self.cursors.clone(), tally: self.tally, strings: self.strings };
+            parsed.over(text).map_err(E::custom)?;
+        }
         self.scalar(Found::Text(text))
     }
 
@@ -216,7 +239,7 @@ impl<'de> Visitor<'de> for Walk<'_, '_, '_> {
                 // Some origins take a list for the value in it.
                 _ => is_loose.then_some(path),
             });
-            if list.next_element_seed(Walk { cursors, tally: self.tally })?.is_none() {
+            if list.next_element_seed(Walk { cursors, tally: self.tally, strings: self.strings })?.is_none() {
                 break;
             }
             length += 1;
@@ -249,7 +272,7 @@ impl<'de> Visitor<'de> for Walk<'_, '_, '_> {
                 Some(Segment::Name(wanted)) => *wanted != name,
                 each => each.is_none(),
             });
-            map.next_value_seed(Walk { cursors, tally: self.tally })?;
+            map.next_value_seed(Walk { cursors, tally: self.tally, strings: self.strings })?;
         }
         for Cursor { key, rest } in unmet {
             if rest.is_empty() { self.tally.found(key, Found::Container) } else { self.tally.lacks() }

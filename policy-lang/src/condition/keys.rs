@@ -39,8 +39,15 @@ impl Keys {
 
     /// Whether an origin that merges a query or a form into the body could take `parameter` for one of these.
     pub(crate) fn could_be_set_by(&self, parameter: &str) -> bool {
-        let is_first = |key: &Key| matches!(key.path.first(), Some(Segment::Name(name)) if is_same_name(name, stem(parameter)));
-        self.0.iter().any(is_first)
+        let sets = |key: &Key| match key.path.as_slice() {
+            [Segment::Name(name), ..] => is_same_name(name, stem(parameter)),
+            // The wildcard may stand for a part of the parameter's name, or for none.
+            [Segment::Each, Segment::Name(name), ..] => {
+                parameter.split(['[', ']', '.']).any(|part| is_same_name(name, part.trim()))
+            }
+            _ => false,
+        };
+        self.0.iter().any(sets)
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Values> {

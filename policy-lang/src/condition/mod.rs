@@ -112,8 +112,9 @@ impl Conditions {
         }
         let query = (!self.query.is_empty())
             .then(|| Fit::of(facts.query.map(Ok), |text| self.query.fit_query(text, is_loose, seen)));
-        let json = (!self.json.is_empty())
-            .then(|| Fit::of(facts.json, |text| self.json.fit_json(text, is_loose, seen)));
+        let json = (!self.json.is_empty()).then(|| {
+            Fit::of(facts.json, |text| self.json.fit_json(text, json::Strings::StayText, is_loose, seen))
+        });
         named.min(Fit::combined(is_loose, query.into_iter().chain(json)))
     }
 

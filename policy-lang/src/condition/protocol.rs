@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::json::Strings;
 use super::{Fit, Keys, Seen};
 use crate::pattern::TextPattern;
 use crate::text::{listed, toml_string};
@@ -75,7 +76,7 @@ impl Protocol {
                 operations.contains(verb) && (fields.is_empty() || is_in(fields))
             }
             (Self::Mcp(mcp), Verb::Tool) if is_in(&mcp.tools) && !mcp.arguments.is_empty() => {
-                let fit = |json: &String| mcp.arguments.fit_json(json, is_loose, seen);
+                let fit = |json: &String| mcp.arguments.fit_json(json, Strings::MayBeParsed, is_loose, seen);
                 return arguments.as_ref().map_or(Fit::Unknown, fit);
             }
             (Self::Mcp(mcp), Verb::Tool) => is_in(&mcp.tools),

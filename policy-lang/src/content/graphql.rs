@@ -91,7 +91,9 @@ fn add_root_fields(text: &str, found: &mut BTreeSet<Operation>) -> Result<(), Fl
         |it: char| (it.is_control() && !matches!(it, '\n' | '\t')) || matches!(it, '\u{2028}' | '\u{2029}');
     let text = text.replace("\r\n", "\n");
     let tree = Parser::new(&text).recursion_limit(MAX_DEPTH).parse();
-    if text.contains(is_odd) || tree.errors().len() > 0 {
+    // Nor do they agree on where a block string ends that has more quotes beside its last three.
+    let has_odd_quotes = [r#""""""#, r#"\""""#].iter().any(|quotes| text.contains(quotes));
+    if text.contains(is_odd) || has_odd_quotes || tree.errors().len() > 0 {
         return Err(invalid());
     }
     let (mut fragments, mut pending) = (HashMap::new(), Vec::<(Verb, Option<SelectionSet>)>::new());

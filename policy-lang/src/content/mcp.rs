@@ -109,8 +109,10 @@ fn operation(message: &str) -> Result<(String, Operation), Flaw> {
         "prompts/get" => Operation::new(Verb::Prompt, params()?.text("name")?.ok_or_else(not_mcp)?),
         "resources/read" | "resources/subscribe" => {
             let uri = params()?.text("uri")?.filter(|uri| !uri.is_empty()).ok_or_else(not_mcp)?;
-            if uri.to_ascii_lowercase().replace("%2e", ".").contains("..") {
-                return Err(Flaw::ambiguous("The resource's URI has `..`, and so may lead elsewhere"));
+            if may_lead_elsewhere(&uri) {
+                return Err(Flaw::ambiguous(
+                    "The resource's URI has a dot segment, a backslash or a control character, and so may lead elsewhere",
+                ));
             }
             Operation::new(Verb::Resource, uri)
         }
@@ -120,6 +122,15 @@ fn operation(message: &str) -> Result<(String, Operation), Flaw> {
         other => Operation::new(Verb::Method, other),
     };
     Ok((method, operation))
+}
+
+/// A URL parser drops tabs, newlines and outer spaces, turns backslashes round, and then resolves dot segments.
+fn may_lead_elsewhere(uri: &str) -> bool {
+    let dotted = uri.to_ascii_lowercase().replace("%2e", ".");
+    dotted.contains("..")
+        || dotted.split('/').any(|segment| segment == ".")
+        || uri.contains(|it: char| it.is_control() || it == '\\')
+        || uri.trim() != uri
 }
 
 fn not_mcp() -> Flaw {

@@ -112,6 +112,9 @@ fn graphql_is_judged_by_every_root_field_that_could_run() {
         ("query A { viewer } mutation B { deleteRef }", NO),
         ("subscription { changes }", NO),
         ("mutation { createIssue # \r deleteRef \n }", UNCLEAR),
+        (r#"{ a(text: """two "quoted" words""") }"#, "allow"),
+        (r#"{ a(ids: ["""a"""""" " ]) } mutation { deleteRef } # """ ]) }"#, UNCLEAR),
+        (r#"{ a(text: """a\""") } mutation { deleteRef } # """) }"#, UNCLEAR),
         ("mutation { ...Absent }", UNCLEAR),
         ("mutation { createIssue", UNCLEAR),
     ] {
@@ -162,6 +165,8 @@ fn mcp_covers_its_handshake_and_the_listed_tools() {
         (call("get_Secret", "widgets"), DENIED),
         (json!([call("get_issue", "widgets"), call("delete_issue", "widgets")]), NO),
         (message("resources/read", json!({"uri": "file:///etc/passwd"})), NO),
+        (message("resources/read", json!({"uri": "docs://a/.\t./secret"})), UNCLEAR),
+        (message("resources/read", json!({"uri": "docs://a/./secret"})), UNCLEAR),
         (message("prompts/get", json!({"name": "any"})), NO),
         (message("admin/reset", json!({})), NO),
         (message("tools/call", json!({"name": "get_issue", "Name": "delete_issue"})), UNCLEAR),
@@ -170,6 +175,34 @@ fn mcp_covers_its_handshake_and_the_listed_tools() {
     }
     assert_lines(&policy, &[("DELETE /issues/1", NO), ("GET /issues", NO)]);
     assert_eq!(with_body(&policy, "POST /projects/1/archive", r#"{"jsonrpc": "2.0"}"#), NO);
+}
+
+#[test]
+fn a_tools_argument_is_also_judged_as_the_json_that_it_spells() {
+    let policy = on_a_host(&[
+        "allow mcp = { tools = 'deploy' }",
+        "deny mcp = { tools = 'deploy', arguments = { 'target.env' = 'prod', zone = 'main' } }",
+    ]);
+    for (arguments, expected) in [
+        (json!({"target": r#"{"env": "test"}"#, "zone": "[draft] main"}), "allow"),
+        (json!({"target": r#"{"env": "prod"}"#}), DENIED),
+        (json!({"zone": r#" ["main"]"#}), DENIED),
+        (json!({"target": r#"{"n": NaN, "env": "prod"}"#}), UNCLEAR),
+    ] {
+        let params = json!({"name": "deploy", "arguments": arguments});
+        let call = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params});
+        assert_bodies(&policy, &[(&call.to_string(), expected)]);
+    }
+}
+
+#[test]
+fn a_parameter_cannot_stand_in_for_a_key_that_begins_with_a_wildcard() {
+    let policy = on_a_host(&["allow methods = 'POST'", "deny json = { '*.contents.*.uri' = '*' }"]);
+    for (query, expected) in
+        [("alt=sse", "allow"), ("contents.uri=a", UNCLEAR), ("request.contents.uri=a", UNCLEAR)]
+    {
+        assert_eq!(with_body(&policy, &format!("POST /?{query}"), "{}"), expected, "{query}");
+    }
 }
 
 #[test]
