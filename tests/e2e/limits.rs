@@ -56,6 +56,9 @@ async fn model(lab: &Lab, open: watch::Receiver<bool>) -> Origin {
             tokio::spawn(async move {
                 for event in events {
                     sender.send_data(format!("data: {event}\n\n").into()).await.unwrap();
+                    if asked["fails"] == true {
+                        return sender.send_data("event: error\ndata: {}\n\n".into()).await.unwrap();
+                    }
                     if asked["stalls"] == true {
                         std::future::pending::<()>().await;
                     }
@@ -133,6 +136,8 @@ async fn each_api_is_settled_from_its_answer_and_a_broken_stream_is_charged(lab:
     assert_eq!(tokens_left(&mut connection).await, left - 510);
     let usage = &json(&lab, "usage --json ../home/cell.jsonl").await["usage"][0];
     assert_eq!([&usage["requests"], &usage["tokens_in"], &usage["tokens_out"]], [10, 90, 660]);
+    connection.send(ask(MESSAGES, &json!({"stream": true, "fails": true, "max_tokens": 300}))).await;
+    assert_eq!(tokens_left(&mut connection).await, left - 510 - 310);
 
     let unseen = ask("POST https://api.test/v1/responses", &json!({"background": true}));
     assert_eq!(connection.send(unseen).await.status, 200);

@@ -161,3 +161,12 @@ fn only_an_apis_own_key_bounds_an_answer_and_each_prompt_has_one() {
         assert_eq!(found.unwrap().map(|it| (it.output, it.answers)), Some((output, answers)), "{body}");
     }
 }
+
+#[test]
+fn an_object_with_two_readings_is_refused_on_any_path_and_other_bodies_are_no_call() {
+    let found = |body: &str| {
+        estimate(Request { method: "POST", path: "/invoke", encrypted: true }, Ok(body.as_bytes()))
+    };
+    assert!(found(r#"{"model": "m", "prompt": "a", "prompt": "a"}"#).is_err());
+    assert_eq!([r#"{"name": "a"}"#, "--boundary"].map(found), [Ok(None), Ok(None)]);
+}

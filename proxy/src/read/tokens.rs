@@ -26,6 +26,8 @@ const FREE_PATHS: [&str; 3] = ["/count_tokens", "/input_tokens", ":counttokens"]
 /// What a batch costs shows in no answer.
 const BATCH_PATHS: [&str; 3] = ["/batches", ":batchgeneratecontent", ":asyncbatchembedcontent"];
 
+const BOM: &[u8] = "\u{feff}".as_bytes();
+
 /// How the last event of a stream begins.
 const LAST_LINES: [&str; 4] =
     ["data: [DONE]", "event: message_stop", "event: response.completed", "event: response.incomplete"];
@@ -50,6 +52,8 @@ pub(crate) struct Answer {
     pub(crate) tokens: Option<Tokens>,
     /// A stream has had its last event.
     pub(crate) has_ended: bool,
+    /// A stream has reported an error, so its counts may not be its last.
+    pub(crate) has_failed: bool,
 }
 
 /// Whether a request's answer is worth reading for tokens, when no limit needs it.
@@ -66,6 +70,9 @@ pub(crate) fn estimate(request: Request<'_>, body: Result<&[u8], Flaw>) -> Resul
         return Err(Flaw::too_large("What a batch will cost cannot be known"));
     }
     let is_known = request.could_have_path(|path| ends_in(path, &MODEL_PATHS));
+    // An origin may read such a body all the same, as a call that would then go uncounted.
+    let is_object =
+        body.as_ref().is_ok_and(|it| it.strip_prefix(BOM).unwrap_or(it).trim_ascii_start().starts_with(b"{"));
     let read = body.and_then(|body| {
         Ok((
             body.len(),
@@ -74,7 +81,7 @@ pub(crate) fn estimate(request: Request<'_>, body: Result<&[u8], Flaw>) -> Resul
     });
     let (length, top) = match read {
         Ok((length, top)) if is_known || has_any(&top, &["messages", "contents", "model"]) => (length, top),
-        Err(flaw) if is_known => return Err(flaw),
+        Err(flaw) if is_known || is_object => return Err(flaw),
         _ => return Ok(None),
     };
     let (end, is_wrapped) =
@@ -137,7 +144,7 @@ fn has_any(table: &Members<'_>, names: &[&str]) -> bool {
 
 impl Answer {
     pub(crate) fn new(is_stream: bool) -> Self {
-        Self { events: Events::default(), is_stream, tokens: None, has_ended: false }
+        Self { events: Events::default(), is_stream, tokens: None, has_ended: false, has_failed: false }
     }
 
     /// How much is held.
@@ -152,6 +159,7 @@ impl Answer {
                 self.read(&event.field("data"));
             }
             self.has_ended |= LAST_LINES.iter().any(|line| event.0.starts_with(line.as_bytes()));
+            self.has_failed |= event.0.starts_with(b"event: error");
         }
     }
 

@@ -34,6 +34,7 @@ impl Counter {
 
     pub(super) fn settle(mut self, transfer: &Transfer, is_whole: bool) {
         self.answer.iter_mut().for_each(Answer::end);
+        let is_whole = is_whole && !self.answer.as_ref().is_some_and(|answer| answer.has_failed);
         transfer.settle(self.answer.and_then(|answer| answer.tokens), is_whole);
     }
 }
