@@ -118,6 +118,22 @@ async fn one_approval_passes_the_one_request_that_was_shown(lab: Lab) {
     assert!(!serde_json::json!(log).to_string().contains("second"));
 }
 
+async fn a_header_that_may_choose_the_action_is_shown_and_must_be_the_same(lab: Lab) {
+    let origin = lab.https(443).await;
+    let cell = start(&lab, &ask("hosts = ['api.test']\nmethods = ['POST']"), &["--ask-timeout", "0"]);
+    let post = async |target, attempt| {
+        let headers = [("x-amz-target", target), ("x-amz-date", attempt), ("x-request-id", attempt)];
+        cell.send(request("POST https://api.test/", &headers, "{}")).await.status
+    };
+    assert_eq!(post("DescribeTable", "1").await, 403);
+    assert_eq!(
+        answer(&lab, 0, "approve").await["preview"],
+        serde_json::json!(["x-amz-target: DescribeTable", "{}"])
+    );
+    assert_eq!([post("DeleteTable", "2").await, post("DescribeTable", "3").await], [403, 200]);
+    assert_eq!(origin.seen().len(), 1);
+}
+
 async fn an_answer_for_a_time_covers_that_action_whatever_its_values_until_then(lab: Lab) {
     let _origin = lab.https(443).await;
     let cell = start(
@@ -279,6 +295,7 @@ async fn the_owner_is_notified_by_a_program_that_the_cell_cannot_change(lab: Lab
 cellgate_lab::tests![
     a_held_request_goes_nowhere_until_it_is_approved_once_or_for_good,
     one_approval_passes_the_one_request_that_was_shown,
+    a_header_that_may_choose_the_action_is_shown_and_must_be_the_same,
     an_answer_for_a_time_covers_that_action_whatever_its_values_until_then,
     with_no_answer_in_time_the_question_stays_and_one_retry_passes,
     a_client_that_gives_up_is_logged_and_its_retry_gets_the_approval,

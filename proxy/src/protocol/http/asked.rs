@@ -14,6 +14,7 @@ use http_body::Body;
 use super::head::{Upgrade, size_of_fields};
 use super::held::{Held, MAX_PAUSE};
 use super::overrides;
+use super::telling::telling_headers;
 use super::unread::Unread;
 use crate::checkpoint::{
     Action, Checkpoint, Demand, Fault, Hint, HostHeader, Kind, MAX_READ, Preview, RequestLine,
@@ -69,7 +70,8 @@ impl Asked {
         let mut digest = Context::new(&SHA256);
         let labels =
             ["content-type", "content-encoding"].map(|name| header(&self.head, name).unwrap_or_default());
-        digest.update(format!("{:?} {labels:?}", self.head.uri.query()).as_bytes());
+        let (query, headers) = (self.head.uri.query(), telling_headers(&self.head.headers));
+        digest.update(format!("{query:?} {labels:?} {headers:?}").as_bytes());
         digest.update(body);
         digest.finish().as_ref().to_vec()
     }
@@ -137,6 +139,7 @@ impl Action for Asked {
             self.whole(if is_streaming { PAUSE_BEFORE_ASKING } else { MAX_PAUSE }, checkpoint).await?.ok()
         };
         let mut lines = Vec::from_iter(self.head.uri.query().map(|query| format!("?{query}")));
+        lines.extend(telling_headers(&self.head.headers));
         let Some(Seen { held, examined, .. }) = self.seen.as_deref() else { return Ok(Preview::default()) };
         lines.extend_from_slice(&examined.values);
         let sent = match &held.push {

@@ -18,6 +18,7 @@ mod paced;
 mod refusal;
 mod scrub;
 mod server;
+mod telling;
 mod tls;
 mod tokens;
 mod unread;
