@@ -1,6 +1,6 @@
 //! `/v1/events`
 
-use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -47,7 +47,7 @@ pub(super) async fn stream_events(caller: Reader, headers: HeaderMap, mut query:
     let records = caller.fleet_wide().records(after).await.map_err(|error| match &error {
         CursorError::Forgotten(_) => Failure::new(StatusCode::GONE, "cursor_expired", error),
         CursorError::Unknown(_) => Failure::of_kind(ErrorKind::NotFound, error),
-        CursorError::Unreadable(cause) if cause.kind() == std::io::ErrorKind::NotConnected => {
+        CursorError::Unreadable(cause) if cause.kind() == io::ErrorKind::NotConnected => {
             Failure::of_kind(ErrorKind::Unavailable, error)
         }
         CursorError::Unreadable(_) => Failure::of_kind(ErrorKind::Failed, error),
@@ -57,10 +57,10 @@ pub(super) async fn stream_events(caller: Reader, headers: HeaderMap, mut query:
         let service = Arc::clone(&stream.caller);
         let text = tokio::select! {
             biased;
-            () = service.gate().closed() => None,
+            () = service.gate().closed() => stream.cut_short(),
             text = stream.next() => text,
         };
-        Some((Ok::<_, Infallible>(text?), stream))
+        Some((text?, stream))
     });
     Ok(([(CONTENT_TYPE, "text/event-stream")], [("cellgate-cursor", cursor)], Body::from_stream(events))
         .into_response())
@@ -68,22 +68,26 @@ pub(super) async fn stream_events(caller: Reader, headers: HeaderMap, mut query:
 
 impl Stream {
     /// It is called only when the client has taken what came before, so a slow one costs nothing but its own time.
-    async fn next(&mut self) -> Option<String> {
+    async fn next(&mut self) -> Option<io::Result<String>> {
         let began = Instant::now();
         while self.caller.is_still_valid() {
-            // The client learns of a failure when it asks again.
-            let records = self.records.read().await.ok()?;
+            // The client learns the cause of a failure when it asks again.
+            let Ok(records) = self.records.read().await else { break };
             if !records.is_empty() {
-                return Some(
-                    records.iter().map(|(id, record)| format!("id: {id}\ndata: {record}\n\n")).collect(),
-                );
+                let events = records.iter().map(|(id, record)| format!("id: {id}\ndata: {record}\n\n"));
+                return Some(Ok(events.collect()));
             }
             self.follows.then_some(())?;
             if began.elapsed() >= KEEP_ALIVE {
-                return Some(":\n\n".to_owned());
+                return Some(Ok(":\n\n".to_owned()));
             }
             tokio::time::sleep(POLL).await;
         }
-        None
+        self.cut_short()
+    }
+
+    /// One that does not follow must break off, or its client would take what it has for all that there is.
+    fn cut_short(&self) -> Option<io::Result<String>> {
+        (!self.follows).then(|| Err(io::ErrorKind::Interrupted.into()))
     }
 }

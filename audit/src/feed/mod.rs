@@ -15,12 +15,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustix::io::Errno;
 use serde::Deserialize;
 
 pub(crate) use self::changes::Changes;
 use self::index::{Bookmark, Index, Run};
 use crate::archive::Archive;
 use crate::lines::{Lines, Position};
+use crate::parse::ReadError;
 
 /// The most records in one entry of the index, and about the most in one read.
 const MAX_RUN: u64 = 256;
@@ -36,6 +38,8 @@ pub struct Feed {
 pub struct FeedReader {
     feed: Arc<Feed>,
     bookmark: Bookmark,
+    /// A run that the bookmark has passed, and that could not be read.
+    unread: Option<Run>,
     after: u64,
 }
 
@@ -88,28 +92,31 @@ impl Feed {
             return Err(CursorError::Unknown(after));
         }
         let bookmark = Bookmark::near(&self.folder, after)?.ok_or(CursorError::Forgotten(after))?;
-        Ok(FeedReader { feed: Arc::clone(self), bookmark, after })
+        Ok(FeedReader { feed: Arc::clone(self), bookmark, unread: None, after })
     }
 
     /// Numbers the new records of every log, in the order of their times, and gives the last number.
     fn catch_up(&self) -> io::Result<u64> {
         let (index, changes) = &mut *self.indexer.lock();
         let _lock = index.lock()?;
-        let mut logs: Vec<_> = Vec::new();
-        let mut queue = BinaryHeap::new();
-        for log in changes.take(&self.folder)? {
-            let name = log.strip_prefix(self.archive.folder()).unwrap_or(&log).to_owned();
-            let (mut unnumbered, since) = Unnumbered::after(&log, name.clone(), index.latest(&name));
-            let first = std::iter::from_fn(|| unnumbered.next()).find(|stamp| stamp.time > since);
-            queue.extend(first.map(|Stamp { time, seq }| Reverse((time, logs.len(), seq))));
-            logs.push(unnumbered);
-        }
         let mut number_all = || {
+            let (mut logs, mut queue) = (Vec::new(), BinaryHeap::new());
+            for log in changes.take(&self.folder)? {
+                let name = log.strip_prefix(self.archive.folder()).unwrap_or(&log).to_owned();
+                let (mut unnumbered, since) = Unnumbered::after(&log, name.clone(), index.latest(&name))?;
+                while let Some(Stamp { time, seq }) = unnumbered.next()? {
+                    if time > since {
+                        queue.push(Reverse((time, logs.len(), seq)));
+                        break;
+                    }
+                }
+                logs.push(unnumbered);
+            }
             while let Some(Reverse((time, at, seq))) = queue.pop() {
                 let Some(log) = logs.get_mut(at) else { continue };
                 let (from, to, until) = (log.before, log.lines.position(), time.clone());
                 let mut run = Run { first: 0, count: 1, log: log.log.clone(), from, to, seq, time, until };
-                while let Some(Stamp { time, seq }) = log.next() {
+                while let Some(Stamp { time, seq }) = log.next()? {
                     if run.count == MAX_RUN || queue.peek().is_some_and(|Reverse(next)| next.0 < time) {
                         queue.push(Reverse((time, at, seq)));
                         break;
@@ -149,29 +156,43 @@ impl FeedReader {
 
     fn read_indexed(&mut self) -> Result<Vec<(u64, String)>, CursorError> {
         let mut records = Vec::new();
-        while (records.len() as u64) < MAX_RUN
-            && let Some(run) = self.bookmark.next(&self.feed.folder)?
-        {
-            let end = run.first + run.count;
-            if self.after > 0 && run.first > self.after + 1 {
-                return Err(CursorError::Forgotten(self.after));
-            }
-            if run.count > 0 && end > self.after + 1 {
-                let mut lines = Unnumbered::at(&self.feed.archive.folder().join(&run.log), &run, run.from);
-                // Otherwise its log has expired.
-                if lines.next().is_some_and(|stamp| run.begins_with(&stamp)) {
-                    for number in run.first..end {
-                        if number > run.first && lines.next().is_none() {
-                            break;
-                        }
-                        let line = || (number, String::from_utf8_lossy(lines.lines.trimmed()).into_owned());
-                        records.extend((number > self.after).then(line));
-                    }
-                }
-                self.after = end - 1;
+        while (records.len() as u64) < MAX_RUN {
+            match self.read_run() {
+                Ok(Some(more)) => records.extend(more),
+                Err(error) if records.is_empty() => return Err(error),
+                // The cursor has moved past these, so the error waits for the next call.
+                Ok(None) | Err(_) => break,
             }
         }
         Ok(records)
+    }
+
+    /// `None` at the end of the index.
+    fn read_run(&mut self) -> Result<Option<Vec<(u64, String)>>, CursorError> {
+        if self.unread.is_none() {
+            self.unread = self.bookmark.next(&self.feed.folder)?;
+        }
+        let Some(run) = &self.unread else { return Ok(None) };
+        let (end, mut records) = (run.first + run.count, Vec::new());
+        if self.after > 0 && run.first > self.after + 1 {
+            return Err(CursorError::Forgotten(self.after));
+        }
+        if run.count > 0 && end > self.after + 1 {
+            let mut lines = Unnumbered::at(&self.feed.archive.folder().join(&run.log), run, run.from);
+            // Otherwise its log has expired.
+            if lines.next()?.is_some_and(|stamp| run.begins_with(&stamp)) {
+                for number in run.first..end {
+                    if number > run.first && lines.next()?.is_none() {
+                        break;
+                    }
+                    let line = || (number, String::from_utf8_lossy(lines.lines.trimmed()).into_owned());
+                    records.extend((number > self.after).then(line));
+                }
+            }
+            self.after = end - 1;
+        }
+        self.unread = None;
+        Ok(Some(records))
     }
 }
 
@@ -188,30 +209,38 @@ impl Unnumbered {
 
     /// Also gives the time that a record must be later than. A log that is not as `latest` left it has been
     /// replaced by a namesake or has lost its end, and only times can then tell what is new.
-    fn after(path: &Path, log: PathBuf, latest: Option<&Run>) -> (Self, String) {
+    fn after(path: &Path, log: PathBuf, latest: Option<&Run>) -> io::Result<(Self, String)> {
         if let Some(run) = latest {
             let mut known = Self::at(path, run, run.from);
             if known
-                .next()
+                .next()?
                 .is_some_and(|it| run.begins_with(&it) || known.lines.position().part > run.from.part)
             {
-                return (Self::at(path, run, run.to), String::new());
+                return Ok((Self::at(path, run, run.to), String::new()));
             }
         }
         let lines = Lines::resume(path, Position::START);
-        (
-            Self { log, lines, before: Position::START },
-            latest.map(|run| run.until.clone()).unwrap_or_default(),
-        )
+        let since = latest.map(|run| run.until.clone()).unwrap_or_default();
+        Ok((Self { log, lines, before: Position::START }, since))
     }
 
-    /// A log that cannot be read ends here, and holds up no other.
-    fn next(&mut self) -> Option<Stamp> {
+    /// A damaged log ends here, and holds up no other. An error is a fault of the machine's, which may pass.
+    fn next(&mut self) -> io::Result<Option<Stamp>> {
+        let may_pass = |cause: &io::Error| {
+            matches!(
+                Errno::from_io_error(cause),
+                Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::IO)
+            )
+        };
         loop {
             self.before = self.lines.position();
-            self.lines.advance().ok()?.then_some(())?;
+            match self.lines.advance() {
+                Err(ReadError::Io(cause)) if may_pass(&cause) => return Err(cause),
+                Ok(false) | Err(_) => return Ok(None),
+                Ok(true) => {}
+            }
             if let Ok(stamp) = serde_json::from_slice(self.lines.trimmed()) {
-                return Some(stamp);
+                return Ok(Some(stamp));
             }
         }
     }

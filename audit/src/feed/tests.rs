@@ -49,6 +49,25 @@ fn every_cursor_resumes_with_no_gap_or_repeat_through_rotation_and_two_indexers(
 }
 
 #[test]
+fn a_read_error_loses_no_record_whether_or_not_it_has_its_number() {
+    let state = tempfile::tempdir().unwrap();
+    let (log, feed) = (open(state.path(), "a"), Feed::new(state.path()));
+    let (path, aside) = (state.path().join("logs/a.jsonl"), state.path().join("aside"));
+    write(&log, 2);
+    let mut reader = feed.reader(Some(0)).unwrap();
+    for numbers in [1..=2, 3..=4] {
+        fs::rename(&path, &aside).unwrap();
+        // Reading the start of this fails as a bad disk does.
+        std::os::unix::fs::symlink("/proc/self/mem", state.path().join("bad")).unwrap();
+        fs::rename(state.path().join("bad"), &path).unwrap();
+        assert!(matches!(reader.read(), Err(CursorError::Unreadable(_))));
+        fs::rename(&aside, &path).unwrap();
+        assert!(rest(&mut reader).iter().map(|it| it.0).eq(numbers));
+        write(&log, 2);
+    }
+}
+
+#[test]
 fn a_cursor_that_is_no_longer_kept_is_refused() {
     let state = tempfile::tempdir().unwrap();
     let (log, feed) = (open(state.path(), "a"), Feed::new(state.path()));
