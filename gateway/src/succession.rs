@@ -27,7 +27,7 @@ use tokio::task::block_in_place;
 
 use crate::name::CellName;
 
-pub(crate) const PROTOCOL: u32 = 1;
+pub(crate) const PROTOCOL: u32 = 2;
 /// How long an order may take, beyond any grace that it gives.
 const ORDER_TIME: Duration = Duration::from_secs(5);
 

@@ -209,6 +209,28 @@ async fn a_webhook_is_signed_and_retried_across_an_outage_and_a_crash(lab: Lab) 
     assert_eq!(next().await["type"], "cell.revoked");
 }
 
+async fn an_alert_that_the_old_process_could_not_deliver_is_sent_by_the_new(lab: Lab) {
+    let (_origin, gateway) =
+        (lab.https(443).await, Gateway::start(&lab, &["--webhook", "http://127.0.0.1:9000/"]));
+    let port = Port::attach(&lab, "one", &allow_any(WITH_KEY), "").await;
+    let mut old = port.connect("api.test").await;
+    old.fetch("GET https://api.test/").await;
+    order(&lab, "upgrade").await.ok();
+    old.send(request("GET https://api.test/", &FOREIGN, "")).await;
+    let outbox = lab.path(&format!("{STATE}/webhook"));
+    cellgate_lab::until("the alert is stored", || outbox.read_dir().is_ok_and(|mut it| it.next().is_some()))
+        .await;
+    drop(old);
+    let first = format!("/proc/{}/cmdline", gateway.pid());
+    cellgate_lab::until("the old process is done", || {
+        std::fs::read_to_string(&first).unwrap().contains("--stand-by")
+    })
+    .await;
+
+    let receiver = lab.http(9000).await;
+    cellgate_lab::until("the alert arrives", || !receiver.seen().is_empty()).await;
+}
+
 async fn a_webhook_that_cannot_work_stops_the_start(lab: Lab) {
     for (url, cause) in [("hooks.test/a", "http or https URL"), ("file:absent", "cannot read absent")] {
         let refused = order(&lab, &format!("serve --webhook {url}")).await;
@@ -250,6 +272,7 @@ cellgate_lab::tests![
     on_revoke_cuts_an_upload_while_it_is_under_way,
     a_cell_cannot_hide_a_sign_from_notify_by_ending,
     a_webhook_is_signed_and_retried_across_an_outage_and_a_crash,
+    an_alert_that_the_old_process_could_not_deliver_is_sent_by_the_new,
     a_webhook_that_cannot_work_stops_the_start,
     every_series_of_the_metrics_starts_at_zero,
 ];

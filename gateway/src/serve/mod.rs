@@ -175,7 +175,7 @@ impl Gateway {
         service.react_to_signs();
         if let Some((listener, address)) = options.metrics.map(port::listen).transpose()? {
             notices.push(format!("metrics are at http://{address}/metrics"));
-            tasks.spawn(metrics::serve(listener, Arc::clone(&service), webhook));
+            tasks.spawn(metrics::serve(listener, Arc::clone(&service), webhook.clone()));
         }
         let frontends = options.frontends.iter().map(|frontend| frontend.bind(&service));
         let frontends: Vec<_> = frontends.collect::<Result<_, _>>().map_err(Problem::Frontend)?;
@@ -186,6 +186,12 @@ impl Gateway {
         takeover.iter().for_each(|_| service.inherit_lease());
         let predecessor = takeover.map(|takeover| runtime.block_on(takeover.complete(&service))).transpose();
         let predecessor = predecessor.map_err(|cause| Problem::Frontend(cause.into()))?;
+        let predecessor = predecessor.map(|following| {
+            tokio::spawn(async move {
+                following.await.ok();
+                webhook.inspect(|webhook| webhook.take_up_leftovers());
+            })
+        });
         // After a takeover there is no way back, so it goes on trying.
         runtime
             .block_on(service.join_fleet())

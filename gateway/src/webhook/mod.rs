@@ -83,6 +83,12 @@ impl Webhook {
         tokio::spawn(Arc::clone(self).deliver());
     }
 
+    /// Call it when the gateway that this one replaced has ended, perhaps with messages undelivered.
+    pub(crate) fn take_up_leftovers(&self) {
+        block_in_place(|| self.outbox.take_up()).unwrap_or_else(tell_owner);
+        self.added.notify_one();
+    }
+
     /// Without the path or query, which may hold a token.
     fn name(&self) -> &str {
         self.url.authority().map_or("", |authority| authority.as_str())

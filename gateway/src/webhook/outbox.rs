@@ -1,6 +1,6 @@
 //! The messages that are still to be delivered, a file each.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
@@ -19,14 +19,18 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    /// One that cannot be read stays where it is, and holds up no other.
     pub(super) fn open(state: &Path) -> Result<Self, GatewayError> {
-        let folder = state.join(FOLDER);
-        let read = |path: PathBuf| files::read(&path).map_err(tell_owner).ok();
-        Ok(Self {
-            waiting: Mutex::new(files::files_in(&folder)?.into_iter().filter_map(read).collect()),
-            folder,
-        })
+        let outbox = Self { folder: state.join(FOLDER), waiting: Mutex::default() };
+        outbox.take_up().map(|()| outbox)
+    }
+
+    /// Adds what another process has left. One that cannot be read stays where it is, and holds up no other.
+    pub(super) fn take_up(&self) -> Result<(), GatewayError> {
+        let mut waiting = self.waiting.lock();
+        let known: HashSet<PathBuf> = waiting.iter().map(|message| self.path(message)).collect();
+        let left = files::files_in(&self.folder)?.into_iter().filter(|path| !known.contains(path));
+        waiting.extend(left.filter_map(|path| files::read::<Message>(&path).map_err(tell_owner).ok()));
+        Ok(())
     }
 
     pub(super) fn len(&self) -> usize {
