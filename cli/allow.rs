@@ -70,29 +70,23 @@ pub(crate) fn run(args: Args) -> Outcome {
     if cells.is_empty() && args.session {
         return Err("no cell is running in this project. Name one with --cell, or leave out --session".into());
     }
-    if cells.is_empty() {
-        let save = |allow: &Allow| match allow.complete(&[]) {
-            Ok(rule) => {
-                saved.add(&rule)?;
-                Ok(Allowed::Added(Added { rule, saved: Some(saved.path().to_owned()), warnings: Vec::new() }))
-            }
-            Err(consent) => Ok(Allowed::Needs(consent)),
-        };
-        let allowed = with_consent(&mut allow, save)?;
-        return if args.json {
-            print_json(&[as_json(None, &allowed)])
-        } else {
-            print(format_args!("{allowed}\n"))
-        };
-    }
-    let mut added = Vec::new();
-    for cell in &cells {
-        let allowed = with_consent(&mut allow, |allow| Ok(control.allow(cell, allow)?))?;
-        if args.json {
-            added.push(as_json(Some(cell), &allowed));
-        } else {
-            print(format_args!("{cell}: {allowed}\n"))?;
+    let save = |allow: &Allow| match allow.complete(&[]) {
+        Ok(rule) => {
+            saved.add(&rule)?;
+            Ok(Allowed::Added(Added { rule, saved: Some(saved.path().to_owned()), warnings: Vec::new() }))
         }
+        Err(consent) => Ok(Allowed::Needs(consent)),
+    };
+    // With no cell running, the rule is only saved.
+    let targets = cells.iter().map(|cell| Some(cell.as_str())).chain(cells.is_empty().then_some(None));
+    let mut added = Vec::new();
+    for cell in targets {
+        let add = |allow: &Allow| cell.map_or_else(|| save(allow), |cell| Ok(control.allow(cell, allow)?));
+        let allowed = with_consent(&mut allow, add)?;
+        if !args.json {
+            print(format_args!("{}{allowed}\n", cell.map(|cell| format!("{cell}: ")).unwrap_or_default()))?;
+        }
+        added.push(as_json(cell, &allowed));
     }
     if args.json { print_json(&added) } else { Ok(()) }
 }
