@@ -168,15 +168,14 @@ async fn no_link_leads_the_owners_tools_to_files_that_are_not_swept(lab: Lab) {
     lab.write("work/.github/hooks/check.json", "owner\n");
     let (policy, home) = ("[cell]\nhome = '~/kept'", lab.path("home/kept"));
     let run = |script: &str| lab.run(policy, &["sh", "-ec", script]);
-    run("mkdir ~/own sub g; touch ~/own/HEAD g/HEAD; echo 'gitdir: ../g/own/..' > sub/.git; mkdir g/own")
-        .ok();
+    run("mkdir -p ~/own sub g/kept; touch ~/HEAD g/kept/HEAD; echo 'gitdir: ../g/kept' > sub/.git").ok();
     assert!(lab.path("work/sub/.git").exists());
 
     for (script, gone) in [
         ("mv .github x; ln -s x .github; echo cell > x/hooks/check.json".to_owned(), ".github"),
         (format!("ln -s {home:?} docs"), "docs"),
         (format!("ln -s up/kept/own notes; ln -s {:?} up", lab.path("home")), "notes"),
-        (format!("rm -r g/own; ln -s {home:?}/own g/own"), "sub/.git"),
+        (format!("rm -r g; ln -s {:?} g", lab.path("home")), "sub/.git"),
     ] {
         let said = run(&script).stderr;
         let left = lab.path("work").join(gone).symlink_metadata();
