@@ -60,6 +60,12 @@ impl PolicySource {
         self.is_tenants
     }
 
+    /// What only a paired machine would act on. `policy` is what this gave.
+    pub(crate) fn check_for_machines(&self, policy: &Policy) -> Result<(), GatewayError> {
+        let checked = self.is_tenants.then(|| policy.check_programs_under(self.ceiling.as_deref()));
+        Ok(checked.unwrap_or(Ok(()))?)
+    }
+
     /// With the ceiling of the gateway that is to load it.
     pub(crate) fn under(self, ceiling: Option<&Arc<Policy>>) -> Self {
         Self { ceiling: ceiling.cloned(), ..self }

@@ -53,7 +53,7 @@ impl RuleRequest {
         })?;
         let saved = SavedRules::of_project(state, project);
         let policy = Additions::new(Some(saved.clone()), None, false).applied_to(&policy.into())?;
-        let trial = self.trial(&policy, &attempts, Some(project))?.0;
+        let trial = self.trial(&policy, &attempts, Some(project))?;
         if self.adds {
             let rules = self.allows().map(|allow| allow.complete(&[]).map_err(needs));
             rules.collect::<Result<Vec<_>, _>>()?.iter().try_for_each(|rule| saved.add(rule))?;
@@ -61,20 +61,20 @@ impl RuleRequest {
         Ok(RuleTrial { is_added: self.adds, ..trial })
     }
 
-    /// Also gives the policy with the rules. No name is looked up, since a cell chose it. It blocks.
+    /// No name is looked up, since a cell chose it. It blocks.
     pub(crate) fn trial(
         &self,
         policy: &Policy,
         attempts: &Attempts,
         project: Option<&Path>,
-    ) -> Result<(RuleTrial, Policy), GatewayError> {
+    ) -> Result<RuleTrial, GatewayError> {
         let rule = Addition::joined(&self.rules);
         let wider = policy.with_rules(&format!("{ADDED}console"), &format!("version = 1\n\n{rule}"))?;
         let programs = Programs::resolve(&wider);
         let replay = Replay::new(attempts, &wider, &|path| programs.identify(path)).to_string();
         let warnings = project.map(|project| format!("Every later run in {} has it too.", project.display()));
         let (diff, warnings) = (Diff::between(policy, &wider).to_string(), Vec::from_iter(warnings));
-        Ok((RuleTrial { rule, diff, replay, warnings, is_added: false }, wider))
+        Ok(RuleTrial { rule, diff, replay, warnings, is_added: false })
     }
 
     pub(crate) fn allows(&self) -> impl Iterator<Item = Allow> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Diagnostics, Policy, Selector};
+use crate::{Diagnostics, Policy, Selector, Source};
 
 /// See the module.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -19,20 +19,27 @@ pub struct CellPart {
 impl Policy {
     /// What a paired machine is sent.
     pub fn cell_part(&self) -> CellPart {
-        // The machine lets the first table win, as the owner's files win over presets here.
-        let (files, presets): (Vec<_>, Vec<_>) = self.sources().partition(|source| source.path().is_some());
-        let settings = files.into_iter().chain(presets).filter_map(|source| {
-            let mut tables: toml::Table = source.text().trim_start_matches('\u{feff}').parse().ok()?;
-            let (name, mut cell) = tables.remove_entry("cell")?;
+        let tables = self.imposed_cell_tables.clone().unwrap_or_else(|| self.cell_tables());
+        let settings = tables.into_iter().map(|mut cell| {
             // Which secret signs is the gateway's concern.
             if let Some(key) = cell.get_mut("sign_commits").filter(|key| key.is_str()) {
                 *key = true.into();
             }
-            Some(toml::Table::from_iter([(name, cell)]).to_string())
+            toml::Table::from_iter([("cell".to_owned(), cell.into())]).to_string()
         });
         let programs =
             self.selectors.iter().map(|selector| (selector.to_string(), selector.as_written().to_owned()));
         CellPart { settings: settings.collect(), programs: programs.collect() }
+    }
+
+    /// The machine lets the first table win, as the owner's files win over presets here.
+    pub(crate) fn cell_tables(&self) -> Vec<toml::Table> {
+        let (files, presets): (Vec<_>, Vec<_>) = self.sources().partition(|source| source.path().is_some());
+        let table = |source: &Source| {
+            let mut tables: toml::Table = source.text().trim_start_matches('\u{feff}').parse().ok()?;
+            tables.remove("cell")?.try_into().ok()
+        };
+        files.into_iter().chain(presets).filter_map(table).collect()
     }
 
     /// The entry of `programs` with this text.

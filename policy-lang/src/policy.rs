@@ -32,6 +32,8 @@ pub struct Policy {
     pub(crate) known_hosts_place: Option<Location>,
     pub(crate) tests: Vec<TestCase>,
     pub(crate) cell: CellSettings,
+    /// For a tenant: the `[cell]` tables that are in force in place of those in `sources`.
+    pub(crate) imposed_cell_tables: Option<Vec<toml::Table>>,
     pub(crate) upstream: UpstreamSettings,
     pub(crate) log: crate::LogSettings,
     pub(crate) load_warnings: Diagnostics,

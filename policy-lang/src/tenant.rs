@@ -6,8 +6,8 @@ use crate::pattern::HostPattern;
 use crate::rule::{Coverage, Rule};
 use crate::rule_set::RuleSet;
 use crate::{
-    CellSettings, Diff, Host, Inject, Limit, LoginProtocol, Policy, Secret, SecretKind, SecretSource, Source,
-    UpstreamSettings, printable,
+    CellSettings, Diff, Host, Inject, Limit, LoginProtocol, Policy, Secret, SecretKind, SecretSource,
+    Selector, SelectorKind, Source, UpstreamSettings, printable,
 };
 
 /// The tables that say what the gateway reads, writes and trusts.
@@ -45,6 +45,13 @@ impl Policy {
         // The ceiling offers its key for signing, and only a tenant that asks for it gets it.
         let sign_commits =
             self.cell.sign_commits.take().filter(|key| Some(key) == operators.cell.sign_commits());
+        let mut tables = self.cell_tables();
+        tables.iter_mut().for_each(|table| table.retain(|key, _| key == "address_pool"));
+        tables.extend(operators.cell_tables().into_iter().map(|mut table| {
+            table.retain(|key, _| key != "address_pool" && (key != "sign_commits" || sign_commits.is_some()));
+            table
+        }));
+        self.imposed_cell_tables = Some(tables);
         self.cell =
             CellSettings { address_pool: self.cell.address_pool, sign_commits, ..operators.cell.clone() };
         self.upstream = UpstreamSettings { known_hosts: Some(known_hosts), ..operators.upstream.clone() };
@@ -74,9 +81,22 @@ impl Policy {
         if excess.is_empty() { Ok(()) } else { Err(Overreach(excess)) }
     }
 
-    /// What a tenant's policy that is in force, with any rules that were added to it, has beyond `ceiling`.
-    pub fn beyond(&self, ceiling: &Self) -> Option<Overreach> {
-        traffic_beyond(self, ceiling).map(|excess| Overreach(vec![excess]))
+    /// A paired machine shares each program that a rule names by its path, and installs each package.
+    pub fn check_programs_under(&self, ceiling: Option<&Self>) -> Result<(), Overreach> {
+        let is_shared_anyway = |selector: &Selector| match selector.kind() {
+            SelectorKind::Name(_) => true,
+            SelectorKind::Path(path) => path.starts_with("/usr") && path.iter().all(|name| name != ".."),
+            SelectorKind::Glob | SelectorKind::Package(_) => false,
+        };
+        let is_granted = |selector: &Selector| ceiling.is_some_and(|it| it.selectors.contains(selector));
+        let excess = self.selectors.iter().filter(|it| !is_shared_anyway(it) && !is_granted(it)).map(|it| {
+            let name = printable(it.as_written());
+            format!(
+                "`programs` names {name}, which the machine would share or install. Write a program's name"
+            )
+        });
+        let excess = Vec::from_iter(excess);
+        if excess.is_empty() { Ok(()) } else { Err(Overreach(excess)) }
     }
 
     /// The names under which its secrets' values are to be supplied.
@@ -264,6 +284,28 @@ mod tests {
             (None, vec!["/etc/hosts.pub".into()])
         );
         assert!(verdict("cell.sign_commits = true", Some(&ceiling)).unwrap().cell().sign_commits().is_some());
+    }
+
+    #[test]
+    fn a_paired_machine_gets_the_ceilings_settings_and_shares_no_file_that_a_tenant_names() {
+        let text = "[cell]\nhide = '*.pem'\nmemory = '1 GiB'\n[[allow]]\nprograms = ['*']\nhosts = '**'\n\
+                    [[deny]]\nprograms = '/opt/tool'\nhosts = 'b.test'";
+        let ceiling = Policy::parse("c.toml".as_ref(), text).unwrap();
+        let tenant = verdict("cell.address_pool = '198.19.0.0/16'", Some(&ceiling)).unwrap();
+        assert!(tenant.cell().hides_any());
+        assert_eq!(tenant.cell_part().load().unwrap().cell(), tenant.cell());
+
+        for (program, is_allowed) in [
+            ("curl", true),
+            ("/usr/bin/curl", true),
+            ("/opt/tool", true),
+            ("/srv/data.db", false),
+            ("npm:a", false),
+        ] {
+            let policy =
+                verdict(&format!("[[deny]]\nprograms = '{program}'\nhosts = 'a.test'"), Some(&ceiling));
+            assert_eq!(policy.unwrap().check_programs_under(Some(&ceiling)).is_ok(), is_allowed, "{program}");
+        }
     }
 
     #[test]

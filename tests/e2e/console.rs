@@ -7,7 +7,7 @@ use cellgate_lab::{Answer, Connection, Http, Lab, Owner, request};
 use serde_json::Value::Null;
 use serde_json::{Value, json};
 
-use crate::gateway::{API, Api, Gateway, Port, STATE, allow_any, order, records, shell, until};
+use crate::gateway::{API, Api, Gateway, Port, STATE, TENANT, allow_any, order, records, shell, until};
 
 /// `cellgate console`, where the tests' [`Api`] calls.
 struct Console(Child);
@@ -135,6 +135,13 @@ async fn a_rule_is_the_one_that_was_shown_and_stays_under_the_ceiling(lab: Lab) 
     let rule = group(&admin, "beyond.example").await["remedy"]["rule"].take();
     let order = json!({"cell": "one", "confirm": rule});
     assert_eq!(admin.verdict(&beyond, order.clone()).await, "403 policy_not_permitted");
+
+    let denying = format!("{TENANT}\n[[deny]]\nprograms = '*'\nhosts = 'beyond.example'");
+    admin.put("one", json!({"policy": denying})).await;
+    assert_eq!(admin.verdict(&beyond, order.clone()).await, "403 policy_not_permitted");
+    admin.put("one", Null).await;
+    let accepting = admin.verdict("POST /v1/cells/one/reload", json!({"accept": "0123"})).await;
+    assert_eq!(accepting, "403 forbidden");
 
     let owners = Port::attach(&lab, "owners", "", "").await;
     let for_owners = json!({"cell": "owners", "confirm": rule});

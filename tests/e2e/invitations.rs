@@ -144,6 +144,16 @@ async fn the_api_invites_under_the_ceiling_with_supplied_secrets(lab: Lab) {
             json!({"policy": TENANT.replace("'supplied'", "'env:LAB_KEY'")}),
             "403 policy_not_permitted",
         ),
+        (
+            &admin,
+            json!({"policy": "version = 1\n[[deny]]\nprograms = '~/notes'\nhosts = 'a.test'"}),
+            "403 policy_not_permitted",
+        ),
+        (
+            &admin,
+            json!({"policy": "version = 1\n[[limit]]\nhosts = 'a.test'\nrequests = 1\nshared_by = 'team'"}),
+            "403 policy_not_permitted",
+        ),
         (&admin, json!({"policy": "version = 1", "uses": 0}), "400 invalid_request"),
     ] {
         assert_eq!(caller.verdict("POST /v1/invitations", terms).await, verdict);

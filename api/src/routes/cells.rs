@@ -6,7 +6,8 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use cellgate_gateway::{
-    Attachment, CellStatus, Expiry, GuestConfig, Labels, Listen, Netns, PolicySource, Reloaded, Source,
+    Attachment, CellStatus, ErrorKind, Expiry, GuestConfig, Labels, Listen, Netns, PolicySource, Reloaded,
+    Source,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -139,7 +140,7 @@ pub(super) struct SecretValue {
 #[derive(Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ReloadRequest {
-    /// The fingerprint that a `policy_not_accepted` gave.
+    /// The fingerprint that a `policy_not_accepted` gave. Only the gateway's owner may send it, on the Unix socket.
     pub(crate) accept: Option<String>,
 }
 
@@ -187,7 +188,7 @@ pub(super) async fn put_cell(
     attachment.labels = wanted.labels;
     attachment.max_connections = wanted.max_connections.map(|most| most.get().into());
     attachment.expires = wanted.ttl.map(Lifetime::end).transpose()?;
-    let made = admin.put(attachment, wanted.secrets.into_iter().collect()).await?;
+    let made = admin.fleet_wide().put(attachment, wanted.secrets.into_iter().collect()).await?;
     let (ca_pem, env) = (made.guest.ca, made.guest.variables.into_iter().collect());
     Ok(Json(MadeCell {
         cell: admin.fleet_wide().cell(&name).await?.into(),
@@ -251,6 +252,10 @@ pub(super) async fn reload_cell(
     Named(name): Named,
     Body(request): Body<ReloadRequest>,
 ) -> Result<Json<Changed>> {
+    if request.accept.is_some() && !admin.is_owner() {
+        let why = "a token cannot accept a policy that a cell may have widened. Run `cellgate reload` on the gateway";
+        return Err(Failure::of_kind(ErrorKind::Forbidden, why));
+    }
     Ok(Json(admin.fleet_wide().reload(&name, request.accept.as_deref()).await?.into()))
 }
 

@@ -64,12 +64,11 @@ impl Service {
     pub async fn try_rules(&self, name: &str, request: &RuleRequest) -> Result<RuleTrial, GatewayError> {
         let (cell, is_tenants) = self.open_cell(name)?;
         let (policy, project) = (Arc::clone(&cell.proxy.snapshot().policy), cell.status().await.project);
-        let (mut trial, wider) =
+        let mut trial =
             block_in_place(|| request.trial(&policy, &attempts(cell.log.path())?, project.as_deref()))?;
-        match self.ceiling.get() {
-            _ if !is_tenants && request.is_owners => {}
-            Some(ceiling) if is_tenants => wider.beyond(ceiling).map_or(Ok(()), Err)?,
-            ceiling => drop(Policy::of_tenant(&trial.rule)?.under_ceiling(ceiling.map(Arc::as_ref))?),
+        // The rule outlasts the policy that is in force now, so no `[[deny]]` in that may excuse it.
+        if is_tenants || !request.is_owners {
+            Policy::of_tenant(&trial.rule)?.under_ceiling(self.ceiling.get().map(Arc::as_ref))?;
         }
         let programs = request.rules.iter().filter_map(|rule| rule.program.as_deref());
         if programs.map(Path::new).any(|program| cell.could_have_written(program)) {

@@ -28,6 +28,8 @@ impl Store {
     pub fn invite(&self, state: &Path, wanted: InvitationRequest, supplied: &Supplied) -> Result<Invited> {
         let (fixed, policy) =
             block_in_place(|| FixedPolicy::read(state, wanted.policy.clone(), wanted.accepted.as_deref()))?;
+        wanted.policy.check_for_machines(&policy)?;
+        policy.check_shared_limits(|label| wanted.labels.contains_key(label))?;
         if let Some(name) = supplied.names().find(|name| !policy.supplied_names().any(|it| it == *name)) {
             return Err(Problem::Unwanted(name.to_owned()).into());
         }

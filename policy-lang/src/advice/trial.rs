@@ -61,6 +61,7 @@ impl Policy {
             secret_places: Vec::new(),
             known_hosts_place: None,
             tests: Vec::new(),
+            imposed_cell_tables: None,
             load_warnings: Diagnostics::default(),
         };
         trial.judge(attempt)

@@ -69,6 +69,7 @@ pub(super) fn link(
         cell,
         upstream,
         log: draft.log.finish(),
+        imposed_cell_tables: None,
         load_warnings: diagnostics,
     })
 }

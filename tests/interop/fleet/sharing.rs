@@ -153,6 +153,10 @@ async fn any_gateway_shows_and_orders_the_cells_of_all_and_gives_their_records_a
     );
     assert_eq!(last_key(&origin), KEY);
 
+    one.call("PUT /v1/cells/brief", r#"{"policy": "version = 1", "listen": "127.0.0.1:0"}"#).await;
+    two.call("DELETE /v1/cells/brief", "").await;
+    assert_eq!(one.get("/v1/cells/brief").await["code"], "not_found");
+
     let listed = async |query: &str| {
         let cells = two.get(&format!("/v1/cells{query}")).await["cells"].as_array().unwrap().clone();
         Value::from_iter(

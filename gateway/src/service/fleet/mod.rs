@@ -36,7 +36,7 @@ use cellgate_policy_lang::Policy;
 use cellgate_proxy::{Lease, Ledger, Settings};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::RwLock;
+use tokio::sync::{Notify, RwLock, oneshot};
 use tokio::task::{JoinSet, block_in_place};
 
 use self::board::FleetRecords;
@@ -92,6 +92,9 @@ pub(super) struct Fleet {
     holding: Turns,
     /// For changing its terms, which can take as long as a secret store does.
     changing: Turns,
+    /// Each is dropped after the next showing.
+    awaiting_showing: Mutex<Vec<oneshot::Sender<()>>>,
+    showing_is_awaited: Notify,
     counts: Arc<Counts>,
     tasks: Mutex<JoinSet<()>>,
     shippers: [tokio::sync::Mutex<Shipper>; 2],
@@ -150,6 +153,8 @@ impl Service {
             unrecorded,
             holding,
             changing,
+            awaiting_showing: Mutex::default(),
+            showing_is_awaited: Notify::new(),
         }));
         Ok(notices)
     }

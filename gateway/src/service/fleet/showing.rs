@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use cellgate_fleet::Shown;
 use cellgate_proxy::Counts;
 use serde::Serialize;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::{Fleet, Result};
 use crate::error::failed_to;
@@ -20,6 +22,8 @@ const INTERVAL: Duration = Duration::from_millis(200);
 /// Each cell of a gateway makes the counts of all wait this much longer, within the bounds.
 const WAIT_FOR_EACH: Duration = Duration::from_millis(20);
 const WAITS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_mins(1));
+/// A cell works without the database, so a slow one does not hold up its making for longer.
+const MAX_SHOWING_WAIT: Duration = Duration::from_secs(2);
 /// For what no sketch shows.
 const REFRESH: Duration = Duration::from_mins(10);
 
@@ -46,6 +50,7 @@ impl Fleet {
     pub(super) async fn keep_showing(self: Arc<Self>, service: Arc<Service>) {
         let (mut shown, mut joining) = (None, 0);
         while !service.is_stopping.load(SeqCst) {
+            let waiting = std::mem::take(&mut *self.awaiting_showing.lock());
             // What the database has is not known after a failure, or after it has given this gateway up.
             let is_rejoined = std::mem::replace(&mut joining, self.joinings.load(SeqCst)) != joining;
             if self.is_in_touch() {
@@ -54,8 +59,17 @@ impl Fleet {
             } else {
                 shown = None;
             }
-            tokio::time::sleep(INTERVAL).await;
+            drop(waiting);
+            timeout(INTERVAL, self.showing_is_awaited.notified()).await.ok();
         }
+    }
+
+    /// Returns when the database has been told of every cell that is here now, or that has failed.
+    pub(super) async fn until_shown(&self) {
+        let (shown, is_shown) = oneshot::channel();
+        self.awaiting_showing.lock().push(shown);
+        self.showing_is_awaited.notify_one();
+        timeout(MAX_SHOWING_WAIT, is_shown).await.ok();
     }
 
     async fn show(self: &Arc<Self>, service: &Service, shown: Option<Sketches>) -> Result<Sketches> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cellgate_audit::ADDED;
 use cellgate_fleet::{DatabaseError, Selection, Sent};
 use cellgate_proxy::Answer;
+use cellgate_vault_adapter::Supplied;
 use serde::de::IgnoredAny;
 use tokio::task::block_in_place;
 
@@ -12,6 +13,7 @@ use super::holds::{Held, Unrecorded};
 use super::orders::{Order, SHORT_PATIENCE};
 use super::{Fleet, Result};
 use crate::allow::{Added, Allow, Allowed};
+use crate::attachment::{Attached, Attachment};
 use crate::error::{ErrorKind, GatewayError, Problem};
 use crate::name::CellName;
 use crate::rule_trial::{RuleRequest, RuleTrial};
@@ -42,6 +44,15 @@ impl Service {
 }
 
 impl<'a> FleetWide<'a> {
+    /// See [`Service::put`]. The caller's next call may reach another gateway, which must then find the cell.
+    pub async fn put(self, wanted: Attachment, supplied: Supplied) -> Result<Attached> {
+        let attached = self.service.put(wanted, supplied).await?;
+        if let Some(fleet) = self.fleet {
+            fleet.until_shown().await;
+        }
+        Ok(attached)
+    }
+
     /// See [`Service::detach`].
     pub async fn detach(self, name: &str) -> Result<()> {
         match self.place(name).await? {
