@@ -224,7 +224,9 @@ impl<'de> Visitor<'de> for Walk<'_, '_, '_> {
 
     fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
         if self.strings == Strings::MayBeParsed && is_container(text) {
-            let parsed = Walk { cursors: self.cursors.clone(), tally: self.tally, strings: self.strings };
+            // Only once, as the SDK does. Each parser has a limit on depth, but a chain of them would have none.
+            let parsed =
+                Walk { cursors: self.cursors.clone(), tally: self.tally, strings: Strings::StayText };
             parsed.over(text).map_err(E::custom)?;
         }
         self.scalar(Found::Text(text))

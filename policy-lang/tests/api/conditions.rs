@@ -183,7 +183,12 @@ fn a_tools_argument_is_also_judged_as_the_json_that_it_spells() {
         "allow mcp = { tools = 'deploy' }",
         "deny mcp = { tools = 'deploy', arguments = { 'target.env' = 'prod', zone = 'main' } }",
     ]);
+    let nest = |inner: String, _| {
+        let quoted = inner.replace('\\', r"\u005c").replace('"', r"\u0022");
+        format!("{}\"{quoted}\"{}", "[".repeat(100), "]".repeat(100))
+    };
     for (arguments, expected) in [
+        (json!({"zone": (0..150).fold("main".to_owned(), nest)}), "allow"),
         (json!({"target": r#"{"env": "test"}"#, "zone": "[draft] main"}), "allow"),
         (json!({"target": r#"{"env": "prod"}"#}), DENIED),
         (json!({"zone": r#" ["main"]"#}), DENIED),
