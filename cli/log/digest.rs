@@ -1,12 +1,13 @@
 //! `cellgate log summary` and `report`.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use cellgate_audit::{Report, Summary};
 use cellgate_gateway::{output_path, state_dir};
+use rustix::fs::{Mode, OFlags};
 use tempfile::NamedTempFile;
 
 use super::selection::{Baseline, Selection};
@@ -65,7 +66,7 @@ pub(super) fn report(args: &ReportArgs) -> Verdict {
     warn(&mut records);
     args.baseline.summary()?.inspect(|earlier| report.compare_with(earlier));
     let page = cellgate_console::report(&report.to_json().map_err(|cause| about(&args.out, cause))?);
-    let written = if args.out.starts_with("/dev") || args.out.starts_with("/proc") {
+    let written = if is_own_descriptor(&args.out) {
         fs::write(&args.out, page)
     } else {
         replace(&output_path(&state_dir().map_err(failure)?, &args.out).map_err(failure)?, &page)
@@ -73,9 +74,21 @@ pub(super) fn report(args: &ReportArgs) -> Verdict {
     written.map(|()| true).map_err(|cause| about(&args.out, cause))
 }
 
+/// Such as `/dev/stdout`, or what a shell makes of `>(gzip)`.
+fn is_own_descriptor(path: &Path) -> bool {
+    ["/dev/stdout", "/dev/stderr"].iter().any(|name| path == Path::new(name))
+        || ["/dev/fd", "/proc/self/fd"].iter().any(|folder| path.parent() == Some(folder.as_ref()))
+}
+
 /// By a rename, since a cell may have left a pipe or another file's name there. The page tells what the logs tell, so
 /// it is as private as they are.
 fn replace(file: &Path, page: &str) -> io::Result<()> {
+    // No cell can make a device.
+    if file.symlink_metadata().is_ok_and(|it| it.file_type().is_char_device()) {
+        let device =
+            rustix::fs::open(file, OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        return File::from(device).write_all(page.as_bytes());
+    }
     let mut draft = NamedTempFile::new_in(file.parent().unwrap_or(file))?;
     draft.write_all(page.as_bytes())?;
     Ok(draft.persist(file).map(drop)?)

@@ -76,6 +76,19 @@ async fn a_link_that_a_cell_left_under_another_policy_is_not_followed(lab: Lab) 
     check(&lab, "[cell]\nread = ['~/data/set']", &[("cat ~/data/set/key", true)]);
 }
 
+async fn the_owners_link_stays_the_owners_while_cells_work_beside_it(lab: Lab) {
+    lab.write("home/private/key", "private");
+    lab.write("home/data/sets/notes", "");
+    let work =
+        || lab.run("[cell]\nwrite = ['~/data']", &["sh", "-ec", "mktemp -p data; mktemp -p data/sets"]).ok();
+    work();
+    symlink(lab.path("home/private"), lab.path("home/data/sets/own")).unwrap();
+    for _ in 0..2 {
+        check(&lab, "[cell]\nread = ['~/data/sets/own']", &[("cat ~/data/sets/own/key", true)]);
+        work();
+    }
+}
+
 async fn a_link_that_a_cell_made_can_still_keep_a_folder_read_only(lab: Lab) {
     lab.run("", &["sh", "-ec", "mkdir -p node_modules/.pnpm/a; ln -s .pnpm/a node_modules/a"]).ok();
     check(
@@ -113,6 +126,20 @@ async fn a_projects_git_is_never_run_outside(lab: Lab) {
     let mut run = lab.run_command("[cell]\nread = ['.']\nwrite = []");
     run.env("PATH", format!("{}:/usr/bin:/bin", lab.path("work/.venv/bin").display()));
     Finished::of(run.arg("true")).ok();
+    assert!(!ran.exists());
+}
+
+async fn a_git_that_a_cell_left_is_not_asked_about_a_link(lab: Lab) {
+    let ran = lab.path("home/ran");
+    lab.write("home/bin/notes", "");
+    lab.run("", &["git", "init", "-q"]).ok();
+    let plant = format!("printf '#!/bin/sh\\ntouch {}' > bin/git; chmod +x bin/git", ran.display());
+    lab.run("[cell]\nwrite = ['~/bin']", &["sh", "-ec", &plant]).ok();
+    symlink("../home/report.html", lab.path("work/report.html")).unwrap();
+
+    let mut report = lab.cellgate(&["log", "report", "../home/cell.jsonl", "--out", "report.html"]);
+    report.env("PATH", format!("{}:/usr/bin:/bin", lab.path("home/bin").display()));
+    assert_refused(&Finished::of(&mut report), "work/report.html");
     assert!(!ran.exists());
 }
 
@@ -162,12 +189,17 @@ async fn no_log_report_or_cursor_is_written_through_a_link(lab: Lab) {
     symlink("pipe.html", lab.path("work/owners.html")).unwrap();
     order("log report ../home/cell.jsonl --out owners.html").ok();
     assert!(lab.path("work/pipe.html").is_file() && lab.path("work/owners.html").is_symlink());
+    let piped = "cellgate log report ../home/cell.jsonl --out /dev/stdout | cat";
+    assert!(Finished::of(lab.command("sh").args(["-c", piped])).ok().contains("</html>"));
 }
 
 async fn no_link_leads_the_owners_tools_to_files_that_are_not_swept(lab: Lab) {
     lab.write("work/.github/hooks/check.json", "owner\n");
     let (policy, home) = ("[cell]\nhome = '~/kept'", lab.path("home/kept"));
     let run = |script: &str| lab.run(policy, &["sh", "-ec", script]);
+    Finished::of(lab.command("ln").arg("-s").arg(&home).arg("owners")).ok();
+    // Its time is compared in whole seconds.
+    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
     run("mkdir -p ~/own sub g/kept; touch ~/HEAD g/kept/HEAD; echo 'gitdir: ../g/kept' > sub/.git").ok();
     assert!(lab.path("work/sub/.git").exists());
 
@@ -185,15 +217,17 @@ async fn no_link_leads_the_owners_tools_to_files_that_are_not_swept(lab: Lab) {
         );
     }
     assert_eq!(fs::read_to_string(lab.path("work/.github/hooks/check.json")).unwrap(), "owner\n");
-    assert!(lab.path("work/up").is_symlink());
+    assert!(lab.path("work/up").is_symlink() && lab.path("work/owners").is_symlink());
 }
 
 cellgate_lab::tests![
     a_link_in_the_project_does_not_choose_what_a_named_path_shares,
     a_link_that_a_cell_left_under_another_policy_is_not_followed,
+    the_owners_link_stays_the_owners_while_cells_work_beside_it,
     a_link_that_a_cell_made_can_still_keep_a_folder_read_only,
     a_projects_script_or_environment_shares_no_other_file,
     a_projects_git_is_never_run_outside,
+    a_git_that_a_cell_left_is_not_asked_about_a_link,
     a_cell_that_worked_on_the_owners_dotfiles_gives_the_next_no_other_file,
     a_link_does_not_choose_a_secret,
     no_log_report_or_cursor_is_written_through_a_link,

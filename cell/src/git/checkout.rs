@@ -27,6 +27,11 @@ impl Checkout {
         Some(Self { git: Git::new(&git), repository })
     }
 
+    /// The git that would be run.
+    pub fn program(&self) -> &Path {
+        &self.git.0
+    }
+
     /// The name and URL of each remote, with the owner's shorthands written out.
     pub fn remotes(&self) -> io::Result<Vec<(String, String)>> {
         let own = self.git.read_with_includes(vec![self.repository.common_folder().join("config")])?;

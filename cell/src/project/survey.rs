@@ -162,8 +162,13 @@ impl Scope {
 
     pub(super) fn folder<'a>(&self, path: &'a Path) -> Folder<'a> {
         let (top, is_writable) = self.top_of(path).unwrap_or((path, false));
-        let is_package = path.strip_prefix(top).is_ok_and(|rest| rest.iter().any(obeyed::holds_packages));
+        let is_package = self.is_package(path);
         Folder { path, is_writable, is_top: top == path, is_cells_own: self.is_cells_own(path), is_package }
+    }
+
+    pub(super) fn is_package(&self, folder: &Path) -> bool {
+        let rest = self.top_of(folder).and_then(|(top, _)| folder.strip_prefix(top).ok());
+        rest.is_some_and(|rest| rest.iter().any(obeyed::holds_packages))
     }
 
     /// Gives its path if it is a folder to search.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::authorship::Authorship;
@@ -44,7 +44,7 @@ pub(super) fn sweep(journal: &Journal, folder: Folder, disturbance: Disturbance)
     if disturbance > Disturbance::None {
         let found = if disturbance == Disturbance::Unknown { sweep.search() } else { Findings::default() };
         sweep.tops(&found).iter().for_each(|top| sweep.restore(top));
-        sweep.cut_ways_to_unswept(&found, folder.state());
+        sweep.cut_ways_to_unswept(&found, &folder);
         sweep.restore_policy();
         sweep.note_lost_work_trees(&found);
         if let Err(error) = sweep.authorship.note_commits() {
@@ -156,17 +156,25 @@ impl Sweep<'_> {
 
     /// A kept home is never swept, nor is what was set aside. So the owner's tools must not be led there from the
     /// project, by a link or by a `.git` file.
-    fn cut_ways_to_unswept(&mut self, found: &Findings, state: &Path) {
-        let kept_home = self.journal.scope.kept_home.as_deref();
+    fn cut_ways_to_unswept(&mut self, found: &Findings, folder: &Folder) {
+        let (scope, state, started) = (&self.journal.scope, folder.state(), folder.started());
+        let kept_home = scope.kept_home.as_deref();
+        // A relative link leads elsewhere once a folder above it is moved, and that leaves its own time alone.
+        let is_owners = |(link, target): &(PathBuf, PathBuf)| {
+            target.is_absolute() && link.symlink_metadata().is_ok_and(|it| Some(it.ctime()) < started)
+        };
+        let links = found.links.iter().filter(|link| !link.parent().is_some_and(|it| scope.is_package(it)));
         let is_unswept =
             |step: &PathBuf| step.starts_with(state) || kept_home.is_some_and(|home| step.starts_with(home));
-        for entry in found.links.iter().chain(&found.git_entries) {
+        for entry in links.chain(&found.git_entries) {
             let pointed = match Version::of(entry) {
                 Some(Version::File { content, .. }) => Some(git_folder_named(entry, &content)),
                 Some(_) => None,
                 None => continue,
             };
-            if Trail::of(pointed.as_ref().unwrap_or(entry)).steps.iter().any(is_unswept)
+            let trail = Trail::of(pointed.as_ref().unwrap_or(entry));
+            if trail.steps.iter().any(is_unswept)
+                && (entry.ends_with(".git") || !trail.links.iter().all(is_owners))
                 && let Err(error) = self.put_back(entry, entry, None, true)
             {
                 self.outcome.fail(&format!("{} leads to files that a cell chose", entry.display()), &error);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::copies::{Copies, Written};
-use super::footprint::{Nanoseconds, Step, digest_of_file, now, real_name, wait_for_file_clock};
+use super::footprint::{Entry, Nanoseconds, Step, digest_of_file, now, real_name, wait_for_file_clock};
 use super::period::{End, Period};
 use crate::error::{GatewayError, Problem};
 use crate::files::{self, create_private};
@@ -18,12 +18,22 @@ const FILES: [&str; 2] = ["ledger.json", "ledger-2.json"];
 const MAX_PERIODS: usize = 128;
 /// Beyond this many, the one that was used longest ago counts as never used.
 const MAX_POLICIES: usize = 256;
+const MAX_LINKS: usize = 256;
 
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
 struct Index {
     periods: Vec<Period>,
     /// The latest to be used is last.
     policies: Vec<Known>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    links: Vec<OwnLink>,
+}
+
+/// A link that no cell can have made, though it lies where cells have written.
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
+pub(super) struct OwnLink {
+    pub(super) entry: Entry,
+    pub(super) changed: Option<Nanoseconds>,
 }
 
 #[derive(Clone, Deserialize, PartialEq, Serialize)]
@@ -38,7 +48,7 @@ struct Known {
 pub(super) struct Locked {
     /// The time that was given to the periods which had ended.
     pub(super) opened: Nanoseconds,
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     index: Index,
     on_disk: Index,
     copies: Copies,
@@ -105,12 +115,23 @@ impl Locked {
         &self.index.periods
     }
 
+    pub(super) fn own_links(&self) -> &[OwnLink] {
+        &self.index.links
+    }
+
+    pub(super) fn note_own_link(&mut self, link: OwnLink) {
+        let links = &mut self.index.links;
+        links.retain(|known| known.entry.path != link.entry.path);
+        links.push(link);
+        links.drain(..links.len().saturating_sub(MAX_LINKS));
+    }
+
     pub(super) fn revisions_of(&self, key: &str) -> PathBuf {
         revisions_in(&self.folder, key)
     }
 
     pub(super) fn cell_could_have_changed(&self, key: &str, file: &Path) -> bool {
-        let (Index { periods, policies }, steps) = (&self.index, Step::all_to(file));
+        let (Index { periods, policies, .. }, steps) = (&self.index, Step::all_to(file));
         let mut suspects =
             policies.iter().filter(|policy| policy.key == key).flat_map(|policy| &policy.suspect);
         suspects.any(|suspect| real_name(suspect) == real_name(file))
@@ -187,7 +208,7 @@ mod tests {
     #[test]
     fn an_index_in_format_1_still_opens() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/history-1/ledger.json");
-        let (_, Index { periods, policies }) =
+        let (_, Index { periods, policies, .. }) =
             Copies::open([path.clone(), path.with_extension("none")]).unwrap();
 
         assert_eq!(

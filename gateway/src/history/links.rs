@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use cellgate_cell::{Checkout, Trail, repository_around};
 use cellgate_policy_lang::{Policy, SecretSource};
 
-use super::History;
+use super::{History, Suspects};
 use crate::error::{GatewayError, Problem};
 
 /// Where the owner means `path` to be written, with any link at its end followed.
@@ -41,7 +41,8 @@ impl History {
         links: impl Iterator<Item = &'a PathBuf>,
     ) -> Result<(), GatewayError> {
         for link in links {
-            if self.suspects()?.include_link(link) || is_committed(link) {
+            let suspects = self.suspects()?;
+            if suspects.include_link(link) || is_committed(link, &suspects) {
                 return Err(Problem::PlantedLink { path: path.to_owned(), link: link.clone() }.into());
             }
         }
@@ -49,9 +50,11 @@ impl History {
     }
 }
 
-/// If git cannot say, it counts as committed.
-fn is_committed(link: &Path) -> bool {
+/// It counts as committed if git cannot say, or if that git may be a cell's.
+fn is_committed(link: &Path, suspects: &Suspects) -> bool {
     let folder = link.parent().filter(|folder| repository_around(folder).is_some());
     let checkout = folder.and_then(Checkout::around);
-    checkout.is_some_and(|checkout| !checkout.tracked(&[link]).is_ok_and(|tracked| tracked.is_empty()))
+    checkout.is_some_and(|checkout| {
+        suspects.include(checkout.program()) || !checkout.tracked(&[link]).is_ok_and(|it| it.is_empty())
+    })
 }

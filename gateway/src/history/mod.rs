@@ -11,6 +11,7 @@ mod index;
 mod links;
 mod period;
 mod revision;
+mod suspects;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -19,11 +20,12 @@ use std::thread::{self, JoinHandle};
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
 
-use self::footprint::{Step, now, wait_for_file_clock};
+use self::footprint::{now, wait_for_file_clock};
 use self::index::{Lock, Locked, revisions_in};
 pub use self::links::output_path;
 use self::period::{End, Period};
 use self::revision::{Revision, Revisions};
+pub(crate) use self::suspects::Suspects;
 use crate::error::{GatewayError, Problem, failed_to};
 use crate::policy_source::{NEW_HOST_KEYS, PolicySource, acceptance, fingerprint, load_roots};
 use crate::unaccepted::{Cause, Unaccepted};
@@ -31,28 +33,6 @@ use crate::unaccepted::{Cause, Unaccepted};
 #[derive(Clone)]
 pub(crate) struct History {
     folder: PathBuf,
-}
-
-/// Which files cells may have written so far.
-#[derive(Default)]
-pub(crate) struct Suspects(Vec<Period>);
-
-impl Suspects {
-    /// Whether a cell could have decided what `path` leads to.
-    pub(crate) fn include(&self, path: &Path) -> bool {
-        self.include_last_of(&Step::all_to(path))
-    }
-
-    /// The same for a link itself, whatever it leads to.
-    pub(crate) fn include_link(&self, link: &Path) -> bool {
-        let mut steps = link.parent().map_or_else(Vec::new, Step::all_to);
-        steps.push(Step::at(link));
-        self.include_last_of(&steps)
-    }
-
-    fn include_last_of(&self, steps: &[Step]) -> bool {
-        self.0.iter().any(|period| period.could_have_changed(steps))
-    }
 }
 
 /// A cell can write until this is dropped, or this process dies.
@@ -72,7 +52,7 @@ impl History {
             return Ok(Suspects::default());
         }
         let index = Locked::open(&self.folder)?;
-        let suspects = Suspects(index.periods().to_vec());
+        let suspects = Suspects::of(&index);
         index.save().map(|()| suspects)
     }
 

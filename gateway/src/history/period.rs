@@ -79,9 +79,10 @@ impl Period {
                     && Some(time) >= file.changed()
                     && parent.is_some_and(|parent| was_written(parent) && self.reaches(parent, steps))
             }
-            // The other names of a hard link could be anywhere.
+            // A file can be written by any of its names, which could be anywhere. A symlink cannot be written.
             (Some(found), Some(time)) => {
-                self.includes(time) && (found.nlink() > 1 || self.reaches(step, steps))
+                self.includes(time)
+                    && ((found.nlink() > 1 && !found.is_symlink()) || self.reaches(step, steps))
             }
             // It was there a moment ago, when it was read.
             _ => self.until().is_none() && self.reaches(step, steps),
