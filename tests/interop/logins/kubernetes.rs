@@ -70,6 +70,18 @@ async fn kubectl_and_the_python_client_with_a_kubeconfig_that_holds_no_key(lab: 
     })
     .await;
 
+    // A kept connection does not go on as a certificate that has been replaced.
+    let cell = lab.start(&(policy + "ttl = '1s'\n"));
+    let who = || cell.sh("kubectl --kubeconfig config auth whoami -o jsonpath={.status.userInfo.username}");
+    assert_eq!(who(), "agent");
+    outside(
+        &lab,
+        "cd; openssl req -new -key agent.key -subj /CN=second | openssl x509 -req -CA clients.pem -CAkey accounts.key |
+             cat agent.key - >agent.pem; sleep 1.1",
+    );
+    assert_eq!(who(), "second");
+    cell.finish();
+
     let local = "[[allow]]\nprograms = ['kubectl']\nhosts = ['host.cellgate.internal']\nports = [6443]\nsecret = 'cluster'\n\
         [cell]\nforward = [6443]\n";
     let script =

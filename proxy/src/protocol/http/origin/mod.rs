@@ -9,13 +9,13 @@ mod send;
 use std::sync::Arc;
 use std::time::Instant;
 
-use cellgate_policy_lang::ParentProxy;
+use cellgate_policy_lang::{Inject, ParentProxy};
 
 pub(super) use self::pool::Lease;
 use self::pool::{Lessons, Pool, PoolKey};
 pub(super) use self::rewind::Uploading;
 pub(super) use self::send::{Failed, Sent};
-use crate::checkpoint::{Clearance, Fault, Tasks};
+use crate::checkpoint::{Bound, Clearance, Fault, Tasks};
 use crate::net::{Dialler, Spare, in_time};
 
 /// What a request needs of its connection.
@@ -67,11 +67,14 @@ impl Origins {
         heard_since: Option<Instant>,
     ) -> Result<Lease, Fault> {
         let origin = clearance.origin();
+        let shows_one = clearance.terms().grants().iter().any(|it| *it.inject() == Inject::ClientCertificate);
+        let identity = if shows_one { Box::pin(Bound::client_certificate(clearance)).await? } else { None };
         let key = PoolKey {
             origin: origin.clone(),
             scope: clearance.terms().scope(),
             transport,
             width: clearance.width(),
+            certificate: identity.and_then(|it| it.cert.first().cloned()),
         };
         let spare = spare
             .filter(|_| transport.forwarder(clearance).is_none())

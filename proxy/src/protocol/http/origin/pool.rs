@@ -11,6 +11,7 @@ use cellgate_certs::Verified;
 use cellgate_policy_lang::{Origin, Scope};
 use hyper::client::conn::{http1, http2};
 use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
 use tokio::sync::{Mutex as Turnstile, OwnedMutexGuard};
 
 use super::Transport;
@@ -33,6 +34,8 @@ pub(super) struct PoolKey {
     pub(super) scope: Scope,
     pub(super) transport: Transport,
     pub(super) width: Width,
+    /// A connection stays logged in as the certificate that it showed, though the secret has changed since.
+    pub(super) certificate: Option<CertificateDer<'static>>,
 }
 
 /// An HTTP connection to an origin.
