@@ -40,7 +40,7 @@ pub enum HostKeyFlaw {
          or add its key to a file in `[upstream] known_hosts`; then run `cellgate reload`"
     )]
     Unknown,
-    /// The only line that does cannot be read.
+    /// The only line that does cannot be read, or a `@revoked` line cannot.
     #[error("its line at {0} holds no key that can be read. Correct that line; then run `cellgate reload`")]
     Damaged(String),
     /// It showed another key.
@@ -94,11 +94,11 @@ impl KnownHosts {
             self.find(
                 &keys.names.iter().map(|name| format!("[{name}]:{port}")).collect::<Vec<_>>(),
                 &mut keys,
-            );
+            )?;
         }
         // Like ssh, this takes a host's keys for any port that has none of its own.
         if keys.trusted().next().is_none() && keys.damaged.is_none() {
-            self.find(&keys.names.clone(), &mut keys);
+            self.find(&keys.names.clone(), &mut keys)?;
         }
         if keys.trusted().next().is_none() {
             return Err(keys.damaged.map_or(HostKeyFlaw::Unknown, HostKeyFlaw::Damaged));
@@ -106,7 +106,7 @@ impl KnownHosts {
         Ok(keys)
     }
 
-    fn find(&self, names: &[String], found: &mut HostKeys) {
+    fn find(&self, names: &[String], found: &mut HostKeys) -> Result<(), HostKeyFlaw> {
         for (path, text) in self.files() {
             for (number, line) in (1..).zip(text.lines()) {
                 let mut words = line.trim_start_matches('\u{feff}').split_ascii_whitespace();
@@ -119,12 +119,19 @@ impl KnownHosts {
                     continue;
                 }
                 let place = format!("{}:{number}", path.display());
-                match PublicKey::from_openssh(&words.take(2).collect::<Vec<_>>().join(" ")) {
-                    Ok(key) => found.entries.push(Entry { role, key, place }),
-                    Err(_) => _ = found.damaged.get_or_insert(place),
+                let text = words.take(2).collect::<Vec<_>>().join(" ");
+                let certified =
+                    || Certificate::from_openssh(&text).ok().map(|it| it.public_key().clone().into());
+                let key = if role == Role::Revoked { certified() } else { None };
+                match key.or_else(|| PublicKey::from_openssh(&text).ok()) {
+                    Some(key) => found.entries.push(Entry { role, key, place }),
+                    // It may be about the very key that will be shown.
+                    None if role == Role::Revoked => return Err(HostKeyFlaw::Damaged(place)),
+                    None => _ = found.damaged.get_or_insert(place),
                 }
             }
         }
+        Ok(())
     }
 }
 
@@ -291,6 +298,7 @@ mod tests {
             ("git.forge.test ssh-ed25519 AAAAC3Nz", 22, "Damaged(\"f:1\")"),
             ("@cert-authority * KEY", 22, "Changed"),
             ("git.forge.test KEY\n@revoked * KEY", 22, "Revoked(\"f:2\")"),
+            ("git.forge.test KEY\n@revoked * ssh-ed25519 AAAAC3Nz", 22, "Damaged(\"f:2\")"),
         ] {
             let verdict = verdict(file, port, &key(1).public_key().clone().into());
             assert!(verdict.starts_with(expected), "{file}: {verdict}");
@@ -310,11 +318,14 @@ mod tests {
             ("git.forge.test OTHER", CertType::Host, "git.forge.test", FAR, "Changed"),
             ("git.forge.test KEY", CertType::Host, "www.forge.test", 1, "ok"),
             ("@cert-authority * OTHER\n@revoked * OTHER", CertType::Host, "git.forge.test", FAR, "Revoked"),
+            ("@cert-authority * OTHER\n@revoked * CERT", CertType::Host, "git.forge.test", FAR, "Revoked"),
         ] {
             let mut builder =
                 Builder::new([0; 16], key(1).public_key().key_data().clone(), 0, until).unwrap();
             builder.cert_type(kind).unwrap().valid_principal(principal).unwrap();
-            let verdict = verdict(file, 22, &builder.sign(&key(2)).unwrap().into());
+            let certificate = builder.sign(&key(2)).unwrap();
+            let file = file.replace("CERT", &certificate.to_openssh().unwrap());
+            let verdict = verdict(&file, 22, &certificate.into());
             assert!(verdict.contains(expected), "{file}, {principal}: {verdict}");
         }
     }
