@@ -168,6 +168,11 @@ async fn a_model_preset_refuses_to_have_its_provider_call_a_url(lab: Lab) {
             "generativelanguage.googleapis.com/v1beta/models/m:generateContent",
             json!({"tools": [{"url_context": {}}]}),
         ),
+        (
+            "gemini",
+            "generativelanguage.googleapis.com/v1beta/interactions",
+            json!({"input": [{"type": "function_result", "result": [{"type": "image", "uri": url}]}]}),
+        ),
     ] {
         let text = order(&lab, &format!("policy presets {preset}")).await.ok().replace("version = 1\n", "");
         let mut run =
@@ -182,9 +187,15 @@ async fn a_model_preset_refuses_to_have_its_provider_call_a_url(lab: Lab) {
             refused.verdict() == "403 denied_by_rule" && refused.text().contains("remote-urls"),
             "{refused:?}"
         );
+        // There, a field has a place in a list instead of a name.
+        let by_position = [("content-type", "application/json+protobuf")];
+        for (query, headers) in [("", by_position), ("?$ct=application/json%2Bprotobuf", [JSON])] {
+            let refused = cell.send(request(&format!("{line}{query}"), &headers, "[[]]")).await;
+            assert_eq!(refused.verdict(), "403 ambiguous_request");
+        }
         cell.finish();
     }
-    assert_eq!(origin.seen().len(), 4);
+    assert_eq!(origin.seen().len(), 5);
 }
 
 async fn the_log_suggests_and_replays_by_name_and_a_reload_shows_it(lab: Lab) {

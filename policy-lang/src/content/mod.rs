@@ -174,8 +174,11 @@ impl<'a> Content<'a> {
         let kind =
             (self.header)("content-type").unwrap_or_default().to_ascii_lowercase().replace(['"', ' '], "");
         let mut charsets = kind.split("charset").skip(1).filter_map(|rest| rest.split(';').next());
-        if kind.contains(',')
-            || kind.contains("multipart")
+        // Google's APIs take their fields by position in `json+protobuf`, and let the query name that type.
+        let is_retyped = parameters(self.query)
+            .any(|(name, value, _)| name.starts_with('$') && value.to_ascii_lowercase().contains("protobuf"));
+        if is_retyped
+            || [",", "multipart", "protobuf"].iter().any(|part| kind.contains(part))
             || charsets.any(|it| !matches!(it, "=utf-8" | "=utf8"))
         {
             return Err(Flaw::ambiguous("The body's Content-Type is not that of JSON in UTF-8"));
