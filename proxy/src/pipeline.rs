@@ -27,6 +27,7 @@ pub(crate) struct Pipeline {
     dialler: Arc<Dialler>,
     pub(crate) http: Arc<Http>,
     postgres: Postgres,
+    about: about::About,
 }
 
 enum Protocol {
@@ -38,7 +39,13 @@ impl Pipeline {
     pub(crate) fn new(checkpoint: Arc<Checkpoint>, authority: Authority) -> Arc<Self> {
         let dialler = Arc::new(Dialler::new());
         let http = Http::new(Arc::clone(&checkpoint), Arc::clone(&dialler), authority);
-        Arc::new(Self { checkpoint, dialler, http, postgres: Postgres::default() })
+        Arc::new(Self {
+            checkpoint,
+            dialler,
+            http,
+            postgres: Postgres::default(),
+            about: about::About::new(),
+        })
     }
 
     /// A denial is recorded before this returns, and the rest happens in the background.
@@ -52,8 +59,9 @@ impl Pipeline {
             // No policy bears on it, so a reload has nothing to cut.
             connection.is_refused.store(true, Relaxed);
             let pipeline = Arc::clone(self);
-            let about =
-                async move { about::serve(&pipeline.checkpoint, &pipeline.http.authority, client).await };
+            let about = async move {
+                pipeline.about.serve(&pipeline.checkpoint, &pipeline.http.authority, client).await
+            };
             connection.tasks.spawn(about);
         } else if connection.origin.host.is_cellgate() && connection.origin.port == ssh::PORT {
             // The same holds for the signer, which looks at the policy in force for each signature.

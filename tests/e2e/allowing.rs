@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cellgate_lab::{Cell, Finished, Lab, Net, allow};
+use cellgate_lab::{Cell, Finished, Lab, Net, allow, request};
 use tokio::net::TcpListener;
 
 use crate::cell_terminal::{PROMPT, Person, RUN};
@@ -138,6 +138,8 @@ async fn the_agent_can_read_what_it_may_reach(lab: Lab) {
     assert!(policy.contains("port 8080; by any program") && !policy.contains("127.0.0.0"), "{policy}");
     assert_eq!(get("env").await, format!("export API_KEY='{}'\n", cell.variable("API_KEY").unwrap()));
     assert_eq!(get("ca.pem").await, order(&lab, "ca lab").await.ok());
+    let long = request("GET http://cellgate.internal/", &[("filler", &"a".repeat(9000))], "");
+    assert_eq!(cell.send(long).await.status, 431);
 }
 
 async fn observing_passes_and_marks_what_no_rule_covers_and_nothing_else(lab: Lab) {

@@ -3,6 +3,7 @@
 mod setup;
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use bytes::Bytes;
 use cellgate_certs::Authority;
@@ -14,11 +15,17 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use crate::checkpoint::Checkpoint;
 use crate::net::Client;
 
 pub(crate) const PORT: u16 = 80;
+/// These bound what a cell can have held for it here, which its memory budget does not count.
+const MAX_HEAD: usize = 8192;
+const MAX_AT_ONCE: usize = 32;
+const MAX_TIME: Duration = Duration::from_secs(10);
 const INDEX: &str = "\
 /policy       what this cell may reach
 /ca.pem       the certificate that its programs must trust
@@ -28,7 +35,21 @@ const INDEX: &str = "\
 /git-signer   the program that has git's commits signed, if the cell may sign
 ";
 
-pub(crate) async fn serve(checkpoint: &Checkpoint, authority: &Authority, client: Client) {
+pub(crate) struct About(Semaphore);
+
+impl About {
+    pub(crate) fn new() -> Self {
+        Self(Semaphore::new(MAX_AT_ONCE))
+    }
+
+    pub(crate) async fn serve(&self, checkpoint: &Checkpoint, authority: &Authority, client: Client) {
+        let _turn = self.0.acquire().await;
+        // Boxed, so that a connection which waits for its turn takes little room.
+        Box::pin(timeout(MAX_TIME, answer(checkpoint, authority, client))).await.ok();
+    }
+}
+
+async fn answer(checkpoint: &Checkpoint, authority: &Authority, client: Client) {
     let service = service_fn(|request: Request<Incoming>| {
         let snapshot = checkpoint.snapshot();
         let (status, text) = match request.uri().path() {
@@ -50,7 +71,7 @@ pub(crate) async fn serve(checkpoint: &Checkpoint, authority: &Authority, client
         std::future::ready(Ok::<_, Infallible>(response))
     });
     let mut server = http1::Builder::new();
-    server.keep_alive(false).half_close(true);
+    server.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD);
     if let Err(error) = server.serve_connection(TokioIo::new(client), service).await {
         tracing::debug!(%error, "a request to cellgate.internal broke off");
     }
