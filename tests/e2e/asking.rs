@@ -134,6 +134,19 @@ async fn a_header_that_may_choose_the_action_is_shown_and_must_be_the_same(lab: 
     assert_eq!(origin.seen().len(), 1);
 }
 
+async fn a_long_query_or_header_hides_neither_another_header_nor_the_body(lab: Lab) {
+    let _origin = lab.https(443).await;
+    let cell = start(&lab, &ask("hosts = ['api.test']\nmethods = ['POST']"), &["--ask-timeout", "0"]);
+    let filler = "a".repeat(5000);
+    let headers = [("filler", filler.as_str()), ("x-amz-target", "DeleteTable")];
+    cell.send(request(&format!("POST https://api.test/?{filler}"), &headers, "{}")).await;
+
+    let question = answer(&lab, 0, "reject").await;
+    let lines = Vec::from_iter(question["preview"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()));
+    assert_eq!(lines[2..4], ["x-amz-target: DeleteTable", "{}"]);
+    assert!(lines[..2].iter().all(|line| line.ends_with("a…") && line.len() < 2100), "{lines:?}");
+}
+
 async fn an_answer_for_a_time_covers_that_action_whatever_its_values_until_then(lab: Lab) {
     let _origin = lab.https(443).await;
     let cell = start(
@@ -296,6 +309,7 @@ cellgate_lab::tests![
     a_held_request_goes_nowhere_until_it_is_approved_once_or_for_good,
     one_approval_passes_the_one_request_that_was_shown,
     a_header_that_may_choose_the_action_is_shown_and_must_be_the_same,
+    a_long_query_or_header_hides_neither_another_header_nor_the_body,
     an_answer_for_a_time_covers_that_action_whatever_its_values_until_then,
     with_no_answer_in_time_the_question_stays_and_one_retry_passes,
     a_client_that_gives_up_is_logged_and_its_retry_gets_the_approval,

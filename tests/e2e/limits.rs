@@ -144,6 +144,15 @@ async fn each_api_is_settled_from_its_answer_and_a_broken_stream_is_charged(lab:
     assert!(connection.send(ask(MESSAGES, &json!({"max_tokens": 1}))).await.text().contains("all are spent"));
 }
 
+async fn a_call_that_is_too_large_to_read_is_refused_on_any_path_and_an_upload_is_not(lab: Lab) {
+    let (_origin, cell) = (lab.https(443).await, lab.start(&limited("tokens = 10_000")));
+    let filler = " ".repeat(33 << 20);
+    for (start, status) in [("{\"model\": \"m\"", 403), ("", 403), ("--boundary", 200)] {
+        let asked = request("POST https://api.test/invoke", &[], format!("{start}{filler}}}"));
+        assert_eq!(cell.send(asked).await.status, status, "{start}");
+    }
+}
+
 async fn counts_survive_a_reload_and_a_crash_and_are_shared_by_label(lab: Lab) {
     let (origin, gateway) = (lab.https(443).await, Gateway::start(&lab, &[]));
     let rule = allow_any("hosts = ['api.test']");
@@ -198,6 +207,7 @@ cellgate_lab::tests![
     past_a_rate_is_429_and_past_a_total_403_and_neither_is_sent,
     a_hundred_requests_at_once_cannot_overshoot,
     each_api_is_settled_from_its_answer_and_a_broken_stream_is_charged,
+    a_call_that_is_too_large_to_read_is_refused_on_any_path_and_an_upload_is_not,
     counts_survive_a_reload_and_a_crash_and_are_shared_by_label,
     a_daily_limit_holds_across_the_runs_of_a_project,
 ];

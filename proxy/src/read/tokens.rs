@@ -61,6 +61,11 @@ pub(crate) fn is_model_call(request: Request<'_>) -> bool {
     request.method == "POST" && request.could_have_path(|path| ends_in(path, &MODEL_PATHS))
 }
 
+/// Whether a body that begins so could be a JSON object.
+pub(crate) fn may_start_object(start: &[u8]) -> bool {
+    matches!(start.strip_prefix(BOM).unwrap_or(start).trim_ascii_start(), [] | [b'{', ..])
+}
+
 /// `None` if it is no call of a model. `body` has any compression undone.
 pub(crate) fn estimate(request: Request<'_>, body: Result<&[u8], Flaw>) -> Result<Option<Estimate>, Flaw> {
     if body == Ok(&[]) || !request.could_have_path(|path| !ends_in(path, &FREE_PATHS)) {
@@ -71,8 +76,7 @@ pub(crate) fn estimate(request: Request<'_>, body: Result<&[u8], Flaw>) -> Resul
     }
     let is_known = request.could_have_path(|path| ends_in(path, &MODEL_PATHS));
     // An origin may read such a body all the same, as a call that would then go uncounted.
-    let is_object =
-        body.as_ref().is_ok_and(|it| it.strip_prefix(BOM).unwrap_or(it).trim_ascii_start().starts_with(b"{"));
+    let is_object = body.as_ref().is_ok_and(|it| may_start_object(it));
     let read = body.and_then(|body| {
         Ok((
             body.len(),

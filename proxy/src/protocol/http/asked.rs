@@ -8,6 +8,7 @@ use cellgate_policy_lang::{
     self as policy, Content, Examined, Extent, Findings, Flaw, Limit, Reason, Terms, Verb, Wanted, is_push,
 };
 use cellgate_vault_adapter::Vault;
+use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 use http_body::Body;
 
@@ -138,10 +139,10 @@ impl Action for Asked {
         } else {
             self.whole(if is_streaming { PAUSE_BEFORE_ASKING } else { MAX_PAUSE }, checkpoint).await?.ok()
         };
-        let mut lines = Vec::from_iter(self.head.uri.query().map(|query| format!("?{query}")));
-        lines.extend(telling_headers(&self.head.headers));
+        let mut heading = Vec::from_iter(self.head.uri.query().map(|query| format!("?{query}")));
+        heading.extend(telling_headers(&self.head.headers));
         let Some(Seen { held, examined, .. }) = self.seen.as_deref() else { return Ok(Preview::default()) };
-        lines.extend_from_slice(&examined.values);
+        let mut lines = examined.values.clone();
         let sent = match &held.push {
             // The ids name what the pack must hold, and git packs it anew for a retry.
             Some(Ok((push, length))) if push.operations.iter().all(|it| it.verb != Verb::PushOptions) => {
@@ -166,9 +167,9 @@ impl Action for Asked {
                 "(more of the body follows unseen, so an approval passes only the request that is held)"
                     .into(),
             );
-            return Ok(Preview { lines, digest: Some(fastrand::u128(..).to_le_bytes().into()) });
+            return Ok(Preview { heading, lines, digest: Some(fastrand::u128(..).to_le_bytes().into()) });
         };
-        Ok(Preview { lines, digest: Some(self.digest(sent)) })
+        Ok(Preview { heading, lines, digest: Some(self.digest(sent)) })
     }
 
     async fn estimate(&mut self, limit: &Limit, checkpoint: &Checkpoint) -> Result<Option<Estimate>, Fault> {
@@ -187,7 +188,15 @@ impl Action for Asked {
         let whole = self.whole(MAX_PAUSE, checkpoint).await?;
         let estimate = tokens::estimate(self.line.as_request(), whole.as_deref().map_err(Flaw::clone));
         let estimate = estimate.map_err(|flaw| about(flaw.into()))?;
-        self.seen.get_or_insert_default().calls_a_model = estimate.is_some();
+        let seen = self.seen.get_or_insert_default();
+        // On a path that is not known, only the body could show that it calls no model.
+        if let Err(flaw) = whole
+            && (self.head.headers.contains_key(CONTENT_ENCODING)
+                || tokens::may_start_object(seen.held.bytes()))
+        {
+            return Err(about(flaw.into()));
+        }
+        seen.calls_a_model = estimate.is_some();
         Ok(estimate)
     }
 }

@@ -15,6 +15,7 @@ const ROUTINE: &[&str] = &[
     "date",
     "expect",
     "git-protocol",
+    "grpc-timeout",
     "host",
     "pragma",
     "te",
@@ -25,12 +26,15 @@ const ROUTINE_STARTS: &[&str] = &["accept", "amz-sdk-", "sec-", "x-b3-", "x-data
 /// These name a client or one attempt, so a retry does not repeat them.
 const ROUTINE_ENDS: &[&str] = &[
     "-date",
+    "-session",
     "api-key",
     "correlation-id",
     "idempotency-key",
     "nonce",
     "request-id",
+    "retry-count",
     "session-id",
+    "session_id",
     "signature",
     "timestamp",
     "trace",

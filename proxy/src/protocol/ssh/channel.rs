@@ -88,7 +88,7 @@ impl Action for Open<'_> {
                 ([vec![String::from_utf8_lossy(line).into_owned()], variables].concat(), bytes)
             }
         };
-        Ok(Preview { lines, digest: Some(digest(&SHA256, &bytes).as_ref().to_vec()) })
+        Ok(Preview { heading: Vec::new(), lines, digest: Some(digest(&SHA256, &bytes).as_ref().to_vec()) })
     }
 
     async fn abandoned(&mut self) {
