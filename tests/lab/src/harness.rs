@@ -10,6 +10,7 @@ use std::{env, io, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use parking_lot::RwLock;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{Lab, agent, guest, seal};
 
@@ -108,7 +109,13 @@ fn run_inside(test: &Test, folder: &Path, cellgate: &Path) -> ExitCode {
         std::process::exit(1);
     });
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
-    runtime.block_on(async { (test.body)(Lab::open(folder).await).await });
+    runtime.block_on(async {
+        // `nohup` and `&` have these ignored. A child inherits that, but not a handler.
+        for kind in [SignalKind::hangup(), SignalKind::interrupt(), SignalKind::quit()] {
+            drop(signal(kind).unwrap());
+        }
+        (test.body)(Lab::open(folder).await).await;
+    });
     runtime.shutdown_background();
     ExitCode::SUCCESS
 }
