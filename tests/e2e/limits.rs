@@ -151,6 +151,11 @@ async fn a_call_that_is_too_large_to_read_is_refused_on_any_path_and_an_upload_i
         let asked = request("POST https://api.test/invoke", &[], format!("{start}{filler}}}"));
         assert_eq!(cell.send(asked).await.status, status, "{start}");
     }
+    for (coding, status) in [("aws-chunked", 200), ("lz4", 403)] {
+        let asked =
+            request("POST https://api.test/file", &[("content-encoding", coding)], "1\r\na\r\n0\r\n\r\n");
+        assert_eq!(cell.send(asked).await.status, status, "{coding}");
+    }
 }
 
 async fn counts_survive_a_reload_and_a_crash_and_are_shared_by_label(lab: Lab) {

@@ -63,7 +63,8 @@ pub(crate) fn is_model_call(request: Request<'_>) -> bool {
 
 /// Whether a body that begins so could be a JSON object.
 pub(crate) fn may_start_object(start: &[u8]) -> bool {
-    matches!(start.strip_prefix(BOM).unwrap_or(start).trim_ascii_start(), [] | [b'{', ..])
+    BOM.starts_with(start)
+        || matches!(start.strip_prefix(BOM).unwrap_or(start).trim_ascii_start(), [] | [b'{', ..])
 }
 
 /// `None` if it is no call of a model. `body` has any compression undone.

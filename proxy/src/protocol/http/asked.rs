@@ -8,12 +8,11 @@ use cellgate_policy_lang::{
     self as policy, Content, Examined, Extent, Findings, Flaw, Limit, Reason, Terms, Verb, Wanted, is_push,
 };
 use cellgate_vault_adapter::Vault;
-use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 use http_body::Body;
 
 use super::head::{Upgrade, size_of_fields};
-use super::held::{Held, MAX_PAUSE};
+use super::held::{Held, MAX_PAUSE, is_compressed};
 use super::overrides;
 use super::telling::telling_headers;
 use super::unread::Unread;
@@ -191,8 +190,7 @@ impl Action for Asked {
         let seen = self.seen.get_or_insert_default();
         // On a path that is not known, only the body could show that it calls no model.
         if let Err(flaw) = whole
-            && (self.head.headers.contains_key(CONTENT_ENCODING)
-                || tokens::may_start_object(seen.held.bytes()))
+            && (is_compressed(&self.head.headers) || tokens::may_start_object(seen.held.bytes()))
         {
             return Err(about(flaw.into()));
         }

@@ -159,6 +159,13 @@ async fn decoded(
     Ok(Ok(plain.freeze()))
 }
 
+/// `aws-chunked` only frames an upload to S3, whose SDKs send it by default.
+pub(super) fn is_compressed(headers: &HeaderMap) -> bool {
+    let is_plain =
+        |name: &[u8]| ["identity", "aws-chunked"].iter().any(|it| name.eq_ignore_ascii_case(it.as_bytes()));
+    !tokens(headers, &CONTENT_ENCODING).all(is_plain)
+}
+
 pub(super) fn too_large(most: usize) -> Flaw {
     Flaw::too_large(format!(
         "The body is larger than {} MiB, which is the most that this cell can examine",

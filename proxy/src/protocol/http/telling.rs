@@ -17,6 +17,7 @@ const ROUTINE: &[&str] = &[
     "git-protocol",
     "grpc-timeout",
     "host",
+    "kubectl-session",
     "pragma",
     "te",
     "transfer-encoding",
@@ -26,7 +27,6 @@ const ROUTINE_STARTS: &[&str] = &["accept", "amz-sdk-", "sec-", "x-b3-", "x-data
 /// These name a client or one attempt, so a retry does not repeat them.
 const ROUTINE_ENDS: &[&str] = &[
     "-date",
-    "-session",
     "api-key",
     "correlation-id",
     "idempotency-key",
