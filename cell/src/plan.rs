@@ -46,7 +46,7 @@ impl Plan {
         declaration.home.take().into_iter().for_each(|folder| layout.keep_home_in(&folder));
         let dangling = view::share_dotfiles(&mut layout, is_planted);
         let shared = project::shared_folders(&layout);
-        let mut packages = Packages::provide(&policy, &layout);
+        let mut packages = Packages::provide(&policy, &layout, is_planted);
         packages.share(&mut layout);
         let programs = Programs::within(&policy, &layout);
         let startable = policy.cell().exec().map(|declared| Startable::resolve(declared, &layout));
@@ -75,7 +75,7 @@ impl Plan {
             state: &declaration.state,
             layout: &layout,
             masker: masker.clone(),
-            git: owners_git(&layout),
+            git: owners_git(&layout, is_planted),
             ssh: ssh.as_ref(),
             protected: Protected { hidden, frozen, ..Protected::default() },
             programs: tools().map(Path::to_owned).collect(),
@@ -144,8 +144,8 @@ fn refuse_unenforceable(policy: &Policy, account: &Account) -> Result<Option<Str
 }
 
 /// The first on `PATH` that no cell chose, since it is run outside.
-pub(crate) fn owners_git(layout: &Layout) -> Option<Git> {
-    let is_safe = |path: &PathBuf| is_executable(path) && layout.is_owners_program(path);
+pub(crate) fn owners_git(layout: &Layout, is_planted: IsPlanted<'_>) -> Option<Git> {
+    let is_safe = |path: &PathBuf| is_executable(path) && layout.is_owners_program(path, is_planted);
     view::search_path().iter().map(|folder| folder.join("git")).find(is_safe).map(|path| Git::new(&path))
 }
 

@@ -28,7 +28,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 
-use cellgate_gateway::{PROJECT_POLICY, accept_policy, project_of, state_dir};
+use cellgate_gateway::{PROJECT_POLICY, accept_policy, checkout_around, project_of, state_dir};
 use cellgate_policy_lang::{Policy, printable};
 use cellgate_vault_adapter::EmbeddedStore;
 
@@ -67,7 +67,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
         return Err(exists(&file));
     }
 
-    let project = Project::at(root.clone())?;
+    let project = Project::at(root.clone(), checkout_around(&state_dir()?, &root.canonicalize()?)?)?;
     let draft = survey(&project, &args.answers, &file)?;
     project.take_problems().iter().chain(draft.notes()).for_each(|note| say(printable(note)));
     let text = draft.text();

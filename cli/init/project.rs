@@ -38,7 +38,7 @@ pub(super) struct Project {
 }
 
 impl Project {
-    pub(super) fn at(root: PathBuf) -> io::Result<Self> {
+    pub(super) fn at(root: PathBuf, checkout: Option<Checkout>) -> io::Result<Self> {
         let root = root.canonicalize()?;
         let is_own = |entry: &DirEntry| {
             let name = entry.file_name().to_string_lossy();
@@ -56,7 +56,7 @@ impl Project {
             .filter_map(|entry| Some(entry.path().strip_prefix(&root).ok()?.to_str()?.to_owned()))
             .collect();
         files.sort_by_key(|file| file.matches('/').count());
-        let project = Self { checkout: Checkout::around(&root), root, files, problems: RefCell::default() };
+        let project = Self { checkout, root, files, problems: RefCell::default() };
         if entries.len() == MAX_ENTRIES {
             project.report("the rest of the project", format_args!("it has more than {MAX_ENTRIES} files"));
         }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cellgate_cell::View;
+use cellgate_cell::{IsPlanted, View};
 use cellgate_certs::Roots;
 use cellgate_policy_lang::Policy;
 use cellgate_proxy::Snapshot;
@@ -82,9 +82,14 @@ impl Exposure {
     }
 
     /// Notes what is about to be hidden from the cell, and gives the files that it must not change.
-    pub(crate) fn guard(&mut self, snapshot: &Snapshot, hidden: &[PathBuf]) -> Vec<PathBuf> {
+    pub(crate) fn guard(
+        &mut self,
+        snapshot: &Snapshot,
+        hidden: &[PathBuf],
+        is_planted: IsPlanted<'_>,
+    ) -> Vec<PathBuf> {
         // These count as files that the cell could have written, at a reload and at the next start.
-        let left_to_git = cellgate_cell::replaced_by_checkout(&snapshot.policy);
+        let left_to_git = cellgate_cell::replaced_by_checkout(&snapshot.policy, is_planted);
         let deciding = deciding_files(&snapshot.policy, &snapshot.roots).map(Path::to_owned);
         let frozen: Vec<PathBuf> = deciding.filter(|path| !left_to_git.contains(path)).collect();
         self.frozen = frozen.iter().filter_map(|path| Frozen::at(path)).collect();

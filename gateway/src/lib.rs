@@ -71,7 +71,7 @@ pub use events::{EndCause, Event, EventKind, Subscription};
 pub use files::state_dir;
 pub use gate::{Gate, Pass};
 pub use heritage::inherit_or;
-pub use history::{accept_policy, end_write_periods, output_path};
+pub use history::{accept_policy, checkout_around, end_write_periods, output_path};
 pub use invitation::{Invitation, InvitationRequest, Invited};
 pub use labels::Labels;
 pub use live::{LiveCell, may_allow_a_browser};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cellgate_audit::ADDED;
-use cellgate_cell::{Cell, Declaration, Ending, WithPlaceholders};
+use cellgate_cell::{Cell, Declaration, Ending, IsPlanted, WithPlaceholders};
 use cellgate_certs::{Authority, Trust};
 use cellgate_policy_lang::Publication;
 use cellgate_proxy::RefusedSummary;
@@ -177,13 +177,14 @@ impl Run {
         };
         let mut prepared = runtime.block_on(PreparedCell::new(spec))?;
 
-        let mut declaration = declare(command, &mut prepared)?;
+        let suspects = History::of(&state).suspects()?;
+        let is_planted: IsPlanted<'_> = &|entry| suspects.include_link(entry);
+        let mut declaration = declare(command, &mut prepared, is_planted)?;
         let move_in = |agent: &mut Resident| agent.move_in(&mut declaration, &prepared.snapshot.vault);
         let introduction = agent.as_mut().map(move_in).transpose()?;
-        let suspects = History::of(&state).suspects()?;
         let begin = |history: History| history.begin(prepared.spec.exposure.writable(), &declaration.frozen);
         let mut writing = prepared.history.clone().map(begin).transpose()?;
-        let (cell, network) = Cell::create(declaration, &|link| suspects.include_link(link))?;
+        let (cell, network) = Cell::create(declaration, is_planted)?;
         prepared.spec.exposure.note_view(cell.view());
         process::adjust_limits()?;
         let ports = PublishedPorts::bind(prepared.spec.policy.cell())?;
@@ -338,7 +339,11 @@ impl Backend {
     }
 }
 
-fn declare(command: Vec<OsString>, prepared: &mut PreparedCell) -> Result<Declaration, GatewayError> {
+fn declare(
+    command: Vec<OsString>,
+    prepared: &mut PreparedCell,
+    is_planted: IsPlanted<'_>,
+) -> Result<Declaration, GatewayError> {
     let PreparedCell { spec, snapshot, log, .. } = prepared;
     let trust = Trust::new(&spec.authority, &snapshot.roots, may_allow_a_browser(&snapshot.policy))?;
     let hidden = [&snapshot.vault.private_paths(), log.hidden()].concat();
@@ -358,7 +363,7 @@ fn declare(command: Vec<OsString>, prepared: &mut PreparedCell) -> Result<Declar
             .map(|secret| secret.placeholder().to_owned())
             .collect(),
         state: spec.state.clone(),
-        frozen: spec.exposure.guard(snapshot, &hidden),
+        frozen: spec.exposure.guard(snapshot, &hidden, is_planted),
         hidden,
         files: trust.files,
         ssh: snapshot.policy.ssh_setup(|| spec.authority.ssh_public_key()),

@@ -129,18 +129,27 @@ async fn a_projects_git_is_never_run_outside(lab: Lab) {
     assert!(!ran.exists());
 }
 
-async fn a_git_that_a_cell_left_is_not_asked_about_a_link(lab: Lab) {
+async fn a_git_or_an_installer_that_a_cell_left_is_never_run_outside(lab: Lab) {
     let ran = lab.path("home/ran");
     lab.write("home/bin/notes", "");
     lab.run("", &["git", "init", "-q"]).ok();
-    let plant = format!("printf '#!/bin/sh\\ntouch {}' > bin/git; chmod +x bin/git", ran.display());
+    let plant = format!(
+        "printf '#!/bin/sh\\ntouch {}' > bin/git; chmod +x bin/git; cp bin/git bin/uv",
+        ran.display()
+    );
     lab.run("[cell]\nwrite = ['~/bin']", &["sh", "-ec", &plant]).ok();
     symlink("../home/report.html", lab.path("work/report.html")).unwrap();
+    lab.write("work/tool.toml", "version = 1\n[[allow]]\nprograms = ['pypi:tool']\nhosts = ['api.test']\n");
 
-    let mut report = lab.cellgate(&["log", "report", "../home/cell.jsonl", "--out", "report.html"]);
-    report.env("PATH", format!("{}:/usr/bin:/bin", lab.path("home/bin").display()));
-    assert_refused(&Finished::of(&mut report), "work/report.html");
-    assert!(!ran.exists());
+    for line in
+        ["log report ../home/cell.jsonl --out report.html", "init -", "run --policy tool.toml -- true"]
+    {
+        let mut command = lab.cellgate(&Vec::from_iter(line.split(' ')));
+        command.env("PATH", format!("{}:/usr/bin:/bin", lab.path("home/bin").display()));
+        Finished::of(&mut command).ok();
+        assert!(!ran.exists(), "{line}");
+    }
+    assert!(lab.path("home/report.html").is_file());
 }
 
 async fn a_cell_that_worked_on_the_owners_dotfiles_gives_the_next_no_other_file(lab: Lab) {
@@ -197,9 +206,7 @@ async fn no_link_leads_the_owners_tools_to_files_that_are_not_swept(lab: Lab) {
     lab.write("work/.github/hooks/check.json", "owner\n");
     let (policy, home) = ("[cell]\nhome = '~/kept'", lab.path("home/kept"));
     let run = |script: &str| lab.run(policy, &["sh", "-ec", script]);
-    Finished::of(lab.command("ln").arg("-s").arg(&home).arg("owners")).ok();
-    // Its time is compared in whole seconds.
-    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+    symlink("../home/kept", lab.path("work/owners")).unwrap();
     run("mkdir -p ~/own sub g/kept; touch ~/HEAD g/kept/HEAD; echo 'gitdir: ../g/kept' > sub/.git").ok();
     assert!(lab.path("work/sub/.git").exists());
 
@@ -218,6 +225,22 @@ async fn no_link_leads_the_owners_tools_to_files_that_are_not_swept(lab: Lab) {
     }
     assert_eq!(fs::read_to_string(lab.path("work/.github/hooks/check.json")).unwrap(), "owner\n");
     assert!(lab.path("work/up").is_symlink() && lab.path("work/owners").is_symlink());
+
+    // Links that are harmless until a later cell makes or moves a folder.
+    let dangling = format!("{}/gone/../../home/kept/own", lab.path("work").display());
+    run(&format!(
+        "ln -s {dangling} late; mkdir -p node_modules/p; ln -s {} node_modules/p/l",
+        home.display()
+    ))
+    .ok();
+    assert!(lab.path("work/late").is_symlink() && lab.path("work/node_modules/p/l").is_symlink());
+    run("mkdir gone; mv node_modules/p vendor").ok();
+    assert!(!lab.path("work/late").is_symlink() && !lab.path("work/vendor/l").is_symlink());
+
+    // One from a cell that had no kept home.
+    lab.run("", &["ln", "-s", "../home/kept/own", "early"]).ok();
+    run("true").ok();
+    assert!(!lab.path("work/early").is_symlink() && lab.path("work/owners").is_symlink());
 }
 
 cellgate_lab::tests![
@@ -227,7 +250,7 @@ cellgate_lab::tests![
     a_link_that_a_cell_made_can_still_keep_a_folder_read_only,
     a_projects_script_or_environment_shares_no_other_file,
     a_projects_git_is_never_run_outside,
-    a_git_that_a_cell_left_is_not_asked_about_a_link,
+    a_git_or_an_installer_that_a_cell_left_is_never_run_outside,
     a_cell_that_worked_on_the_owners_dotfiles_gives_the_next_no_other_file,
     a_link_does_not_choose_a_secret,
     no_log_report_or_cursor_is_written_through_a_link,

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -89,11 +89,6 @@ impl Folder {
 
     pub(super) fn state(&self) -> &Path {
         self.path.ancestors().nth(2).unwrap_or(&self.path)
-    }
-
-    /// The second in which the cell could first write, by the clock that gives files their times.
-    pub(super) fn started(&self) -> Option<i64> {
-        self.path.join("journal").metadata().ok().map(|journal| journal.mtime())
     }
 
     /// The folders of other cells, running or not, oldest first.

@@ -10,6 +10,7 @@
 //! | | `monitor` | Follows all other changes, for the record and for new secrets and pipes |
 //! | After | `sweep` | Moves the cell's versions aside, and puts the owner's back |
 //! | | `settings` | Keeps those of its git settings that are safe |
+//! | | `unswept` | Finds its links to files that no sweep covers |
 //! | | `keeper` | Does that if cellgate is killed |
 //!
 //! The kernel does not tell an ordinary user who changed a file. A mount does: what lies beneath it is the owner's
@@ -29,6 +30,7 @@ mod settings;
 mod survey;
 mod sweep;
 mod unstageable;
+mod unswept;
 mod version;
 
 use std::io;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use super::authorship::Authorship;
@@ -14,6 +14,7 @@ use super::journal::{Folder, Journal};
 use super::outcome::Outcome;
 use super::settings;
 use super::survey::{Findings, Scope, Search, set_mode, unlock};
+use super::unswept::Unswept;
 use super::version::{Version, Versions, differences, files_in, outermost, versions_under};
 use crate::git::{self, Setting};
 use crate::obeyed::IN_GIT_FOLDER;
@@ -41,10 +42,12 @@ pub(super) fn sweep(journal: &Journal, folder: Folder, disturbance: Disturbance)
     let aside = folder.state().join("aside").join(folder.path.file_name().unwrap_or_default());
     let authorship = Authorship::new(journal, folder.state());
     let mut sweep = Sweep { journal, authorship, outcome: Outcome::new(aside), unlocked: Vec::new() };
+    let unswept = Unswept { scope: &journal.scope, folder: &folder };
+    let disturbance = if unswept.was_linked() { Disturbance::Unknown } else { disturbance };
     if disturbance > Disturbance::None {
         let found = if disturbance == Disturbance::Unknown { sweep.search() } else { Findings::default() };
         sweep.tops(&found).iter().for_each(|top| sweep.restore(top));
-        sweep.cut_ways_to_unswept(&found, &folder);
+        sweep.cut_ways_to(&unswept, &found);
         sweep.restore_policy();
         sweep.note_lost_work_trees(&found);
         if let Err(error) = sweep.authorship.note_commits() {
@@ -154,29 +157,17 @@ impl Sweep<'_> {
         }
     }
 
-    /// A kept home is never swept, nor is what was set aside. So the owner's tools must not be led there from the
-    /// project, by a link or by a `.git` file.
-    fn cut_ways_to_unswept(&mut self, found: &Findings, folder: &Folder) {
-        let (scope, state, started) = (&self.journal.scope, folder.state(), folder.started());
-        let kept_home = scope.kept_home.as_deref();
-        // A relative link leads elsewhere once a folder above it is moved, and that leaves its own time alone.
-        let is_owners = |(link, target): &(PathBuf, PathBuf)| {
-            target.is_absolute() && link.symlink_metadata().is_ok_and(|it| Some(it.ctime()) < started)
+    /// By a link, or by a `.git` file.
+    fn cut_ways_to(&mut self, unswept: &Unswept<'_>, found: &Findings) {
+        let leads_there = |entry: &&PathBuf| match Version::of(entry) {
+            Some(Version::File { content, .. }) => {
+                unswept.is_on(&Trail::of(&git_folder_named(entry, &content)))
+            }
+            other => other.is_some() && unswept.is_on(&Trail::of(entry)),
         };
-        let links = found.links.iter().filter(|link| !link.parent().is_some_and(|it| scope.is_package(it)));
-        let is_unswept =
-            |step: &PathBuf| step.starts_with(state) || kept_home.is_some_and(|home| step.starts_with(home));
-        for entry in links.chain(&found.git_entries) {
-            let pointed = match Version::of(entry) {
-                Some(Version::File { content, .. }) => Some(git_folder_named(entry, &content)),
-                Some(_) => None,
-                None => continue,
-            };
-            let trail = Trail::of(pointed.as_ref().unwrap_or(entry));
-            if trail.steps.iter().any(is_unswept)
-                && (entry.ends_with(".git") || !trail.links.iter().all(is_owners))
-                && let Err(error) = self.put_back(entry, entry, None, true)
-            {
+        let entries = found.git_entries.iter().filter(leads_there);
+        for entry in BTreeSet::from_iter(entries.chain(unswept.cells_links(found))) {
+            if let Err(error) = self.put_back(entry, entry, None, true) {
                 self.outcome.fail(&format!("{} leads to files that a cell chose", entry.display()), &error);
             }
         }

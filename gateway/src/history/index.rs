@@ -29,7 +29,7 @@ struct Index {
     links: Vec<OwnLink>,
 }
 
-/// A link that no cell can have made, though it lies where cells have written.
+/// A link or a program that no cell can have made, though it lies where cells have written.
 #[derive(Clone, Deserialize, PartialEq, Serialize)]
 pub(super) struct OwnLink {
     pub(super) entry: Entry,

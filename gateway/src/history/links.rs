@@ -15,6 +15,12 @@ pub fn output_path(state: &Path, path: &Path) -> Result<PathBuf, GatewayError> {
     Ok(trail.end_once_made().unwrap_or_else(|| path.to_owned()))
 }
 
+/// The repository around `folder`, read with a git that no cell left.
+pub fn checkout_around(state: &Path, folder: &Path) -> Result<Option<Checkout>, GatewayError> {
+    let suspects = History::of(state).suspects()?;
+    Ok(Checkout::around(folder, &|entry| suspects.include_link(entry)))
+}
+
 impl History {
     /// Such a link could have any of the owner's files sent to a host as a key. One that stays in its project, as a
     /// package's `.env` often does, reaches nothing that its maker could not.
@@ -50,11 +56,10 @@ impl History {
     }
 }
 
-/// It counts as committed if git cannot say, or if that git may be a cell's.
+/// If git cannot say, it counts as committed.
 fn is_committed(link: &Path, suspects: &Suspects) -> bool {
-    let folder = link.parent().filter(|folder| repository_around(folder).is_some());
-    let checkout = folder.and_then(Checkout::around);
-    checkout.is_some_and(|checkout| {
-        suspects.include(checkout.program()) || !checkout.tracked(&[link]).is_ok_and(|it| it.is_empty())
+    link.parent().filter(|folder| repository_around(folder).is_some()).is_some_and(|folder| {
+        let checkout = Checkout::around(folder, &|entry| suspects.include_link(entry));
+        !checkout.is_some_and(|checkout| checkout.tracked(&[link]).is_ok_and(|it| it.is_empty()))
     })
 }

@@ -22,7 +22,7 @@ use cellgate_policy_lang::Policy;
 
 use self::footprint::{now, wait_for_file_clock};
 use self::index::{Lock, Locked, revisions_in};
-pub use self::links::output_path;
+pub use self::links::{checkout_around, output_path};
 use self::period::{End, Period};
 use self::revision::{Revision, Revisions};
 pub(crate) use self::suspects::Suspects;

@@ -66,6 +66,18 @@ impl Period {
 
     /// Whether the cell could have decided what the path with these `steps` now leads to.
     pub(super) fn could_have_changed(&self, steps: &[Step]) -> bool {
+        // A file can be written by any of its names, which could be anywhere.
+        let has_other_names =
+            |step: &Step| step.metadata.as_ref().is_some_and(|it| it.is_file() && it.nlink() > 1);
+        self.could_have_written(steps, has_other_names)
+    }
+
+    /// The same, by that path alone. Installers link programs together, and each new link changes their times.
+    pub(super) fn could_have_planted(&self, steps: &[Step]) -> bool {
+        self.could_have_written(steps, |_| false)
+    }
+
+    fn could_have_written(&self, steps: &[Step], is_anywhere: fn(&Step) -> bool) -> bool {
         let Some(file) = steps.last() else { return false };
         let is_frozen = self.frozen.contains(&file.entry);
         let mut open =
@@ -79,11 +91,7 @@ impl Period {
                     && Some(time) >= file.changed()
                     && parent.is_some_and(|parent| was_written(parent) && self.reaches(parent, steps))
             }
-            // A file can be written by any of its names, which could be anywhere. A symlink cannot be written.
-            (Some(found), Some(time)) => {
-                self.includes(time)
-                    && ((found.nlink() > 1 && !found.is_symlink()) || self.reaches(step, steps))
-            }
+            (Some(_), Some(time)) => self.includes(time) && (is_anywhere(step) || self.reaches(step, steps)),
             // It was there a moment ago, when it was read.
             _ => self.until().is_none() && self.reaches(step, steps),
         })

@@ -25,10 +25,11 @@ impl Suspects {
 
     /// Whether a cell could have decided what `path` leads to.
     pub(crate) fn include(&self, path: &Path) -> bool {
-        self.include_last_of(&Step::all_to(path))
+        let steps = Step::all_to(path);
+        self.periods.iter().any(|period| period.could_have_changed(&steps))
     }
 
-    /// The same for a link itself, whatever it leads to.
+    /// Whether a cell could have made a link or a file itself, whatever it leads to.
     pub(crate) fn include_link(&self, link: &Path) -> bool {
         let (mut steps, step) = (link.parent().map_or_else(Vec::new, Step::all_to), Step::at(link));
         let seen = OwnLink { entry: step.entry.clone(), changed: step.changed() };
@@ -54,6 +55,6 @@ impl Suspects {
     }
 
     fn include_last_of(&self, steps: &[Step]) -> bool {
-        self.periods.iter().any(|period| period.could_have_changed(steps))
+        self.periods.iter().any(|period| period.could_have_planted(steps))
     }
 }

@@ -7,7 +7,7 @@ use std::{env, io};
 use cellgate_policy_lang::{Package, Registry};
 
 use crate::programs::lookup::Lookup;
-use crate::view::Layout;
+use crate::view::{IsPlanted, Layout};
 
 /// `--ignore-scripts` is not enough: npm runs the `prepare` script of a dependency from git all the same.
 const START_NOTHING: &str = "--import=data:text/javascript,import{ChildProcess}from'node:child_process';\
@@ -17,16 +17,25 @@ const START_NOTHING: &str = "--import=data:text/javascript,import{ChildProcess}f
 const LINES_SHOWN: usize = 4;
 
 /// Leaves the package's commands in `folder/bin`.
-pub(super) fn run(package: Package<'_>, folder: &Path, lookup: &Lookup, layout: &Layout) -> io::Result<()> {
+pub(super) fn run(
+    package: Package<'_>,
+    folder: &Path,
+    lookup: &Lookup,
+    layout: &Layout,
+    is_planted: IsPlanted<'_>,
+) -> io::Result<()> {
     let (name, separator) = match package.registry {
         Registry::Npm => ("npm", "@"),
         Registry::Pypi => ("uv", "=="),
     };
-    let installer = lookup.every(name).find(|found| layout.is_owners_program(&found.path));
-    let missing =
-        || io::Error::other(format!("{name} is not on PATH, outside projects and their environments"));
+    let installer = lookup.every(name).find(|found| layout.is_owners_program(&found.path, is_planted));
+    let missing = || {
+        io::Error::other(format!(
+            "{name} is not on PATH, outside projects, their environments and what cells wrote"
+        ))
+    };
     let installer = installer.ok_or_else(missing)?;
-    let directories = lookup.paths.directories.iter().filter(|it| layout.is_owners_program(it));
+    let directories = lookup.paths.directories.iter().filter(|it| layout.is_outside_projects(it));
 
     // A cell can write the project's settings and environments, so none of them may be consulted.
     let mut command = Command::new(installer.path);

@@ -14,7 +14,7 @@ use std::{env, fs, io};
 use cellgate_policy_lang::{Package, Policy, Registry, SelectorKind, printable};
 
 use super::lookup::{Lookup, ToolPaths};
-use crate::view::{Layout, Trail, real_once_made, share_folder};
+use crate::view::{IsPlanted, Layout, Trail, real_once_made, share_folder};
 
 /// Under the owner's home. The last name is the version of the layout.
 const STORE: &str = ".local/share/cellgate/packages/1";
@@ -31,11 +31,11 @@ pub(crate) struct Packages {
 
 impl Packages {
     /// Installs those that are missing. One that fails matches nothing.
-    pub(crate) fn provide(policy: &Policy, layout: &Layout) -> Self {
+    pub(crate) fn provide(policy: &Policy, layout: &Layout, is_planted: IsPlanted<'_>) -> Self {
         let (mut packages, mut ready) = (Self::default(), Vec::new());
         for selector in policy.selectors() {
             let SelectorKind::Package(package) = selector.kind() else { continue };
-            match provide(package, layout) {
+            match provide(package, layout, is_planted) {
                 Ok((folder, is_new)) => {
                     packages.warnings.extend(is_new.then(|| format!("installed `{selector}` in {}", folder.display())));
                     packages.folders.push(folder.clone());
@@ -81,7 +81,7 @@ pub(super) fn commands(store: &Path, package: Package<'_>) -> Option<PathBuf> {
 }
 
 /// Its folder, and whether it was installed just now.
-fn provide(package: Package<'_>, layout: &Layout) -> io::Result<(PathBuf, bool)> {
+fn provide(package: Package<'_>, layout: &Layout, is_planted: IsPlanted<'_>) -> io::Result<(PathBuf, bool)> {
     let store = store(layout)?;
     let folder = store.join(folder_name(package));
     let is_installed = || marker(&folder).exists() && folder.exists();
@@ -99,7 +99,8 @@ fn provide(package: Package<'_>, layout: &Layout) -> io::Result<(PathBuf, bool)>
         removed.or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(cause) })?;
     }
     fs::create_dir(&folder)?;
-    install::run(package, &folder, &Lookup::outside_writable(ToolPaths::of_owner(), layout), layout)?;
+    let lookup = Lookup::outside_writable(ToolPaths::of_owner(), layout);
+    install::run(package, &folder, &lookup, layout, is_planted)?;
     if fs::read_dir(folder.join("bin")).map_or(0, Iterator::count) == 0 {
         return Err(io::Error::other("it has no command"));
     }

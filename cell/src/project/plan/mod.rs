@@ -20,6 +20,7 @@ use super::outcome::listed;
 use super::survey::{Findings, Scope, Search};
 use super::sweep::{Disturbance, sweep};
 use super::unstageable::Unstageable;
+use super::unswept::Unswept;
 use super::version::{Version, make_folder};
 use crate::error::{At, CellError, During};
 use crate::git::{Git, OwnerSettings, Repository};
@@ -95,6 +96,8 @@ impl Protection {
             (found, owner, histories.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
         });
         let owner = owner.during(Step::Plan)?.unwrap_or_default();
+        let unswept = Unswept { scope: &scope, folder: &folder };
+        unswept.note_owners_links(&found, inputs.is_planted).during(Step::Plan)?;
         let git_files = GitFiles::find(git, &owner, &repositories, &found, &scope).during(Step::Plan)?;
 
         let candidates = candidates(&inputs, &mut found, &owner, &git_files, &repositories);
