@@ -203,7 +203,8 @@ async fn a_burst_shares_a_connection_until_the_origin_allows_no_more_streams(lab
     }
 
     assert_eq!(requests.join_all().await.into_iter().collect::<HashSet<_>>(), [200].into());
-    assert!((2..=3).contains(&api.connections()), "{}", api.connections());
+    // Each takes 97 until the origin's settings arrive, and wide and narrow transfers share none.
+    assert!((2..=4).contains(&api.connections()), "{}", api.connections());
 }
 
 cellgate_lab::tests![
