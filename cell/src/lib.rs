@@ -74,7 +74,9 @@ pub use step::Step;
 pub use sys::process::release_free_memory;
 pub use trajectory::{Activity, ActivityKind};
 pub use tree::read as read_without_links;
-pub use view::{IsPlanted, Trail, check_entries, repository_around, writable_directories};
+pub use view::{
+    IsPlanted, Trail, check_entries, is_planted_program, repository_around, writable_directories,
+};
 
 /// If this process was started as a cell's pid 1, to sweep after a cell, to wire a [`Namespace`], to watch a
 /// [`Container`], or as [`examine_host`]'s probe, does that job and never returns.

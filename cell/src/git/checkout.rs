@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use bstr::ByteSlice;
 
 use super::{Git, OwnerSettings, Repository, Setting};
-use crate::view::{IsPlanted, is_planted_program};
 
 /// The repository around a folder, read without running anything that it names.
 pub struct Checkout {
@@ -17,13 +16,13 @@ pub struct Checkout {
 
 impl Checkout {
     /// `None` if there is no repository, or no git on `PATH` that is outside it and no cell's.
-    pub fn around(folder: &Path, is_planted: IsPlanted<'_>) -> Option<Self> {
+    pub fn around(folder: &Path, is_a_cells: impl Fn(&Path) -> bool) -> Option<Self> {
         let repository = Repository::around(folder)?;
         let is_outside = |path: &Path| !path.starts_with(&*repository.work_tree);
         let folders = std::env::split_paths(&std::env::var_os("PATH")?).collect::<Vec<_>>();
         let programs =
             folders.iter().filter(|it| it.is_absolute() && is_outside(it)).map(|it| it.join("git"));
-        let programs = programs.filter(|it| it.exists() && !is_planted_program(it, is_planted));
+        let programs = programs.filter(|it| it.exists() && !is_a_cells(it));
         let git =
             programs.filter_map(|it| it.canonicalize().ok()).find(|it| it.is_file() && is_outside(it))?;
         Some(Self { git: Git::new(&git), repository })

@@ -31,8 +31,7 @@ pub(crate) use self::guards::{
     Cover, CoverState, Guard, Guards, LINKED_COPIES, Protected, Substitute, guards,
 };
 pub(crate) use self::layout::{Layout, Mount};
-pub(crate) use self::planted::is_planted_program;
-pub use self::planted::{IsPlanted, repository_around};
+pub use self::planted::{IsPlanted, is_planted_program, repository_around};
 pub(crate) use self::root::Root;
 use self::shared::Shared;
 pub(crate) use self::tools::{

@@ -22,7 +22,7 @@ pub fn repository_around(path: &Path) -> Option<&Path> {
 }
 
 /// Whether an earlier cell may have left a program, or a link on the way to it.
-pub(crate) fn is_planted_program(path: &Path, is_planted: IsPlanted<'_>) -> bool {
+pub fn is_planted_program(path: &Path, is_planted: IsPlanted<'_>) -> bool {
     let Trail { steps, links, end, .. } = Trail::of(path);
     // Old history is coarse, and could take an upgrade of the system for a cell's work.
     let is_roots = |step: &PathBuf| step.symlink_metadata().is_ok_and(|it| it.uid() == 0);

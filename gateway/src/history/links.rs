@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use cellgate_cell::{Checkout, Trail, repository_around};
+use cellgate_cell::{Checkout, Trail, is_planted_program, repository_around};
 use cellgate_policy_lang::{Policy, SecretSource};
 
 use super::{History, Suspects};
@@ -17,8 +17,11 @@ pub fn output_path(state: &Path, path: &Path) -> Result<PathBuf, GatewayError> {
 
 /// The repository around `folder`, read with a git that no cell left.
 pub fn checkout_around(state: &Path, folder: &Path) -> Result<Option<Checkout>, GatewayError> {
-    let suspects = History::of(state).suspects()?;
-    Ok(Checkout::around(folder, &|entry| suspects.include_link(entry)))
+    Ok(checkout(folder, &History::of(state).suspects()?))
+}
+
+fn checkout(folder: &Path, suspects: &Suspects) -> Option<Checkout> {
+    Checkout::around(folder, |git| is_planted_program(git, &|entry| suspects.include_link(entry)))
 }
 
 impl History {
@@ -59,7 +62,7 @@ impl History {
 /// If git cannot say, it counts as committed.
 fn is_committed(link: &Path, suspects: &Suspects) -> bool {
     link.parent().filter(|folder| repository_around(folder).is_some()).is_some_and(|folder| {
-        let checkout = Checkout::around(folder, &|entry| suspects.include_link(entry));
-        !checkout.is_some_and(|checkout| checkout.tracked(&[link]).is_ok_and(|it| it.is_empty()))
+        !checkout(folder, suspects)
+            .is_some_and(|checkout| checkout.tracked(&[link]).is_ok_and(|it| it.is_empty()))
     })
 }
