@@ -67,7 +67,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
         return Err(exists(&file));
     }
 
-    let project = Project::at(root.clone(), checkout_around(&state_dir()?, &root.canonicalize()?)?)?;
+    let state = state_dir()?;
+    let project = Project::at(root.clone(), checkout_around(&state, &root)?)?;
     let draft = survey(&project, &args.answers, &file)?;
     project.take_problems().iter().chain(draft.notes()).for_each(|note| say(printable(note)));
     let text = draft.text();
@@ -79,8 +80,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     }
 
     // The text that was made here is what gets accepted, whatever the file holds by then.
-    let (policy, state) =
-        (Policy::parse(&file, &text).map_err(|mistakes| mistakes.to_string())?, state_dir()?);
+    let policy = Policy::parse(&file, &text).map_err(|mistakes| mistakes.to_string())?;
     for (name, value) in draft.copied_values() {
         EmbeddedStore::new(&state).set(name, &value.into())?;
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use cellgate_policy_lang::{Grant, Host, Inject, Policy, Secret, SecretKind, Terms};
+use cellgate_policy_lang::{Grant, Host, Policy, Secret, SecretKind, Terms};
 use http::request::Parts;
 use http::{HeaderValue, Request};
 use http_body::Body;
@@ -310,8 +310,7 @@ impl Injector {
 
     /// The client certificate that `terms` grant, if any.
     pub async fn client_certificate(&self, terms: &Terms) -> Result<Option<Arc<CertifiedKey>>, VaultError> {
-        let mut grants = terms.grants().iter();
-        let Some(grant) = grants.find(|grant| *grant.inject() == Inject::ClientCertificate) else {
+        let Some(grant) = terms.certificate_grant() else {
             return Ok(None);
         };
         match self.0.credential_of(grant).await?.as_deref() {

@@ -162,13 +162,12 @@ impl Scope {
 
     pub(super) fn folder<'a>(&self, path: &'a Path) -> Folder<'a> {
         let (top, is_writable) = self.top_of(path).unwrap_or((path, false));
-        let is_package = self.is_package(path);
+        let is_package = is_package_under(top, path);
         Folder { path, is_writable, is_top: top == path, is_cells_own: self.is_cells_own(path), is_package }
     }
 
     pub(super) fn is_package(&self, folder: &Path) -> bool {
-        let rest = self.top_of(folder).and_then(|(top, _)| folder.strip_prefix(top).ok());
-        rest.is_some_and(|rest| rest.iter().any(obeyed::holds_packages))
+        self.top_of(folder).is_some_and(|(top, _)| is_package_under(top, folder))
     }
 
     /// Gives its path if it is a folder to search.
@@ -214,6 +213,10 @@ impl Scope {
         };
         (entry.kind == FileType::Directory).then(path).filter(is_searched)
     }
+}
+
+fn is_package_under(top: &Path, folder: &Path) -> bool {
+    folder.strip_prefix(top).is_ok_and(|rest| rest.iter().any(obeyed::holds_packages))
 }
 
 /// As git decides it, or by its name alone.

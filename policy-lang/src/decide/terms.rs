@@ -11,7 +11,7 @@ use super::Inspection;
 use super::denial::{Cause, Denial};
 use crate::rule::{Rule, UploadLimit};
 use crate::rule_set::{Candidate, RuleSet};
-use crate::{Caller, Grant, Host, Limit, Origin, special_addresses};
+use crate::{Caller, Grant, Host, Inject, Limit, Origin, special_addresses};
 
 /// Where traffic may go, with which secrets and under which limit. They say how, and not whether.
 pub struct Terms {
@@ -120,6 +120,11 @@ impl Terms {
     /// The secrets to add. There are several only if each goes in a place of its own.
     pub fn grants(&self) -> &[Grant] {
         &self.grants
+    }
+
+    /// The one of them that is shown in the TLS handshake, if any.
+    pub fn certificate_grant(&self) -> Option<&Grant> {
+        self.grants.iter().find(|grant| *grant.inject() == Inject::ClientCertificate)
     }
 
     /// The key under which a connection made on these terms may be pooled, together with its origin.

@@ -133,8 +133,7 @@ async fn decoded(
     headers: &HeaderMap,
     checkpoint: &Checkpoint,
 ) -> Result<Result<Bytes, Flaw>, Fault> {
-    let names = tokens(headers, &CONTENT_ENCODING).filter(|name| !name.eq_ignore_ascii_case(b"identity"));
-    let coding = match names.map(Coding::named).collect::<Vec<_>>().as_slice() {
+    let coding = match codings(headers).map(Coding::named).collect::<Vec<_>>().as_slice() {
         [] => return Ok(Ok(whole)),
         [Some(coding)] => *coding,
         _ => {
@@ -161,9 +160,11 @@ async fn decoded(
 
 /// `aws-chunked` only frames an upload to S3, whose SDKs send it by default.
 pub(super) fn is_compressed(headers: &HeaderMap) -> bool {
-    let is_plain =
-        |name: &[u8]| ["identity", "aws-chunked"].iter().any(|it| name.eq_ignore_ascii_case(it.as_bytes()));
-    !tokens(headers, &CONTENT_ENCODING).all(is_plain)
+    codings(headers).any(|name| !name.eq_ignore_ascii_case(b"aws-chunked"))
+}
+
+fn codings(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    tokens(headers, &CONTENT_ENCODING).filter(|name| !name.eq_ignore_ascii_case(b"identity"))
 }
 
 pub(super) fn too_large(most: usize) -> Flaw {

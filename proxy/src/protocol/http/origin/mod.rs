@@ -9,7 +9,7 @@ mod send;
 use std::sync::Arc;
 use std::time::Instant;
 
-use cellgate_policy_lang::{Inject, ParentProxy};
+use cellgate_policy_lang::ParentProxy;
 
 pub(super) use self::pool::Lease;
 use self::pool::{Lessons, Pool, PoolKey};
@@ -67,7 +67,7 @@ impl Origins {
         heard_since: Option<Instant>,
     ) -> Result<Lease, Fault> {
         let origin = clearance.origin();
-        let shows_one = clearance.terms().grants().iter().any(|it| *it.inject() == Inject::ClientCertificate);
+        let shows_one = clearance.terms().certificate_grant().is_some();
         let identity = if shows_one { Box::pin(Bound::client_certificate(clearance)).await? } else { None };
         let key = PoolKey {
             origin: origin.clone(),
